@@ -1,0 +1,1 @@
+//! Getting bytes: memweir's tracking global allocator, chunk cache and mappings.

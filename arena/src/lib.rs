@@ -1,0 +1,1 @@
+//! memweir's containers: arena, plain-data arrays, hash tables and block pool.

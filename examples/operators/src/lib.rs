@@ -1,0 +1,1 @@
+//! Spilling query operators over Arrow batches, built on memweir.

@@ -1,0 +1,2 @@
+//! The weir command: queries on Parquet files that finish within a memory limit.
+fn main() {}

@@ -1,0 +1,1 @@
+//! Finishing on disk: memweir's spill storage, partitions and operator driver.

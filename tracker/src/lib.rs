@@ -1,0 +1,1 @@
+//! Who owns which bytes: memweir's accounts, limits, reservations and collector.
