@@ -1,0 +1,82 @@
+//! jemalloc as a [`Heap`].
+
+use std::alloc::{GlobalAlloc, Layout};
+use std::ffi::{CStr, c_int};
+use std::ptr::null_mut;
+
+use tikv_jemalloc_sys as ffi;
+
+use super::Heap;
+
+/// The jemalloc that memweir bundles, with no tracking of its own.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Jemalloc;
+
+/// On 64-bit targets every block is aligned to 16, or to its size if that is smaller. Without
+/// flags jemalloc takes its fast path.
+#[inline(always)]
+fn flags(align: usize, size: usize) -> c_int {
+    if align <= 16 && align <= size { 0 } else { ffi::MALLOCX_ALIGN(align) }
+}
+
+// SAFETY: each call goes to the matching jemalloc function, with flags that secure the alignment.
+// `GlobalAlloc`'s callers never pass a size of zero, which jemalloc leaves undefined.
+unsafe impl GlobalAlloc for Jemalloc {
+    #[inline(always)]
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: see above.
+        unsafe {
+            match flags(layout.align(), layout.size()) {
+                0 => ffi::malloc(layout.size()).cast(),
+                flags => ffi::mallocx(layout.size(), flags).cast(),
+            }
+        }
+    }
+
+    #[inline]
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: see above.
+        unsafe {
+            ffi::mallocx(layout.size(), flags(layout.align(), layout.size()) | ffi::MALLOCX_ZERO)
+                .cast()
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the block came from here, with this size and these flags.
+        unsafe { ffi::sdallocx(block.cast(), layout.size(), flags(layout.align(), layout.size())) }
+    }
+
+    #[inline]
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
+        // SAFETY: the block came from here.
+        unsafe { ffi::rallocx(block.cast(), new_size, flags(layout.align(), new_size)).cast() }
+    }
+}
+
+/// Runs a control that takes no arguments. The only failure is a name that jemalloc lacks.
+fn trigger(name: &CStr) {
+    // SAFETY: these controls require exactly these null arguments.
+    unsafe { ffi::mallctl(name.as_ptr(), null_mut(), null_mut(), null_mut(), 0) };
+}
+
+impl Heap for Jemalloc {
+    #[inline]
+    fn block_bytes(&self, layout: Layout) -> usize {
+        let size = layout.size().max(1);
+        // SAFETY: the size is not zero. It only computes.
+        unsafe { ffi::nallocx(size, flags(layout.align(), size)) }
+    }
+
+    fn purge() {
+        trigger(c"thread.tcache.flush");
+        // 4096 is `MALLCTL_ARENAS_ALL`.
+        trigger(c"arena.4096.purge");
+    }
+
+    /// jemalloc only decays when it is called, so an idle process would keep its pages for ever.
+    fn decay() {
+        trigger(c"arena.4096.decay");
+    }
+}

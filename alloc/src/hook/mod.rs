@@ -1,0 +1,221 @@
+//! The global allocator: every block carries its owner, so a free can credit it from anywhere.
+//!
+//! A block's layout decides where the owner is kept:
+//!
+//! | Block | Owner | Served by |
+//! |---|---|---|
+//! | to 508 bytes, aligned to 16 at most, on jemalloc | its last 4 bytes | the thread's lists |
+//! | under 4 KiB | 4 bytes after its data | the heap |
+//! | larger | the owner map | the heap |
+
+#[cfg(feature = "jemalloc")]
+mod small;
+mod thread;
+
+use std::alloc::{GlobalAlloc, Layout};
+
+use memweir_tracker::hook::{self, Owner};
+#[cfg(feature = "jemalloc")]
+pub(crate) use small::empty_thread_cache;
+
+use crate::heap::{DefaultHeap, Heap};
+use crate::owner_map::{LEAST_BLOCK_BYTES, OwnerMap};
+
+const OWNER_BYTES: usize = size_of::<Owner>();
+
+static OWNERS: OwnerMap = OwnerMap::new();
+
+/// A global allocator that charges each block to the scope that its thread is in.
+///
+/// It only counts. It never locks, waits or panics, and never refuses because of a limit: limits
+/// act at safe points.
+///
+/// ```
+/// #[global_allocator]
+/// static ALLOC: memweir_alloc::TrackingAllocator = memweir_alloc::TrackingAllocator::new();
+/// # fn main() {}
+/// ```
+#[derive(Debug, Default)]
+pub struct TrackingAllocator<H: Heap = DefaultHeap> {
+    heap: H,
+}
+
+impl TrackingAllocator {
+    /// Tracks the default heap.
+    pub const fn new() -> Self {
+        #[cfg(feature = "jemalloc")]
+        return Self::with_heap(crate::Jemalloc);
+        #[cfg(not(feature = "jemalloc"))]
+        return Self::with_heap(std::alloc::System);
+    }
+}
+
+/// What the heap is asked for.
+#[derive(Clone, Copy)]
+enum Shape {
+    /// The owner is in the last 4 bytes of this layout.
+    Tagged(Layout),
+    Mapped(Layout),
+}
+
+impl Shape {
+    #[inline(always)]
+    fn of(layout: Layout) -> Self {
+        if layout.size() > LEAST_BLOCK_BYTES - OWNER_BYTES {
+            let size = layout.size().max(LEAST_BLOCK_BYTES);
+            // SAFETY: the layout's own size, or 4 KiB, which is valid as below.
+            return Self::Mapped(unsafe {
+                Layout::from_size_align_unchecked(size, layout.align())
+            });
+        }
+        // SAFETY: at most 4 KiB, which fits every alignment that a layout of some bytes can have.
+        Self::Tagged(unsafe {
+            Layout::from_size_align_unchecked(layout.size() + OWNER_BYTES, layout.align())
+        })
+    }
+}
+
+/// # Safety
+///
+/// `block` is live, and `bytes` long.
+#[inline(always)]
+unsafe fn tag(block: *mut u8, bytes: usize) -> *mut Owner {
+    // SAFETY: every tagged block is longer than its tag.
+    unsafe { block.add(bytes - OWNER_BYTES).cast() }
+}
+
+impl<H: Heap> TrackingAllocator<H> {
+    /// Tracks another heap, such as [`System`](std::alloc::System).
+    pub const fn with_heap(heap: H) -> Self {
+        Self { heap }
+    }
+
+    /// Each thread has one set of lists, so only one heap may fill them.
+    #[cfg(feature = "jemalloc")]
+    #[inline(always)]
+    fn small_class(layout: Layout) -> Option<small::Class> {
+        let is_jemalloc = std::any::TypeId::of::<H>() == std::any::TypeId::of::<crate::Jemalloc>();
+        if is_jemalloc { small::Class::of(layout) } else { None }
+    }
+
+    #[inline(never)]
+    unsafe fn alloc_from_heap(&self, layout: Layout, zeroed: bool) -> *mut u8 {
+        thread::attach::<H>();
+        let shape = Shape::of(layout);
+        let (Shape::Tagged(outer) | Shape::Mapped(outer)) = shape;
+        // SAFETY: `outer` is at least as large as the caller's layout, so not empty.
+        let block =
+            unsafe { if zeroed { self.heap.alloc_zeroed(outer) } else { self.heap.alloc(outer) } };
+        if !block.is_null() {
+            let bytes = self.heap.block_bytes(outer);
+            match shape {
+                // SAFETY: the tag lies inside the new block, after the caller's part.
+                Shape::Tagged(_) => unsafe {
+                    tag(block, outer.size()).write_unaligned(hook::charge(bytes))
+                },
+                Shape::Mapped(_) => OWNERS.charge(block, bytes),
+            }
+        }
+        block
+    }
+
+    #[inline(never)]
+    unsafe fn dealloc_to_heap(&self, block: *mut u8, layout: Layout) {
+        thread::attach::<H>();
+        let shape = Shape::of(layout);
+        let (Shape::Tagged(outer) | Shape::Mapped(outer)) = shape;
+        let bytes = self.heap.block_bytes(outer);
+        match shape {
+            // SAFETY: the same layout gave the same shape when the tag was written.
+            Shape::Tagged(_) => {
+                hook::credit(unsafe { tag(block, outer.size()).read_unaligned() }, bytes)
+            }
+            Shape::Mapped(_) => OWNERS.credit(block, bytes),
+        }
+        // SAFETY: the heap gave this block for `outer`.
+        unsafe { self.heap.dealloc(block, outer) }
+    }
+
+    /// Lets the heap resize a large block, which it can often do in place.
+    unsafe fn realloc_mapped(&self, block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
+        // Read first: once the block has moved, its address can be another thread's.
+        let old_owner = OWNERS.owner(block);
+        // SAFETY: the heap gave this block for `old`, and `new` has the same alignment.
+        let moved = unsafe { self.heap.realloc(block, old, new.size()) };
+        if !moved.is_null() {
+            if let Some(owner) = old_owner {
+                hook::credit(owner, self.heap.block_bytes(old));
+            }
+            OWNERS.charge(moved, self.heap.block_bytes(new));
+        }
+        moved
+    }
+}
+
+// SAFETY: every block comes from the heap, at least as large and as aligned as asked, and goes
+// back with the layout that it came with, since both follow from the caller's layout alone. The
+// owner lies outside the caller's bytes.
+unsafe impl<H: Heap> GlobalAlloc for TrackingAllocator<H> {
+    #[inline(always)]
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        #[cfg(feature = "jemalloc")]
+        if let Some(class) = Self::small_class(layout) {
+            return class.alloc();
+        }
+        // SAFETY: the caller's layout is not empty.
+        unsafe { self.alloc_from_heap(layout, false) }
+    }
+
+    #[inline]
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        #[cfg(feature = "jemalloc")]
+        if let Some(class) = Self::small_class(layout) {
+            let block = class.alloc();
+            if !block.is_null() {
+                // SAFETY: the caller's part of the new block.
+                unsafe { block.write_bytes(0, layout.size()) };
+            }
+            return block;
+        }
+        // SAFETY: the caller's layout is not empty.
+        unsafe { self.alloc_from_heap(layout, true) }
+    }
+
+    #[inline(always)]
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        #[cfg(feature = "jemalloc")]
+        if let Some(class) = Self::small_class(layout) {
+            // SAFETY: the same layout gave the same class when the block was allocated.
+            return unsafe { class.dealloc(block) };
+        }
+        // SAFETY: the caller owns the block, which has this layout.
+        unsafe { self.dealloc_to_heap(block, layout) }
+    }
+
+    #[inline]
+    unsafe fn realloc(&self, block: *mut u8, old: Layout, new_size: usize) -> *mut u8 {
+        // SAFETY: `GlobalAlloc` requires the new size to make a valid layout.
+        let new = unsafe { Layout::from_size_align_unchecked(new_size, old.align()) };
+        #[cfg(feature = "jemalloc")]
+        if let Some(class) = Self::small_class(old)
+            && Self::small_class(new) == Some(class)
+        {
+            // SAFETY: the caller owns the block, which has this class.
+            unsafe { class.adopt(block) };
+            return block;
+        }
+        if let (Shape::Mapped(old), Shape::Mapped(new)) = (Shape::of(old), Shape::of(new)) {
+            // SAFETY: the caller owns the block, which has this shape.
+            return unsafe { self.realloc_mapped(block, old, new) };
+        }
+        // SAFETY: two distinct live blocks, each at least as long as the copy.
+        unsafe {
+            let moved = self.alloc(new);
+            if !moved.is_null() {
+                moved.copy_from_nonoverlapping(block, old.size().min(new_size));
+                self.dealloc(block, old);
+            }
+            moved
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! Gives accounts the small ids that blocks carry, and decides when an id may be used again.
+//!
+//! Accounts are never deallocated, so any id can be looked up without a lock. An id is reused
+//! once nothing pins the account and its bytes are zero. Handles, entered scopes and child
+//! accounts hold pins. Only a pin holder can add bytes, and it flushes them before it lets go, so
+//! from then on `used` is exactly the blocks whose free has not arrived yet.
+
+use std::collections::VecDeque;
+use std::ops::Deref;
+use std::sync::{OnceLock, Weak};
+
+use super::Account;
+use crate::scope::untracked;
+use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use crate::sync::{Mutex, constructor, global};
+
+/// Owns what is allocated outside any scope.
+pub(crate) const PROCESS: u32 = 0;
+/// Owns blocks whose bytes are counted some other way. Its figures are never shown.
+pub(crate) const UNCOUNTED: u32 = 1;
+const FIXED_ACCOUNTS: usize = 2;
+
+/// Segment `n` holds `FIRST_SEGMENT << n` accounts. The first is large enough for most hosts.
+const FIRST_SEGMENT: usize = if cfg!(memweir_loom) { 4 } else { 64 };
+const SEGMENTS: usize = 24;
+
+/// Retired accounts looked at for each one opened, so that reuse keeps pace with retirement.
+const SWEEP_STEPS: usize = 4;
+
+struct Table {
+    fixed: [Account; FIXED_ACCOUNTS],
+    segments: [OnceLock<Box<[Account]>>; SEGMENTS],
+    ids: Mutex<Ids>,
+}
+
+struct Ids {
+    created: usize,
+    free: Vec<&'static Account>,
+    /// Accounts whose first pin is gone, and which may still have other pins or live blocks.
+    retired: VecDeque<&'static Account>,
+}
+
+impl Table {
+    constructor! {
+        fn new() -> Self {
+            Self {
+                fixed: [Account::new(PROCESS), Account::new(UNCOUNTED)],
+                segments: [const { OnceLock::new() }; SEGMENTS],
+                ids: Mutex::new(Ids { created: 0, free: Vec::new(), retired: VecDeque::new() }),
+            }
+        }
+    }
+}
+
+global! {
+    static TABLE: Table = Table::new();
+}
+
+/// The segment and the offset in it of the `index`th account that is not fixed.
+#[inline]
+fn locate(index: usize) -> (usize, usize) {
+    let position = index + FIRST_SEGMENT;
+    let segment = (position.ilog2() - FIRST_SEGMENT.ilog2()) as usize;
+    (segment, position - (FIRST_SEGMENT << segment))
+}
+
+#[inline]
+pub(crate) fn account(id: u32) -> Option<&'static Account> {
+    let Some(index) = (id as usize).checked_sub(FIXED_ACCOUNTS) else {
+        return TABLE.fixed.get(id as usize);
+    };
+    let (segment, offset) = locate(index);
+    TABLE.segments.get(segment)?.get()?.get(offset)
+}
+
+/// How many ids are taken, once every one that can be reused has been.
+pub(crate) fn live_accounts() -> usize {
+    untracked(|| {
+        let mut ids = TABLE.ids.lock();
+        // Freeing a child unpins its parent, which the next round then frees.
+        while ids.sweep(usize::MAX) {}
+        ids.created - ids.free.len()
+    })
+}
+
+impl Ids {
+    fn take(&mut self) -> &'static Account {
+        self.sweep(SWEEP_STEPS);
+        self.free.pop().unwrap_or_else(|| {
+            let (segment, offset) = locate(self.created);
+            let first_id = self.created - offset + FIXED_ACCOUNTS;
+            self.created += 1;
+            // The segments hold a billion accounts of 192 bytes; memory ends before they do.
+            &TABLE.segments[segment].get_or_init(|| {
+                (0..FIRST_SEGMENT << segment).map(|n| Account::new((first_id + n) as u32)).collect()
+            })[offset]
+        })
+    }
+
+    /// Frees the idle ones among the next `steps` retired accounts, and says if there were any.
+    fn sweep(&mut self, steps: usize) -> bool {
+        let free_before = self.free.len();
+        for _ in 0..steps.min(self.retired.len()) {
+            if let Some(account) = self.retired.pop_front() {
+                self.retire(account);
+            }
+        }
+        self.free.len() > free_before
+    }
+
+    fn retire(&mut self, account: &'static Account) {
+        // Pins first: only without them is `used` complete.
+        if account.pins.load(Acquire) != 0 || account.used.load(Acquire) != 0 {
+            return self.retired.push_back(account);
+        }
+        *account.node.lock() = Weak::new();
+        if let Some(parent) = account.parent() {
+            parent.unpin();
+        }
+        self.free.push(account);
+    }
+}
+
+impl Account {
+    /// The caller holds a pin already, so the account cannot be in the middle of reuse.
+    #[inline]
+    pub(crate) fn pin(&self) {
+        self.pins.fetch_add(1, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn unpin(&self) {
+        self.pins.fetch_sub(1, AcqRel);
+    }
+}
+
+/// The first pin of an account. Dropping it retires the account.
+#[derive(Debug)]
+pub(crate) struct AccountPin(&'static Account);
+
+impl AccountPin {
+    /// Opens the account of a root, a group or a task.
+    pub(crate) fn open(parent: Option<&AccountPin>) -> Self {
+        Self::open_under(parent, false)
+    }
+
+    pub(crate) fn open_tracker(parent: &AccountPin) -> Self {
+        Self::open_under(Some(parent), true)
+    }
+
+    fn open_under(parent: Option<&AccountPin>, is_tracker: bool) -> Self {
+        let parent = parent.map(|parent| parent.0);
+        let account = untracked(|| TABLE.ids.lock().take());
+        account.reopen(parent, is_tracker);
+        account.pin();
+        if let Some(parent) = parent {
+            parent.pin();
+        }
+        Self(account)
+    }
+}
+
+impl Deref for AccountPin {
+    type Target = &'static Account;
+
+    #[inline]
+    fn deref(&self) -> &&'static Account {
+        &self.0
+    }
+}
+
+impl Drop for AccountPin {
+    fn drop(&mut self) {
+        self.0.unpin();
+        untracked(|| TABLE.ids.lock().retire(self.0));
+    }
+}

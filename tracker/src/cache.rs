@@ -1,0 +1,118 @@
+//! Memory that can be given back at once, at no cost but speed.
+
+use std::cell::Cell;
+use std::fmt;
+use std::sync::{Arc, Weak};
+
+use crate::manager::MemoryManager;
+use crate::scope::untracked;
+use crate::sync::{Mutex, per_thread};
+
+/// A host's cache. Allocate its entries under a [`Global`](crate::TaskKind::Global) limiter, and
+/// [register](MemoryManager::register_cache) it so that it shrinks before any query has to.
+///
+/// Both methods may be called from any safe point on any thread, with none of memweir's locks held.
+/// A cache that reaches a safe point while it holds its own lock must use `try_lock` in them.
+pub trait Cache: Send + Sync {
+    /// How much [`release`](Self::release) could free now. It is called often, so keep it cheap.
+    fn cached_bytes(&self) -> usize;
+
+    /// Frees about `bytes`, or as much as it can.
+    fn release(&self, bytes: usize);
+}
+
+/// The allocator's own idle memory, which `memweir-alloc` provides.
+pub trait HeapControl: Send + Sync {
+    /// Tells the allocator the process limit, so that it can size its caches.
+    fn set_process_limit(&self, limit_bytes: usize);
+
+    /// Bytes of free chunks kept for reuse.
+    fn cached_bytes(&self) -> usize;
+
+    /// Empties the caches, and returns the heap's unused pages to the kernel.
+    fn release_all(&self);
+
+    /// Called about once a second, to give back what has been idle since the last call.
+    fn decay(&self);
+}
+
+/// The registered caches, lowest priority first.
+#[derive(Default)]
+pub(crate) struct Caches(Mutex<Vec<(i32, Weak<Slot>)>>);
+
+struct Slot(Arc<dyn Cache>);
+
+/// Keeps a cache registered until it is dropped.
+#[must_use = "the cache is unregistered when this is dropped"]
+pub struct CacheRegistration {
+    _slot: Arc<Slot>,
+}
+
+impl fmt::Debug for CacheRegistration {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CacheRegistration").finish_non_exhaustive()
+    }
+}
+
+impl MemoryManager {
+    /// Registers a cache. Caches of lower `priority` are asked to shrink first.
+    pub fn register_cache(&self, priority: i32, cache: Arc<dyn Cache>) -> CacheRegistration {
+        untracked(|| {
+            let slot = Arc::new(Slot(cache));
+            let mut caches = self.shared.caches.0.lock();
+            caches.retain(|(_, slot)| slot.strong_count() > 0);
+            let place = caches.partition_point(|&(other, _)| other <= priority);
+            caches.insert(place, (priority, Arc::downgrade(&slot)));
+            CacheRegistration { _slot: slot }
+        })
+    }
+}
+
+impl Caches {
+    /// A copy of the list, so that no lock is held while a host's code runs.
+    fn live(&self) -> Vec<Arc<Slot>> {
+        self.0.lock().iter().filter_map(|(_, slot)| slot.upgrade()).collect()
+    }
+
+    pub(crate) fn cached_bytes(&self) -> usize {
+        self.live().iter().fold(0, |sum, slot| sum.saturating_add(slot.0.cached_bytes()))
+    }
+
+    pub(crate) fn any_registered(&self) -> bool {
+        self.0.lock().iter().any(|(_, slot)| slot.strong_count() > 0)
+    }
+
+    /// Asks for `wanted_bytes`, and says whether any were given.
+    pub(crate) fn release(&self, wanted_bytes: usize) -> bool {
+        // A cache that frees reaches the arbiter, which must not call it again from inside.
+        if wanted_bytes == 0 || RELEASING.with(|releasing| releasing.replace(true)) {
+            return false;
+        }
+        let _releasing = Releasing;
+        let mut bytes = wanted_bytes;
+        for slot in self.live() {
+            let before = slot.0.cached_bytes();
+            if bytes > 0 && before > 0 {
+                slot.0.release(bytes.min(before));
+                let released_bytes = before.saturating_sub(slot.0.cached_bytes());
+                tracing::debug!(released_bytes, "trimmed a cache because memory is short");
+                bytes = bytes.saturating_sub(released_bytes);
+            }
+        }
+        crate::scope::flush();
+        bytes < wanted_bytes
+    }
+}
+
+per_thread! {
+    static RELEASING: Cell<bool> = Cell::new(false);
+}
+
+/// Clears the thread's flag, even if a cache panics.
+struct Releasing;
+
+impl Drop for Releasing {
+    fn drop(&mut self) {
+        RELEASING.with(|releasing| releasing.set(false));
+    }
+}

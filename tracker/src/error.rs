@@ -1,0 +1,186 @@
+//! Why memory was refused.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::text::{Bytes, Printable};
+
+/// A refused allocation or reservation. Nothing was changed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum MemoryError {
+    /// The size asked for cannot be represented.
+    #[error("the size asked for is larger than any allocation can be")]
+    CapacityOverflow,
+    /// The heap or the kernel had no memory to give.
+    #[error("the system refused to allocate {}", Bytes(*bytes))]
+    OutOfMemory {
+        /// The size asked for.
+        bytes: usize,
+    },
+    /// The request does not fit under a limit.
+    #[error("{0}")]
+    LimitExceeded(Arc<LimitReport>),
+    /// The task was cancelled, and should unwind.
+    #[error("{0}")]
+    Cancelled(Arc<Cancellation>),
+}
+
+impl MemoryError {
+    /// The limit behind this error, if there is one.
+    pub fn limit_report(&self) -> Option<&LimitReport> {
+        match self {
+            Self::LimitExceeded(report) => Some(report),
+            Self::Cancelled(cancellation) => match &cancellation.reason {
+                CancelReason::Memory(report) => Some(report),
+                _ => None,
+            },
+            _ => None,
+        }
+    }
+}
+
+/// One of the limits that a request is checked against.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Limit {
+    /// The task's own.
+    Task,
+    /// The task's share of the named workload group, by the group's slot policy.
+    GroupShare(String),
+    /// The named workload group's.
+    Group(String),
+    /// The one on the process's resident memory.
+    Process,
+    /// The one on all tasks of a runtime that does not watch the process.
+    Budget,
+    /// The memory that the machine or container has left.
+    Available,
+}
+
+impl Limit {
+    fn remedy(&self) -> &'static str {
+        match self {
+            Self::Task => "raise the task's `limit`",
+            Self::GroupShare(_) => "raise the task's `slots` or the group's `limit`",
+            Self::Group(_) => "raise the group's `limit`",
+            Self::Process => "raise `memory_limit`",
+            Self::Budget => "raise `budget`",
+            Self::Available => "free memory on this host, or lower `memory_limit`",
+        }
+    }
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Task => f.write_str("its own limit"),
+            Self::GroupShare(group) => write!(f, "its share of group \"{}\"", Printable(group)),
+            Self::Group(group) => write!(f, "the limit of group \"{}\"", Printable(group)),
+            Self::Process => f.write_str("the process limit"),
+            Self::Budget => f.write_str("the runtime's budget"),
+            Self::Available => f.write_str("the available memory"),
+        }
+    }
+}
+
+/// A task, or a tracker in it, that holds memory under a full limit.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Holder {
+    /// The task's label, then the tracker's after a slash.
+    pub label: String,
+    /// Used and reserved bytes together.
+    pub held_bytes: usize,
+}
+
+/// The state of a limit at the moment it refused a request.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LimitReport {
+    /// The label of the task that asked.
+    pub task: String,
+    /// Zero if the limit was found already passed.
+    pub requested_bytes: usize,
+    /// Which limit it was.
+    pub limit: Limit,
+    /// Its size, as it was set.
+    pub limit_bytes: usize,
+    /// What tasks used under it.
+    pub used_bytes: usize,
+    /// What they had reserved besides.
+    pub reserved_bytes: usize,
+    /// The part of the process limit that is not for tasks: code, stacks, the heap's overhead,
+    /// memory allocated outside any task, and a margin.
+    pub overhead_bytes: usize,
+    /// The largest holders, largest first.
+    pub top_holders: Vec<Holder>,
+    /// Whether the task that asked was allowed to spill.
+    pub spill_enabled: bool,
+}
+
+impl LimitReport {
+    /// The report without its closing advice, for a host whose settings have other names.
+    pub fn facts(&self) -> impl fmt::Display {
+        fmt::from_fn(|f| {
+            write!(f, "task \"{}\" ", Printable(&self.task))?;
+            match self.requested_bytes {
+                0 => f.write_str("went past")?,
+                bytes => write!(f, "asked for {}, which does not fit in", Bytes(bytes))?,
+            }
+            let (used, reserved) = (Bytes(self.used_bytes), Bytes(self.reserved_bytes));
+            write!(f, " {} of {} ", self.limit, Bytes(self.limit_bytes))?;
+            write!(f, "({used} used, {reserved} reserved")?;
+            if self.overhead_bytes > 0 {
+                write!(f, ", {} kept for the rest of the process", Bytes(self.overhead_bytes))?;
+            }
+            f.write_str(")")?;
+            for (rank, holder) in self.top_holders.iter().enumerate() {
+                let lead = if rank == 0 { "; top holders:" } else { "," };
+                write!(f, "{lead} {} {}", Printable(&holder.label), Bytes(holder.held_bytes))?;
+            }
+            Ok(())
+        })
+    }
+}
+
+impl fmt::Display for LimitReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let or_spill = if self.spill_enabled { "" } else { ", or turn `spill` on" };
+        write!(f, "{}; {}{or_spill}", self.facts(), self.limit.remedy())
+    }
+}
+
+/// Why a task was cancelled.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum CancelReason {
+    /// Its memory was needed, under the limit that the report describes.
+    Memory(LimitReport),
+    /// It ran, or was queued, for longer than its timeout.
+    TimedOut(Duration),
+    /// The host cancelled it, with this explanation.
+    Requested(String),
+}
+
+/// A task's cancellation, which each of its safe points returns from then on.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Cancellation {
+    /// The label of the cancelled task.
+    pub task: String,
+    /// Why it was cancelled.
+    pub reason: CancelReason,
+}
+
+impl fmt::Display for Cancellation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "task \"{}\" was cancelled", Printable(&self.task))?;
+        match &self.reason {
+            CancelReason::Memory(report) => write!(f, " to free memory: {report}"),
+            CancelReason::TimedOut(timeout) => write!(f, " after {timeout:?}; raise its `timeout`"),
+            CancelReason::Requested(why) => write!(f, ": {}", Printable(why)),
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Finds the memory cgroups over this process, and reads their limits and use.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use procfs::process::MountInfos;
+use procfs::{FromRead, ProcessCGroups};
+
+/// Version 1 writes "no limit" as the largest number of whole pages.
+const NO_LIMIT_FROM: usize = 1 << 62;
+
+/// What the two versions call the same things.
+#[derive(Debug)]
+struct Files {
+    /// Version 2 kills at `memory.max` and throttles at `memory.high`; either one is a limit.
+    limits: &'static [&'static str],
+    usage: &'static str,
+    page_cache: [&'static str; 2],
+    unwritten: [&'static str; 2],
+}
+
+const V1: Files = Files {
+    limits: &["memory.limit_in_bytes"],
+    usage: "memory.usage_in_bytes",
+    page_cache: ["total_inactive_file", "total_active_file"],
+    unwritten: ["total_dirty", "total_writeback"],
+};
+
+const V2: Files = Files {
+    limits: &["memory.max", "memory.high"],
+    usage: "memory.current",
+    page_cache: ["inactive_file", "active_file"],
+    unwritten: ["file_dirty", "file_writeback"],
+};
+
+/// The process's own cgroup and every visible ancestor.
+#[derive(Debug)]
+pub(super) struct Cgroups {
+    folders: Vec<PathBuf>,
+    files: &'static Files,
+}
+
+fn read_number(path: &Path) -> Option<usize> {
+    fs::read_to_string(path).ok()?.trim().parse().ok()
+}
+
+impl Cgroups {
+    /// `root` is the file system's root. `None` where no memory controller is mounted.
+    pub(super) fn find(root: &Path) -> Option<Self> {
+        let memberships = ProcessCGroups::from_file(root.join("proc/self/cgroup")).ok()?.0;
+        let mounts = MountInfos::from_file(root.join("proc/self/mountinfo")).ok()?.0;
+        // Where both versions are mounted, a version 1 memory controller is the one in force.
+        let v1 =
+            memberships.iter().find(|group| group.controllers.iter().any(|name| name == "memory"));
+        let membership = v1.or_else(|| memberships.iter().find(|group| group.hierarchy == 0))?;
+        let mut mounts = mounts.iter().filter(|mount| match v1 {
+            Some(_) => mount.fs_type == "cgroup" && mount.super_options.contains_key("memory"),
+            None => mount.fs_type == "cgroup2",
+        });
+        // A container's mount may show only a subtree, which then is the process's or above it.
+        let (mount, below) = mounts.find_map(|mount| {
+            Some((mount, Path::new(&membership.pathname).strip_prefix(&mount.root).ok()?))
+        })?;
+        let top = root.join(mount.mount_point.strip_prefix("/").ok()?);
+        let folders = below.ancestors().map(|below| top.join(below)).collect();
+        Some(Self { folders, files: if v1.is_some() { &V1 } else { &V2 } })
+    }
+
+    fn limit_in(&self, folder: &Path) -> Option<(usize, PathBuf)> {
+        let files = self.files.limits.iter().map(|name| folder.join(name));
+        files
+            .filter_map(|file| Some((read_number(&file)?, file)))
+            .filter(|&(bytes, _)| bytes < NO_LIMIT_FROM)
+            .min()
+    }
+
+    /// The tightest limit, and the file that sets it.
+    pub(super) fn limit(&self) -> Option<(usize, PathBuf)> {
+        self.folders.iter().filter_map(|folder| self.limit_in(folder)).min()
+    }
+
+    /// The least room under any limit. Clean page cache is room: the kernel drops it on demand.
+    pub(super) fn available_bytes(&self) -> Option<usize> {
+        let room_in = |folder: &PathBuf| {
+            let (limit_bytes, _) = self.limit_in(folder)?;
+            let usage_bytes = read_number(&folder.join(self.files.usage))?;
+            let statistics = fs::read_to_string(folder.join("memory.stat")).ok()?;
+            let sum = |names: [&str; 2]| -> usize {
+                let entries = statistics.lines().filter_map(|line| line.split_once(' '));
+                let wanted = entries.filter(|(name, _)| names.contains(name));
+                wanted.filter_map(|(_, bytes)| bytes.trim().parse::<usize>().ok()).sum()
+            };
+            let clean_bytes = sum(self.files.page_cache).saturating_sub(sum(self.files.unwritten));
+            Some(limit_bytes.saturating_sub(usage_bytes.saturating_sub(clean_bytes)))
+        };
+        self.folders.iter().filter_map(room_in).min()
+    }
+}

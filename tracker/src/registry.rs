@@ -1,0 +1,131 @@
+//! A manager's tasks: queued, running, and ended with bytes left over.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Weak};
+
+use crate::account::ledger::Pending;
+use crate::account::{Account, AccountPin};
+use crate::effects::Event;
+use crate::group::{Group, SlotPolicy};
+use crate::manager::Shared;
+use crate::sync::atomic::Ordering::Relaxed;
+use crate::task::{Task, TaskKind};
+
+#[derive(Default)]
+pub(crate) struct Registry {
+    pub(crate) queued: BTreeMap<u64, Arc<Task>>,
+    pub(crate) running: BTreeMap<u64, Arc<Task>>,
+    pub(crate) ended: VecDeque<EndedTask>,
+    pub(crate) groups: Vec<Weak<Group>>,
+    /// Slots in use, by the id of the group's account.
+    slots: BTreeMap<u32, usize>,
+}
+
+/// Holds no `Task`, which would keep the manager alive for as long as a block leaks.
+pub(crate) struct EndedTask {
+    pub(crate) id: u64,
+    pub(crate) kind: TaskKind,
+    pub(crate) label: Arc<str>,
+    pub(crate) account: Arc<AccountPin>,
+}
+
+impl Registry {
+    pub(crate) fn tasks(&self) -> impl Iterator<Item = &Arc<Task>> {
+        self.running.values().chain(self.queued.values())
+    }
+
+    pub(crate) fn running_within(
+        &self,
+        level: &Account,
+    ) -> impl Iterator<Item = &Arc<Task>> + Clone {
+        self.running.values().filter(move |task| task.account.is_within(level))
+    }
+
+    pub(crate) fn running_slots(&self, group: &Group) -> usize {
+        self.slots.get(&group.account.id()).copied().unwrap_or(0)
+    }
+
+    pub(crate) fn has_slot_for(&self, task: &Task) -> bool {
+        task.group.as_ref().is_none_or(|group| {
+            let settings = group.settings.lock();
+            let wanted = self.running_slots(group) + settings.slots_taken(task.slots);
+            settings.max_concurrency.is_none_or(|cap| wanted <= cap)
+        })
+    }
+
+    pub(crate) fn start(&mut self, task: &Arc<Task>) {
+        self.queued.remove(&task.id);
+        self.running.insert(task.id, Arc::clone(task));
+        if let Some(group) = &task.group {
+            let slots = group.settings.lock().slots_taken(task.slots);
+            *self.slots.entry(group.account.id()).or_default() += slots;
+            self.set_share(task);
+            self.reshare_if_dynamic(group);
+        }
+    }
+
+    fn end(&mut self, task: &Task) {
+        self.queued.remove(&task.id);
+        if let (Some(_), Some(group)) = (self.running.remove(&task.id), &task.group) {
+            match self.running_slots(group) - group.settings.lock().slots_taken(task.slots) {
+                0 => self.slots.remove(&group.account.id()),
+                slots => self.slots.insert(group.account.id(), slots),
+            };
+            self.reshare_if_dynamic(group);
+        }
+        let (label, account) = (Arc::clone(&task.label), Arc::clone(&task.account));
+        self.ended.push_back(EndedTask { id: task.id, kind: task.kind, label, account });
+    }
+
+    /// Looks at up to `count` ended tasks, and forgets those that can never own a byte again.
+    pub(crate) fn forget_ended(&mut self, count: usize, pending: &Pending) {
+        for _ in 0..count.min(self.ended.len()) {
+            let kept = self.ended.pop_front().filter(|ended| {
+                Arc::strong_count(&ended.account) > 1 || pending.used_bytes(&ended.account) > 0
+            });
+            self.ended.extend(kept);
+        }
+    }
+
+    fn set_share(&self, task: &Task) {
+        if let Some(group) = &task.group {
+            let (limit_bytes, running_slots) = (group.account.limit(), self.running_slots(group));
+            let share = group.settings.lock().share_bytes(limit_bytes, task.slots, running_slots);
+            task.account.share_bytes.store(share, Relaxed);
+        }
+    }
+
+    fn reshare_if_dynamic(&self, group: &Group) {
+        if group.settings.lock().slot_policy == SlotPolicy::Dynamic {
+            self.running_within(&group.account).for_each(|task| self.set_share(task));
+        }
+    }
+
+    pub(crate) fn resize(&self, limit_bytes: usize) {
+        self.groups.iter().filter_map(Weak::upgrade).for_each(|group| group.resize(limit_bytes));
+        self.tasks().for_each(|task| task.resize_batch());
+        self.running.values().for_each(|task| self.set_share(task));
+    }
+}
+
+impl Shared {
+    pub(crate) fn submit(&self, task: &Arc<Task>) {
+        self.state.lock().registry.queued.insert(task.id, Arc::clone(task));
+        if task.timeout.is_some() {
+            self.wake_collector();
+        }
+    }
+
+    pub(crate) fn end(&self, task: &Task) {
+        let pending = Pending::collect();
+        self.decide(|state, effects| {
+            // Two for each one added, so that the list shrinks while tasks come and go.
+            state.registry.forget_ended(2, &pending);
+            state.registry.end(task);
+            let (peak_bytes, leftover_bytes) =
+                (task.account.peak_bytes(), pending.used_bytes(&task.account));
+            effects.record(task, Event::Ended { peak_bytes, leftover_bytes });
+        });
+        self.arbitrate();
+    }
+}

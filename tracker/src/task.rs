@@ -1,0 +1,163 @@
+//! The state of one task, shared by its handles and the arbiter.
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use crate::account::{AccountPin, UNLIMITED, batch_bytes_for};
+use crate::effects::{Effects, Event};
+use crate::error::{CancelReason, Cancellation, MemoryError};
+use crate::group::Group;
+use crate::manager::Shared;
+use crate::sync::Mutex;
+use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
+use crate::sync::atomic::{AtomicU64, AtomicUsize};
+use crate::tracker::Node;
+use crate::worker::WorkerState;
+
+/// What a task is for. It decides what the collector may do to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TaskKind {
+    /// Paused first, and may be cancelled.
+    Query,
+    /// Asked to flush first, stopped by a Full GC, and may be cancelled.
+    Load,
+    /// Never paused, and never cancelled for another task's sake.
+    Compaction,
+    /// A long-lived object such as a cache. Never paused, cancelled for memory or waited for.
+    Global,
+}
+
+impl TaskKind {
+    /// Every kind, in the order that snapshots list them.
+    pub const ALL: [Self; 4] = [Self::Query, Self::Load, Self::Compaction, Self::Global];
+
+    pub(crate) fn is_expendable(self) -> bool {
+        matches!(self, Self::Query | Self::Load)
+    }
+}
+
+impl fmt::Display for TaskKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+/// What a task is doing about memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum TaskState {
+    /// Waiting to start, for a slot in its group or for its minimum.
+    Queued,
+    /// Not waiting for memory.
+    Running,
+    /// Waiting for a reservation.
+    Paused,
+    /// Giving memory back on request.
+    Spilling,
+    /// Cancelled, and not ended yet.
+    Cancelled,
+}
+
+pub(crate) struct Task {
+    pub(crate) manager: Arc<Shared>,
+    /// Rises with age: a lower id is an older task.
+    pub(crate) id: u64,
+    pub(crate) kind: TaskKind,
+    pub(crate) label: Arc<str>,
+    pub(crate) account: Arc<AccountPin>,
+    pub(crate) group: Option<Arc<Group>>,
+    pub(crate) slots: usize,
+    pub(crate) spill: bool,
+    pub(crate) overcommit: bool,
+    pub(crate) submitted_at: Instant,
+    pub(crate) timeout: Option<Duration>,
+    /// The limit as it was set. An overcommitting task's account has none.
+    pub(crate) limit_bytes: AtomicUsize,
+    pub(crate) paused_nanos: AtomicU64,
+    pub(crate) cancellation: Mutex<Option<(MemoryError, Instant)>>,
+    pub(crate) trackers: Mutex<Vec<Weak<Node>>>,
+    pub(crate) workers: Mutex<Vec<Weak<WorkerState>>>,
+}
+
+impl Task {
+    pub(crate) fn set_limit(&self, limit_bytes: usize) {
+        let limit_bytes = limit_bytes.min(UNLIMITED);
+        self.limit_bytes.store(limit_bytes, Relaxed);
+        if !self.overcommit && limit_bytes < UNLIMITED {
+            self.account.limit_bytes.store(limit_bytes, Relaxed);
+            self.account.pressure_bytes.store(crate::arbiter::pressure_bytes(limit_bytes), Relaxed);
+        } else {
+            self.account.limit_bytes.store(UNLIMITED, Relaxed);
+            self.account.pressure_bytes.store(UNLIMITED, Relaxed);
+        }
+        self.resize_batch();
+    }
+
+    /// Fits the batch size to the tightest limit above the task.
+    pub(crate) fn resize_batch(&self) {
+        let group_bytes = self.group.as_ref().map_or(UNLIMITED, |group| group.account.limit());
+        let tightest =
+            self.limit_bytes.load(Relaxed).min(group_bytes).min(self.manager.limit_bytes());
+        self.account.batch_bytes.store(batch_bytes_for(tightest) as u32, Relaxed);
+    }
+
+    pub(crate) fn limit(&self) -> Option<usize> {
+        Some(self.limit_bytes.load(Relaxed)).filter(|&bytes| bytes < UNLIMITED)
+    }
+
+    pub(crate) fn overcommit_bytes(&self) -> usize {
+        self.account.flushed_bytes().saturating_sub(self.limit_bytes.load(Relaxed))
+    }
+
+    #[inline]
+    pub(crate) fn is_cancelled(&self) -> bool {
+        self.account.cancelled.load(SeqCst)
+    }
+
+    #[inline]
+    pub(crate) fn check_cancelled(&self) -> Result<(), MemoryError> {
+        if !self.is_cancelled() {
+            return Ok(());
+        }
+        self.cancellation.lock().as_ref().map_or(Ok(()), |(error, _)| Err(error.clone()))
+    }
+
+    pub(crate) fn cancel_because(&self, reason: CancelReason, effects: &mut Effects) {
+        let cancellation = Cancellation { task: self.label.to_string(), reason };
+        self.cancel(MemoryError::Cancelled(Arc::new(cancellation)), effects);
+    }
+
+    /// Makes every later safe point return `error`. Only the first cancellation counts.
+    pub(crate) fn cancel(&self, error: MemoryError, effects: &mut Effects) {
+        let mut cancellation = self.cancellation.lock();
+        if cancellation.is_none() {
+            effects.record(self, Event::Cancelled(error.clone()));
+            *cancellation = Some((error, Instant::now()));
+            self.account.cancelled.store(true, SeqCst);
+            effects.wake(self.live_workers().into_iter().map(Waker::from));
+        }
+    }
+
+    pub(crate) fn live_workers(&self) -> Vec<Arc<WorkerState>> {
+        self.workers.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub(crate) fn live_trackers(&self) -> Vec<Arc<Node>> {
+        self.trackers.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+}
+
+/// Adds to a list of weak references, and drops the dead ones whenever it would have to grow.
+pub(crate) fn push_weak<T>(list: &mut Vec<Weak<T>>, item: &Arc<T>) {
+    if list.len() == list.capacity() {
+        list.retain(|item| item.strong_count() > 0);
+        list.reserve(list.len());
+    }
+    list.push(Arc::downgrade(item));
+}

@@ -1,0 +1,92 @@
+//! Tells a task that is deadlocked from one that only has a part waiting.
+
+use std::fmt;
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+
+use crate::scope::untracked;
+use crate::sync::Mutex;
+use crate::sync::atomic::AtomicU8;
+use crate::sync::atomic::Ordering::SeqCst;
+use crate::task::{Task, push_weak};
+
+const POLLED: u8 = 0;
+const WOKEN: u8 = 1;
+const PARKED: u8 = 2;
+
+pub(crate) struct WorkerState {
+    state: AtomicU8,
+    waker: Mutex<Option<Waker>>,
+}
+
+impl WorkerState {
+    pub(crate) fn is_parked(&self) -> bool {
+        self.state.load(SeqCst) == PARKED
+    }
+}
+
+impl Wake for WorkerState {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.state.store(WOKEN, SeqCst);
+        let waker = self.waker.lock().clone();
+        if let Some(waker) = waker {
+            untracked(|| waker.wake());
+        }
+    }
+}
+
+/// One thread of work in a task. The driver makes its own; a host that has no driver needs one for
+/// each thread or future of a task that has several.
+///
+/// A task with a waiting reservation counts as unable to free memory, and fails at once if its own
+/// limit is the one in the way. While it has a worker that is not parked, it waits instead.
+pub struct Worker {
+    state: Arc<WorkerState>,
+    task: Arc<Task>,
+}
+
+impl Worker {
+    pub(crate) fn new(task: &Arc<Task>) -> Self {
+        untracked(|| {
+            let state = WorkerState { state: AtomicU8::new(WOKEN), waker: Mutex::new(None) };
+            let state = Arc::new(state);
+            push_weak(&mut task.workers.lock(), &state);
+            Self { state, task: Arc::clone(task) }
+        })
+    }
+
+    /// Begins a poll. The waker returned stands in for `waker`, and unparks this worker the moment
+    /// it is woken. The task's cancellation wakes it too.
+    pub fn resume(&self, waker: &Waker) -> Waker {
+        let _previous = self.state.waker.lock().replace(waker.clone());
+        self.state.state.store(POLLED, SeqCst);
+        Waker::from(Arc::clone(&self.state))
+    }
+
+    /// Ends a poll that left the worker waiting for memory, or for another worker of its task.
+    pub fn park(&self) {
+        if self.state.state.compare_exchange(POLLED, PARKED, SeqCst, SeqCst).is_ok() {
+            self.task.manager.notify();
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // Copies of the waker may outlive this, so the state must be unlisted, not just dropped.
+        let this = Arc::as_ptr(&self.state);
+        self.task.workers.lock().retain(|worker| worker.as_ptr() != this);
+        let _waker = self.state.waker.lock().take();
+        self.task.manager.notify();
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Worker").field("parked", &self.state.is_parked()).finish()
+    }
+}
