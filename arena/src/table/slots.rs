@@ -1,0 +1,53 @@
+//! The memory of a hash table: a slice of fixed length that starts out zeroed.
+
+use std::alloc::Layout;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::slice;
+
+use bytemuck::Zeroable;
+use memweir_alloc::{Allocation, Allocator};
+use memweir_tracker::MemoryError;
+
+/// Unlike a `PodArray`, it never shows its bytes, so `T` may have padding.
+pub(super) struct Slots<T> {
+    /// Aligned for `T`, and holding `len` valid values.
+    allocation: Allocation,
+    len: usize,
+    items: PhantomData<T>,
+}
+
+impl<T: Zeroable + Copy> Slots<T> {
+    pub(super) const fn empty() -> Self {
+        Self { allocation: Allocation::empty(align_of::<T>()), len: 0, items: PhantomData }
+    }
+
+    pub(super) fn try_zeroed(len: usize) -> Result<Self, MemoryError> {
+        let layout = Layout::array::<T>(len).map_err(|_| MemoryError::CapacityOverflow)?;
+        Ok(Self { allocation: Allocator.allocate_zeroed(layout)?, len, items: PhantomData })
+    }
+
+    /// The bytes charged for `len` slots.
+    pub(super) fn bytes_for(len: usize) -> usize {
+        Allocator::footprint(len.saturating_mul(size_of::<T>()))
+    }
+}
+
+impl<T> Deref for Slots<T> {
+    type Target = [T];
+
+    #[inline(always)]
+    fn deref(&self) -> &[T] {
+        // SAFETY: the allocation holds `len` aligned values. Each was written as a `T` or is still
+        // zero, which the constructors' `Zeroable` bound makes valid.
+        unsafe { slice::from_raw_parts(self.allocation.as_ptr().as_ptr().cast(), self.len) }
+    }
+}
+
+impl<T> DerefMut for Slots<T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as in `deref`, and `&mut self` makes this the only reference.
+        unsafe { slice::from_raw_parts_mut(self.allocation.as_ptr().as_ptr().cast(), self.len) }
+    }
+}
