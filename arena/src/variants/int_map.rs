@@ -1,0 +1,280 @@
+//! A map from integers to plain values.
+//!
+//! The key and the value lie together in the bucket, so a lookup is one cache miss. A zero key
+//! marks a vacant bucket, so the value of the real key 0 is kept beside the table.
+
+use std::fmt;
+use std::hash::{BuildHasher, Hash};
+
+use bytemuck::{Pod, Zeroable};
+use memweir_tracker::MemoryError;
+
+use crate::prefetch::ROWS_AHEAD;
+use crate::{Bucket, Entry, KeyHasher, MergeJob, PartitionedHashTable};
+
+/// A primitive integer, as the key of an [`IntMap`]. Short compound keys can be packed into one.
+pub trait IntKey: Pod + Eq + Hash + Send + Sync + fmt::Debug + sealed::Sealed {}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+macro_rules! int_keys {
+    ($($int:ty)*) => {$(
+        impl sealed::Sealed for $int {}
+        impl IntKey for $int {}
+    )*};
+}
+
+int_keys!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize);
+
+#[derive(Clone, Copy, Zeroable)]
+struct IntBucket<K, V> {
+    key: K,
+    value: V,
+}
+
+impl<K: IntKey, V: Pod> Bucket for IntBucket<K, V> {
+    #[inline(always)]
+    fn is_vacant(&self) -> bool {
+        self.key == K::zeroed()
+    }
+
+    #[inline(always)]
+    fn hash(&self, hasher: &KeyHasher) -> u64 {
+        hasher.hash_one(self.key)
+    }
+}
+
+type Table<K, V> = PartitionedHashTable<IntBucket<K, V>>;
+
+/// A [`PartitionedHashTable`] from integer keys to plain values.
+///
+/// ```
+/// use memweir_arena::IntMap;
+///
+/// let mut counts = IntMap::<u64, u32>::new();
+/// counts.try_upsert_batch(&[7, 0, 7], |_row, count| *count += 1)?;
+/// assert_eq!(counts.get(7), Some(&2));
+///
+/// let mut matches = Vec::new();
+/// counts.get_batch(&[0, 5], |row, count| matches.push((row, count.copied())));
+/// assert_eq!(matches, [(0, Some(1)), (1, None)]);
+/// # Ok::<(), memweir_arena::MemoryError>(())
+/// ```
+pub struct IntMap<K, V> {
+    table: Table<K, V>,
+    value_of_zero: Option<V>,
+}
+
+impl<K: IntKey, V: Pod> IntMap<K, V> {
+    /// An empty map with the process's hasher. It allocates nothing.
+    pub fn new() -> Self {
+        Self::with_hasher(KeyHasher::default())
+    }
+
+    /// An empty map with the given hasher. It allocates nothing.
+    pub fn with_hasher(hasher: KeyHasher) -> Self {
+        Self { table: Table::with_hasher(hasher), value_of_zero: None }
+    }
+
+    /// The number of keys.
+    pub fn len(&self) -> usize {
+        self.table.len() + usize::from(self.value_of_zero.is_some())
+    }
+
+    /// Whether there are no keys.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The bytes that the map is charged for.
+    pub fn allocated_bytes(&self) -> usize {
+        self.table.allocated_bytes()
+    }
+
+    /// See [`PartitionedHashTable::bytes_to_add`].
+    pub fn bytes_to_add(&self, keys: usize) -> usize {
+        self.table.bytes_to_add(keys)
+    }
+
+    /// See [`PartitionedHashTable::try_reserve`].
+    pub fn try_reserve(&mut self, keys: usize) -> Result<(), MemoryError> {
+        self.table.try_reserve(keys)
+    }
+
+    #[inline(always)]
+    fn hash(&self, key: K) -> u64 {
+        self.table.hasher().hash_one(key)
+    }
+
+    /// The value of `key`.
+    #[inline(always)]
+    pub fn get(&self, key: K) -> Option<&V> {
+        if key == K::zeroed() {
+            return self.value_of_zero.as_ref();
+        }
+        self.table.find(self.hash(key), |bucket| bucket.key == key).map(|bucket| &bucket.value)
+    }
+
+    /// The value of `key`, to change.
+    #[inline]
+    pub fn get_mut(&mut self, key: K) -> Option<&mut V> {
+        if key == K::zeroed() {
+            return self.value_of_zero.as_mut();
+        }
+        let found = self.table.find_mut(self.hash(key), |bucket| bucket.key == key);
+        found.map(|bucket| &mut bucket.value)
+    }
+
+    /// The value of `key`, which starts as zero if the key is new, and whether it is.
+    #[inline(always)]
+    pub fn try_upsert(&mut self, key: K) -> Result<(&mut V, bool), MemoryError> {
+        let value = V::zeroed();
+        if key == K::zeroed() {
+            let is_new = self.value_of_zero.is_none();
+            return Ok((self.value_of_zero.get_or_insert(value), is_new));
+        }
+        Ok(match self.table.try_entry(self.hash(key), |bucket| bucket.key == key)? {
+            Entry::Occupied(bucket) => (&mut bucket.value, false),
+            Entry::Vacant(slot) => (&mut slot.insert(IntBucket { key, value }).value, true),
+        })
+    }
+
+    /// Sets the value of `key`, and returns the one that it had.
+    #[inline]
+    pub fn try_insert(&mut self, key: K, value: V) -> Result<Option<V>, MemoryError> {
+        let (slot, is_new) = self.try_upsert(key)?;
+        let old = std::mem::replace(slot, value);
+        Ok((!is_new).then_some(old))
+    }
+
+    /// Calls `update` with each row, in order, and the value of its key, which starts as zero if
+    /// the key is new. After a refusal, `update` has seen just the rows before the refused one.
+    #[inline]
+    pub fn try_upsert_batch(
+        &mut self,
+        keys: &[K],
+        mut update: impl FnMut(usize, &mut V),
+    ) -> Result<(), MemoryError> {
+        self.try_upsert_each(keys, |row, value, _| update(row, value))
+    }
+
+    /// [`try_upsert_batch`](Self::try_upsert_batch), also telling whether each key is new.
+    pub(super) fn try_upsert_each(
+        &mut self,
+        keys: &[K],
+        mut update: impl FnMut(usize, &mut V, bool),
+    ) -> Result<(), MemoryError> {
+        keys.iter().take(ROWS_AHEAD).for_each(|key| self.prefetch(Some(key)));
+        for (row, &key) in keys.iter().enumerate() {
+            self.prefetch(keys.get(row + ROWS_AHEAD));
+            let (value, is_new) = self.try_upsert(key)?;
+            update(row, value, is_new);
+        }
+        Ok(())
+    }
+
+    /// Calls `visit` with each row, in order, and the value of its key if any.
+    pub fn get_batch<'a>(&'a self, keys: &[K], mut visit: impl FnMut(usize, Option<&'a V>)) {
+        keys.iter().take(ROWS_AHEAD).for_each(|key| self.prefetch(Some(key)));
+        for (row, &key) in keys.iter().enumerate() {
+            self.prefetch(keys.get(row + ROWS_AHEAD));
+            visit(row, self.get(key));
+        }
+    }
+
+    /// The key is hashed again when its turn comes: two multiplications, and no buffer to keep.
+    #[inline(always)]
+    fn prefetch(&self, key: Option<&K>) {
+        if self.table.is_split()
+            && let Some(&key) = key
+        {
+            self.table.prefetch(self.hash(key));
+        }
+    }
+
+    /// The keys and values, in no particular order.
+    pub fn iter(&self) -> impl Iterator<Item = (K, &V)> + Clone {
+        let zero = self.value_of_zero.iter().map(|value| (K::zeroed(), value));
+        zero.chain(self.table.iter().map(|bucket| (bucket.key, &bucket.value)))
+    }
+
+    /// Removes every key and keeps the capacity.
+    pub fn clear(&mut self) {
+        self.table.clear();
+        self.value_of_zero = None;
+    }
+
+    /// The sub-table that `key` belongs to, below [`SUB_TABLES`](crate::SUB_TABLES).
+    #[inline]
+    pub fn sub_table_of(&self, key: K) -> usize {
+        Table::<K, V>::sub_table_of(self.hash(key))
+    }
+
+    /// Moves the keys of one sub-table, with their memory, into a map of their own.
+    /// See [`PartitionedHashTable::try_take_sub_table`].
+    pub fn try_take_sub_table(&mut self, index: usize) -> Result<Self, MemoryError> {
+        let table = Table::from_sub_table(index, self.table.try_take_sub_table(index)?);
+        let has_zero = self.sub_table_of(K::zeroed()) == index;
+        Ok(Self { table, value_of_zero: self.value_of_zero.take_if(|_| has_zero) })
+    }
+
+    /// Returns jobs, to run on any threads, that together merge `sources` into this map. `combine`
+    /// gets the two values of a key that is already present.
+    ///
+    /// ```
+    /// use memweir_arena::{IntMap, MergeJob};
+    ///
+    /// let mut partial = [IntMap::<u32, u64>::new(), IntMap::new()];
+    /// partial[0].try_upsert_batch(&[1, 2], |_, count| *count += 1)?;
+    /// partial[1].try_upsert_batch(&[2, 3], |_, count| *count += 1)?;
+    ///
+    /// let mut total = IntMap::new();
+    /// let jobs = total.try_merge_jobs(&partial, |count, more| *count += more)?;
+    /// std::thread::scope(|scope| {
+    ///     let running: Vec<_> = jobs.map(|mut job| scope.spawn(move || job.run())).collect();
+    ///     running.into_iter().try_for_each(|job| job.join().unwrap())
+    /// })?;
+    /// assert_eq!((total.len(), total.get(2)), (3, Some(&2)));
+    /// # Ok::<(), memweir_arena::MemoryError>(())
+    /// ```
+    ///
+    /// # Panics
+    /// If a source has a different hasher.
+    pub fn try_merge_jobs<'a>(
+        &'a mut self,
+        sources: impl IntoIterator<Item = &'a Self, IntoIter: Clone>,
+        combine: impl Fn(&mut V, &V) + Clone,
+    ) -> Result<impl ExactSizeIterator<Item = impl MergeJob>, MemoryError> {
+        let (sources, combine_zeros) = (sources.into_iter(), combine.clone());
+        let jobs = self.table.try_merge_jobs(
+            sources.clone().map(Self::table),
+            |ours, theirs| ours.key == theirs.key,
+            move |ours, theirs| combine(&mut ours.value, &theirs.value),
+        )?;
+        for theirs in sources.filter_map(|source| source.value_of_zero) {
+            match &mut self.value_of_zero {
+                Some(ours) => combine_zeros(ours, &theirs),
+                none => *none = Some(theirs),
+            }
+        }
+        Ok(jobs)
+    }
+
+    fn table(&self) -> &Table<K, V> {
+        &self.table
+    }
+}
+
+impl<K: IntKey, V: Pod> Default for IntMap<K, V> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<K: IntKey, V: Pod + fmt::Debug> fmt::Debug for IntMap<K, V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.iter()).finish()
+    }
+}
