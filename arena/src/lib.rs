@@ -1,6 +1,49 @@
-//! memweir's containers: arena, plain-data arrays, hash tables and block pool.
+//! Containers for query operators, whose growth can be priced in advance and refused.
+//!
+//! Most programs use this crate through `memweir`, which re-exports it.
+//!
+//! | For | Use |
+//! |---|---|
+//! | A column of plain values, or of strings | [`PodArray`], [`StringColumn`] |
+//! | Many small values that are freed together | [`Arena`] |
+//! | Group ids for an aggregation | [`KeyIds`] |
+//! | A value for each key | [`IntMap`], [`BytesMap`] |
+//! | Distinct keys | [`IntSet`], [`BytesSet`] |
+//! | The rows of each key, for a join | [`IntMultiMap`], [`BytesMultiMap`] |
+//! | An index over keys that are stored elsewhere | [`HashIndex`] |
+//! | A bucket layout of your own | [`HashTable`], [`PartitionedHashTable`] |
+//! | Handing buffers from a scan to its readers and back | [`BlockPool`] |
+//!
+//! # Reserve, then grow
+//!
+//! Memory comes from [`memweir_alloc::Allocator`]: it is charged to the thread's current scope, and
+//! checked against that scope's limits first. So each method that may allocate is named `try_...`
+//! and returns a [`MemoryError`] when refused. A refusal leaves the contents as they were, except
+//! that a batch keeps the rows before the refused one.
+//!
+//! `allocated_bytes` is what a container is charged for now. `bytes_to_add` is the most that it
+//! will hold above that while the next items go in, counting a block that is being replaced beside
+//! its replacement. It saturates at `usize::MAX`. The rules behind it are in [`growth`].
+//!
+//! ```
+//! use memweir_arena::IntMap;
+//! use memweir_tracker::{MemoryManager, TaskKind};
+//!
+//! let manager = MemoryManager::with_budget(64 << 20)?;
+//! let query = manager.task(TaskKind::Query, "q1").limit(8 << 20).start()?;
+//! let mut counts = IntMap::<u64, u64>::new();
+//!
+//! let keys = [7, 8, 7];
+//! let _reservation = query.try_reserve(counts.bytes_to_add(keys.len()))?;
+//! query.in_scope(|| counts.try_upsert_batch(&keys, |_, count| *count += 1))?;
+//!
+//! // A million more keys would not fit: an operator would spill here.
+//! assert!(query.try_reserve(counts.bytes_to_add(1_000_000)).is_err());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod arena;
+mod block_pool;
 pub mod growth;
 mod hash;
 mod pod_array;
@@ -10,6 +53,7 @@ mod table;
 mod variants;
 
 pub use arena::Arena;
+pub use block_pool::{BlockPool, Consumer, FilledBlock, FreeBlock, Producer};
 pub use bytemuck::{Pod, Zeroable};
 pub use hash::{KeyHasher, bytes_equal};
 pub use memweir_tracker::MemoryError;
@@ -19,4 +63,6 @@ pub use string_column::StringColumn;
 pub use table::{
     Bucket, Entry, HashTable, MergeJob, PartitionedHashTable, SUB_TABLES, VacantEntry,
 };
-pub use variants::{HashIndex, KeyIds};
+pub use variants::{
+    BytesMap, BytesMultiMap, BytesSet, HashIndex, IntKey, IntMap, IntMultiMap, IntSet, KeyIds, Rows,
+};
