@@ -1,0 +1,188 @@
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::thread;
+
+use memweir_arena::{IntMap, IntMultiMap, IntSet, KeyHasher, MergeJob, SUB_TABLES};
+
+use crate::trial::Trial;
+
+/// A count, padded so that 512 keys make a table split.
+type Count = [u32; 127];
+
+fn keys(trial: &mut Trial, rows: usize) -> Vec<i32> {
+    (0..rows).map(|_| if trial.rng.u8(..50) == 0 { 0 } else { trial.rng.i32(-700..700) }).collect()
+}
+
+fn counts(map: &IntMap<i32, Count>) -> BTreeMap<i32, u32> {
+    let counts: BTreeMap<_, _> = map.iter().map(|(key, count)| (key, count[0])).collect();
+    assert_eq!(counts.len(), map.len());
+    counts
+}
+
+fn count_into(
+    map: &mut IntMap<i32, Count>,
+    twin: &mut BTreeMap<i32, u32>,
+    keys: &[i32],
+    trial: &Trial,
+) {
+    trial.grow(map.bytes_to_add(keys.len()), || {
+        map.try_upsert_batch(keys, |row, count| {
+            count[0] += 1;
+            *twin.entry(keys[row]).or_default() += 1;
+        })
+    });
+}
+
+#[test]
+fn int_map_behaves_like_a_std_map() {
+    Trial::at_every_failure(|trial| {
+        let (mut map, mut twin) = (IntMap::with_hasher(trial.hasher()), BTreeMap::new());
+        while twin.len() < 800 {
+            let rows = trial.size(1000);
+            let batch = keys(trial, rows);
+            count_into(&mut map, &mut twin, &batch, trial);
+
+            let probes = keys(trial, 40);
+            let mut found = Vec::new();
+            map.get_batch(&probes, |row, count| found.push((row, count.map(|count| count[0]))));
+            assert!(
+                found.into_iter().eq(probes.iter().map(|key| twin.get(key).copied()).enumerate())
+            );
+
+            let key = probes[0];
+            assert_eq!(map.get_mut(key).map(|count| &mut count[0]), twin.get_mut(&key));
+            if let Some(old) = trial.grow(map.bytes_to_add(1), || map.try_insert(key, [9; 127])) {
+                assert_eq!(old.map(|count| count[0]), twin.insert(key, 9));
+            }
+            trial.assert_charged(map.allocated_bytes());
+        }
+        assert_eq!(counts(&map), twin);
+
+        map.clear();
+        assert!(map.is_empty() && twin.keys().all(|&key| map.get(key).is_none()));
+        trial.assert_charged(map.allocated_bytes());
+    });
+}
+
+#[test]
+fn taking_sub_tables_deals_out_every_key_and_byte() {
+    for rows in [100, 1500] {
+        Trial::at_every_failure(|trial| {
+            let (mut map, mut twin) = (IntMap::with_hasher(trial.hasher()), BTreeMap::new());
+            let batch = keys(trial, rows);
+            count_into(&mut map, &mut twin, &batch, trial);
+            for index in 0..SUB_TABLES {
+                let Some(taken) = trial.grow(usize::MAX, || map.try_take_sub_table(index)) else {
+                    continue;
+                };
+                let expected =
+                    twin.extract_if(.., |&key, _| map.sub_table_of(key) == index).collect();
+                assert_eq!(counts(&taken), expected);
+                assert!(
+                    expected.keys().all(|&key| taken.get(key).is_some() && map.get(key).is_none())
+                );
+                trial.assert_charged(map.allocated_bytes() + taken.allocated_bytes());
+            }
+            assert_eq!(counts(&map), twin);
+        });
+    }
+}
+
+/// Maps that have split, have not, and are empty, with the counts of them all.
+fn partial_counts(trial: &mut Trial) -> ([IntMap<i32, Count>; 4], BTreeMap<i32, u32>) {
+    let (hasher, mut twin) = (trial.hasher(), BTreeMap::new());
+    let maps = [20, 900, 0, 200].map(|rows| {
+        let (mut map, batch) = (IntMap::with_hasher(hasher), keys(trial, rows));
+        count_into(&mut map, &mut twin, &batch, trial);
+        map
+    });
+    (maps, twin)
+}
+
+#[test]
+fn a_refused_merge_goes_on_where_it_stopped() {
+    Trial::at_every_failure(|trial| {
+        let ([mut total, sources @ ..], twin) = partial_counts(trial);
+        let add = |count: &mut Count, more: &Count| count[0] += more[0];
+        loop {
+            let target = &mut total;
+            let Some(jobs) = trial.grow(usize::MAX, || target.try_merge_jobs(&sources, add)) else {
+                continue;
+            };
+            for mut job in jobs {
+                while trial.grow(job.bytes_to_add(), || job.run()).is_none() {}
+            }
+            break;
+        }
+        assert_eq!(counts(&total), twin);
+    });
+}
+
+#[test]
+fn merge_jobs_run_side_by_side() {
+    Trial::once(|trial| {
+        let ([mut total, sources @ ..], twin) = partial_counts(trial);
+        let jobs = total.try_merge_jobs(&sources, |count, more| count[0] += more[0]).unwrap();
+        assert_eq!(jobs.len(), SUB_TABLES);
+        thread::scope(|scope| jobs.for_each(|mut job| _ = scope.spawn(move || job.run().unwrap())));
+        assert_eq!(counts(&total), twin);
+    });
+}
+
+#[test]
+#[should_panic = "different hashers"]
+fn maps_with_different_hashers_do_not_merge() {
+    let other = IntMap::<u8, u8>::with_hasher(KeyHasher::with_seed(1));
+    drop(IntMap::new().try_merge_jobs([&other], |_, _| ()));
+}
+
+#[test]
+fn int_set_behaves_like_a_hash_set() {
+    Trial::at_every_failure(|trial| {
+        let (mut set, mut twin) = (IntSet::with_hasher(trial.hasher()), HashSet::new());
+        for _ in 0..4 {
+            let batch = keys(trial, 200);
+            set.contains_batch(&batch, |row, found| assert_eq!(found, twin.contains(&batch[row])));
+            trial.grow(set.bytes_to_add(batch.len()), || {
+                set.try_insert_batch(&batch, |row, is_new| {
+                    assert_eq!(is_new, twin.insert(batch[row]))
+                })
+            });
+            assert_eq!((set.len(), set.iter().collect()), (twin.len(), twin.clone()));
+            trial.assert_charged(set.allocated_bytes());
+        }
+    });
+}
+
+#[test]
+fn int_sets_split_and_merge_back() {
+    let mut set = IntSet::new();
+    assert!((0..=u8::MAX).all(|key| set.try_insert(key).unwrap()));
+    let parts: Vec<_> =
+        (0..SUB_TABLES).map(|index| set.try_take_sub_table(index).unwrap()).collect();
+    assert_eq!((set.len(), set.allocated_bytes()), (0, 0));
+    set.try_merge_jobs(&parts).unwrap().for_each(|mut job| job.run().unwrap());
+    assert!(set.len() == 256 && (0..=u8::MAX).all(|key| set.contains(key)));
+}
+
+#[test]
+fn int_multi_map_behaves_like_a_map_of_vecs() {
+    Trial::at_every_failure(|trial| {
+        let mut map = IntMultiMap::with_hasher(trial.hasher());
+        let mut twin = HashMap::<i32, Vec<u32>>::new();
+        for _ in 0..5 {
+            let (batch, first) = (keys(trial, 300), map.row_count() as u32);
+            trial.grow(map.bytes_to_add(batch.len()), || map.try_push_batch(&batch));
+            for (row, &key) in (first..map.row_count() as u32).zip(&batch) {
+                twin.entry(key).or_default().insert(0, row);
+            }
+            trial.assert_charged(map.allocated_bytes());
+        }
+        assert!(map.row_count() >= 4 * 300 && map.key_count() == twin.len());
+        let probes: Vec<_> = (-710..710).collect();
+        map.get_batch(&probes, |probe, rows| {
+            let expected = twin.remove(&probes[probe]).unwrap_or_default();
+            assert_eq!((rows.len(), rows.collect()), (expected.len(), expected));
+        });
+        assert!(twin.is_empty());
+    });
+}
