@@ -207,7 +207,16 @@ impl<B: Bucket> HashTable<B> {
 
     /// The buckets in use, in no particular order.
     pub fn iter(&self) -> impl Iterator<Item = &B> + Clone {
-        self.slots.iter().filter(|bucket| !bucket.is_vacant())
+        // Half the slots are vacant, at random, so a branch on each would often be mispredicted.
+        self.slots.chunks(u64::BITS as usize).flat_map(|slots| {
+            let mut in_use =
+                slots.iter().rfold(0, |bits, slot| bits << 1 | u64::from(!slot.is_vacant()));
+            iter::from_fn(move || {
+                let bucket = slots.get(in_use.trailing_zeros() as usize)?;
+                in_use &= in_use - 1;
+                Some(bucket)
+            })
+        })
     }
 
     /// Like [`iter`](Self::iter). Changes to a bucket must keep its key and hash.
@@ -312,9 +321,7 @@ impl<B: Bucket> HashTable<B> {
         let capacity = growth::table_capacity(buckets, self.weight_bytes);
         let mut grown = Self { slots: Slots::try_zeroed(buckets)?, len: 0, capacity, ..*self };
         // In slot order, the writes form two or four ascending streams and need no prefetch.
-        for bucket in self.iter() {
-            grown.place(bucket.hash(&self.hasher), *bucket);
-        }
+        self.iter().for_each(|bucket| grown.place(bucket.hash(&self.hasher), *bucket));
         *self = grown;
         Ok(())
     }
