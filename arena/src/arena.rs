@@ -14,7 +14,7 @@ use std::{fmt, slice};
 use allocator_api2::alloc::AllocError;
 use memweir_alloc::poison::{poison, unpoison};
 use memweir_alloc::{Allocation, Allocator};
-use memweir_tracker::MemoryError;
+use memweir_tracker::{MemoryError, untracked};
 
 use crate::growth::{self, LINEAR_CHUNK_BYTES};
 
@@ -50,7 +50,6 @@ pub struct Arena {
 
 #[derive(Clone, Copy)]
 struct Sizes {
-    chunks: usize,
     newest_chunk_bytes: usize,
     allocated_bytes: usize,
 }
@@ -67,7 +66,7 @@ impl Arena {
             start: Cell::new(NonNull::dangling()),
             cursor: Cell::new(NonNull::dangling()),
             chunks: RefCell::new(Vec::new()),
-            sizes: Cell::new(Sizes { chunks: 0, newest_chunk_bytes: 0, allocated_bytes: 0 }),
+            sizes: Cell::new(Sizes { newest_chunk_bytes: 0, allocated_bytes: 0 }),
         }
     }
 
@@ -133,23 +132,24 @@ impl Arena {
         if layout.size() == 0 {
             return Ok(layout.dangling_ptr());
         }
-        self.add_chunk(layout.pad_to_align().size(), layout.align())?;
-        Ok(self.bump(layout).expect("a new chunk is sized and aligned for its request"))
+        self.add_chunk(layout.size() + layout.align().saturating_sub(CHUNK_ALIGN))?;
+        Ok(self.bump(layout).expect("a new chunk fits its request and the padding"))
     }
 
     /// Makes sure that requests of `bytes` in all, padding included, need no further chunk.
     pub fn try_reserve(&self, bytes: usize) -> Result<(), MemoryError> {
-        if bytes > self.remaining_bytes() { self.add_chunk(bytes, CHUNK_ALIGN) } else { Ok(()) }
+        if bytes > self.remaining_bytes() { self.add_chunk(bytes) } else { Ok(()) }
     }
 
-    fn add_chunk(&self, request_bytes: usize, align: usize) -> Result<(), MemoryError> {
+    fn add_chunk(&self, request_bytes: usize) -> Result<(), MemoryError> {
         let layout = growth::next_chunk_bytes(self.sizes.get().newest_chunk_bytes, request_bytes)
-            .and_then(|bytes| Layout::from_size_align(bytes, align.max(CHUNK_ALIGN)).ok())
+            .and_then(|bytes| Layout::from_size_align(bytes, CHUNK_ALIGN).ok())
             .ok_or(MemoryError::CapacityOverflow)?;
         let chunk = Allocator.allocate(layout)?;
         let mut chunks = self.chunks.borrow_mut();
-        let list_bytes = list_bytes(chunks.len() + 1);
-        chunks.try_reserve(1).map_err(|_| MemoryError::OutOfMemory { bytes: list_bytes })?;
+        // The list is bookkeeping, a few words a chunk, so the scope pays for the chunks alone.
+        untracked(|| chunks.try_reserve(1))
+            .map_err(|_| MemoryError::OutOfMemory { bytes: size_of::<Allocation>() })?;
         chunks.push(chunk);
         self.start_newest_chunk(&chunks);
         Ok(())
@@ -165,7 +165,6 @@ impl Arena {
             poison(newest.as_ptr().as_ptr(), newest.size());
         }
         self.sizes.set(Sizes {
-            chunks: chunks.len(),
             newest_chunk_bytes: newest.size(),
             allocated_bytes: chunks.iter().map(|chunk| Allocator::footprint(chunk.size())).sum(),
         });
@@ -197,31 +196,21 @@ impl Arena {
         if bytes <= self.remaining_bytes() {
             return 0;
         }
-        let sizes = self.sizes.get();
-        let Some((chunks, chunk_bytes)) = most_chunks(sizes.newest_chunk_bytes, bytes) else {
-            return usize::MAX;
-        };
-        chunk_bytes.saturating_add(list_bytes(sizes.chunks + chunks))
+        most_chunk_bytes(self.sizes.get().newest_chunk_bytes, bytes).unwrap_or(usize::MAX)
     }
 }
 
-/// A bound on the list of `chunks`, which is on the ordinary heap, at the peak of its doubling.
-fn list_bytes(chunks: usize) -> usize {
-    2 * Allocator::footprint(2 * chunks.max(4) * size_of::<Allocation>())
-}
-
-/// Bounds on the number and the bytes of the chunks that requests of `bytes` in all can open
-/// after a chunk of `chunk_bytes`.
-fn most_chunks(mut chunk_bytes: usize, bytes: usize) -> Option<(usize, usize)> {
+/// A bound on the chunks that requests of `bytes` in all can open after one of `chunk_bytes`.
+fn most_chunk_bytes(mut chunk_bytes: usize, bytes: usize) -> Option<usize> {
     // While the allocator rounds chunks to powers of two, a large request can only skip steps of
     // the doubling, and a chunk that holds all of `bytes` is the last.
-    let (mut chunks, mut total) = (0, 0);
-    while chunks == 0 || chunk_bytes < LINEAR_CHUNK_BYTES / 2 {
+    let mut total = 0;
+    while total == 0 || chunk_bytes < LINEAR_CHUNK_BYTES / 2 {
         chunk_bytes = Allocator::footprint(growth::next_chunk_bytes(chunk_bytes, 1)?);
-        chunks += 1;
+
         total += chunk_bytes;
         if chunk_bytes >= bytes {
-            return Some((chunks, total));
+            return Some(total);
         }
     }
     // A chunk is left only when its requests and the next one exceed it, so those that are left
@@ -229,7 +218,7 @@ fn most_chunks(mut chunk_bytes: usize, bytes: usize) -> Option<(usize, usize)> {
     let left = bytes.checked_mul(2)?;
     let doubled = Allocator::footprint(2 * bytes.min(LINEAR_CHUNK_BYTES));
     let last = doubled.max(growth::next_chunk_bytes(LINEAR_CHUNK_BYTES, bytes)?);
-    Some((chunks + 2 + left / LINEAR_CHUNK_BYTES, left.checked_add(last)?))
+    left.checked_add(last)
 }
 
 // SAFETY: blocks never overlap, and stay valid until a reset or the drop, which cannot happen
@@ -257,7 +246,6 @@ impl Default for Arena {
 impl fmt::Debug for Arena {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Arena")
-            .field("chunks", &self.sizes.get().chunks)
             .field("allocated_bytes", &self.allocated_bytes())
             .field("remaining_bytes", &self.remaining_bytes())
             .finish()
@@ -269,17 +257,17 @@ mod tests {
     use super::*;
 
     /// Replays the growth rule on numbers, to reach sizes that a test should not allocate.
-    fn opened(mut chunk_bytes: usize, requests: &[usize]) -> (usize, usize) {
-        let (mut remaining, mut chunks, mut total) = (0, 0, 0);
+    fn opened(mut chunk_bytes: usize, requests: &[usize]) -> usize {
+        let (mut remaining, mut total) = (0, 0);
         for &request in requests {
             if request > remaining {
                 let asked = growth::next_chunk_bytes(chunk_bytes, request).unwrap();
                 chunk_bytes = Allocator::footprint(asked);
-                (remaining, chunks, total) = (chunk_bytes, chunks + 1, total + chunk_bytes);
+                (remaining, total) = (chunk_bytes, total + chunk_bytes);
             }
             remaining -= request;
         }
-        (chunks, total)
+        total
     }
 
     #[test]
@@ -292,9 +280,8 @@ mod tests {
                 for mix in 0..sizes.len().pow(len) {
                     let pick = |digit| sizes[mix / sizes.len().pow(digit) % sizes.len()];
                     let requests: Vec<_> = (0..len).map(pick).collect();
-                    let actual = opened(newest, &requests);
-                    let bound = most_chunks(newest, requests.iter().sum()).unwrap();
-                    assert!(actual.0 <= bound.0 && actual.1 <= bound.1, "{newest} {requests:?}");
+                    let bound = most_chunk_bytes(newest, requests.iter().sum()).unwrap();
+                    assert!(opened(newest, &requests) <= bound, "{newest} {requests:?}");
                 }
             }
         }

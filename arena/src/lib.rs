@@ -21,9 +21,10 @@
 //! and returns a [`MemoryError`] when refused. A refusal leaves the contents as they were, except
 //! that a batch keeps the rows before the refused one.
 //!
-//! `allocated_bytes` is what a container is charged for now. `bytes_to_add` is the most that it
-//! will hold above that while the next items go in, counting a block that is being replaced beside
-//! its replacement. It saturates at `usize::MAX`. The rules behind it are in [`growth`].
+//! `allocated_bytes` is what a container is charged for now: exact for blocks from 4 KiB, and a
+//! little high for smaller ones. `bytes_to_add` is the most that its charge will rise while the
+//! next items go in, counting a block that is being replaced beside its replacement. It saturates
+//! at `usize::MAX`. The rules behind it are in [`growth`].
 //!
 //! ```
 //! use memweir_arena::IntMap;
@@ -44,6 +45,7 @@
 
 mod arena;
 mod block_pool;
+mod charge;
 pub mod growth;
 mod hash;
 mod pod_array;

@@ -13,7 +13,7 @@ use bytemuck::Pod;
 use memweir_alloc::{Allocation, Allocator};
 use memweir_tracker::MemoryError;
 
-use crate::growth;
+use crate::{charge, growth};
 
 /// A `Vec` for plain data whose growth can be refused, and priced in advance.
 ///
@@ -94,7 +94,7 @@ impl<T: Pod> PodArray<T> {
     /// The bytes that the array is charged for.
     #[inline]
     pub fn allocated_bytes(&self) -> usize {
-        Allocator::footprint(self.allocation.size())
+        charge::block_bytes(self.allocation.size(), self.allocation.align())
     }
 
     /// The most bytes held above [`allocated_bytes`](Self::allocated_bytes) while `additional`
@@ -105,13 +105,15 @@ impl<T: Pod> PodArray<T> {
         }
         let Some(target) = self.grown_bytes(additional) else { return usize::MAX };
         // The last step may start from the present block or from any size on the way.
-        let present = self.allocation.size();
+        let (present, align) = (self.allocation.size(), self.allocation.align());
         let on_the_way = iter::successors(Some(target / 2), |bytes| Some(bytes / 2))
             .take_while(|&bytes| bytes > present && bytes >= growth::MIN_ARRAY_BYTES);
-        let peak_from = |bytes| {
-            Allocator::footprint(bytes).saturating_add(Allocator::growth_footprint(bytes, target))
-        };
-        on_the_way.map(peak_from).fold(peak_from(present), usize::max) - self.allocated_bytes()
+        let growth_from = |bytes| charge::growth_bytes(bytes, target, align);
+        on_the_way
+            .map(|bytes| {
+                (charge::block_bytes(bytes, align) - present).saturating_add(growth_from(bytes))
+            })
+            .fold(growth_from(present), usize::max)
     }
 
     /// Makes room for `additional` more items.

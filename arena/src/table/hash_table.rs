@@ -306,7 +306,7 @@ impl<B: Bucket> HashTable<B> {
             }
             let old_bytes = Slots::<B>::bytes_for(buckets);
             buckets = growth::next_table_buckets(buckets, self.weight_bytes)?;
-            let added_bytes = Slots::<B>::bytes_for(buckets) - self.allocated_bytes();
+            let added_bytes = Slots::<B>::bytes_for(buckets) - size_of_val(&*self.slots);
             Some(GrowthStep { keys: room + 1, added_bytes, old_bytes })
         })
     }

@@ -9,6 +9,8 @@ use bytemuck::Zeroable;
 use memweir_alloc::{Allocation, Allocator};
 use memweir_tracker::MemoryError;
 
+use crate::charge;
+
 /// Unlike a `PodArray`, it never shows its bytes, so `T` may have padding.
 pub(super) struct Slots<T> {
     /// Aligned for `T`, and holding `len` valid values.
@@ -29,7 +31,7 @@ impl<T: Zeroable + Copy> Slots<T> {
 
     /// The bytes charged for `len` slots.
     pub(super) fn bytes_for(len: usize) -> usize {
-        Allocator::footprint(len.saturating_mul(size_of::<T>()))
+        charge::block_bytes(len.saturating_mul(size_of::<T>()), align_of::<T>())
     }
 }
 

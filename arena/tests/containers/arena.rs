@@ -1,6 +1,7 @@
 use std::alloc::Layout;
 
 use memweir_arena::{Arena, KeyHasher};
+use memweir_tracker::untracked;
 
 use crate::trial::Trial;
 
@@ -26,7 +27,7 @@ fn blocks_are_aligned_and_keep_their_bytes() {
                             block.write_bytes(fill, layout.size());
                             std::slice::from_raw_parts(block, layout.size())
                         };
-                        blocks.push((block, vec![fill; layout.size()]));
+                        untracked(|| blocks.push((block, vec![fill; layout.size()])));
                     }
                     Ok(())
                 });

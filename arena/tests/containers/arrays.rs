@@ -2,6 +2,7 @@ use std::fmt::Debug;
 use std::panic::{AssertUnwindSafe, RefUnwindSafe, catch_unwind};
 
 use memweir_arena::{Pod, PodArray, StringColumn};
+use memweir_tracker::untracked;
 
 use crate::trial::Trial;
 
@@ -16,9 +17,9 @@ fn behaves_like_vec<T: Pod + PartialEq + Debug>(align: usize, item: fn(u64) -> T
             match trial.rng.u8(..7) {
                 0 => {
                     _ = trial.grow(bound, || {
-                        items
-                            .iter()
-                            .try_for_each(|&item| array.try_push(item).map(|()| twin.push(item)))
+                        items.iter().try_for_each(|&item| {
+                            array.try_push(item).map(|()| untracked(|| twin.push(item)))
+                        })
                     });
                 }
                 1 if trial.grow(bound, || array.try_extend_from_slice(&items)).is_some() => {
@@ -61,6 +62,8 @@ fn pod_array_of_odd_sized_items_behaves_like_vec() {
 #[test]
 fn aligned_pod_array_behaves_like_vec() {
     behaves_like_vec(64, |n| n as u8);
+    behaves_like_vec(512, |n| n as u8);
+    behaves_like_vec(4096, |n| n as u8);
     behaves_like_vec(8192, |n| n as u16);
 }
 
@@ -143,7 +146,9 @@ fn string_column_behaves_like_a_vec_of_vecs() {
             let keys: Vec<_> = (0..trial.size(200)).map(|_| trial.key()).collect();
             let bound = column.bytes_to_add(keys.len(), keys.iter().map(Vec::len).sum());
             trial.grow(bound, || {
-                keys.into_iter().try_for_each(|key| column.try_push(&key).map(|()| twin.push(key)))
+                keys.into_iter().try_for_each(|key| {
+                    column.try_push(&key).map(|()| untracked(|| twin.push(key)))
+                })
             });
             if trial.rng.u8(..5) == 0 {
                 let len = trial.size(400);

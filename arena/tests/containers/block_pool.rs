@@ -147,8 +147,8 @@ fn every_block_arrives_once_between_threads_and_futures() {
 #[test]
 fn blocks_are_freed_with_the_last_holder_or_when_one_cannot_be_made() {
     Trial::at_every_failure(|trial| {
-        let make = || BlockPool::try_new(3, || PodArray::<u8>::try_with_capacity(4096));
-        let Some((producer, consumer)) = trial.grow(3 * 4096, make).map(BlockPool::split) else {
+        let make = || trial.grow(4096, || PodArray::<u8>::try_with_capacity(4096)).ok_or(());
+        let Ok((producer, consumer)) = BlockPool::try_new(3, make).map(BlockPool::split) else {
             return trial.assert_charged(0);
         };
         producer.acquire_blocking().unwrap().send();

@@ -1,6 +1,7 @@
 use std::collections::{HashMap, HashSet};
 
 use memweir_arena::{BytesMap, BytesMultiMap, BytesSet, KeyHasher, KeyIds, PodArray};
+use memweir_tracker::untracked;
 
 use crate::trial::Trial;
 
@@ -140,7 +141,7 @@ fn bytes_map_behaves_like_a_hash_map() {
                     |row| &keys[row],
                     |row, count| {
                         *count += 1;
-                        *twin.entry(keys[row].clone()).or_default() += 1;
+                        untracked(|| *twin.entry(keys[row].clone()).or_default() += 1);
                     },
                 )
             });
@@ -172,7 +173,7 @@ fn bytes_set_behaves_like_a_hash_set() {
             });
             trial.grow(set.bytes_to_add(150, bytes), || {
                 set.try_insert_batch(150, key_at, |row, is_new| {
-                    assert_eq!(is_new, twin.insert(keys[row].clone()));
+                    assert_eq!(is_new, untracked(|| twin.insert(keys[row].clone())));
                 })
             });
             assert!(set.len() == twin.len() && set.iter().all(|key| twin.contains(key)));

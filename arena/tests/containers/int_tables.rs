@@ -2,6 +2,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::thread;
 
 use memweir_arena::{IntMap, IntMultiMap, IntSet, KeyHasher, MergeJob, SUB_TABLES};
+use memweir_tracker::untracked;
 
 use crate::trial::Trial;
 
@@ -27,7 +28,7 @@ fn count_into(
     trial.grow(map.bytes_to_add(keys.len()), || {
         map.try_upsert_batch(keys, |row, count| {
             count[0] += 1;
-            *twin.entry(keys[row]).or_default() += 1;
+            untracked(|| *twin.entry(keys[row]).or_default() += 1);
         })
     });
 }
@@ -144,7 +145,7 @@ fn int_set_behaves_like_a_hash_set() {
             set.contains_batch(&batch, |row, found| assert_eq!(found, twin.contains(&batch[row])));
             trial.grow(set.bytes_to_add(batch.len()), || {
                 set.try_insert_batch(&batch, |row, is_new| {
-                    assert_eq!(is_new, twin.insert(batch[row]))
+                    assert_eq!(is_new, untracked(|| twin.insert(batch[row])))
                 })
             });
             assert_eq!((set.len(), set.iter().collect()), (twin.len(), twin.clone()));

@@ -11,3 +11,6 @@ mod int_tables;
 mod raw_tables;
 mod size_arithmetic;
 mod trial;
+
+#[global_allocator]
+static ALLOCATOR: memweir_alloc::TrackingAllocator = memweir_alloc::TrackingAllocator::new();

@@ -6,6 +6,7 @@ use std::hash::BuildHasher;
 use memweir_arena::{
     Bucket, Entry, HashIndex, HashTable, KeyHasher, PartitionedHashTable, SUB_TABLES, Zeroable,
 };
+use memweir_tracker::untracked;
 
 use crate::trial::Trial;
 
@@ -64,7 +65,7 @@ fn the_partitioned_bound_holds_however_keys_fall() {
                     }
                     for hash in hashes {
                         insert(table.try_entry(hash, |bucket| bucket.hash == hash)?, hash);
-                        twin.push(hash);
+                        untracked(|| twin.push(hash));
                     }
                     Ok(())
                 });

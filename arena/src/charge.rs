@@ -1,0 +1,25 @@
+//! What a block costs at any alignment.
+//!
+//! [`Allocator::footprint`] prices ordinary blocks. One that is aligned beyond what its route
+//! offers comes from the heap with padding, and is copied when it grows.
+
+use memweir_alloc::Allocator;
+
+const CACHE_LINE_BYTES: usize = 64;
+const PAGE_BYTES: usize = 4096;
+
+/// The most that a block of `size` is charged. It is never charged less than `size`.
+pub(crate) fn block_bytes(size: usize, align: usize) -> usize {
+    let free_align = if size < PAGE_BYTES { CACHE_LINE_BYTES } else { PAGE_BYTES };
+    let padding = if size > 0 && align > free_align { align } else { 0 };
+    Allocator::footprint(size).saturating_add(padding)
+}
+
+/// The most that is charged on top of a block of `old_size` while it grows to `new_size`.
+pub(crate) fn growth_bytes(old_size: usize, new_size: usize, align: usize) -> usize {
+    if new_size < PAGE_BYTES || align > PAGE_BYTES {
+        block_bytes(new_size, align)
+    } else {
+        Allocator::growth_footprint(old_size, new_size)
+    }
+}
