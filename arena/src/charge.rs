@@ -10,9 +10,14 @@ const PAGE_BYTES: usize = 4096;
 
 /// The most that a block of `size` is charged. It is never charged less than `size`.
 pub(crate) fn block_bytes(size: usize, align: usize) -> usize {
-    let free_align = if size < PAGE_BYTES { CACHE_LINE_BYTES } else { PAGE_BYTES };
-    let padding = if size > 0 && align > free_align { align } else { 0 };
-    Allocator::footprint(size).saturating_add(padding)
+    let footprint = Allocator::footprint(size);
+    match size {
+        0 => 0,
+        // jemalloc serves these from its large classes, which start at four pages.
+        _ if align > PAGE_BYTES => footprint.max(4 * PAGE_BYTES).saturating_add(align),
+        ..PAGE_BYTES if align > CACHE_LINE_BYTES => footprint + align,
+        _ => footprint,
+    }
 }
 
 /// The most that is charged on top of a block of `old_size` while it grows to `new_size`.

@@ -22,7 +22,7 @@ fn blocks_are_aligned_and_keep_their_bytes() {
                     for layout in layouts {
                         let block = arena.try_alloc_layout(layout)?.as_ptr();
                         assert!(block.addr().is_multiple_of(layout.align()));
-                        // SAFETY: the block is ours until the reset, and is written before it is read.
+                        // SAFETY: the block is ours until the reset, and is written first.
                         let block = unsafe {
                             block.write_bytes(fill, layout.size());
                             std::slice::from_raw_parts(block, layout.size())

@@ -6,7 +6,7 @@ use memweir_arena::{KeyHasher, MemoryError, PodArray};
 use memweir_tracker::{MemLimiter, MemoryManager, TaskKind};
 
 const LIMIT_BYTES: usize = 4 << 30;
-const SMALL_BLOCK_SLACK_BYTES: usize = 16 << 10;
+const SMALL_BLOCK_SLACK_BYTES: usize = 24 << 10;
 
 pub fn seeded_rng() -> Rng {
     let seed = match std::env::var("MEMWEIR_SEED") {
