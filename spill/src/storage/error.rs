@@ -1,0 +1,154 @@
+//! Why spilling failed.
+//!
+//! One failure can reach many waiters and outlive its query, so cloning an error allocates nothing.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+use memweir_tracker::MemoryError;
+
+/// A failure of spill storage. Each message is complete without a chain of sources.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum SpillError {
+    /// Memory for a block was refused.
+    #[error(transparent)]
+    Memory(#[from] MemoryError),
+
+    /// A spill directory does not exist.
+    #[error("spill directory {} does not exist; create it or choose another", .directory.display())]
+    DirectoryMissing {
+        /// The directory as it was given.
+        directory: Arc<Path>,
+    },
+
+    /// No file can be created in a spill directory.
+    #[error("cannot create files in spill directory {}: {cause}", .directory.display())]
+    DirectoryUnwritable {
+        /// The directory as it was given.
+        directory: Arc<Path>,
+        /// What the system said.
+        cause: Arc<io::Error>,
+    },
+
+    /// A spill directory is in RAM, and [`allow_ram`](super::SpillConfig::allow_ram) is off.
+    #[error(
+        "spill directory {} is in RAM, so spilling there would free no memory; \
+         choose a directory on disk, or allow spilling to RAM (`SpillConfig::allow_ram`)",
+        .directory.display()
+    )]
+    DirectoryInRam {
+        /// The directory as it was given.
+        directory: Arc<Path>,
+    },
+
+    /// No directory was given, and none of the usual ones will do.
+    #[error(
+        "found no writable directory on disk to spill to (tried {tried}); \
+         name one (`SpillConfig::directories`)"
+    )]
+    NoDirectory {
+        /// Each directory that was tried, with why it was refused.
+        tried: Arc<str>,
+    },
+
+    /// The file system has no room, or the process may not make a file any larger.
+    #[error(
+        "the disk is full: cannot spill to {}: {cause}; free some space or add a spill directory",
+        .directory.display()
+    )]
+    DiskFull {
+        /// The directory being written to.
+        directory: Arc<Path>,
+        /// What the system said.
+        cause: Arc<io::Error>,
+    },
+
+    /// A block would take a query, or the whole store, past its quota.
+    #[error(
+        "{} of {} is used up: {} is on disk and {} more is needed; raise it (`{}`)",
+        .scope.name(), ByteSize(*.quota_bytes), ByteSize(*.used_bytes),
+        ByteSize(*.requested_bytes), .scope.setting()
+    )]
+    QuotaExceeded {
+        /// Which quota was reached.
+        scope: QuotaScope,
+        /// Its size.
+        quota_bytes: u64,
+        /// How much of it was in use.
+        used_bytes: u64,
+        /// The file space that the block needed.
+        requested_bytes: u64,
+    },
+
+    /// A block did not come back as it was written.
+    #[error(
+        "spilled data in {} is corrupt: the block at offset {offset} {problem}",
+        .directory.display()
+    )]
+    Corrupt {
+        /// The directory of the file.
+        directory: Arc<Path>,
+        /// Where the block starts in the file.
+        offset: u64,
+        /// What is wrong with it.
+        problem: &'static str,
+    },
+
+    /// Any other failure of a file operation.
+    #[error("cannot {action} a spill file in {}: {cause}", .directory.display())]
+    Io {
+        /// What was being done, such as `read` or `write`.
+        action: &'static str,
+        /// The directory of the file.
+        directory: Arc<Path>,
+        /// What the system said.
+        cause: Arc<io::Error>,
+    },
+
+    /// The store could not start one of its threads.
+    #[error("cannot start a spill thread: {cause}")]
+    Thread {
+        /// What the system said.
+        cause: Arc<io::Error>,
+    },
+}
+
+impl SpillError {
+    pub(super) fn from_io(action: &'static str, directory: &Arc<Path>, cause: io::Error) -> Self {
+        use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+
+        let (directory, cause) = (Arc::clone(directory), Arc::new(cause));
+        match cause.kind() {
+            StorageFull | QuotaExceeded | FileTooLarge => Self::DiskFull { directory, cause },
+            _ => Self::Io { action, directory, cause },
+        }
+    }
+}
+
+/// Which quota a [`SpillError::QuotaExceeded`] is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QuotaScope {
+    /// One query's, given to [`SpillStore::quota`](super::SpillStore::quota).
+    Query,
+    /// The store's, from [`SpillConfig::quota_bytes`](super::SpillConfig::quota_bytes).
+    Total,
+}
+
+impl QuotaScope {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Query => "the query's spill quota",
+            Self::Total => "the total spill quota",
+        }
+    }
+
+    fn setting(self) -> &'static str {
+        match self {
+            Self::Query => "SpillStore::quota",
+            Self::Total => "SpillConfig::quota_bytes",
+        }
+    }
+}

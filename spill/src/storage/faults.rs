@@ -1,0 +1,208 @@
+//! Failures on demand, for one store.
+//!
+//! A fault replaces what the kernel answered, so the code that handles it is the code that handles
+//! the real thing. Blocks are counted as they are queued, which makes "the nth write" the same
+//! block in every run, however the I/O threads merge and order them.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use memweir_tracker::untracked;
+use parking_lot::{Condvar, Mutex};
+use rustix::io::Errno;
+
+use super::PAGE_BYTES;
+use super::io::Job;
+
+/// Makes a store's I/O fail in chosen ways. Clones control the same store.
+///
+/// Each `nth` counts blocks that are not empty from the time of the call, and 0 is the next one.
+///
+/// ```
+/// # use memweir_spill::*;
+/// let faults = SpillFaults::new();
+/// let store = SpillStore::open_with_faults(SpillConfig::default(), &faults)?;
+/// let space = store.quota(None).space();
+/// faults.fail_write(0, WriteFault::DiskFull);
+///
+/// let mut block = Block::try_with_capacity(4096)?;
+/// assert!(block.append([b"row"]));
+/// SpillStream::default().append(&space, block)?;
+/// let drained = futures::executor::block_on(space.drain(0));
+/// assert!(matches!(drained, Err(SpillError::DiskFull { .. })));
+/// # Ok::<(), SpillError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct SpillFaults(Arc<Inner>);
+
+/// How [`SpillFaults::fail_write`] fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WriteFault {
+    /// With `ENOSPC`.
+    DiskFull,
+    /// With `EIO`.
+    Io,
+}
+
+/// Holds back a store's completions until it is dropped. See [`SpillFaults::pause`].
+#[derive(Debug)]
+#[must_use = "I/O resumes when this is dropped"]
+pub struct IoPause(SpillFaults);
+
+#[derive(Debug, Default)]
+struct Inner {
+    plan: Mutex<Plan>,
+    resumed: Condvar,
+}
+
+#[derive(Debug, Default)]
+struct Plan {
+    writes: usize,
+    reads: usize,
+    write_faults: HashMap<usize, Damage>,
+    read_results: HashMap<usize, Result<usize, Errno>>,
+    disturbance: Option<fastrand::Rng>,
+    pauses: usize,
+    refuses_ring: bool,
+    refuses_direct_io: bool,
+}
+
+#[derive(Debug)]
+enum Damage {
+    Fail(Errno),
+    FlipBit,
+}
+
+impl SpillFaults {
+    /// No faults yet. Pass it to [`open_with_faults`](super::SpillStore::open_with_faults).
+    pub fn new() -> Self {
+        Self(untracked(Arc::default))
+    }
+
+    /// Fails the write of the `nth` block.
+    pub fn fail_write(&self, nth: usize, fault: WriteFault) {
+        let errno = match fault {
+            WriteFault::DiskFull => Errno::NOSPC,
+            WriteFault::Io => Errno::IO,
+        };
+        self.edit(|p| p.write_faults.insert(p.writes.saturating_add(nth), Damage::Fail(errno)));
+    }
+
+    /// Flips one bit of the `nth` block written, on its way to disk.
+    pub fn flip_bit(&self, nth: usize) {
+        self.edit(|p| p.write_faults.insert(p.writes.saturating_add(nth), Damage::FlipBit));
+    }
+
+    /// Fails the read of the `nth` block with `EIO`.
+    pub fn fail_read(&self, nth: usize) {
+        self.edit(|p| p.read_results.insert(p.reads.saturating_add(nth), Err(Errno::IO)));
+    }
+
+    /// Makes the read of the `nth` block meet the end of its file.
+    pub fn truncate_read(&self, nth: usize) {
+        self.edit(|p| p.read_results.insert(p.reads.saturating_add(nth), Ok(0)));
+    }
+
+    /// From now on, transfers come back short, interrupted and out of order, at random. A store
+    /// must hide all three.
+    pub fn disturb_completions(&self, seed: u64) {
+        self.edit(|plan| plan.disturbance = Some(fastrand::Rng::with_seed(seed)));
+    }
+
+    /// Makes io_uring fail to set up, for a store that is opened after this call.
+    pub fn refuse_ring(&self) {
+        self.edit(|plan| plan.refuses_ring = true);
+    }
+
+    /// Makes direct I/O seem unsupported, for a store that is opened after this call.
+    pub fn refuse_direct_io(&self) {
+        self.edit(|plan| plan.refuses_direct_io = true);
+    }
+
+    /// Keeps every block that is queued from now on in flight, until the guard is dropped.
+    pub fn pause(&self) -> IoPause {
+        self.edit(|plan| plan.pauses += 1);
+        IoPause(self.clone())
+    }
+
+    /// Calls off the faults that are set for blocks still to come.
+    pub fn clear(&self) {
+        self.edit(|plan| (plan.write_faults.clear(), plan.read_results.clear()));
+    }
+
+    /// How many blocks have been queued for writing.
+    pub fn writes(&self) -> usize {
+        self.0.plan.lock().writes
+    }
+
+    /// How many blocks have been queued for reading.
+    pub fn reads(&self) -> usize {
+        self.0.plan.lock().reads
+    }
+
+    fn edit<R>(&self, change: impl FnOnce(&mut Plan) -> R) {
+        untracked(|| change(&mut self.0.plan.lock()));
+    }
+
+    pub(super) fn refuses_ring(&self) -> bool {
+        self.0.plan.lock().refuses_ring
+    }
+
+    pub(super) fn refuses_direct_io(&self) -> bool {
+        self.0.plan.lock().refuses_direct_io
+    }
+
+    /// The result to force on this write, if any.
+    pub(super) fn on_write(&self, stored: &mut [u8]) -> Option<Result<usize, Errno>> {
+        let plan = &mut *self.0.plan.lock();
+        plan.writes += 1;
+        match plan.write_faults.remove(&(plan.writes - 1))? {
+            Damage::Fail(errno) => Some(Err(errno)),
+            Damage::FlipBit => {
+                stored[stored.len() / 2] ^= 1;
+                None
+            }
+        }
+    }
+
+    /// The result to force on this read, if any.
+    pub(super) fn on_read(&self) -> Option<Result<usize, Errno>> {
+        let plan = &mut *self.0.plan.lock();
+        plan.reads += 1;
+        plan.read_results.remove(&(plan.reads - 1))
+    }
+
+    /// May move another of `jobs`, which is not empty, to the front.
+    pub(super) fn on_dispatch(&self, jobs: &mut VecDeque<Job>) {
+        if let Some(rng) = &mut self.0.plan.lock().disturbance
+            && rng.bool()
+        {
+            jobs.swap(0, rng.usize(..jobs.len()));
+        }
+    }
+
+    /// Never reports more bytes than were transferred: reads rely on that to be initialised.
+    pub(super) fn on_completion(&self, result: Result<usize, Errno>) -> Result<usize, Errno> {
+        let mut plan = self.0.plan.lock();
+        self.0.resumed.wait_while(&mut plan, |plan| plan.pauses > 0);
+        let (Some(rng), Ok(bytes)) = (&mut plan.disturbance, result) else { return result };
+        match rng.u8(..4) {
+            0 => Err(Errno::INTR),
+            1 if bytes >= 2 * PAGE_BYTES => Ok(rng.usize(1..bytes / PAGE_BYTES) * PAGE_BYTES),
+            _ => result,
+        }
+    }
+}
+
+impl Default for SpillFaults {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Drop for IoPause {
+    fn drop(&mut self) {
+        self.0.edit(|plan| plan.pauses -= 1);
+        self.0.0.resumed.notify_all();
+    }
+}

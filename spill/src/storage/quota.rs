@@ -1,0 +1,114 @@
+//! Limits on file space, per query and in total.
+//!
+//! A block counts against both from when it is appended until its space can be reused. The
+//! counters guard no other data, so they need no ordering.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use memweir_tracker::untracked;
+
+use super::disk::{Address, Place};
+use super::store::Shared;
+use super::{QuotaScope, SpillError, SpillSpace, SpillStats, SpillStore};
+
+/// Bytes in use under one limit.
+pub(super) struct Meter {
+    scope: QuotaScope,
+    pub quota_bytes: u64,
+    used_bytes: AtomicU64,
+}
+
+impl Meter {
+    pub fn new(scope: QuotaScope, quota_bytes: u64) -> Self {
+        Self { scope, quota_bytes, used_bytes: AtomicU64::new(0) }
+    }
+
+    pub fn used_bytes(&self) -> u64 {
+        self.used_bytes.load(Relaxed)
+    }
+
+    fn take(&self, requested_bytes: u64) -> Result<(), SpillError> {
+        let Self { scope, quota_bytes, .. } = *self;
+        let add = |used: u64| used.checked_add(requested_bytes).filter(|&sum| sum <= quota_bytes);
+        self.used_bytes.try_update(Relaxed, Relaxed, add).map(drop).map_err(|used_bytes| {
+            SpillError::QuotaExceeded { scope, quota_bytes, used_bytes, requested_bytes }
+        })
+    }
+
+    fn give_back(&self, bytes: u64) {
+        self.used_bytes.fetch_sub(bytes, Relaxed);
+    }
+}
+
+/// One query's share of a [`SpillStore`]. Clones share it.
+#[derive(Clone)]
+pub struct SpillQuota(Arc<Inner>);
+
+struct Inner {
+    store: SpillStore,
+    meter: Meter,
+    written_bytes: AtomicU64,
+    read_bytes: AtomicU64,
+}
+
+impl SpillQuota {
+    pub(super) fn new(store: SpillStore, limit_bytes: Option<u64>) -> Self {
+        let meter = Meter::new(QuotaScope::Query, limit_bytes.unwrap_or(u64::MAX));
+        let inner = Inner { store, meter, written_bytes: 0.into(), read_bytes: 0.into() };
+        Self(untracked(|| Arc::new(inner)))
+    }
+
+    /// A new space for one operator, whose blocks count against this quota.
+    pub fn space(&self) -> SpillSpace {
+        SpillSpace::new(self.clone())
+    }
+
+    /// The file space that the query's blocks hold now.
+    pub fn used_bytes(&self) -> u64 {
+        self.0.meter.used_bytes()
+    }
+
+    /// The bytes written to disk so far, through all of the query's spaces.
+    pub fn written_bytes(&self) -> u64 {
+        self.0.written_bytes.load(Relaxed)
+    }
+
+    /// The bytes read from disk so far, through all of the query's spaces.
+    pub fn read_bytes(&self) -> u64 {
+        self.0.read_bytes.load(Relaxed)
+    }
+
+    pub(super) fn store(&self) -> &Shared {
+        self.0.store.shared()
+    }
+
+    pub(super) fn record(&self, stats: &SpillStats) {
+        self.0.written_bytes.fetch_add(stats.written_bytes, Relaxed);
+        self.0.read_bytes.fetch_add(stats.read_bytes, Relaxed);
+    }
+
+    /// Takes both quotas and file space for one block, all or nothing.
+    pub(super) fn acquire(&self, bytes: u64) -> Result<(Address, Place), SpillError> {
+        let (own, store) = (&self.0.meter, self.store());
+        own.take(bytes)?;
+        (store.meter.take(bytes))
+            .and_then(|()| store.disk.place(bytes).inspect_err(|_| store.meter.give_back(bytes)))
+            .inspect_err(|_| own.give_back(bytes))
+    }
+
+    /// Undoes [`acquire`](Self::acquire) for each block.
+    pub(super) fn release(&self, blocks: impl Iterator<Item = (Address, u64)>) {
+        let mut total_bytes = 0;
+        self.store().disk.release(blocks.inspect(|(_, bytes)| total_bytes += bytes));
+        self.store().meter.give_back(total_bytes);
+        self.0.meter.give_back(total_bytes);
+    }
+}
+
+impl fmt::Debug for SpillQuota {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SpillQuota").field("used_bytes", &self.used_bytes()).finish_non_exhaustive()
+    }
+}
