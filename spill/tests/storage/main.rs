@@ -1,0 +1,12 @@
+//! Spill storage through its public API, on real files, in every I/O mode.
+
+mod block;
+mod directories;
+mod faults;
+mod memory;
+mod process;
+mod streams;
+mod support;
+
+#[global_allocator]
+static ALLOC: memweir_alloc::TrackingAllocator = memweir_alloc::TrackingAllocator::new();

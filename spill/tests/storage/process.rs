@@ -1,0 +1,124 @@
+//! What needs a process of its own. Each test runs itself again as a child.
+
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use futures::executor::block_on;
+use memweir_spill::*;
+use rustix::process::{Resource, Rlimit, setrlimit};
+
+use crate::directories::is_tmpfs;
+use crate::support::*;
+
+const CHILD_FOLDER: &str = "MEMWEIR_TEST_CHILD_FOLDER";
+
+/// The folder to work in, if this process is the child.
+fn child_folder() -> Option<PathBuf> {
+    env::var_os(CHILD_FOLDER).map(PathBuf::from)
+}
+
+fn child(test: &str, folder: &Path) -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args([&format!("process::{test}"), "--exact", "--nocapture"]).env(CHILD_FOLDER, folder);
+    command
+}
+
+#[track_caller]
+fn assert_passes(command: &mut Command) {
+    let output = command.output().unwrap();
+    let report = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && report.contains("1 passed"), "{}: {report}", output.status);
+}
+
+#[test]
+fn a_kill_leaves_nothing_and_spares_a_neighbour() {
+    let blocks = patterns(&mut rng(), 16, 64 * KIB);
+    if let Some(folder) = child_folder() {
+        let space = SpillStore::open(config_for(&folder)).unwrap().quota(None).space();
+        let _kept = write(&space, &blocks).unwrap();
+        // Ends when printing fails, should the parent die first.
+        loop {
+            assert_round_trip(&space, &blocks);
+            println!("spilling");
+        }
+    }
+
+    let fixture = Fixture::new(Mode::Ring);
+    let space = fixture.space();
+    let stream = write(&space, &blocks).unwrap();
+    let mut command = child("a_kill_leaves_nothing_and_spares_a_neighbour", fixture.folder.path());
+    let mut victim = command.stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(victim.stdout.take().unwrap()).lines();
+    let was_spilling = lines.any(|line| line.unwrap() == "spilling");
+    victim.kill().unwrap();
+    victim.wait().unwrap();
+
+    assert!(was_spilling);
+    assert_reads(stream.into_reader(&space, 4), &blocks);
+    fixture.assert_empty();
+}
+
+#[test]
+fn threads_and_descriptors_go_with_the_last_handle() {
+    let Some(folder) = child_folder() else {
+        let test = "threads_and_descriptors_go_with_the_last_handle";
+        return assert_passes(&mut child(test, folder().path()));
+    };
+    let held =
+        || ["task", "fd"].map(|list| fs::read_dir(format!("/proc/self/{list}")).unwrap().count());
+    let before = held();
+    for io in [IoChoice::Auto, IoChoice::Threads] {
+        let space = SpillStore::open(SpillConfig { io, ..config_for(&folder) })
+            .unwrap()
+            .quota(None)
+            .space();
+        assert!(held()[0] > before[0]);
+        // The last handle is now in a queued write.
+        drop((write(&space, &[vec![1; 10]]).unwrap(), space));
+
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while held() != before {
+            assert!(Instant::now() < deadline, "{:?} against {before:?}", held());
+            thread::yield_now();
+        }
+    }
+}
+
+#[test]
+fn a_limit_on_file_size_is_a_full_disk_and_not_a_signal() {
+    let Some(folder) = child_folder() else {
+        let test = "a_limit_on_file_size_is_a_full_disk_and_not_a_signal";
+        return assert_passes(&mut child(test, folder().path()));
+    };
+    let blocks = patterns(&mut rng(), 17, 64 * KIB);
+    for (limit_bytes, fitting) in [(MIB as u64 + 100, 16), (0, 0)] {
+        setrlimit(
+            Resource::Fsize,
+            Rlimit { current: Some(limit_bytes), maximum: Some(limit_bytes) },
+        )
+        .unwrap();
+        let store = SpillStore::open(config_for(&folder)).unwrap();
+        let space = store.quota(None).space();
+        assert!(matches!(write(&space, &blocks), Err(SpillError::DiskFull { .. })));
+        assert!(block_on(space.drain(0)).is_err());
+        assert_eq!(store.used_bytes(), 0);
+        assert_round_trip(&store.quota(None).space(), &blocks[..fitting]);
+    }
+}
+
+#[test]
+fn the_default_directory_is_on_disk_when_the_temporary_one_is_not() {
+    if child_folder().is_some() {
+        let store = SpillStore::open(SpillConfig::default()).unwrap();
+        return assert!(store.directories().all(|directory| !is_tmpfs(directory)));
+    }
+    let folder = folder();
+    for temporary in [Path::new("/dev/shm"), &folder.path().join("absent")] {
+        let test = "the_default_directory_is_on_disk_when_the_temporary_one_is_not";
+        let mut command = child(test, folder.path());
+        assert_passes(command.env("TMPDIR", temporary).env("XDG_CACHE_HOME", folder.path()));
+    }
+}

@@ -1,0 +1,170 @@
+//! A store in a folder of its own, and blocks to put in it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::task::{Wake, Waker};
+
+use fastrand::Rng;
+use futures::executor::block_on;
+use memweir_spill::{
+    Block, IoChoice, SpillConfig, SpillError, SpillFaults, SpillReader, SpillSpace, SpillStore,
+    SpillStream,
+};
+use tempfile::TempDir;
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+
+/// The ways a store can reach the disk. A host that refuses one gets the next in its place.
+#[derive(Clone, Copy, Debug)]
+pub enum Mode {
+    Ring,
+    Threads,
+    Buffered,
+}
+
+pub const MODES: [Mode; 3] = [Mode::Ring, Mode::Threads, Mode::Buffered];
+
+pub struct Fixture {
+    pub store: SpillStore,
+    pub faults: SpillFaults,
+    pub folder: TempDir,
+}
+
+impl Fixture {
+    pub fn new(mode: Mode) -> Self {
+        Self::with(mode, SpillConfig::default())
+    }
+
+    pub fn with(mode: Mode, settings: SpillConfig) -> Self {
+        println!("{mode:?}, {:?}", settings.compression);
+        let (folder, faults) = (folder(), SpillFaults::new());
+        let directories = vec![folder.path().into()];
+        let mut config = SpillConfig { directories, allow_ram: true, ..settings };
+        match mode {
+            Mode::Ring => {}
+            Mode::Threads => config.io = IoChoice::Threads,
+            Mode::Buffered => faults.refuse_direct_io(),
+        }
+        Self { store: SpillStore::open_with_faults(config, &faults).unwrap(), faults, folder }
+    }
+
+    pub fn space(&self) -> SpillSpace {
+        self.store.quota(None).space()
+    }
+
+    /// Checks that no quota, descriptor or file is left.
+    #[track_caller]
+    pub fn assert_empty(&self) {
+        self.store.wait_idle();
+        assert_eq!((self.store.used_bytes(), self.store.open_files()), (0, 0));
+        assert_eq!(open_files_in(self.folder.path()), [] as [PathBuf; 0]);
+        assert_eq!(fs::read_dir(&self.folder).unwrap().count(), 0);
+    }
+
+    /// A path to the store's one open file.
+    pub fn file(&self) -> PathBuf {
+        let [file] = open_files_in(self.folder.path()).try_into().unwrap();
+        file
+    }
+}
+
+pub fn folder() -> TempDir {
+    tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
+}
+
+pub fn config_for(folder: &Path) -> SpillConfig {
+    SpillConfig { directories: vec![folder.into()], allow_ram: true, ..SpillConfig::default() }
+}
+
+/// This process's descriptors for files in `folder`, as paths under `/proc`.
+pub fn open_files_in(folder: &Path) -> Vec<PathBuf> {
+    let folder = folder.canonicalize().unwrap();
+    let descriptors = fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path());
+    descriptors.filter(|fd| fs::read_link(fd).is_ok_and(|to| to.starts_with(&folder))).collect()
+}
+
+pub fn rng() -> Rng {
+    let seed =
+        std::env::var("MEMWEIR_SEED").map_or_else(|_| fastrand::u64(..), |s| s.parse().unwrap());
+    println!("MEMWEIR_SEED={seed}");
+    Rng::with_seed(seed)
+}
+
+/// Bytes that do not compress.
+pub fn noise(rng: &mut Rng, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    rng.fill(&mut bytes);
+    bytes
+}
+
+/// Bytes that compress well, and are quick to make.
+pub fn pattern(rng: &mut Rng, len: usize) -> Vec<u8> {
+    let mut bytes = noise(rng, 251).repeat(len.div_ceil(251));
+    bytes.truncate(len);
+    bytes
+}
+
+pub fn patterns(rng: &mut Rng, count: usize, len: usize) -> Vec<Vec<u8>> {
+    (0..count).map(|_| pattern(rng, len)).collect()
+}
+
+pub fn block(bytes: &[u8]) -> Block {
+    let mut block = Block::try_with_capacity(bytes.len()).unwrap();
+    assert!(block.append([bytes]));
+    block
+}
+
+pub fn write(space: &SpillSpace, blocks: &[Vec<u8>]) -> Result<SpillStream, SpillError> {
+    let mut stream = SpillStream::default();
+    blocks.iter().try_for_each(|bytes| stream.append(space, block(bytes)))?;
+    Ok(stream)
+}
+
+/// Reads until the end or an error, checking each block. Returns how many there were.
+#[track_caller]
+pub fn read_prefix(reader: &mut SpillReader, expected: &[Vec<u8>]) -> (usize, Option<SpillError>) {
+    let mut count = 0;
+    loop {
+        match block_on(reader.next_block()) {
+            Ok(Some(block)) => assert!(*block == *expected[count], "block {count} differs"),
+            end => return (count, end.err()),
+        }
+        count += 1;
+    }
+}
+
+#[track_caller]
+pub fn assert_reads(mut reader: SpillReader, expected: &[Vec<u8>]) {
+    let (count, error) = read_prefix(&mut reader, expected);
+    assert!(error.is_none(), "{error:?}");
+    assert_eq!(count, expected.len());
+}
+
+#[track_caller]
+pub fn assert_round_trip(space: &SpillSpace, blocks: &[Vec<u8>]) {
+    assert_reads(write(space, blocks).unwrap().into_reader(space, 2), blocks);
+}
+
+/// Counts how often it is woken.
+#[derive(Default)]
+pub struct Wakes(AtomicUsize);
+
+impl Wakes {
+    pub fn new() -> (Arc<Self>, Waker) {
+        let wakes = Arc::new(Self::default());
+        (Arc::clone(&wakes), wakes.into())
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.load(SeqCst)
+    }
+}
+
+impl Wake for Wakes {
+    fn wake(self: Arc<Self>) {
+        self.0.fetch_add(1, SeqCst);
+    }
+}
