@@ -1,16 +1,12 @@
 //! Which directories a store accepts, and how it uses several.
 
 use std::fs;
-use std::path::Path;
+use std::os::unix::fs::PermissionsExt;
 
 use futures::executor::block_on;
 use memweir_spill::*;
 
 use crate::support::*;
-
-pub fn is_tmpfs(path: &Path) -> bool {
-    rustix::fs::statfs(path).is_ok_and(|found| found.f_type == 0x0102_1994)
-}
 
 #[test]
 fn a_missing_directory_is_refused_by_name() {
@@ -24,8 +20,6 @@ fn a_missing_directory_is_refused_by_name() {
 
 #[test]
 fn a_directory_that_takes_no_files_is_refused_with_the_cause() {
-    use std::os::unix::fs::PermissionsExt;
-
     let folder = folder();
     let file = folder.path().join("file");
     fs::write(&file, "").unwrap();

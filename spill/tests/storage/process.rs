@@ -10,7 +10,6 @@ use futures::executor::block_on;
 use memweir_spill::*;
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::directories::is_tmpfs;
 use crate::support::*;
 
 const CHILD_FOLDER: &str = "MEMWEIR_TEST_CHILD_FOLDER";
@@ -121,4 +120,27 @@ fn the_default_directory_is_on_disk_when_the_temporary_one_is_not() {
         let mut command = child(test, folder.path());
         assert_passes(command.env("TMPDIR", temporary).env("XDG_CACHE_HOME", folder.path()));
     }
+}
+
+#[test]
+fn small_blocks_of_many_streams_go_out_as_few_writes() {
+    let Some(folder) = child_folder() else {
+        let test = "small_blocks_of_many_streams_go_out_as_few_writes";
+        return assert_passes(&mut child(test, folder().path()));
+    };
+    let write_calls = || -> Option<usize> {
+        let counters = fs::read_to_string("/proc/self/io").ok()?;
+        counters.lines().find_map(|line| line.strip_prefix("syscw: "))?.parse().ok()
+    };
+    let (faults, blocks) = (SpillFaults::new(), patterns(&mut rng(), 512, 4 * KIB));
+    let config = SpillConfig { io: IoChoice::Threads, ..config_for(&folder) };
+    let space = SpillStore::open_with_faults(config, &faults).unwrap().quota(None).space();
+    let Some(before) = write_calls() else { return eprintln!("skipped: no I/O accounting") };
+
+    let pause = faults.pause();
+    let _streams: Vec<_> = blocks.chunks(1).map(|one| write(&space, one).unwrap()).collect();
+    drop(pause);
+    block_on(space.drain(0)).unwrap();
+    // Whatever each of the four threads took before it was held, then 512 KiB at a time.
+    assert!(write_calls().unwrap() - before <= 4 + 4);
 }

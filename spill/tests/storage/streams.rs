@@ -1,6 +1,7 @@
 //! Streams and readers when nothing fails.
 
 use std::fs;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::task::{Context, Poll};
 use std::thread;
@@ -281,5 +282,31 @@ fn work_at_random(mut rng: fastrand::Rng, space: &SpillSpace) {
     }
     for (stream, model) in streams {
         assert_reads(stream.into_reader(space, 3), &model);
+    }
+}
+
+#[test]
+fn without_direct_io_few_bytes_stay_dirty() {
+    const SYS_CACHESTAT: libc::c_long = 451;
+
+    let fixture = Fixture::new(Mode::Buffered);
+    let (space, mut stream) = (fixture.space(), SpillStream::default());
+    for mib in [1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 20] {
+        stream.append(&space, block(&vec![1; mib * MIB])).unwrap();
+        block_on(space.drain(0)).unwrap();
+
+        let file = fs::File::open(fixture.file()).unwrap();
+        let (whole_file, mut pages) = ([0u64; 2], [0u64; 5]);
+        // SAFETY: the arrays have the layouts of `struct cachestat_range` and `struct cachestat`.
+        let status = unsafe {
+            libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), &raw const whole_file, &raw mut pages, 0)
+        };
+        if status != 0 || is_tmpfs(fixture.folder.path()) {
+            return eprintln!("skipped: this needs cachestat (Linux 6.5) and a disk");
+        }
+        let [_cached, dirty, writing_back, ..] = pages;
+        let unflushed_bytes = (dirty + writing_back) as usize * rustix::param::page_size();
+        // The kernel dirties whole folios, of up to 2 MiB.
+        assert!(unflushed_bytes <= (8 + 2 * 2) * MIB, "{unflushed_bytes}");
     }
 }

@@ -75,6 +75,10 @@ pub fn folder() -> TempDir {
     tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
 }
 
+pub fn is_tmpfs(path: &Path) -> bool {
+    rustix::fs::statfs(path).is_ok_and(|found| found.f_type == 0x0102_1994)
+}
+
 pub fn config_for(folder: &Path) -> SpillConfig {
     SpillConfig { directories: vec![folder.into()], allow_ram: true, ..SpillConfig::default() }
 }
