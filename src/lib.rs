@@ -1,1 +1,30 @@
-//! memweir.
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+mod runtime;
+mod settings;
+mod task_builder;
+
+#[cfg(feature = "fault-injection")]
+pub use memweir_alloc::faults;
+pub use memweir_alloc::{
+    Allocation, Allocator, ChunkAllocator, ChunkStats, DefaultHeap, Heap, TrackingAllocator,
+};
+#[cfg(feature = "jemalloc")]
+pub use memweir_alloc::{Jemalloc, hook_c_malloc};
+#[doc(inline)]
+pub use memweir_arena as containers;
+pub use memweir_arena::{Arena, BlockPool, HashTable, PartitionedHashTable, PodArray};
+#[doc(inline)]
+pub use memweir_spill as spill;
+pub use memweir_spill::{Driver, Error, Operator, Task};
+pub use memweir_tracker::{
+    Bytes, Cache, CacheRegistration, CancelReason, Cancellation, Entered, GroupSettings,
+    GroupSnapshot, Holder, KindTotal, Leftover, Limit, LimitReport, MemLimiter, MemTracker,
+    MemoryError, Printable, ProcessSnapshot, Reservation, Reserve, Revocable, SettingsError, Size,
+    SlotPolicy, Snapshot, SystemMemory, TaskKind, TaskSnapshot, TaskState, TotalSource, Tracked,
+    TrackedFutureExt, TrackerSnapshot, Worker, WorkloadGroup, carry_scope, untracked,
+};
+pub use runtime::{BuildError, Runtime, RuntimeBuilder};
+pub use settings::Settings;
+pub use task_builder::TaskBuilder;

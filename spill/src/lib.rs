@@ -1,5 +1,33 @@
-//! Finishing on disk: memweir's spill storage, partitions and operator driver.
+//! The toolkit that lets operators finish on disk. It knows no batch format and no async runtime.
+//!
+//! Most programs use this crate through `memweir`, which re-exports it.
+//!
+//! | Layer | Types |
+//! |---|---|
+//! | Running operators | [`Task`], [`Driver`], [`Operator`], [`AsyncOperator`] |
+//! | Key-value [`Record`]s that spill | [`Partitioner`], [`Partition`], [`PartitionQueue`], [`Sorter`], [`Merger`] |
+//! | Blocks on disk | [`SpillStore`], [`SpillStream`], [`Block`] |
 
+mod driver;
+mod error;
+mod latch;
+mod partition;
+mod profile;
+mod record;
+mod sort;
 mod storage;
+mod task;
 
+pub use driver::{
+    AsyncOperator, Driver, Operator, OperatorContext, Port, Pull, Revocation, Spillable,
+};
+pub use error::Error;
+pub use latch::{Latch, LatchGuard};
+pub use partition::{
+    Backlog, BacklogReader, Partition, PartitionQueue, PartitionReader, Partitioner, Partitioning, SpillLayout,
+};
+pub use profile::{OperatorProfile, Phase, TaskProfile};
+pub use record::{Record, Records};
+pub use sort::{Merger, Sorter};
 pub use storage::*;
+pub use task::{Stage, Task};

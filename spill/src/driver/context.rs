@@ -1,0 +1,218 @@
+//! What one instance of an operator has from its driver: trackers, spill space and ways to wait.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use memweir_tracker::{MemTracker, MemoryError, Reservation};
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::error::Error;
+use crate::latch::Latch;
+use crate::profile::{OperatorProfile, Phase};
+use crate::storage::SpillSpace;
+
+/// An operator that reserves this often in one call is made to return to its driver.
+const RESERVATIONS_PER_CALL: u32 = 16;
+
+/// The handle of one instance of an operator.
+///
+/// Wait for memory and for peers through it. That tells the scheduler a task that is stuck from
+/// one that waits for a disk, and the driver serves revocations meanwhile.
+#[derive(Clone, Debug)]
+pub struct OperatorContext(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    instance: MemTracker,
+    tracker: MemTracker,
+    workspace: MemTracker,
+    space: Option<SpillSpace>,
+    counters: Mutex<OperatorProfile>,
+    /// The last `Pending` was a wait that only this task's other drivers, or memory, can end.
+    parked: AtomicBool,
+    revoking: AtomicBool,
+    reservations: AtomicU32,
+}
+
+impl OperatorContext {
+    pub(crate) fn new(instance: MemTracker, space: Option<SpillSpace>) -> Self {
+        let (tracker, workspace) = (instance.tracker("state"), instance.tracker("workspace"));
+        let (counters, parked, revoking, reservations) = Default::default();
+        Self(Arc::new(Inner { instance, tracker,
+            workspace,
+            space,
+            counters,
+            parked,
+            revoking,
+            reservations,
+        }))
+    }
+
+    /// The tracker that the operator's calls run in, which holds its minimum.
+    pub fn tracker(&self) -> &MemTracker {
+        &self.0.tracker
+    }
+
+    /// The tracker that revocations and the toolkit's buffers run in, which holds its workspace.
+    pub fn workspace(&self) -> &MemTracker {
+        &self.0.workspace
+    }
+
+    /// A further tracker of this instance, which draws on neither of the two.
+    pub fn side_tracker(&self, label: &str) -> MemTracker {
+        self.0.instance.tracker(label)
+    }
+
+    /// Where its streams are written.
+    pub fn space(&self) -> Result<&SpillSpace, Error> {
+        self.0.space.as_ref().ok_or(Error::SpillDisabled)
+    }
+
+    /// Whether its task may spill.
+    pub fn spill_enabled(&self) -> bool {
+        self.0.space.is_some() && self.0.tracker.spill_enabled()
+    }
+
+    /// Waits until at most `in_flight_bytes` of its blocks are still being written.
+    pub async fn drain(&self, in_flight_bytes: usize) -> Result<(), Error> {
+        match &self.0.space {
+            Some(space) => Ok(space.drain(in_flight_bytes).await?),
+            None => Ok(()),
+        }
+    }
+
+    /// Reserves what `estimate` says, waiting if it has to.
+    ///
+    /// A revocation during the wait can change the operator's state, so `estimate` is asked again
+    /// whenever the wait is polled.
+    pub async fn reserve(&self, estimate: impl FnMut() -> usize) -> Result<Reservation, Error> {
+        self.reserve_in(self.tracker(), estimate).await
+    }
+
+    /// [`reserve`](Self::reserve) in another of the instance's trackers.
+    pub async fn reserve_in(
+        &self,
+        tracker: &MemTracker,
+        estimate: impl FnMut() -> usize,
+    ) -> Result<Reservation, Error> {
+        self.wait_for_memory(estimate, |bytes| self.parked_on(tracker.reserve(bytes))).await
+    }
+
+    /// Reserves memory that the operator could do without by spilling, or gives `None`.
+    ///
+    /// In a task that may not spill, it is [`reserve`](Self::reserve).
+    pub async fn reserve_or_spill(
+        &self,
+        estimate: impl FnMut() -> usize,
+    ) -> Result<Option<Reservation>, Error> {
+        self.reserve_or_spill_in(self.tracker(), estimate).await
+    }
+
+    /// [`reserve_or_spill`](Self::reserve_or_spill) in another of the instance's trackers.
+    pub async fn reserve_or_spill_in(
+        &self,
+        tracker: &MemTracker,
+        estimate: impl FnMut() -> usize,
+    ) -> Result<Option<Reservation>, Error> {
+        if !self.spill_enabled() {
+            return self.reserve_in(tracker, estimate).await.map(Some);
+        }
+        self.wait_for_memory(estimate, |bytes| tracker.reserve_optional(bytes)).await
+    }
+
+    async fn wait_for_memory<T, F: Future<Output = Result<T, MemoryError>>>(
+        &self,
+        mut estimate: impl FnMut() -> usize,
+        reserve: impl Fn(usize) -> F,
+    ) -> Result<T, Error> {
+        self.take_turn().await;
+        let mut asked = None;
+        let mut wait = pin!(None);
+        poll_fn(|cx| {
+            let bytes = estimate();
+            if asked.replace(bytes) != Some(bytes) {
+                wait.set(Some(reserve(bytes)));
+            }
+            wait.as_mut()
+                .as_pin_mut()
+                .map_or(Poll::Pending, |wait| wait.poll(cx).map_err(Error::Memory))
+        })
+        .await
+    }
+
+    /// Reserves for the toolkit's buffers. A revocation must not wait for the memory that it is
+    /// freeing, so there it relies on the workspace alone.
+    pub(crate) async fn reserve_workspace(
+        &self,
+        bytes: usize,
+    ) -> Result<Option<Reservation>, Error> {
+        if self.0.revoking.load(Relaxed) {
+            return Ok(None);
+        }
+        self.reserve_in(self.workspace(), || bytes).await.map(Some)
+    }
+
+    /// Waits for the other drivers of the task that hold guards of `latch`.
+    pub async fn wait_for(&self, latch: &Latch) {
+        poll_fn(|cx| self.poll_latch(latch, cx)).await;
+    }
+
+    /// [`wait_for`](Self::wait_for) for an operator that is not written as a future.
+    pub fn poll_latch(&self, latch: &Latch, cx: &mut Context<'_>) -> Poll<()> {
+        self.park_if_pending(latch.poll_open(cx))
+    }
+
+    async fn parked_on<F: Future + Unpin>(&self, mut wait: F) -> F::Output {
+        poll_fn(|cx| self.park_if_pending(Pin::new(&mut wait).poll(cx))).await
+    }
+
+    fn park_if_pending<T>(&self, poll: Poll<T>) -> Poll<T> {
+        self.0.parked.store(poll.is_pending(), Relaxed);
+        poll
+    }
+
+    /// Returns to the driver now and then, so that a long loop hears of revocations.
+    async fn take_turn(&self) {
+        let mut is_due = self.0.reservations.fetch_add(1, Relaxed) >= RESERVATIONS_PER_CALL;
+        poll_fn(|cx| match std::mem::take(&mut is_due) {
+            true => {
+                cx.waker().wake_by_ref();
+                Poll::Pending
+            }
+            false => Poll::Ready(()),
+        })
+        .await;
+    }
+
+    /// Runs `work`, and adds its time to the profile under `phase`.
+    pub fn timed<R>(&self, phase: Phase, work: impl FnOnce() -> R) -> R {
+        let start = Instant::now();
+        let result = work();
+        *self.counters().time_in(phase) += start.elapsed();
+        result
+    }
+
+    pub(crate) fn counters(&self) -> MutexGuard<'_, OperatorProfile> {
+        self.0.counters.lock()
+    }
+
+    pub(crate) fn note_depth(&self, depth: u32) {
+        let mut counters = self.counters();
+        counters.recursion_depth = counters.recursion_depth.max(depth);
+    }
+
+    pub(super) fn begin_call(&self, is_revocation: bool) {
+        self.0.parked.store(false, Relaxed);
+        self.0.revoking.store(is_revocation, Relaxed);
+        self.0.reservations.store(0, Relaxed);
+    }
+
+    pub(super) fn is_parked(&self) -> bool {
+        self.0.parked.load(Relaxed)
+    }
+}

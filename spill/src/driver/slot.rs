@@ -1,0 +1,199 @@
+//! One operator in its driver, with everything that is held or under way for it.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
+
+use memweir_tracker::{MemTracker, Reservation, Reserve, Revocable};
+
+use super::context::OperatorContext;
+use super::operator::{Operator, Pull, Revocation};
+use crate::error::Error;
+
+/// Why a slot returned `Pending`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Blocked {
+    /// Only memory, or another driver of the task, can end the wait.
+    Inside,
+    /// It waits for I/O, or for input from outside the task.
+    Outside,
+}
+
+/// Fields drop in order: what is under way, then the operator, then what was held for it.
+pub(super) struct Slot<B> {
+    revocation: Option<Revocation>,
+    wait: Option<Reserve>,
+    pub(super) input: Option<B>,
+    operator: Box<dyn Operator<B>>,
+    revocable: Revocable,
+    workspace: Option<Reservation>,
+    minimum: Option<Reservation>,
+    context: OperatorContext,
+    /// Its last pull returned `Pending`.
+    is_suspended: bool,
+    /// Under force-spill: it took a batch, and is revoked once it asks for the next.
+    pub(super) has_fresh_input: bool,
+    pub(super) force_revocation: bool,
+    pub(super) blocked: Blocked,
+}
+
+impl<B> Slot<B> {
+    pub(super) fn new(context: OperatorContext, operator: Box<dyn Operator<B>>) -> Self {
+        Self {
+            revocation: None,
+            wait: None,
+            input: None,
+            operator,
+            revocable: context.tracker().revocable(),
+            workspace: None,
+            minimum: None,
+            context,
+            is_suspended: false,
+            has_fresh_input: false,
+            force_revocation: false,
+            blocked: Blocked::Outside,
+        }
+    }
+
+    pub(super) fn held_bytes(&self) -> usize {
+        self.operator.minimum_bytes().saturating_add(self.operator.workspace_bytes())
+    }
+
+    /// Calls the operator in its own tracker, or in its workspace, and times it.
+    fn call<R>(&mut self, is_revocation: bool, call: impl FnOnce(&mut Self) -> R) -> R {
+        let context = self.context.clone();
+        context.begin_call(is_revocation);
+        let start = Instant::now();
+        let tracker = if is_revocation { context.workspace() } else { context.tracker() };
+        let result = tracker.in_scope(|| call(self));
+        context.counters().busy_time += start.elapsed();
+        result
+    }
+
+    pub(super) fn publish(&self) {
+        if self.revocation.is_none() {
+            self.revocable.set_bytes(self.operator.revocable_bytes());
+        }
+    }
+
+    /// Takes the workspace and the minimum.
+    pub(super) fn poll_start(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        let context = self.context.clone();
+        if self.workspace.is_none() {
+            let bytes = self.operator.workspace_bytes();
+            self.workspace = Some(ready!(self.poll_memory(
+                context.workspace(),
+                MemTracker::hold_minimum,
+                bytes,
+                cx
+            ))?);
+        }
+        if self.minimum.is_none() {
+            let bytes = self.operator.minimum_bytes();
+            self.minimum = Some(ready!(self.poll_memory(
+                context.tracker(),
+                MemTracker::hold_minimum,
+                bytes,
+                cx
+            ))?);
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Keeps its place in the line for as long as the amount stays the same.
+    fn poll_memory(
+        &mut self,
+        tracker: &MemTracker,
+        ask: fn(&MemTracker, usize) -> Reserve,
+        bytes: usize,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Reservation, Error>> {
+        let mut wait = self
+            .wait
+            .take()
+            .filter(|wait| wait.bytes() == bytes)
+            .unwrap_or_else(|| ask(tracker, bytes));
+        let poll = Pin::new(&mut wait).poll(cx);
+        if poll.is_pending() {
+            (self.wait, self.blocked) = (Some(wait), Blocked::Inside);
+        }
+        poll.map_err(Error::Memory)
+    }
+
+    /// The safe point before each call.
+    fn poll_step(
+        &mut self,
+        bytes: usize,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Reservation, Error>> {
+        self.poll_memory(&self.context.tracker().clone(), MemTracker::reserve, bytes, cx)
+    }
+
+    /// Pushes the waiting batch, if there is one, and says whether there was.
+    pub(super) fn poll_push(
+        &mut self,
+        rows: fn(&B) -> usize,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<bool, Error>> {
+        let Some(batch) = &self.input else { return Poll::Ready(Ok(false)) };
+        let _room = ready!(self.poll_step(self.operator.bytes_to_push(batch), cx))?;
+        if let Some(batch) = self.input.take() {
+            self.context.counters().input_rows += rows(&batch) as u64;
+            self.call(false, |slot| slot.operator.push(batch))?;
+        }
+        self.publish();
+        Poll::Ready(Ok(true))
+    }
+
+    pub(super) fn poll_pull(
+        &mut self,
+        rows: fn(&B) -> usize,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Pull<B>, Error>> {
+        // An operator that is in the middle of its own wait for memory is at a safe point already,
+        // and a second one in front of it would keep it from hearing the answer.
+        let bytes = self.operator.bytes_to_pull();
+        let _room = if bytes == 0 && self.is_suspended {
+            None
+        } else {
+            Some(ready!(self.poll_step(bytes, cx))?)
+        };
+        let poll = self.call(false, |slot| slot.operator.poll_pull(cx));
+        self.is_suspended = poll.is_pending();
+        self.blocked = if self.context.is_parked() { Blocked::Inside } else { Blocked::Outside };
+        if let Poll::Ready(Ok(Pull::Batch(batch))) = &poll {
+            self.context.counters().output_rows += rows(batch) as u64;
+        }
+        self.publish();
+        poll
+    }
+
+    pub(super) fn end_input(&mut self) -> Result<(), Error> {
+        self.call(false, |slot| slot.operator.end_input())
+    }
+
+    /// Asks to be woken by a request, and says whether there is one to start.
+    pub(super) fn watch_for_request(&self, cx: &mut Context<'_>) -> bool {
+        self.revocation.is_none() && self.revocable.poll_request(cx).is_ready()
+    }
+
+    /// Starts a revocation that is due, and is ready when none is under way.
+    pub(super) fn poll_revocation(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        if self.revocation.is_none() {
+            let forced = std::mem::take(&mut self.force_revocation).then_some(usize::MAX);
+            let Some(bytes) = forced.or(self.revocable.request()) else {
+                return Poll::Ready(Ok(()));
+            };
+            let revocable_bytes = self.operator.revocable_bytes();
+            self.context.counters().revocations += u64::from(revocable_bytes > 0);
+            self.revocation = Some(self.call(true, |slot| slot.operator.start_revoke(bytes))?);
+        }
+        ready!(self.call(true, |slot| {
+            slot.revocation.as_mut().map_or(Poll::Ready(Ok(())), |io| io.as_mut().poll(cx))
+        }))?;
+        self.revocation = None;
+        self.call(true, |slot| slot.operator.finish_revoke())?;
+        self.revocable.finish(self.operator.revocable_bytes());
+        Poll::Ready(Ok(()))
+    }
+}

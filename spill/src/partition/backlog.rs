@@ -1,0 +1,84 @@
+//! Records that are written once and read by many, each at its own speed.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Partition, PartitionReader};
+use crate::driver::{OperatorContext, Spillable};
+use crate::error::Error;
+use crate::storage::Block;
+
+/// Numbered segments that any number of readers go through. A segment is spilled at most once, even
+/// while it is being read, and is freed with the last clone.
+///
+/// Each clone reports an equal share of the memory as revocable.
+#[derive(Clone, Debug, Default)]
+pub struct Backlog(Arc<Mutex<Vec<Partition>>>);
+
+impl Backlog {
+    /// Adds segments. Call it before anyone reads.
+    pub fn append(&self, segments: Vec<Partition>) {
+        self.0.lock().extend(segments.into_iter().filter(|segment| !segment.is_empty()));
+    }
+
+    /// A reader of one segment, if there is one of that number. Its blocks are charged to the
+    /// operator's workspace, and stay within `buffer_bytes`.
+    pub fn reader(&self, segment: usize, context: &OperatorContext, buffer_bytes: usize) -> Option<BacklogReader<'_>> {
+        let context = context.clone();
+        (segment < self.0.lock().len()).then_some(BacklogReader { backlog: self, segment, context, buffer_bytes, next: 0, disk: None })
+    }
+}
+
+impl Spillable for Backlog {
+    fn revocable_bytes(&self) -> usize {
+        self.0.lock().iter().map(Partition::resident_bytes).sum::<usize>().div_ceil(Arc::strong_count(&self.0))
+    }
+
+    async fn spill(&self, context: &OperatorContext, bytes: usize) -> Result<(), Error> {
+        super::spill_each(self.0.lock().iter_mut().rev(), context, bytes).map(drop)
+    }
+}
+
+/// Gives the blocks of one segment of a [`Backlog`] in order, wherever they are by then.
+#[derive(Debug)]
+pub struct BacklogReader<'a> {
+    backlog: &'a Backlog,
+    segment: usize,
+    context: OperatorContext,
+    buffer_bytes: usize,
+    /// Spilling keeps the order of blocks, so this number stays right through it.
+    next: usize,
+    /// A reader of the blocks on disk, and the number of the one that it gives next.
+    disk: Option<(PartitionReader, usize)>,
+}
+
+impl BacklogReader<'_> {
+    /// A copy of the next block, or `None` at the end.
+    pub async fn next_block(&mut self) -> Result<Option<Block>, Error> {
+        loop {
+            while let Some((reader, position)) = &mut self.disk {
+                let Some(block) = reader.next_block().await? else { break };
+                *position += 1;
+                // A segment that was spilled in mid-read is read from its start again.
+                if *position > self.next {
+                    self.next += 1;
+                    return Ok(Some(block));
+                }
+            }
+            self.disk = None;
+
+            let largest_bytes = || Block::footprint(self.backlog.0.lock()[self.segment].largest_block_bytes());
+            let _room = self.context.reserve_in(self.context.workspace(), largest_bytes).await?;
+            let segment = &self.backlog.0.lock()[self.segment];
+            let Some(index) = self.next.checked_sub(segment.stream.blocks()) else {
+                self.disk = Some((segment.disk_reader(&self.context, self.buffer_bytes)?, 0));
+                continue;
+            };
+            let Some(block) = segment.resident.get(index) else { return Ok(None) };
+            let mut copy = self.context.workspace().in_scope(|| Block::try_with_capacity(block.len()))?;
+            self.next += usize::from(copy.append([block]));
+            return Ok(Some(copy));
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! What each operator did. The driver and the toolkit count it, so operators need no code for it.
+
+use std::time::Duration;
+
+use serde::{Serialize, Serializer};
+
+use crate::storage::SpillStats;
+
+/// A kind of work that the profile times apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Phase {
+    /// Copying records to their partitions.
+    Partition,
+    /// Turning batches into records.
+    Serialise,
+    /// Sorting and merging runs.
+    Sort,
+    /// Rebuilding state, or batches, from records.
+    Recover,
+}
+
+pub(crate) fn seconds<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_f64(time.as_secs_f64())
+}
+
+/// One operator, summed over the drivers that run it. Times serialise as seconds.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct OperatorProfile {
+    /// The label of its [`Stage`](crate::Stage).
+    pub label: String,
+    /// How many drivers run it.
+    pub drivers: usize,
+    /// Rows pushed into it.
+    pub input_rows: u64,
+    /// Rows that it gave out.
+    pub output_rows: u64,
+    /// Bytes that it uses now.
+    pub used_bytes: usize,
+    /// The most bytes that it used at once.
+    pub peak_bytes: usize,
+    /// Time spent in its calls.
+    #[serde(serialize_with = "seconds")]
+    pub busy_time: Duration,
+    /// How often it was revoked.
+    pub revocations: u64,
+    /// Rows that it wrote to disk.
+    pub written_rows: u64,
+    /// Rows that it read back.
+    pub read_rows: u64,
+    /// Its spill I/O.
+    pub spill: SpillStats,
+    /// The part of `busy_time` in [`Phase::Partition`].
+    #[serde(serialize_with = "seconds")]
+    pub partition_time: Duration,
+    /// The part in [`Phase::Serialise`].
+    #[serde(serialize_with = "seconds")]
+    pub serialise_time: Duration,
+    /// The part in [`Phase::Sort`].
+    #[serde(serialize_with = "seconds")]
+    pub sort_time: Duration,
+    /// The part in [`Phase::Recover`].
+    #[serde(serialize_with = "seconds")]
+    pub recover_time: Duration,
+    /// Rows in the largest partition or run that it read.
+    pub largest_partition_rows: Option<u64>,
+    /// Rows in the smallest.
+    pub smallest_partition_rows: Option<u64>,
+    /// How many times over it had to split a partition, or merge its runs, before the last pass.
+    pub recursion_depth: u32,
+}
+
+impl OperatorProfile {
+    /// Whether it wrote anything to disk.
+    pub fn spilled(&self) -> bool {
+        self.spill.written_blocks > 0
+    }
+
+    pub(crate) fn time_in(&mut self, phase: Phase) -> &mut Duration {
+        match phase {
+            Phase::Partition => &mut self.partition_time,
+            Phase::Serialise => &mut self.serialise_time,
+            Phase::Sort => &mut self.sort_time,
+            Phase::Recover => &mut self.recover_time,
+        }
+    }
+
+    pub(crate) fn note_partition(&mut self, rows: u64) {
+        self.largest_partition_rows = self.largest_partition_rows.max(Some(rows));
+        self.smallest_partition_rows =
+            Some(self.smallest_partition_rows.map_or(rows, |least| least.min(rows)));
+    }
+
+    pub(crate) fn add_driver(&mut self, other: &Self, spill: SpillStats) {
+        self.drivers += 1;
+        self.input_rows += other.input_rows;
+        self.output_rows += other.output_rows;
+        self.busy_time += other.busy_time;
+        self.revocations += other.revocations;
+        self.written_rows += other.written_rows;
+        self.read_rows += other.read_rows;
+        self.spill += spill;
+        self.partition_time += other.partition_time;
+        self.serialise_time += other.serialise_time;
+        self.sort_time += other.sort_time;
+        self.recover_time += other.recover_time;
+        let extremes = [other.largest_partition_rows, other.smallest_partition_rows];
+        extremes.into_iter().flatten().for_each(|rows| self.note_partition(rows));
+        self.recursion_depth = self.recursion_depth.max(other.recursion_depth);
+    }
+}
+
+/// One task, while it runs or after. Times serialise as seconds.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TaskProfile {
+    /// Its label.
+    pub label: String,
+    /// The most bytes that it used at once.
+    pub peak_bytes: usize,
+    /// How long its reservations waited, added up.
+    #[serde(serialize_with = "seconds")]
+    pub paused_time: Duration,
+    /// Bytes that it wrote to disk.
+    pub spill_written_bytes: u64,
+    /// Bytes that it read from disk.
+    pub spill_read_bytes: u64,
+    /// Its operators, in the order that their stages were made.
+    pub operators: Vec<OperatorProfile>,
+}

@@ -1,0 +1,319 @@
+//! Merges sorted runs into one sorted sequence of blocks.
+
+use std::cmp::Reverse;
+use std::future::poll_fn;
+use std::task::{Context, Poll};
+
+use memweir_tracker::{MemTracker, Reservation};
+use parking_lot::Mutex;
+
+use super::loser_tree::LoserTree;
+use crate::driver::{OperatorContext, Spillable};
+use crate::error::Error;
+use crate::partition::{Partition, PartitionReader, SpillLayout, spill_each};
+use crate::profile::Phase;
+use crate::storage::Block;
+
+/// How many runs the workspace alone can merge.
+const LEAST_FAN_IN: usize = 4;
+
+/// A k-way merge of the runs of one or more [`Sorter`](super::Sorter)s.
+///
+/// It takes as many runs at once as it gets buffers for. If those are too few, it first merges the
+/// smallest runs into longer ones. Runs in memory stay revocable throughout. The operator's
+/// workspace must be at least [`workspace_bytes`](Self::workspace_bytes).
+#[derive(Debug)]
+pub struct Merger {
+    context: OperatorContext,
+    layout: SpillLayout,
+    buffers: MemTracker,
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    waiting: Vec<Partition>,
+    pass: Option<Pass>,
+}
+
+/// One merge of some runs.
+#[derive(Debug)]
+struct Pass {
+    cursors: Vec<Cursor>,
+    /// The start of each cursor's key, side by side because they are compared so often.
+    prefixes: Vec<Prefix>,
+    /// Cursors whose blocks have run out, and which must be refilled before the next comparison.
+    empty: Vec<usize>,
+    tree: Option<LoserTree>,
+    _buffers: Option<Reservation>,
+}
+
+type Prefix = (u128, u64);
+const PREFIX_BYTES: usize = 24;
+const LAST_PREFIX: Prefix = (u128::MAX, u64::MAX);
+
+#[derive(Debug)]
+struct Cursor {
+    reader: PartitionReader,
+    /// `None` once the run has ended.
+    block: Option<Block>,
+    offset: usize,
+}
+
+impl Merger {
+    /// `layout` gives the size of the blocks that it makes.
+    pub fn new(context: &OperatorContext, layout: SpillLayout) -> Self {
+        let buffers = context.side_tracker("merge buffers");
+        Self { context: context.clone(), layout, buffers, state: Mutex::default() }
+    }
+
+    /// What it needs to merge a few runs into another.
+    pub fn workspace_bytes(layout: SpillLayout) -> usize {
+        layout.workspace_bytes() + LEAST_FAN_IN * layout.block_bytes()
+    }
+
+    /// Adds runs. Call it before the first [`next_block`](Self::next_block).
+    pub fn add(&self, runs: impl IntoIterator<Item = Partition>) {
+        self.state.lock().waiting.extend(runs.into_iter().filter(|run| !run.is_empty()));
+    }
+
+    /// The next records in key order, or `None` at the end.
+    pub async fn next_block(&self) -> Result<Option<Block>, Error> {
+        while !self.state.lock().waiting.is_empty() {
+            let depth = self.begin_pass().await?;
+            if self.state.lock().waiting.is_empty() {
+                break;
+            }
+            self.context.note_depth(depth);
+            let mut run = Partition::at_depth(depth);
+            while let Some((block, rows)) = self.merge_block().await? {
+                run.push(block, rows);
+                run.spill(&self.context)?;
+                self.context.drain(self.layout.in_flight_bytes()).await?;
+            }
+            self.state.lock().waiting.push(run);
+        }
+        Ok(self.merge_block().await?.map(|(block, _)| block))
+    }
+
+    /// Starts on all waiting runs, or else on the smallest. Returns the depth of the result.
+    async fn begin_pass(&self) -> Result<u32, Error> {
+        let block_bytes = |run: &Partition| Block::footprint(run.largest_block_bytes());
+        let sizes: Vec<usize> = {
+            let waiting = &mut self.state.lock().waiting;
+            waiting.sort_by_key(|run| Reverse(run.rows()));
+            waiting.iter().rev().map(block_bytes).collect()
+        };
+        // Reading ahead is given up before an extra pass is made.
+        let all = [(sizes.len(), 3), (sizes.len(), 2)]
+            .into_iter()
+            .filter(|_| self.context.spill_enabled());
+        let fewer = std::iter::successors(Some(sizes.len()), |runs| Some(runs / 4 * 3));
+        let fewer = fewer.take_while(|&runs| runs > LEAST_FAN_IN && self.context.spill_enabled());
+        let mut granted = None;
+        for (runs, blocks) in all.chain(fewer.map(|runs| (runs, 1))) {
+            let bytes = blocks * sizes[..runs].iter().sum::<usize>();
+            if let Some(room) = self.context.reserve_or_spill_in(&self.buffers, || bytes).await? {
+                granted = Some((runs, blocks, room));
+                break;
+            }
+        }
+        let (fan_in, blocks, room, tracker) = match granted {
+            Some((runs, blocks, room)) => (runs, blocks, Some(room), &self.buffers),
+            None if self.context.spill_enabled() => {
+                // Runs of huge records need more than the workspace, so take the fewest that merge.
+                let usual = sizes
+                    .iter()
+                    .take(LEAST_FAN_IN)
+                    .all(|&bytes| bytes <= self.layout.block_bytes());
+                if usual {
+                    (LEAST_FAN_IN, 1, None, self.context.workspace())
+                } else {
+                    let bytes = sizes.iter().take(2).sum();
+                    (
+                        2,
+                        1,
+                        Some(self.context.reserve_in(&self.buffers, || bytes).await?),
+                        &self.buffers,
+                    )
+                }
+            }
+            None => (sizes.len(), 1, None, &self.buffers),
+        };
+
+        let state = &mut *self.state.lock();
+        // Merging more than it takes to make the next pass the last would only copy for nothing.
+        let count =
+            if fan_in >= sizes.len() { sizes.len() } else { fan_in.min(sizes.len() - fan_in + 1) };
+        let runs = state.waiting.split_off(sizes.len() - count);
+        let depth = runs.iter().map(Partition::depth).max().unwrap_or(0) + 1;
+        let cursors = runs.into_iter().map(|run| {
+            // A cursor drops its block before it asks for the next, which spares one buffer.
+            let buffer_bytes = (blocks + 1) * block_bytes(&run);
+            let reader = run.into_reader(&self.context, buffer_bytes).charged_to(tracker);
+            Cursor { reader, block: None, offset: 0 }
+        });
+        state.pass = Some(Pass {
+            cursors: cursors.collect(),
+            prefixes: vec![LAST_PREFIX; count],
+            empty: (0..count).collect(),
+            tree: None,
+            _buffers: room,
+        });
+        Ok(depth)
+    }
+
+    /// Fills one block from the current pass, and ends the pass when it has no more.
+    async fn merge_block(&self) -> Result<Option<(Block, u64)>, Error> {
+        let Some(record_bytes) = self.refill().await? else {
+            self.state.lock().pass = None;
+            return Ok(None);
+        };
+        let bytes = self.layout.block_bytes().max(Block::footprint(record_bytes));
+        let room = self.context.reserve_in(self.context.workspace(), || bytes).await?;
+        let mut block = self.context.workspace().in_scope(|| Block::try_with_capacity(bytes))?;
+        drop(room);
+        let mut rows = 0;
+        loop {
+            let fill =
+                || self.state.lock().pass.as_mut().map_or((0, true), |pass| pass.fill(&mut block));
+            let (added, is_full) = self.context.timed(Phase::Sort, fill);
+            rows += added;
+            if is_full || self.refill().await?.is_none() {
+                return Ok(Some((block, rows)));
+            }
+        }
+    }
+
+    /// Reads on in the runs that need it. Returns the size of the next record, if there is one.
+    async fn refill(&self) -> Result<Option<usize>, Error> {
+        poll_fn(|cx| {
+            self.state
+                .lock()
+                .pass
+                .as_mut()
+                .map_or(Poll::Ready(Ok(None)), |pass| pass.poll_refill(cx))
+        })
+        .await
+    }
+}
+
+impl Cursor {
+    #[inline]
+    fn key(&self) -> Option<&[u8]> {
+        Some(self.block.as_ref()?.record_at(self.offset).key)
+    }
+
+    #[inline]
+    fn prefix(&self) -> Prefix {
+        let Some(key) = self.key() else { return LAST_PREFIX };
+        let word = |start: usize| match (key.get(start..), key.last_chunk::<8>()) {
+            (Some(rest), _) if rest.len() >= 8 => {
+                rest.first_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes))
+            }
+            (None | Some([]), _) => 0,
+            (Some(rest), Some(last)) => u64::from_be_bytes(*last) << (8 * (8 - rest.len())),
+            (Some(rest), None) => {
+                rest.iter().zip((0..8).rev()).map(|(&byte, at)| u64::from(byte) << (8 * at)).sum()
+            }
+        };
+        (u128::from(word(0)) << 64 | u128::from(word(8)), word(PREFIX_BYTES - 8))
+    }
+}
+
+#[inline(always)]
+fn precedes(cursors: &[Cursor], prefixes: &[Prefix], left: usize, right: usize) -> bool {
+    let ((left_high, left_low), (right_high, right_low)) = (prefixes[left], prefixes[right]);
+    if (left_high == right_high) & (left_low == right_low) {
+        return key_precedes(&cursors[left], &cursors[right]);
+    }
+    (left_high < right_high) | ((left_high == right_high) & (left_low < right_low))
+}
+
+#[inline(never)]
+fn key_precedes(left: &Cursor, right: &Cursor) -> bool {
+    left.key().is_some_and(|left| right.key().is_none_or(|right| left < right))
+}
+
+impl Pass {
+    fn poll_refill(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<usize>, Error>> {
+        let Self { cursors, prefixes, empty, tree, .. } = self;
+        let had_empty = !empty.is_empty();
+        // All are polled before any is waited for, so that the first reads overlap.
+        let mut failure = Ok(());
+        empty.retain(|&index| match cursors[index].reader.poll_next(cx) {
+            Poll::Ready(Ok(block)) => {
+                (cursors[index].block, cursors[index].offset) = (block, 0);
+                prefixes[index] = cursors[index].prefix();
+                false
+            }
+            Poll::Ready(Err(error)) => {
+                failure = Err(error);
+                true
+            }
+            Poll::Pending => true,
+        });
+        failure?;
+        if !empty.is_empty() {
+            return Poll::Pending;
+        }
+
+        let precedes = |left, right| precedes(cursors, prefixes, left, right);
+        if let Some(tree) = tree.as_mut().filter(|_| had_empty) {
+            tree.replay(precedes);
+        }
+        let next =
+            &cursors[tree.get_or_insert_with(|| LoserTree::new(cursors.len(), precedes)).winner()];
+        Poll::Ready(Ok(next
+            .block
+            .as_ref()
+            .map(|block| block.record_at(next.offset).max_stored_bytes())))
+    }
+
+    /// Copies records until `output` is full or a cursor needs a block. Returns how many, and
+    /// whether `output` takes no more.
+    fn fill(&mut self, output: &mut Block) -> (u64, bool) {
+        let Self { cursors, prefixes, empty, tree: Some(tree), .. } = self else {
+            return (0, true);
+        };
+        let mut rows = 0;
+        loop {
+            let winner = tree.winner();
+            let cursor = &mut cursors[winner];
+            let Some(block) = &cursor.block else { return (rows, true) };
+            let mut records = block.records_from(cursor.offset);
+            if !records.next().is_some_and(|record| output.push_record(record)) {
+                return (rows, true);
+            }
+            (rows, cursor.offset) = (rows + 1, records.offset());
+            if cursor.offset == block.len() {
+                cursor.block = None;
+                empty.push(winner);
+                return (rows, false);
+            }
+            prefixes[winner] = cursor.prefix();
+            tree.replay(|left, right| precedes(cursors, prefixes, left, right));
+        }
+    }
+}
+
+impl Spillable for Merger {
+    fn revocable_bytes(&self) -> usize {
+        let State { waiting, pass } = &*self.state.lock();
+        let cursors = pass.iter().flat_map(|pass| &pass.cursors);
+        waiting
+            .iter()
+            .map(Partition::resident_bytes)
+            .chain(cursors.map(|cursor| cursor.reader.resident_bytes()))
+            .sum()
+    }
+
+    async fn spill(&self, context: &OperatorContext, bytes: usize) -> Result<(), Error> {
+        let State { waiting, pass } = &mut *self.state.lock();
+        let mut freed_bytes = spill_each(waiting, context, bytes)?;
+        for cursor in pass.iter_mut().flat_map(|pass| &mut pass.cursors) {
+            freed_bytes += if freed_bytes < bytes { cursor.reader.spill(context)? } else { 0 };
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,9 @@
+//! External sorting of records by the bytes of their keys: sorted runs, and their merge.
+
+mod buffer;
+mod loser_tree;
+mod merger;
+mod sorter;
+
+pub use merger::Merger;
+pub use sorter::Sorter;
