@@ -6,6 +6,8 @@ use std::sync::{Arc, Weak};
 
 use crate::manager::MemoryManager;
 use crate::scope::untracked;
+use crate::sync::atomic::AtomicUsize;
+use crate::sync::atomic::Ordering::SeqCst;
 use crate::sync::{Mutex, per_thread};
 
 /// A host's cache. Allocate its entries under a [`Global`](crate::TaskKind::Global) limiter, and
@@ -36,9 +38,13 @@ pub trait HeapControl: Send + Sync {
     fn decay(&self);
 }
 
-/// The registered caches, lowest priority first.
 #[derive(Default)]
-pub(crate) struct Caches(Mutex<Vec<(i32, Weak<Slot>)>>);
+pub(crate) struct Caches {
+    /// Lowest priority first.
+    slots: Mutex<Vec<(i32, Weak<Slot>)>>,
+    /// Threads that are inside a cache's `release`.
+    releasers: AtomicUsize,
+}
 
 struct Slot(Arc<dyn Cache>);
 
@@ -59,7 +65,7 @@ impl MemoryManager {
     pub fn register_cache(&self, priority: i32, cache: Arc<dyn Cache>) -> CacheRegistration {
         untracked(|| {
             let slot = Arc::new(Slot(cache));
-            let mut caches = self.shared.caches.0.lock();
+            let mut caches = self.shared.caches.slots.lock();
             caches.retain(|(_, slot)| slot.strong_count() > 0);
             let place = caches.partition_point(|&(other, _)| other <= priority);
             caches.insert(place, (priority, Arc::downgrade(&slot)));
@@ -71,7 +77,7 @@ impl MemoryManager {
 impl Caches {
     /// A copy of the list, so that no lock is held while a host's code runs.
     fn live(&self) -> Vec<Arc<Slot>> {
-        self.0.lock().iter().filter_map(|(_, slot)| slot.upgrade()).collect()
+        self.slots.lock().iter().filter_map(|(_, slot)| slot.upgrade()).collect()
     }
 
     pub(crate) fn cached_bytes(&self) -> usize {
@@ -79,7 +85,11 @@ impl Caches {
     }
 
     pub(crate) fn any_registered(&self) -> bool {
-        self.0.lock().iter().any(|(_, slot)| slot.strong_count() > 0)
+        self.slots.lock().iter().any(|(_, slot)| slot.strong_count() > 0)
+    }
+
+    pub(crate) fn is_releasing(&self) -> bool {
+        self.releasers.load(SeqCst) > 0
     }
 
     /// Asks for `wanted_bytes`, and says whether any were given.
@@ -93,19 +103,38 @@ impl Caches {
         for slot in self.live() {
             let before = slot.0.cached_bytes();
             if bytes > 0 && before > 0 {
+                let inside = Inside::enter(&self.releasers);
                 slot.0.release(bytes.min(before));
+                // Others may count on these bytes as soon as this thread has left.
+                crate::scope::flush();
+                drop(inside);
                 let released_bytes = before.saturating_sub(slot.0.cached_bytes());
                 tracing::debug!(released_bytes, "trimmed a cache because memory is short");
                 bytes = bytes.saturating_sub(released_bytes);
             }
         }
-        crate::scope::flush();
         bytes < wanted_bytes
     }
 }
 
 per_thread! {
     static RELEASING: Cell<bool> = Cell::new(false);
+}
+
+/// Counts one thread among the releasers, until it returns or its cache panics.
+struct Inside<'a>(&'a AtomicUsize);
+
+impl<'a> Inside<'a> {
+    fn enter(releasers: &'a AtomicUsize) -> Self {
+        releasers.fetch_add(1, SeqCst);
+        Self(releasers)
+    }
+}
+
+impl Drop for Inside<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
 }
 
 /// Clears the thread's flag, even if a cache panics.

@@ -73,7 +73,7 @@ impl GroupSettings {
 
     /// How many slots a task that asks for `slots` takes.
     pub(crate) fn slots_taken(&self, slots: usize) -> usize {
-        slots.min(self.max_concurrency.unwrap_or(u32::MAX as usize))
+        slots.min(self.max_concurrency.unwrap_or(usize::MAX)).min(u32::MAX as usize)
     }
 
     /// The part of `limit_bytes` that a task with `slots` may have.
@@ -106,7 +106,7 @@ impl Group {
         let settings = self.settings.lock();
         let limit = settings.limit.of(runtime_bytes);
         let shares_above = match settings.slot_policy {
-            SlotPolicy::Dynamic => settings.low_watermark.of(limit),
+            SlotPolicy::Dynamic => settings.low_watermark.of(limit).max(1),
             SlotPolicy::Fixed | SlotPolicy::None => 0,
         };
         self.account.limit_bytes.store(limit, Relaxed);

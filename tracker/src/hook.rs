@@ -38,6 +38,16 @@ pub fn credit(owner: Owner, bytes: usize) {
     });
 }
 
+/// Moves a block that was resized in place to the calling thread's scope.
+#[inline]
+pub fn recharge(owner: Owner, old_bytes: usize, new_bytes: usize) -> Owner {
+    // Crediting all of it first would let a rival take the room, and use up reservations twice.
+    let stays = owner.0 == with_thread(|thread| thread.owner.get());
+    let kept_bytes = if stays { old_bytes.min(new_bytes) } else { 0 };
+    credit(owner, old_bytes - kept_bytes);
+    charge(new_bytes - kept_bytes)
+}
+
 #[cold]
 fn count_directly(owner: u32, bytes: isize) {
     if let Some(account) = account(owner) {
@@ -92,6 +102,13 @@ pub fn admit(bytes: usize) -> Result<(), MemoryError> {
         return admit_slowly(bytes);
     }
     Ok(())
+}
+
+/// How many bytes a block of `owner` adds to the calling thread's task by growing and moving there.
+pub fn growth_bytes(owner: Owner, old_bytes: usize, new_bytes: usize) -> usize {
+    let task = |id| account(id).map(|account| account.task().id());
+    let stays = task(owner.0) == task(with_thread(|thread| thread.owner.get()));
+    if stays { new_bytes.saturating_sub(old_bytes) } else { new_bytes }
 }
 
 #[cold]

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use crate::account::ledger::Pending;
 use crate::account::{Account, AccountPin};
@@ -27,6 +28,9 @@ pub(crate) struct EndedTask {
     pub(crate) kind: TaskKind,
     pub(crate) label: Arc<str>,
     pub(crate) account: Arc<AccountPin>,
+    pub(crate) group_id: Option<u32>,
+    pub(crate) ended_at: Instant,
+    pub(crate) cancelled_at: Option<Instant>,
 }
 
 impl Registry {
@@ -73,15 +77,22 @@ impl Registry {
             };
             self.reshare_if_dynamic(group);
         }
-        let (label, account) = (Arc::clone(&task.label), Arc::clone(&task.account));
-        self.ended.push_back(EndedTask { id: task.id, kind: task.kind, label, account });
+        self.ended.push_back(EndedTask {
+            id: task.id,
+            kind: task.kind,
+            label: Arc::clone(&task.label),
+            account: Arc::clone(&task.account),
+            group_id: task.group_id(),
+            ended_at: Instant::now(),
+            cancelled_at: task.cancelled_at(),
+        });
     }
 
     /// Looks at up to `count` ended tasks, and forgets those that can never own a byte again.
-    pub(crate) fn forget_ended(&mut self, count: usize, pending: &Pending) {
+    pub(crate) fn forget_ended(&mut self, count: usize) {
         for _ in 0..count.min(self.ended.len()) {
             let kept = self.ended.pop_front().filter(|ended| {
-                Arc::strong_count(&ended.account) > 1 || pending.used_bytes(&ended.account) > 0
+                Arc::strong_count(&ended.account) > 1 || ended.account.flushed_bytes() > 0
             });
             self.ended.extend(kept);
         }
@@ -120,7 +131,7 @@ impl Shared {
         let pending = Pending::collect();
         self.decide(|state, effects| {
             // Two for each one added, so that the list shrinks while tasks come and go.
-            state.registry.forget_ended(2, &pending);
+            state.registry.forget_ended(2);
             state.registry.end(task);
             let (peak_bytes, leftover_bytes) =
                 (task.account.peak_bytes(), pending.used_bytes(&task.account));

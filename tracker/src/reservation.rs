@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use crate::account::{Demand, Fullness};
+use crate::account::{Demand, Fullness, Promise};
 use crate::arbiter::{Outcome, Purpose};
 use crate::error::MemoryError;
 use crate::scope;
@@ -19,14 +19,13 @@ use crate::tracker::Node;
 #[must_use = "the memory is returned when the reservation is dropped"]
 pub struct Reservation {
     node: Arc<Node>,
-    bytes: usize,
-    demand: Demand,
+    promise: Promise,
 }
 
 impl Reservation {
     /// Takes over a promise that was just made to `node`'s account.
-    pub(crate) fn adopt(node: &Arc<Node>, bytes: usize, demand: Demand) -> Self {
-        Self { node: Arc::clone(node), bytes, demand }
+    pub(crate) fn adopt(node: &Arc<Node>, promise: Promise) -> Self {
+        Self { node: Arc::clone(node), promise }
     }
 
     /// The path that takes no lock. `None` leaves the decision to the arbiter.
@@ -42,8 +41,8 @@ impl Reservation {
         if node.account.shortage(bytes, demand).is_some() {
             return Ok(None);
         }
-        let fullness = node.account.promise(bytes, demand);
-        let reservation = Self::adopt(node, bytes, demand);
+        let (promise, fullness) = node.account.promise(bytes, demand);
+        let reservation = Self::adopt(node, promise);
         match fullness {
             Fullness::Roomy => {}
             Fullness::Pressed => node.task.manager.ease_pressure(node),
@@ -63,7 +62,7 @@ impl Reservation {
 
     /// How many bytes were reserved.
     pub fn bytes(&self) -> usize {
-        self.bytes
+        self.promise.bytes
     }
 }
 
@@ -72,14 +71,14 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         // What this thread allocated must draw on the promise before the rest is given back.
         scope::flush();
-        self.node.account.withdraw(self.bytes, self.demand);
+        self.node.account.withdraw(self.promise);
         self.node.task.manager.notify();
     }
 }
 
 impl fmt::Debug for Reservation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Reservation").field("bytes", &self.bytes).finish()
+        f.debug_struct("Reservation").field("bytes", &self.bytes()).finish()
     }
 }
 
@@ -133,7 +132,7 @@ impl Reserve {
         let outcome = std::task::ready!(manager.poll_waiter(ticket, cx.waker()));
         self.ticket = None;
         let reservation = match outcome {
-            Outcome::Granted => Some(Reservation::adopt(node, self.bytes, self.purpose.demand())),
+            Outcome::Granted(promise) => Some(Reservation::adopt(node, promise)),
             Outcome::Declined => None,
             Outcome::Failed(error) => return Poll::Ready(Err(error)),
         };

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use crate::scope::{self, untracked};
+use crate::scope::untracked;
 use crate::sync::Mutex;
 use crate::sync::atomic::AtomicUsize;
 use crate::sync::atomic::Ordering::SeqCst;
@@ -65,10 +65,14 @@ impl Revocable {
 
     /// Ends a revocation, once its memory is really free, and serves whoever waits for it.
     pub fn finish(&self, still_revocable_bytes: usize) {
-        scope::flush();
-        self.state.bytes.store(still_revocable_bytes.min(crate::account::UNLIMITED >> 10), SeqCst);
-        self.state.requested_bytes.store(0, SeqCst);
-        self.state.node.task.manager.notify();
+        let manager = &self.state.node.task.manager;
+        let bytes = still_revocable_bytes.min(crate::account::UNLIMITED >> 10);
+        // Under the lock, or a round could see neither the spill nor what is left to spill.
+        manager.decide(|_, _| {
+            self.state.bytes.store(bytes, SeqCst);
+            self.state.requested_bytes.store(0, SeqCst);
+        });
+        manager.notify();
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::account::UNLIMITED;
+use crate::account::MAX_LIMIT_BYTES;
 use crate::text::Bytes;
 
 /// A setting that cannot be used.
@@ -66,7 +66,7 @@ impl Size {
             Self::Bytes(bytes) => bytes,
             Self::Percent(percent) => (whole_bytes as f64 * percent / 100.0) as usize,
         }
-        .min(UNLIMITED)
+        .min(MAX_LIMIT_BYTES)
     }
 }
 

@@ -2,9 +2,28 @@
 
 #[cfg(not(memweir_loom))]
 mod chosen {
-    pub(crate) use parking_lot::Mutex;
-    pub(crate) use pollster::block_on;
     pub(crate) use std::sync::atomic;
+    use std::sync::{MutexGuard, PoisonError};
+
+    /// The standard one, without poisoning. A lock that keeps a table of parked threads would
+    /// charge that table, for ever, to the first task that has to wait.
+    #[derive(Debug, Default)]
+    pub(crate) struct Mutex<T>(std::sync::Mutex<T>);
+
+    impl<T> Mutex<T> {
+        pub(crate) const fn new(value: T) -> Self {
+            Self(std::sync::Mutex::new(value))
+        }
+
+        pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+            self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        }
+    }
+
+    /// What a thread sets up for its first wait outlives the caller's task.
+    pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
+        crate::untracked(|| pollster::block_on(future))
+    }
 
     /// Stands between a `SeqCst` write and a `SeqCst` read of another location. They are ordered
     /// already, but loom only models that order through fences.

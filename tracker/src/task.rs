@@ -107,6 +107,11 @@ impl Task {
         self.account.batch_bytes.store(batch_bytes_for(tightest) as u32, Relaxed);
     }
 
+    /// The id of its group's account.
+    pub(crate) fn group_id(&self) -> Option<u32> {
+        self.group.as_ref().map(|group| group.account.id())
+    }
+
     pub(crate) fn limit(&self) -> Option<usize> {
         Some(self.limit_bytes.load(Relaxed)).filter(|&bytes| bytes < UNLIMITED)
     }
@@ -126,6 +131,10 @@ impl Task {
             return Ok(());
         }
         self.cancellation.lock().as_ref().map_or(Ok(()), |(error, _)| Err(error.clone()))
+    }
+
+    pub(crate) fn cancelled_at(&self) -> Option<Instant> {
+        self.is_cancelled().then(|| self.cancellation.lock().as_ref().map(|&(_, at)| at))?
     }
 
     pub(crate) fn cancel_because(&self, reason: CancelReason, effects: &mut Effects) {

@@ -104,7 +104,7 @@ impl Allocation {
             .map_err(|_| MemoryError::CapacityOverflow)?;
         if let Backing::Mapping(mapping, owner) = &mut self.backing {
             let size = Allocator::footprint(new_size);
-            admit(size - self.size)?;
+            admit(hook::growth_bytes(*owner, self.size, size))?;
             // SAFETY: the mapping is anonymous, so it has no file to outgrow. Nothing refers to
             // its bytes across this call, and its old addresses must not stay poisoned.
             unsafe {
@@ -112,8 +112,7 @@ impl Allocation {
                 mapping.remap(size, RemapOptions::new().may_move(true))
             }
             .map_err(|_| MemoryError::OutOfMemory { bytes: size })?;
-            hook::credit(*owner, self.size);
-            *owner = hook::charge(size);
+            *owner = hook::recharge(*owner, self.size, size);
             // SAFETY: a mapping that succeeded is not at address zero.
             (self.start, self.size) =
                 (unsafe { NonNull::new_unchecked(mapping.as_mut_ptr()) }, size);
@@ -158,7 +157,11 @@ impl Drop for Allocation {
                 unsafe { ChunkAllocator::global().give_back(Chunk(self.start), self.size) };
                 hook::credit(owner, self.size);
             }
-            Backing::Mapping(_, owner) => hook::credit(owner, self.size),
+            Backing::Mapping(_, owner) => {
+                // Unmapping takes a while, and nobody may be given the room until it is done.
+                self.backing = Backing::Empty;
+                hook::credit(owner, self.size);
+            }
         }
     }
 }

@@ -194,7 +194,10 @@ impl Pending {
         // Leaving the caller's scope also flushes its ledger, so peaks are up to date too.
         untracked(|| {
             let entries = in_use().iter().flat_map(|ledger| {
-                let own = (ledger.owner.load(Relaxed), ledger.own_bytes.load(Relaxed));
+                // More than a batch is on its way to the account, and must not count in both.
+                let own_bytes = ledger.own_bytes.load(Relaxed);
+                let held_back = own_bytes.abs() <= ledger.own_batch_bytes.load(Relaxed);
+                let own = (ledger.owner.load(Relaxed), if held_back { own_bytes } else { 0 });
                 let freed = ledger.freed.iter().map(|word| unpack(word.load(Relaxed)));
                 freed.map(|(owner, bytes)| (owner, -bytes)).chain([own])
             });

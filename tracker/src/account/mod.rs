@@ -25,6 +25,10 @@ use crate::tracker::Node;
 /// Stands for "no limit". Far enough from `isize::MAX` that sums of a few never overflow.
 pub(crate) const UNLIMITED: usize = isize::MAX as usize / 8;
 
+/// The largest limit of a root or a group. Any request above it meets one of those, never
+/// [`UNLIMITED`].
+pub(crate) const MAX_LIMIT_BYTES: usize = UNLIMITED / 4;
+
 /// The most that one thread holds back from an account's figures.
 pub(crate) const MAX_BATCH_BYTES: usize = 1 << 20;
 
@@ -48,9 +52,32 @@ pub(crate) enum Demand {
 pub(crate) struct Shortage {
     pub(crate) account: &'static Account,
     pub(crate) limit_bytes: usize,
+    /// The part of the request that no promise below covers.
+    pub(crate) need_bytes: usize,
     pub(crate) missing_bytes: usize,
     /// The limit is the task's share of its group, not its own.
     pub(crate) is_share: bool,
+}
+
+impl Shortage {
+    /// One that was not found by walking a chain, and only serves to be reported.
+    pub(crate) fn at(account: &'static Account) -> Self {
+        let limit_bytes = account.limit();
+        Self { account, limit_bytes, need_bytes: 0, missing_bytes: 0, is_share: false }
+    }
+
+    /// What it lacks by the latest figures, if no other waiter had a claim.
+    pub(crate) fn missing_bytes_now(&self) -> usize {
+        (self.account.committed_bytes() + self.need_bytes).saturating_sub(self.limit_bytes)
+    }
+}
+
+/// Bytes promised to an account. Its holder withdraws it once.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Promise {
+    pub(crate) bytes: usize,
+    demand: Demand,
+    mark: usize,
 }
 
 /// The fullest state that a commitment left any account of its chain in.
@@ -61,7 +88,7 @@ pub(crate) enum Fullness {
     Overfull,
 }
 
-/// One link of a chain. The first cache line is written often, the rest mostly read.
+/// One link of a chain. The counters come first; what follows them is mostly read.
 #[derive(Debug)]
 #[repr(C, align(64))]
 pub(crate) struct Account {
@@ -70,6 +97,8 @@ pub(crate) struct Account {
     reserved: Allowance,
     minimum: Allowance,
     pins: AtomicUsize,
+    /// On a task: what it allocated beyond its promises, less what it has freed since.
+    unreserved: AtomicUsize,
     /// On a root: growth that may pass before resident memory is sampled again.
     pub(crate) bytes_until_sample: AtomicIsize,
 
@@ -81,7 +110,7 @@ pub(crate) struct Account {
     pub(crate) claimed_bytes: AtomicUsize,
     /// On a task: its share of its group.
     pub(crate) share_bytes: AtomicUsize,
-    /// On a group: its tasks' shares apply above this.
+    /// On a group: its tasks' shares apply above this. Zero for fixed shares.
     pub(crate) shares_above_bytes: AtomicUsize,
     id: AtomicU32,
     parent: AtomicU32,
@@ -105,6 +134,7 @@ impl Account {
                 reserved: Allowance::new(),
                 minimum: Allowance::new(),
                 pins: AtomicUsize::new(0),
+                unreserved: AtomicUsize::new(0),
                 bytes_until_sample: AtomicIsize::new(isize::MAX),
                 peak: AtomicIsize::new(0),
                 limit_bytes: AtomicUsize::new(UNLIMITED),
@@ -132,6 +162,7 @@ impl Account {
         let task = parent.filter(|_| is_tracker).map_or(id, |parent| parent.task.load(Relaxed));
         self.task.store(task, Relaxed);
         self.peak.store(0, Relaxed);
+        self.unreserved.store(0, Relaxed);
         self.bytes_until_sample.store(isize::MAX, Relaxed);
         self.claimed_bytes.store(0, Relaxed);
         for limit in
@@ -198,12 +229,17 @@ impl Account {
         self.held_bytes().saturating_sub(self.flushed_bytes())
     }
 
+    pub(crate) fn unreserved_bytes(&self) -> usize {
+        self.unreserved.load(Relaxed)
+    }
+
     pub(crate) fn minimum_bytes(&self) -> usize {
         self.minimum.promised_bytes()
     }
 
     /// Records blocks allocated (positive) or freed (negative) on the whole chain.
     pub(crate) fn add_used(&'static self, bytes: isize) {
+        let task = self.task();
         let mut demand = bytes;
         let mut link = Some(self);
         while let Some(account) = link {
@@ -213,6 +249,12 @@ impl Account {
             if demand != 0 {
                 account.committed.fetch_add(demand, SeqCst);
                 demand -= account.minimum.absorb(demand);
+            }
+            if std::ptr::eq(account, task) {
+                let change = if bytes > 0 { demand } else { bytes };
+                let changed =
+                    |old: usize| Some(old.saturating_add_signed(change)).filter(|&new| new != old);
+                let _ = account.unreserved.fetch_update(Relaxed, Relaxed, changed);
             }
             let used = account.used.fetch_add(bytes, AcqRel).wrapping_add(bytes);
             if bytes > 0 {
@@ -226,13 +268,14 @@ impl Account {
         }
     }
 
-    /// Finds the lowest account of the chain that has no room for `bytes` more.
+    /// Finds the lowest account of the chain that has no room for `bytes` more. A share that only
+    /// applies above a watermark comes last, so that it cannot hide a limit that always does.
     #[inline]
     pub(crate) fn shortage(&'static self, bytes: usize, demand: Demand) -> Option<Shortage> {
-        let mut need = bytes.min(UNLIMITED + 1);
+        let mut need = bytes.min(MAX_LIMIT_BYTES + 1);
         let mut link = if demand == Demand::Minimum { self.parent() } else { Some(self) };
         let mut draws = matches!(demand, Demand::Allocation | Demand::Minimum);
-        let mut over_share = None;
+        let (mut over_share, mut over_dynamic_share) = (None, None);
         while let Some(account) = link {
             if draws {
                 need = account.reserved.uncovered(need)?;
@@ -246,23 +289,28 @@ impl Account {
                 Demand::Allocation => 0,
                 _ => account.claimed_bytes.load(Relaxed),
             };
-            if wanted + claimed > limit_bytes {
-                let missing_bytes = wanted + claimed - limit_bytes;
-                return Some(Shortage { account, limit_bytes, missing_bytes, is_share: false });
+            let over = |wanted: usize, limit_bytes, is_share| {
+                (wanted > limit_bytes).then(|| {
+                    let missing_bytes = wanted - limit_bytes;
+                    Shortage { account, limit_bytes, need_bytes: need, missing_bytes, is_share }
+                })
+            };
+            if over_share.is_some() {
+                match account.shares_above_bytes.load(Relaxed) {
+                    0 => return over_share,
+                    watermark if wanted > watermark => over_dynamic_share = over_share,
+                    _ => {}
+                }
             }
-            if over_share.is_some() && wanted > account.shares_above_bytes.load(Relaxed) {
-                return over_share;
+            if let Some(shortage) = over(wanted + claimed, limit_bytes, false) {
+                return Some(shortage);
             }
-            let limit_bytes = account.share_bytes.load(Relaxed);
-            over_share = (wanted > limit_bytes).then(|| {
-                let missing_bytes = wanted - limit_bytes;
-                Shortage { account, limit_bytes, missing_bytes, is_share: true }
-            });
+            over_share = over(wanted, account.share_bytes.load(Relaxed), true);
             need = account.minimum.uncovered(need)?;
             draws = true;
             link = account.parent();
         }
-        None
+        over_dynamic_share
     }
 
     /// Whether promises on the chain cover `bytes`, so that they would add nothing to the root.
@@ -284,15 +332,15 @@ impl Account {
 
     /// Promises `bytes` to this account, whatever the limits. The caller holds a pin.
     #[inline]
-    pub(crate) fn promise(&'static self, bytes: usize, demand: Demand) -> Fullness {
-        self.allowance(demand).promise(bytes);
-        self.add_committed(bytes as isize, demand)
+    pub(crate) fn promise(&'static self, bytes: usize, demand: Demand) -> (Promise, Fullness) {
+        let mark = self.allowance(demand).promise(bytes);
+        (Promise { bytes, demand, mark }, self.add_committed(bytes as isize, demand))
     }
 
     /// Takes a promise back, as far as it has not been allocated. The caller holds a pin.
     #[inline]
-    pub(crate) fn withdraw(&'static self, bytes: usize, demand: Demand) {
-        let unspent = self.allowance(demand).withdraw(bytes);
+    pub(crate) fn withdraw(&'static self, Promise { bytes, demand, mark }: Promise) {
+        let unspent = self.allowance(demand).withdraw(bytes, mark);
         self.add_committed(-unspent, demand);
     }
 

@@ -6,6 +6,7 @@
 //! runs rounds while anyone waits.
 
 mod cancel;
+mod deadlock;
 mod pause;
 mod policy;
 mod report;
@@ -36,6 +37,9 @@ use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crate::sync::store_load_order;
 use crate::tracker::Node;
 
+/// How often caches are asked in a row, so that one that refills cannot keep a request waiting.
+const RELIEF_PASSES: usize = 16;
+
 /// Everything that the arbiter's lock guards.
 #[derive(Default)]
 pub(crate) struct State {
@@ -46,6 +50,8 @@ pub(crate) struct State {
     pub(crate) pause: Pause,
     /// Accounts whose `claimed_bytes` the last round set.
     claims: Vec<&'static Account>,
+    /// The last whole round left a waiter that depends on memory being freed.
+    was_contended: bool,
 }
 
 impl Shared {
@@ -67,21 +73,35 @@ impl Shared {
         let run = |relieved| {
             self.decide(|state, effects| round::run(self, state, effects, now, relieved))
         };
-        if let Err(round::NeedsRelief { missing_bytes }) = run(false) {
-            self.relieve(missing_bytes);
+        // Each waiter may need more than the one before, and a cache may give less than asked.
+        for _ in 0..RELIEF_PASSES {
+            let Err(round::NeedsRelief { missing_bytes }) = run(false) else { return };
+            if !self.relieve(missing_bytes) {
+                break;
+            }
+        }
+        // A cache that is still freeing, here or on another thread, has not had its turn yet. The
+        // collector runs the next round, unless that thread does.
+        if !self.caches.is_releasing() {
             let _ = run(true);
         }
     }
 
-    /// The first remedy. It runs hosts' code, so no lock may be held.
-    pub(crate) fn relieve(&self, missing_bytes: usize) {
+    /// The first remedy, which says if it helped. It runs hosts' code, so no lock may be held.
+    pub(crate) fn relieve(&self, missing_bytes: usize) -> bool {
         untracked(|| {
-            let gained = self.watch.as_ref().map_or(0, |watch| watch.purge(self));
-            if gained < missing_bytes && self.caches.release(missing_bytes - gained) {
-                // What the caches freed is resident until the heap lets go of it too.
-                self.watch.as_ref().map(|watch| watch.purge(self));
+            let purge = || self.watch.as_ref().map_or(0, |watch| watch.purge(self));
+            let gained = purge();
+            if gained >= missing_bytes {
+                return true;
             }
-        });
+            let released = self.caches.release(missing_bytes - gained);
+            if released {
+                // What the caches freed is resident until the heap lets go of it too.
+                purge();
+            }
+            released
+        })
     }
 
     pub(crate) fn is_root(&self, account: &Account) -> bool {
@@ -94,12 +114,16 @@ impl Shared {
         bytes: usize,
         demand: Demand,
     ) -> Option<Shortage> {
-        let shortage = node.account.shortage(bytes, demand)?;
-        // No cache is worth losing for a request that can never fit.
-        if !self.is_root(shortage.account) || bytes > self.limit_bytes() {
-            return Some(shortage);
+        for _ in 0..RELIEF_PASSES {
+            let shortage = node.account.shortage(bytes, demand)?;
+            // No cache is worth losing for a request that can never fit.
+            if !self.is_root(shortage.account) || bytes > self.limit_bytes() {
+                return Some(shortage);
+            }
+            if !self.relieve(shortage.missing_bytes) {
+                break;
+            }
         }
-        self.relieve(shortage.missing_bytes);
         node.account.shortage(bytes, demand)
     }
 
@@ -117,7 +141,7 @@ impl Shared {
             None => self.decide(|_, _| round::try_promise(node, bytes, demand)),
         };
         match granted {
-            Ok(()) => Ok(Reservation::adopt(node, bytes, demand)),
+            Ok(promise) => Ok(Reservation::adopt(node, promise)),
             Err(shortage) => Err(self.refuse(node, bytes, shortage)),
         }
     }

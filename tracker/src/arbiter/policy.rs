@@ -1,7 +1,7 @@
 //! The arbiter's choices, as functions from numbers to a decision.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// Revocation starts when commitments pass this part of a limit.
 pub(crate) const fn pressure_bytes(limit_bytes: usize) -> usize {
@@ -68,45 +68,72 @@ pub(super) fn choose_victim(
 pub(super) struct Holding {
     pub(super) bytes: usize,
     pub(super) levels: [Option<u32>; 2],
-    /// It can go on without any wait being granted.
+    /// It runs in a group, whose other tasks' shares grow when it ends.
+    pub(super) has_slot: bool,
+    /// It can get to its end without any wait being granted.
     pub(super) is_moving: bool,
 }
 
-/// A wait that only other tasks' progress can end.
+/// What a waiting task needs other tasks to get out of its way.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Obstacle {
+    /// Its own limit or fixed share, in which no other task can make room.
+    Own,
+    /// Its dynamic share of this group.
+    Share(u32),
+    Limit {
+        level: u32,
+        limit_bytes: usize,
+        need_bytes: usize,
+    },
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Wait {
     pub(super) task: u64,
-    /// `None` for a task's own limit, which no other task can make room in.
-    pub(super) level: Option<u32>,
-    pub(super) missing_bytes: usize,
+    pub(super) obstacle: Obstacle,
 }
 
-/// The first wait that would not end even if every task that can move ran to its end.
-pub(super) fn find_deadlock(mut tasks: BTreeMap<u64, Holding>, waits: &[Wait]) -> Option<usize> {
-    let mut coming = BTreeMap::<u32, usize>::new();
-    let finish = |task: &Holding, coming: &mut BTreeMap<u32, usize>| {
-        task.levels
-            .iter()
-            .flatten()
-            .for_each(|&level| *coming.entry(level).or_default() += task.bytes);
-    };
-    tasks.values().filter(|task| task.is_moving).for_each(|task| finish(task, &mut coming));
+/// A wait that would not end even if every task that can move ran to its end, and the bytes it
+/// would lack then. On return, `is_moving` marks every task that could get there.
+///
+/// Only the bytes of tasks that stand still are added up: the others' change while they are read.
+pub(super) fn find_deadlock(
+    tasks: &mut BTreeMap<u64, Holding>,
+    waits: &[Wait],
+) -> Option<(usize, usize)> {
     loop {
+        let (mut pinned, mut freed_slots) = (BTreeMap::<u32, usize>::new(), BTreeSet::new());
+        for task in tasks.values() {
+            for &level in task.levels.iter().flatten() {
+                if !task.is_moving {
+                    *pinned.entry(level).or_default() += task.bytes;
+                } else if task.has_slot {
+                    freed_slots.insert(level);
+                }
+            }
+        }
+        let missing_bytes = |wait: &Wait| match wait.obstacle {
+            Obstacle::Own => usize::MAX,
+            Obstacle::Share(group) if freed_slots.contains(&group) => 0,
+            Obstacle::Share(_) => usize::MAX,
+            Obstacle::Limit { level, limit_bytes, need_bytes } => {
+                (pinned.get(&level).unwrap_or(&0) + need_bytes).saturating_sub(limit_bytes)
+            }
+        };
         let mut unblocked_any = false;
-        for wait in waits {
-            let room = wait.level.and_then(|level| coming.get(&level)).copied().unwrap_or(0);
-            if let Some(task) = tasks.get_mut(&wait.task)
-                && !task.is_moving
-                && room >= wait.missing_bytes
-            {
-                (task.is_moving, unblocked_any) = (true, true);
-                finish(task, &mut coming);
+        for wait in waits.iter().filter(|wait| missing_bytes(wait) == 0) {
+            if let Some(task) = tasks.get_mut(&wait.task) {
+                unblocked_any |= !std::mem::replace(&mut task.is_moving, true);
             }
         }
         if !unblocked_any {
-            return waits
-                .iter()
-                .position(|wait| tasks.get(&wait.task).is_some_and(|task| !task.is_moving));
+            let is_stuck = |wait: &Wait| tasks.get(&wait.task).is_some_and(|task| !task.is_moving);
+            // A task that fails whatever the others do goes first: its memory may save them.
+            return (waits.iter().enumerate())
+                .filter(|(_, wait)| is_stuck(wait))
+                .min_by_key(|(_, wait)| !matches!(wait.obstacle, Obstacle::Own))
+                .map(|(index, wait)| (index, missing_bytes(wait)));
         }
     }
 }
@@ -137,21 +164,25 @@ mod tests {
 
     #[test]
     fn a_chain_of_waits_behind_a_moving_task_is_no_deadlock() {
-        let (root, group) = (Some(0), Some(1));
-        let holding = |bytes, group, is_moving| Holding { bytes, levels: [root, group], is_moving };
-        let tasks = |third_moves| {
-            let all = [
-                holding(50, None, false),
-                holding(30, group, false),
-                holding(10, group, third_moves),
-            ];
-            (1..).zip(all).collect()
+        let deadlock = |third_moves, waits: &[Wait]| {
+            let all = [(50, None, false), (30, Some(1), false), (10, Some(1), third_moves)];
+            let all = all.map(|(bytes, group, is_moving)| Holding {
+                bytes,
+                levels: [Some(0), group],
+                has_slot: group.is_some(),
+                is_moving,
+            });
+            find_deadlock(&mut (1..).zip(all).collect(), waits)
         };
-        let wait = |task, level, missing_bytes| Wait { task, level, missing_bytes };
-        let waits = [wait(1, root, 40), wait(2, group, 10)];
-        assert_eq!(find_deadlock(tasks(true), &waits), None);
-        assert_eq!(find_deadlock(tasks(false), &waits), Some(0));
-        assert_eq!(find_deadlock(tasks(true), &[wait(2, group, 10), wait(1, root, 41)]), Some(1));
-        assert_eq!(find_deadlock(tasks(true), &[wait(1, None, 1)]), Some(0));
+        let wait = |task, obstacle| Wait { task, obstacle };
+        let root = |need_bytes| Obstacle::Limit { level: 0, limit_bytes: 90, need_bytes };
+        let in_group = wait(2, Obstacle::Limit { level: 1, limit_bytes: 40, need_bytes: 10 });
+        assert_eq!(deadlock(true, &[wait(1, root(40)), in_group]), None);
+        assert_eq!(deadlock(false, &[wait(1, root(40)), in_group]), Some((0, 40)));
+        assert_eq!(deadlock(true, &[in_group, wait(1, root(41))]), Some((1, 1)));
+        assert_eq!(deadlock(true, &[wait(2, Obstacle::Share(1))]), None);
+        assert!(deadlock(false, &[wait(2, Obstacle::Share(1))]).is_some());
+        let doomed = wait(2, Obstacle::Own);
+        assert_eq!(deadlock(true, &[wait(1, root(40)), doomed]), Some((1, usize::MAX)));
     }
 }

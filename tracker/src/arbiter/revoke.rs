@@ -103,7 +103,7 @@ impl Shared {
         shortage: &Shortage,
         now: Instant,
     ) -> Revocation {
-        let Shortage { account: level, limit_bytes, missing_bytes, is_share } = *shortage;
+        let Shortage { account: level, limit_bytes, missing_bytes, is_share, .. } = *shortage;
         let (offers, revoking_bytes) = state.offers(level, Some(asker));
         let coming_bytes = revoking_bytes + self.dying_bytes(state, level, now);
 
@@ -158,18 +158,20 @@ impl Shared {
         Revocation { asks, coming_bytes, missing_bytes: goal_bytes }
     }
 
-    /// What cancelled tasks under `level` still hold. One that takes as long as a whole wait to
-    /// unwind is no longer counted on.
+    /// What cancelled tasks under `level` still hold, whether or not they have ended.
     pub(super) fn dying_bytes(&self, state: &State, level: &Account, now: Instant) -> usize {
-        let cancelled = state.registry.running.values().filter(|task| task.is_cancelled());
-        let dying =
-            cancelled.filter(|task| task.account.is_within(level) && self.is_unwinding(task, now));
-        dying.map(|task| task.account.held_bytes()).sum()
+        let running = state.registry.running.values();
+        let running = running.map(|task| (task.cancelled_at(), &task.account));
+        let ended = state.registry.ended.iter().map(|ended| (ended.cancelled_at, &ended.account));
+        let dying = running.chain(ended).filter(|(cancelled_at, account)| {
+            cancelled_at.is_some_and(|at| self.may_be_unwinding(at, now))
+                && account.is_within(level)
+        });
+        dying.map(|(_, account)| account.held_bytes()).sum()
     }
 
-    pub(super) fn is_unwinding(&self, task: &Task, now: Instant) -> bool {
-        let cancelled_at = task.cancellation.lock().as_ref().map(|&(_, at)| at);
-        cancelled_at
-            .is_some_and(|at| now.saturating_duration_since(at) < self.settings.wait_timeout)
+    /// A task that takes as long as a whole wait to let go of its memory is no longer counted on.
+    pub(super) fn may_be_unwinding(&self, since: Instant, now: Instant) -> bool {
+        now.saturating_duration_since(since) < self.settings.wait_timeout
     }
 }

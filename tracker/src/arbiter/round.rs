@@ -4,14 +4,15 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::cancel::Blocked;
+use super::deadlock::Blocked;
 use super::{Outcome, Purpose, State};
-use crate::account::{Demand, Fullness, Shortage};
+use crate::account::{Account, Demand, Fullness, Promise, Shortage, UNLIMITED};
 use crate::effects::Effects;
 use crate::error::MemoryError;
 use crate::manager::Shared;
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crate::sync::store_load_order;
+use crate::task::{Task, TaskKind};
 use crate::tracker::Node;
 
 /// The round stopped because caches must be given back before its next remedy.
@@ -19,14 +20,14 @@ pub(super) struct NeedsRelief {
     pub(super) missing_bytes: usize,
 }
 
-pub(super) fn try_promise(node: &Node, bytes: usize, demand: Demand) -> Result<(), Shortage> {
+pub(super) fn try_promise(node: &Node, bytes: usize, demand: Demand) -> Result<Promise, Shortage> {
     loop {
         node.account.shortage(bytes, demand).map_or(Ok(()), Err)?;
-        if node.account.promise(bytes, demand) != Fullness::Overfull {
-            return Ok(());
+        match node.account.promise(bytes, demand) {
+            // Some other thread allocated in between, so the next check has news.
+            (promise, Fullness::Overfull) => node.account.withdraw(promise),
+            (promise, _) => return Ok(promise),
         }
-        // Some other thread allocated in between, so the next check has news.
-        node.account.withdraw(bytes, demand);
     }
 }
 
@@ -37,10 +38,36 @@ pub(super) fn run(
     now: Instant,
     relieved: bool,
 ) -> Result<(), NeedsRelief> {
+    loop {
+        let (blocked, contended) = judge_all(manager, state, effects, now, relieved)?;
+        let Some(stuck) = manager.find_stuck(state, &blocked, now) else {
+            manager.contended.store(contended, SeqCst);
+            if !std::mem::replace(&mut state.was_contended, contended) && contended {
+                manager.wake_collector();
+            }
+            return Ok(());
+        };
+        let Shortage { account, missing_bytes, .. } = stuck.waiter.shortage;
+        if !relieved && manager.is_root(account) {
+            return Err(NeedsRelief { missing_bytes });
+        }
+        // The victim's waiters must hear of it, and another limit may be stuck too.
+        manager.break_deadlock(state, &stuck, now, effects);
+    }
+}
+
+/// Returns the waiters that are blocked, and whether any waiter depends on memory being freed.
+fn judge_all(
+    manager: &Shared,
+    state: &mut State,
+    effects: &mut Effects,
+    now: Instant,
+    relieved: bool,
+) -> Result<(Vec<Blocked>, bool), NeedsRelief> {
     state.claims.drain(..).for_each(|account| account.claimed_bytes.store(0, Relaxed));
     let undecided = state.waiters.iter().filter(|(_, waiter)| waiter.outcome.is_none());
     let tickets: Vec<u64> = undecided.map(|(&ticket, _)| ticket).collect();
-    let was_contended = manager.contended.swap(!tickets.is_empty(), SeqCst);
+    manager.contended.store(!tickets.is_empty(), SeqCst);
     store_load_order();
 
     let mut round = Round {
@@ -63,20 +90,7 @@ pub(super) fn run(
             }
         }
     }
-    let Round { blocked, contended, .. } = round;
-    if let Some(stuck) = manager.find_stuck(state, &blocked, now) {
-        if !relieved && manager.is_root(stuck.shortage.account) {
-            return Err(NeedsRelief { missing_bytes: stuck.shortage.missing_bytes });
-        }
-        manager.break_deadlock(state, stuck, now, effects);
-        // The victim's waiters must hear of it, and another limit may be stuck too.
-        return run(manager, state, effects, now, relieved);
-    }
-    manager.contended.store(contended, SeqCst);
-    if contended && !was_contended {
-        manager.wake_collector();
-    }
-    Ok(())
+    Ok((round.blocked, round.contended))
 }
 
 enum Verdict {
@@ -113,39 +127,53 @@ impl Round<'_> {
 
     fn judge_admission(&mut self, node: &Node, bytes: usize) -> Result<Verdict, NeedsRelief> {
         let task = &node.task;
-        let group = task.group.as_ref().map(|group| *group.account);
-        let levels = [Some(**task.account), group, Some(*self.manager.root)];
-        let too_small = |account: &&_| bytes > self.manager.nominal_limit(account);
-        if let Some(account) = levels.into_iter().flatten().find(too_small) {
-            let limit_bytes = account.limit();
-            let missing_bytes = bytes - limit_bytes;
-            return Ok(self.fail(
-                node,
-                bytes,
-                Shortage { account, limit_bytes, missing_bytes, is_share: false },
-            ));
+        let levels = self.levels(task);
+        if let Some(shortage) = self.never_fits(task, bytes) {
+            return Ok(self.fail(node, bytes, shortage));
         }
-        let group_id = group.map(|group| group.id());
+        let group_id = task.group_id();
         if group_id.is_some_and(|id| self.full_groups.contains(&id))
             || !self.state.registry.has_slot_for(task)
         {
             self.full_groups.extend(group_id);
             return Ok(Verdict::Wait("its group has no free slot"));
         }
-        if bytes > 0 {
-            let behind_older =
-                levels.iter().flatten().any(|level| self.full_levels.contains(&level.id()));
-            if behind_older {
-                self.full_groups.extend(group_id);
-                return Ok(Verdict::Wait("an older task waits for its minimum"));
+        let is_full = |level: &&Account| self.full_levels.contains(&level.id());
+        if bytes > 0 && levels.iter().flatten().any(is_full) {
+            self.full_groups.extend(group_id);
+            return Ok(Verdict::Wait("an older task waits for its minimum"));
+        }
+        let promised = match bytes {
+            // A task without a minimum starts however full the limits are.
+            0 => Ok(node.account.promise(0, Demand::Minimum).0),
+            _ => try_promise(node, bytes, Demand::Minimum),
+        };
+        match promised {
+            Ok(promise) => {
+                self.state.registry.start(task);
+                Ok(Verdict::Settle(Outcome::Granted(promise)))
             }
-            if let Err(shortage) = try_promise(node, bytes, Demand::Minimum) {
-                self.full_groups.extend(group_id);
-                return self.queue_for_minimum(node, bytes, shortage);
+            Err(shortage) => {
+                let verdict = self.queue_for_minimum(node, bytes, shortage)?;
+                // One that fails must not hold up its group until some later round.
+                self.full_groups.extend(group_id.filter(|_| matches!(verdict, Verdict::Wait(_))));
+                Ok(verdict)
             }
         }
-        self.state.registry.start(task);
-        Ok(Verdict::Settle(Outcome::Granted))
+    }
+
+    fn levels(&self, task: &Task) -> [Option<&'static Account>; 3] {
+        let group = task.group.as_ref().map(|group| *group.account);
+        [Some(**task.account), group, Some(*self.manager.root)]
+    }
+
+    /// A limit over `task` that is smaller than the request.
+    fn never_fits(&self, task: &Task, bytes: usize) -> Option<Shortage> {
+        let too_small = |level: &&Account| {
+            let limit_bytes = self.manager.nominal_limit(level);
+            limit_bytes < UNLIMITED && bytes > limit_bytes
+        };
+        self.levels(task).into_iter().flatten().find(too_small).map(Shortage::at)
     }
 
     fn queue_for_minimum(
@@ -154,8 +182,12 @@ impl Round<'_> {
         bytes: usize,
         shortage: Shortage,
     ) -> Result<Verdict, NeedsRelief> {
-        // With nothing held, only the process's own overhead is in the way, and no wait ends that.
-        if shortage.account.committed_bytes() == 0 {
+        // Only the process's own overhead is in the way, and no task's end will lower it.
+        let is_global = |task: &Arc<Task>| task.kind == TaskKind::Global;
+        if bytes > shortage.limit_bytes
+            && (shortage.account.committed_bytes() == 0
+                || self.state.registry.running.values().all(is_global))
+        {
             self.relieve_first(&shortage, true)?;
             return Ok(self.fail(node, bytes, shortage));
         }
@@ -177,11 +209,14 @@ impl Round<'_> {
             self.contended = true;
             return Ok(Verdict::Wait("the collector is freeing memory"));
         }
-        let Err(shortage) = try_promise(node, bytes, demand) else {
-            self.state.pause.note_progress(&node.task);
-            return Ok(Verdict::Settle(Outcome::Granted));
+        let shortage = match try_promise(node, bytes, demand) {
+            Ok(promise) => {
+                self.state.pause.note_progress(&node.task);
+                return Ok(Verdict::Settle(Outcome::Granted(promise)));
+            }
+            Err(shortage) => shortage,
         };
-        if bytes > self.manager.nominal_limit(shortage.account) {
+        if let Some(shortage) = self.never_fits(&node.task, bytes) {
             let declined = Verdict::Settle(Outcome::Declined);
             return Ok(if is_optional { declined } else { self.fail(node, bytes, shortage) });
         }

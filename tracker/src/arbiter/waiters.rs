@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
-use crate::account::Demand;
+use crate::account::{Demand, Promise};
 use crate::effects::{Effects, Event};
 use crate::error::MemoryError;
 use crate::manager::Shared;
@@ -18,18 +18,9 @@ pub(crate) enum Purpose {
     Work(Demand),
 }
 
-impl Purpose {
-    pub(crate) fn demand(self) -> Demand {
-        match self {
-            Self::Admission => Demand::Minimum,
-            Self::Work(demand) => demand,
-        }
-    }
-}
-
 pub(crate) enum Outcome {
     /// The promise is made, and whoever takes this outcome owns it.
-    Granted,
+    Granted(Promise),
     Declined,
     Failed(MemoryError),
 }
@@ -115,9 +106,9 @@ impl Shared {
     /// Takes a waiter out of the line, and gives back what it was granted and never collected.
     pub(crate) fn abandon(&self, ticket: u64) {
         if let Some(waiter) = self.decide(|state, _| state.waiters.remove(&ticket))
-            && let Some(Outcome::Granted) = waiter.outcome
+            && let Some(Outcome::Granted(promise)) = waiter.outcome
         {
-            waiter.node.account.withdraw(waiter.bytes, waiter.purpose.demand());
+            waiter.node.account.withdraw(promise);
         }
         self.arbitrate();
     }

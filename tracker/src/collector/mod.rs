@@ -9,6 +9,7 @@ mod gc;
 mod tests;
 
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,7 +17,6 @@ pub(crate) use gc::Marks;
 use gc::{GcLevel, Trigger};
 
 use crate::account::Shortage;
-use crate::account::ledger::Pending;
 use crate::arbiter::Victims;
 use crate::error::{CancelReason, Limit};
 use crate::manager::Shared;
@@ -30,9 +30,11 @@ pub(crate) fn spawn(manager: &Arc<Shared>) -> io::Result<()> {
     let weak = Arc::downgrade(manager);
     let thread = std::thread::Builder::new().name("memweir-gc".into()).spawn(move || {
         let mut collector = Collector::new(Instant::now());
-        while let Some(pause) =
-            weak.upgrade().map(|manager| collector.tick(&manager, Instant::now()))
-        {
+        while let Some(manager) = weak.upgrade() {
+            // A tick runs hosts' caches and wakers. One panic there must not end all timeouts.
+            let tick = AssertUnwindSafe(|| collector.tick(&manager, Instant::now()));
+            let pause = catch_unwind(tick).unwrap_or(gc::RELAXED);
+            drop(manager);
             std::thread::park_timeout(pause);
         }
     })?;
@@ -67,7 +69,7 @@ impl Collector {
         }
         if now >= self.upkeep_at {
             self.upkeep_at = now + UPKEEP_INTERVAL;
-            manager.decide(|state, _| state.registry.forget_ended(usize::MAX, &Pending::collect()));
+            manager.decide(|state, _| state.registry.forget_ended(usize::MAX));
             if let Some(watch) = &manager.watch {
                 watch.decay(manager);
             }
@@ -79,6 +81,7 @@ impl Collector {
 
     fn collect(&mut self, manager: &Shared, watch: &Watch, now: Instant) -> Duration {
         let marks = watch.marks(manager.limit_bytes());
+        let sampled_bytes = manager.root.flushed_bytes();
         let measure = || (watch.sample(manager), watch.available_bytes());
         let (mut resident_bytes, mut available_bytes) = measure();
         if let Some(Trigger { level, goal_bytes, .. }) =
@@ -111,13 +114,19 @@ impl Collector {
                 None => tracing::info!(resident_bytes, available_bytes, "gc ended"),
             }
         }
-        act(manager, trigger, available_bytes, now);
+        act(manager, trigger, available_bytes, sampled_bytes, now);
         marks.interval(resident_bytes, available_bytes)
     }
 }
 
 /// Pauses, revokes and cancels for `trigger`, or lets tasks resume if there is none.
-fn act(manager: &Shared, trigger: Option<Trigger>, available_bytes: usize, now: Instant) {
+fn act(
+    manager: &Shared,
+    trigger: Option<Trigger>,
+    available_bytes: usize,
+    sampled_bytes: usize,
+    now: Instant,
+) {
     manager.decide(|state, effects| {
         let (paused, victims): (&[_], _) = match trigger.map(|trigger| trigger.level) {
             None => (&[], Victims::Overcommitters),
@@ -136,21 +145,14 @@ fn act(manager: &Shared, trigger: Option<Trigger>, available_bytes: usize, now: 
             effects,
         );
         let report = |victim: &Task| {
-            let (account, limit_bytes) = (*manager.root, manager.limit_bytes());
-            let shortage = Shortage {
-                account,
-                limit_bytes,
-                missing_bytes: trigger.excess_bytes,
-                is_share: false,
-            };
-            let mut report = manager.report(state, victim, 0, &shortage);
+            let mut report = manager.report(state, victim, 0, &Shortage::at(*manager.root));
             if !trigger.is_own_use {
                 (report.limit, report.limit_bytes, report.overhead_bytes) =
                     (Limit::Available, available_bytes, 0);
             }
             report
         };
-        manager.shed(state, victims, trigger.excess_bytes, now, report, effects);
+        manager.shed(state, victims, (trigger.excess_bytes, sampled_bytes), now, report, effects);
     });
 }
 

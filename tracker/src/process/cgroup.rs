@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use procfs::process::MountInfos;
+use procfs::process::MountInfo;
 use procfs::{FromRead, ProcessCGroups};
 
 /// Version 1 writes "no limit" as the largest number of whole pages.
@@ -48,7 +48,11 @@ impl Cgroups {
     /// `root` is the file system's root. `None` where no memory controller is mounted.
     pub(super) fn find(root: &Path) -> Option<Self> {
         let memberships = ProcessCGroups::from_file(root.join("proc/self/cgroup")).ok()?.0;
-        let mounts = MountInfos::from_file(root.join("proc/self/mountinfo")).ok()?.0;
+        // Line by line, so that one oddly named mount does not hide the cgroups.
+        let mounts = fs::read(root.join("proc/self/mountinfo")).ok()?;
+        let mounts: Vec<_> = (String::from_utf8_lossy(&mounts).lines())
+            .filter_map(|line| MountInfo::from_line(line).ok())
+            .collect();
         // Where both versions are mounted, a version 1 memory controller is the one in force.
         let v1 =
             memberships.iter().find(|group| group.controllers.iter().any(|name| name == "memory"));
@@ -66,10 +70,20 @@ impl Cgroups {
         Some(Self { folders, files: if v1.is_some() { &V1 } else { &V2 } })
     }
 
+    /// Version 1 also tells of the ancestors that a container's mount does not show.
+    fn hidden_limit(&self, folder: &Path) -> Option<(usize, PathBuf)> {
+        let file = self.folders.last().filter(|&top| top == folder)?.join("memory.stat");
+        let statistics = fs::read_to_string(&file).ok()?;
+        let bytes =
+            statistics.lines().find_map(|line| line.strip_prefix("hierarchical_memory_limit "))?;
+        Some((bytes.trim().parse().ok()?, file))
+    }
+
     fn limit_in(&self, folder: &Path) -> Option<(usize, PathBuf)> {
         let files = self.files.limits.iter().map(|name| folder.join(name));
         files
             .filter_map(|file| Some((read_number(&file)?, file)))
+            .chain(self.hidden_limit(folder))
             .filter(|&(bytes, _)| bytes < NO_LIMIT_FROM)
             .min()
     }

@@ -184,7 +184,7 @@ impl MemoryManager {
 
         // Only the lists are copied under the lock, so that polling does not hold up reservations.
         let mut state = manager.state.lock();
-        state.registry.forget_ended(usize::MAX, &pending);
+        state.registry.forget_ended(usize::MAX);
         let mut listed = BTreeMap::new();
         for (tasks, task_state) in [
             (&state.registry.running, TaskState::Running),
