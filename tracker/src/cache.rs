@@ -24,6 +24,8 @@ pub trait Cache: Send + Sync {
 }
 
 /// The allocator's own idle memory, which `memweir-alloc` provides.
+///
+/// Its methods must not call back into the manager.
 pub trait HeapControl: Send + Sync {
     /// Tells the allocator the process limit, so that it can size its caches.
     fn set_process_limit(&self, limit_bytes: usize);

@@ -73,7 +73,9 @@ impl MemLimiter {
     /// Makes the task's safe points fail from now on, and wakes whatever part of it is waiting.
     pub fn cancel(&self, why: impl fmt::Display) {
         let reason = CancelReason::Requested(untracked(|| why.to_string()));
-        self.task().manager.decide(|_, effects| self.task().cancel_because(reason, effects));
+        self.task()
+            .manager
+            .decide(|_, effects| self.task().cancel_because(reason, Instant::now(), effects));
         self.task().manager.arbitrate();
     }
 

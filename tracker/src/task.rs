@@ -137,17 +137,17 @@ impl Task {
         self.is_cancelled().then(|| self.cancellation.lock().as_ref().map(|&(_, at)| at))?
     }
 
-    pub(crate) fn cancel_because(&self, reason: CancelReason, effects: &mut Effects) {
+    pub(crate) fn cancel_because(&self, reason: CancelReason, now: Instant, effects: &mut Effects) {
         let cancellation = Cancellation { task: self.label.to_string(), reason };
-        self.cancel(MemoryError::Cancelled(Arc::new(cancellation)), effects);
+        self.cancel(MemoryError::Cancelled(Arc::new(cancellation)), now, effects);
     }
 
     /// Makes every later safe point return `error`. Only the first cancellation counts.
-    pub(crate) fn cancel(&self, error: MemoryError, effects: &mut Effects) {
+    pub(crate) fn cancel(&self, error: MemoryError, now: Instant, effects: &mut Effects) {
         let mut cancellation = self.cancellation.lock();
         if cancellation.is_none() {
             effects.record(self, Event::Cancelled(error.clone()));
-            *cancellation = Some((error, Instant::now()));
+            *cancellation = Some((error, now));
             self.account.cancelled.store(true, SeqCst);
             effects.wake(self.live_workers().into_iter().map(Waker::from));
         }

@@ -195,9 +195,9 @@ impl Pending {
         untracked(|| {
             let entries = in_use().iter().flat_map(|ledger| {
                 // More than a batch is on its way to the account, and must not count in both.
-                let own_bytes = ledger.own_bytes.load(Relaxed);
-                let held_back = own_bytes.abs() <= ledger.own_batch_bytes.load(Relaxed);
-                let own = (ledger.owner.load(Relaxed), if held_back { own_bytes } else { 0 });
+                let (owner, bytes) = (ledger.owner.load(Relaxed), ledger.own_bytes.load(Relaxed));
+                let held_back = bytes.unsigned_abs() <= batch_bytes(owner) as usize / 2;
+                let own = (owner, if held_back { bytes } else { 0 });
                 let freed = ledger.freed.iter().map(|word| unpack(word.load(Relaxed)));
                 freed.map(|(owner, bytes)| (owner, -bytes)).chain([own])
             });

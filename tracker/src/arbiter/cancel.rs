@@ -39,11 +39,11 @@ impl Shared {
         let victim = policy::choose_victim(others, stuck.needed_bytes)
             .and(policy::choose_victim(suspects, stuck.needed_bytes));
         match victim.filter(|&id| id != asker.id).and_then(|id| state.registry.running.get(&id)) {
-            Some(victim) => victim.cancel_because(CancelReason::Memory(report), effects),
+            Some(victim) => victim.cancel_because(CancelReason::Memory(report), now, effects),
             None => {
                 let error = MemoryError::LimitExceeded(Arc::new(report));
                 if asker.kind.is_expendable() {
-                    asker.cancel(error, effects);
+                    asker.cancel(error, now, effects);
                 } else if let Some(waiter) = state.waiters.get_mut(ticket) {
                     waiter.settle(Outcome::Failed(error), now, effects);
                 }
@@ -80,10 +80,10 @@ impl Shared {
                     choose(state, shortage.account, victims, bytes_of, excess_bytes)
                 });
                 if let Some(victim) = victim {
-                    victim.cancel_because(CancelReason::Memory(report), effects);
+                    victim.cancel_because(CancelReason::Memory(report), now, effects);
                 }
             } else if task.kind != TaskKind::Global {
-                task.cancel(MemoryError::LimitExceeded(Arc::new(report)), effects);
+                task.cancel(MemoryError::LimitExceeded(Arc::new(report)), now, effects);
             }
         });
         self.notify();
@@ -109,7 +109,7 @@ impl Shared {
         revocation.request("the collector is about to cancel", effects);
         if let Some(victim) = choose(state, &self.root, victims, Account::flushed_bytes, remaining)
         {
-            victim.cancel_because(CancelReason::Memory(report(victim)), effects);
+            victim.cancel_because(CancelReason::Memory(report(victim)), now, effects);
         }
     }
 }

@@ -164,7 +164,9 @@ fn cancel_overdue(manager: &Shared, now: Instant) -> Duration {
             let Some(timeout) = task.timeout else { continue };
             match timeout.saturating_sub(now.saturating_duration_since(task.submitted_at)) {
                 Duration::ZERO if task.is_cancelled() => {}
-                Duration::ZERO => task.cancel_because(CancelReason::TimedOut(timeout), effects),
+                Duration::ZERO => {
+                    task.cancel_because(CancelReason::TimedOut(timeout), now, effects)
+                }
                 left => next = next.min(left),
             }
         }

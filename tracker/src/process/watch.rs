@@ -32,6 +32,9 @@ fn margin_bytes(limit_bytes: usize) -> usize {
 pub(crate) struct Watch {
     probe: Box<dyn Probe>,
     pub(crate) heap: Option<Arc<dyn HeapControl>>,
+    /// A heap skips the pages that another thread is giving back. A purge that returned early so
+    /// would take them for overhead, and cost a task that fits.
+    purging: Mutex<()>,
     /// Held through a sample, so that an older one cannot overwrite a newer.
     sampling: Mutex<Activity>,
     resident_bytes: AtomicUsize,
@@ -53,6 +56,7 @@ impl Watch {
         Self {
             probe,
             heap,
+            purging: Mutex::default(),
             sampling: Mutex::default(),
             resident_bytes: AtomicUsize::new(0),
             outside_bytes: AtomicUsize::new(0),
@@ -106,6 +110,7 @@ impl Watch {
     /// Has the heap give back all that it can, and returns by how much that raised the tasks' limit.
     pub(crate) fn purge(&self, manager: &Shared) -> usize {
         let limit_before = manager.root.limit();
+        let _purging = self.purging.lock();
         if let Some(heap) = &self.heap {
             heap.release_all();
         }
@@ -119,6 +124,7 @@ impl Watch {
         if !was_busy && self.idle_bytes() >= LEAST_PURGE_BYTES {
             self.purge(manager);
         } else if let Some(heap) = &self.heap {
+            let _purging = self.purging.lock();
             heap.decay();
         }
     }
