@@ -96,7 +96,7 @@ pub fn admit(bytes: usize) -> Result<(), MemoryError> {
     };
     let wanted = bytes.saturating_add_signed(unflushed);
     if account.task().cancelled.load(Relaxed)
-        || account.root().bytes_until_sample.load(Relaxed) <= 0
+        || account.root().is_sample_due(bytes)
         || account.shortage(wanted, Demand::Allocation).is_some()
     {
         return admit_slowly(bytes);

@@ -37,7 +37,7 @@ impl Reservation {
     ) -> Result<Option<Self>, MemoryError> {
         scope::flush();
         node.task.check_cancelled()?;
-        node.task.manager.sample_if_due();
+        node.task.manager.sample_if_due(bytes);
         if node.account.shortage(bytes, demand).is_some() {
             return Ok(None);
         }
@@ -132,7 +132,11 @@ impl Reserve {
         let outcome = std::task::ready!(manager.poll_waiter(ticket, cx.waker()));
         self.ticket = None;
         let reservation = match outcome {
-            Outcome::Granted(promise) => Some(Reservation::adopt(node, promise)),
+            Outcome::Granted(promise) => {
+                // The memory that it waited for may be freed and still resident.
+                manager.sample_if_due(promise.bytes);
+                Some(Reservation::adopt(node, promise))
+            }
             Outcome::Declined => None,
             Outcome::Failed(error) => return Poll::Ready(Err(error)),
         };

@@ -202,7 +202,7 @@ impl MemTracker {
         let Node { account, task, .. } = &*self.node;
         scope::flush();
         task.check_cancelled()?;
-        task.manager.sample_if_due();
+        task.manager.sample_if_due(0);
         if account.shortage(0, Demand::Allocation).is_some() {
             task.manager.enforce(&self.node);
         }
@@ -219,7 +219,7 @@ impl MemTracker {
         let manager = &self.node.task.manager;
         scope::flush();
         self.node.task.check_cancelled()?;
-        manager.sample_if_due();
+        manager.sample_if_due(bytes);
         match manager.shortage_after_relief(&self.node, bytes, Demand::Allocation) {
             Some(shortage) => Err(manager.refuse(&self.node, bytes, shortage)),
             None => Ok(()),

@@ -126,8 +126,8 @@ impl<H: Heap> TrackingAllocator<H> {
         let (Shape::Tagged(outer) | Shape::Mapped(outer)) = shape;
         let bytes = self.heap.block_bytes(outer);
         match shape {
-            // SAFETY: the same layout gave the same shape when the tag was written.
             Shape::Tagged(_) => {
+                // SAFETY: the same layout gave the same shape when the tag was written.
                 hook::credit(unsafe { tag(block, outer.size()).read_unaligned() }, bytes)
             }
             Shape::Mapped(_) => OWNERS.credit(block, bytes),

@@ -229,6 +229,12 @@ impl Account {
         self.held_bytes().saturating_sub(self.flushed_bytes())
     }
 
+    /// On a root: whether `bytes` more would be too many to allocate on the last sample.
+    #[inline]
+    pub(crate) fn is_sample_due(&self, bytes: usize) -> bool {
+        self.bytes_until_sample.load(Relaxed).max(0) as usize <= bytes
+    }
+
     pub(crate) fn unreserved_bytes(&self) -> usize {
         self.unreserved.load(Relaxed)
     }

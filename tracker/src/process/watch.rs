@@ -3,7 +3,7 @@
 //! Tasks get the limit, less a margin, less the resident bytes that are not theirs: code, stacks,
 //! the heap's unused pages and what is allocated outside any task. That *outside* figure comes
 //! from samples. A free does not lower resident memory, so the next sample is due after so many
-//! bytes were allocated, whatever was freed meanwhile, and the next safe point takes it.
+//! bytes were allocated, whatever was freed meanwhile, and the safe point that would pass that takes it.
 
 use std::sync::Arc;
 
@@ -169,10 +169,10 @@ impl Watch {
 }
 
 impl Shared {
-    /// The part of every safe point that keeps the outside figure fresh.
+    /// The part of every safe point that keeps the outside figure fresh enough for `bytes` more.
     #[inline]
-    pub(crate) fn sample_if_due(&self) {
-        if self.root.bytes_until_sample.load(Relaxed) <= 0 {
+    pub(crate) fn sample_if_due(&self, bytes: usize) {
+        if self.root.is_sample_due(bytes) {
             self.sample_now();
         }
     }
