@@ -50,6 +50,8 @@ mod worker;
 
 #[cfg(all(test, memweir_loom))]
 mod loom_tests;
+#[cfg(all(test, not(memweir_loom)))]
+mod testing;
 
 pub use cache::{Cache, CacheRegistration, HeapControl};
 pub use error::{CancelReason, Cancellation, Holder, Limit, LimitReport, MemoryError};

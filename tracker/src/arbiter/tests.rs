@@ -1,1 +1,5 @@
+//! The arbiter on one thread, with no collector: every wake-up here is the arbiter's own doing.
 
+mod cancelling;
+mod remedies;
+mod waiting;

@@ -1,1 +1,357 @@
+//! The collector and the process limit, on a machine whose figures the tests set.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use super::{Collector, gc};
+use crate::account::Account;
+use crate::process::{Probe, Resident};
+use crate::testing::*;
+use crate::{
+    Cache, CancelReason, HeapControl, Limit, MemLimiter, MemoryError, MemoryManager,
+    MemorySettings, SystemMemory, TaskKind, TotalSource,
+};
+
+/// Its resident memory is what tasks use, plus `other_bytes` and `dirty_bytes`.
+struct Machine {
+    system: SystemMemory,
+    root: OnceLock<&'static Account>,
+    other_bytes: AtomicUsize,
+    /// The heap's unused pages, which a purge gives back.
+    dirty_bytes: AtomicUsize,
+    available_bytes: AtomicUsize,
+    decays: AtomicUsize,
+}
+
+impl Probe for Arc<Machine> {
+    fn system(&self) -> &SystemMemory {
+        &self.system
+    }
+
+    fn resident(&self) -> Option<Resident> {
+        let used_bytes = self.root.get().map_or(0, |root| root.flushed_bytes());
+        let bytes = used_bytes + self.other_bytes.load(SeqCst) + self.dirty_bytes.load(SeqCst);
+        Some(Resident { bytes, code_bytes: 0 })
+    }
+
+    fn available_bytes(&self) -> Option<usize> {
+        Some(self.available_bytes.load(SeqCst))
+    }
+}
+
+impl HeapControl for Machine {
+    fn set_process_limit(&self, _: usize) {}
+
+    fn cached_bytes(&self) -> usize {
+        0
+    }
+
+    fn release_all(&self) {
+        self.dirty_bytes.store(0, SeqCst);
+    }
+
+    fn decay(&self) {
+        self.decays.fetch_add(1, SeqCst);
+    }
+}
+
+/// A limit of 1600 MiB on 4000 MiB: a margin of 100, a soft limit of 1440, marks at 400 and 200.
+struct Process {
+    manager: MemoryManager,
+    machine: Arc<Machine>,
+    collector: Collector,
+    now: Instant,
+}
+
+impl Process {
+    fn new() -> Self {
+        let (total_bytes, source) = (4000 * M, TotalSource::Ram);
+        let machine = Arc::new(Machine {
+            system: SystemMemory { total_bytes, source, available_bytes: total_bytes },
+            root: OnceLock::new(),
+            other_bytes: 0.into(),
+            dirty_bytes: 0.into(),
+            available_bytes: total_bytes.into(),
+            decays: 0.into(),
+        });
+        let settings =
+            MemorySettings { memory_limit: Some((1600 * M).into()), ..Default::default() };
+        let (probe, heap) = (Box::new(Arc::clone(&machine)), Arc::clone(&machine));
+        let manager = MemoryManager::without_collector(settings, Some(probe), Some(heap)).unwrap();
+        machine.root.set(*manager.shared.root).unwrap();
+        let now = Instant::now();
+        Self { manager, machine, collector: Collector::new(now), now }
+    }
+
+    fn tick_after(&mut self, elapsed: Duration) -> Duration {
+        self.now += elapsed;
+        self.collector.tick(&self.manager.shared, self.now)
+    }
+
+    fn tick(&mut self) -> Duration {
+        self.tick_after(gc::URGENT)
+    }
+
+    fn query(&self, mib: usize) -> MemLimiter {
+        query(&self.manager, "q", mib)
+    }
+}
+
+const SECOND: Duration = Duration::from_secs(1);
+
+#[test]
+fn tasks_get_the_limit_less_a_margin_and_what_no_tracker_sees() {
+    let mut process = Process::new();
+    process.machine.other_bytes.store(300 * M, SeqCst);
+    process.tick();
+    let query = process.query(0);
+    drop(query.try_reserve(1200 * M).unwrap());
+    let error = query.try_reserve(1200 * M + 1).unwrap_err();
+    let report = error.limit_report().unwrap();
+    assert_eq!((&report.limit, report.overhead_bytes), (&Limit::Process, 400 * M));
+    assert!(error.to_string().ends_with("raise `memory_limit`"));
+    assert_eq!(process.manager.capacity_bytes(), 1200 * M);
+    assert_eq!(process.manager.limit_needed_for(1200 * M), 1600 * M);
+}
+
+#[test]
+fn a_safe_point_samples_for_itself_once_enough_was_allocated() {
+    let process = Process::new();
+    process.machine.other_bytes.store(1000 * M, SeqCst);
+    let query = process.query(450);
+    assert!(query.try_reserve(100 * M).is_err());
+}
+
+#[test]
+fn one_large_request_is_not_granted_on_top_of_pages_freed_since_the_last_sample() {
+    for has_to_wait in [false, true] {
+        let mut process = Process::new();
+        let (holder, asker) = (process.query(1200), process.query(0));
+        process.tick();
+        let waiting = has_to_wait.then(|| waits(&asker, 1200));
+        process.machine.dirty_bytes.store(1200 * M, SeqCst);
+        holder.release(1200 * M);
+        let reserved = waiting.map_or_else(|| asker.try_reserve(1200 * M), Waiting::outcome);
+        assert_eq!((reserved.is_ok(), process.machine.dirty_bytes.load(SeqCst)), (true, 0));
+    }
+}
+
+#[test]
+fn a_minimum_that_the_process_has_no_room_for_fails_instead_of_queueing_for_ever() {
+    let mut process = Process::new();
+    process.machine.other_bytes.store(300 * M, SeqCst);
+    process.tick();
+    let _catalog = task(&process.manager, TaskKind::Global, "catalog", 1);
+    let start = process.manager.task(TaskKind::Query, "q").minimum(1300 * M).start_async();
+    assert_eq!(at_once(start).unwrap_err().limit_report().unwrap().limit, Limit::Process);
+}
+
+#[test]
+fn an_idle_process_is_purged_and_a_busy_one_only_decays() {
+    let mut process = Process::new();
+    let query = process.query(500);
+    process.tick();
+    query.release(500 * M);
+    process.machine.dirty_bytes.store(500 * M, SeqCst);
+    process.tick_after(SECOND);
+    assert_eq!(process.machine.decays.load(SeqCst), 1);
+    assert_eq!(process.machine.dirty_bytes.load(SeqCst), 500 * M);
+    process.tick_after(SECOND);
+    assert_eq!(process.machine.dirty_bytes.load(SeqCst), 0);
+}
+
+#[test]
+fn a_purge_comes_before_any_spill_refusal_or_cancellation() {
+    let paths: [fn(&mut Process, &MemLimiter); 4] = [
+        |process, _| _ = process.tick(),
+        |_, query| query.checkpoint().unwrap(),
+        |_, query| drop(query.try_reserve(100 * M).unwrap()),
+        |_, query| drop(at_once(query.reserve(100 * M)).unwrap()),
+    ];
+    for path in paths {
+        let mut process = Process::new();
+        let query = process.query(1000);
+        let revocable = offer(&query, 200);
+        process.machine.dirty_bytes.store(900 * M, SeqCst);
+        assert_eq!(process.manager.snapshot().process.unwrap().resident_bytes, 1900 * M);
+        path(&mut process, &query);
+        assert_eq!(process.machine.dirty_bytes.load(SeqCst), 0);
+        assert_eq!((cancelled([&query]), revocable.request()), ([false], None));
+    }
+}
+
+#[test]
+fn a_minor_gc_trims_a_tenth_from_caches_and_a_full_gc_empties_them() {
+    let mut process = Process::new();
+    let cache = PageCache::new(&process.manager, 500, usize::MAX);
+    let _registered = process.manager.register_cache(0, cache.clone());
+    let query = process.query(1000);
+    process.tick();
+    assert_eq!(cache.cached_bytes(), 350 * M);
+    query.consume(300 * M);
+    process.tick();
+    assert_eq!((cache.cached_bytes(), cancelled([&query])), (0, [false]));
+}
+
+#[test]
+fn a_minor_gc_flushes_loads_first_and_cancels_no_honest_task() {
+    let mut process = Process::new();
+    let (load, query) = (task(&process.manager, TaskKind::Load, "load", 100), process.query(1400));
+    let offers = [offer(&load, 100), offer(&query, 1400)];
+    assert_eq!(process.tick(), gc::URGENT);
+    assert_eq!(offers.each_ref().map(|offer| offer.request()), [Some(100 * M), Some(50 * M)]);
+    drop(offers);
+    process.tick();
+    assert_eq!(cancelled([&load, &query]), [false; 2]);
+}
+
+#[test]
+fn a_minor_gc_cancels_the_largest_overcommitter_alone() {
+    let mut process = Process::new();
+    let [slight, gross] = [300, 100].map(|limit| {
+        let builder = process.manager.task(TaskKind::Query, "q").limit(limit * M);
+        let task = builder.overcommit(true).start().unwrap();
+        task.consume(350 * M);
+        task
+    });
+    let honest = process.query(800);
+    (0..3).for_each(|_| _ = process.tick());
+    assert_eq!(cancelled([&slight, &gross, &honest]), [false, true, false]);
+}
+
+#[test]
+fn a_gc_pauses_all_but_one_task_of_its_kinds_until_it_ends() {
+    for (available_mib, load_stops) in [(399, false), (199, true)] {
+        let mut process = Process::new();
+        let (oldest, younger) = (process.query(0), process.query(0));
+        let load = task(&process.manager, TaskKind::Load, "load", 0);
+        let compaction = task(&process.manager, TaskKind::Compaction, "compaction", 0);
+        let builder = process.manager.task(TaskKind::Query, "covered").minimum(M);
+        let covered = builder.start().unwrap();
+        process.machine.available_bytes.store(available_mib * M, SeqCst);
+        process.tick();
+
+        for runs_on in [&oldest, &compaction, &covered] {
+            assert!(at_once(runs_on.reserve(M)).is_ok());
+        }
+        let mut paused = vec![waits(&younger, 1)];
+        if load_stops {
+            paused.push(waits(&load, 1));
+        } else {
+            assert!(at_once(load.reserve(M)).is_ok());
+        }
+        process.tick();
+        assert!(paused.iter().all(|waiting| !waiting.is_woken()));
+        process.machine.available_bytes.store(4000 * M, SeqCst);
+        assert_eq!(process.tick(), gc::RELAXED);
+        assert!(paused.into_iter().all(|waiting| waiting.outcome().is_ok()));
+    }
+}
+
+#[test]
+fn an_idle_task_does_not_hold_up_the_paused_ones() {
+    let mut process = Process::new();
+    let (idle, paused) = (process.query(0), process.query(0));
+    process.machine.available_bytes.store(399 * M, SeqCst);
+    process.tick();
+    drop(at_once(idle.reserve(M)).unwrap());
+    let waiting = waits(&paused, 1);
+    (0..2).for_each(|_| _ = process.tick());
+    assert!(waiting.outcome().is_ok());
+}
+
+#[test]
+fn a_full_gc_revokes_and_then_cancels_the_largest_one_by_one() {
+    let mut process = Process::new();
+    let [a, b, c] = [500, 400, 300].map(|mib| process.query(mib));
+    let revocable = offer(&c, 300);
+    process.machine.other_bytes.store(600 * M, SeqCst);
+    process.tick();
+    assert_eq!((revocable.request(), cancelled([&a, &b, &c])), (Some(300 * M), [false; 3]));
+    revocable.finish(0);
+    (0..3).for_each(|_| _ = process.tick());
+    assert_eq!(cancelled([&a, &b, &c]), [true, false, false]);
+    process.machine.other_bytes.store(1000 * M, SeqCst);
+    (0..3).for_each(|_| _ = process.tick());
+    assert_eq!(cancelled([&a, &b, &c]), [true, true, false]);
+}
+
+#[test]
+fn a_victim_s_leftovers_count_as_freed() {
+    let mut process = Process::new();
+    let (victim, other) = (process.query(0), process.query(700));
+    let blocks = victim.tracker("blocks");
+    blocks.consume(1000 * M);
+    process.tick();
+    assert_eq!(cancelled([&victim, &other]), [true, false]);
+    drop(victim);
+    process.tick();
+    assert!(other.cancellation().is_none());
+}
+
+#[test]
+fn low_available_memory_costs_a_query_only_if_that_would_end_it() {
+    let mut process = Process::new();
+    let query = process.query(50);
+    process.machine.available_bytes.store(100 * M, SeqCst);
+    process.tick();
+    assert!(query.cancellation().is_none());
+    query.consume(300 * M);
+    process.tick();
+    assert_eq!(query.cancellation().unwrap().limit_report().unwrap().limit, Limit::Available);
+}
+
+#[test]
+fn a_timeout_ends_running_and_queued_tasks_and_sets_the_next_tick() {
+    let mut process = Process::new();
+    let builder = |seconds| {
+        process.manager.task(TaskKind::Query, "q").minimum(1000 * M).timeout(seconds * SECOND)
+    };
+    let running = builder(20).start().unwrap();
+    let queued = Waiting::on(builder(10).start_async());
+    process.now = Instant::now();
+    process.tick_after(10 * SECOND);
+    let MemoryError::Cancelled(cancellation) = queued.outcome().unwrap_err() else { panic!() };
+    assert!(matches!(cancellation.reason, CancelReason::TimedOut(after) if after == 10 * SECOND));
+
+    process.now = running.node.task.submitted_at + 20 * SECOND - gc::URGENT * 2;
+    assert_eq!((process.tick(), cancelled([&running])), (gc::URGENT, [false]));
+    process.tick();
+    assert!(running.checkpoint().unwrap_err().to_string().ends_with("raise its `timeout`"));
+}
+
+#[test]
+fn a_tick_serves_a_waiter_after_a_free_that_told_nobody() {
+    let mut process = Process::new();
+    let (holder, asker) = (process.query(0), process.query(0));
+    let owner = holder.in_scope(|| crate::hook::charge(1000 * M));
+    let waiting = waits(&asker, 1000);
+    assert_eq!(process.tick(), gc::URGENT);
+    crate::hook::credit(owner, 1000 * M);
+    process.tick();
+    assert!(waiting.outcome().is_ok());
+}
+
+#[test]
+fn collections_are_events_with_their_reasons() {
+    let expected: [&[&str]; 5] = [
+        &["gc started", "Minor", "available memory is low"],
+        &["gc started", "Full", "resident memory is high"],
+        &["asked to spill", "the collector is running"],
+        &["cancelled", "to free memory", "the process limit"],
+        &["gc ended"],
+    ];
+    assert_events(&expected, || {
+        let mut process = Process::new();
+        process.machine.available_bytes.store(399 * M, SeqCst);
+        process.tick();
+        process.machine.available_bytes.store(4000 * M, SeqCst);
+        let query = process.query(1700);
+        let revocable = offer(&query, 50);
+        process.tick();
+        drop((revocable, query));
+        process.tick();
+    });
+}
