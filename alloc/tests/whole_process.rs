@@ -1,0 +1,115 @@
+//! Tests of figures that belong to the whole process, and so take turns.
+
+mod common;
+
+use std::alloc::Layout;
+use std::cell::RefCell;
+use std::hint::black_box;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
+
+use common::{M, manager, query};
+use memweir_alloc::{Allocator, ChunkAllocator, TrackingAllocator, heap_control};
+use memweir_tracker::{MemLimiter, MemoryManager, MemorySettings, TaskKind, hook};
+
+#[global_allocator]
+static ALLOC: TrackingAllocator = TrackingAllocator::new();
+
+fn alone() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn watching(limit_mib: usize) -> MemoryManager {
+    let settings =
+        MemorySettings { memory_limit: Some((limit_mib * M).into()), ..Default::default() };
+    MemoryManager::new(settings, Some(heap_control())).unwrap()
+}
+
+#[test]
+fn thousands_of_short_threads_and_tasks_leak_no_bytes_and_no_ids() {
+    struct AtExit(MemLimiter, Vec<u8>);
+    impl Drop for AtExit {
+        fn drop(&mut self) {
+            self.0.in_scope(|| self.1.extend(black_box(vec![0; 5000])));
+        }
+    }
+    thread_local!(static AT_EXIT: RefCell<Option<AtExit>> = const { RefCell::new(None) });
+
+    let _alone = alone();
+    let manager = manager(1000);
+    let (owners, cached_bytes) = (hook::live_owners(), hook::thread_cached_bytes());
+    for _ in 0..250 {
+        let threads = [(); 8].map(|()| {
+            let task = query(&manager);
+            thread::spawn(move || {
+                let result = task.tracker("t").in_scope(|| vec![String::from("row"); 20]);
+                let kept = task.in_scope(|| vec![0; 100]);
+                AT_EXIT.set(Some(AtExit(task, kept)));
+                result
+            })
+        });
+        let results = threads.map(|thread| thread.join().unwrap());
+        assert_eq!(manager.snapshot().leftovers.len(), results.len());
+    }
+    assert_eq!((manager.used_bytes(), manager.snapshot().leftovers.len()), (0, 0));
+    // An earlier test's manager may have gone meanwhile.
+    assert!(hook::live_owners() <= owners);
+    assert!(hook::thread_cached_bytes() <= cached_bytes + M / 2, "ended threads keep blocks");
+}
+
+#[test]
+fn freed_chunks_are_reused_shown_as_cached_and_given_back() {
+    let _alone = alone();
+    let (manager, cache) = (watching(1000), ChunkAllocator::global());
+    let task = query(&manager);
+    let before = cache.stats();
+    assert_eq!(before.capacity_bytes, 50 * M);
+    for _ in 0..100 {
+        drop(task.in_scope(|| Allocator.allocate(Layout::new::<[u8; M]>())).unwrap());
+    }
+    let after = cache.stats();
+    assert!(after.hits + after.steals - before.hits - before.steals >= 50, "{after:?}");
+    assert_eq!(task.used_bytes(), 0);
+
+    // The collector may empty the cache at any moment, so the figure is read until it stands.
+    let shown = (0..100).any(|_| {
+        drop(Allocator.allocate(Layout::new::<[u8; M]>()));
+        let listed = &manager.snapshot().tasks[0];
+        (listed.kind, listed.used_bytes) == (TaskKind::Global, M)
+    });
+    assert!(shown);
+    heap_control().release_all();
+    assert_eq!(cache.cached_bytes(), 0);
+}
+
+#[test]
+#[cfg_attr(memweir_asan, ignore = "the sanitizer's own memory is resident too")]
+fn the_pages_of_freed_small_blocks_serve_the_next_reservation() {
+    let _alone = alone();
+    let manager = watching(640);
+    let resident_mib = || manager.snapshot().process.unwrap().resident_bytes / M;
+    let (task, at_start) = (query(&manager), resident_mib());
+    let blocks = task.in_scope(|| vec![vec![1u8; 2000]; 250_000]);
+    assert!(resident_mib() > at_start + 450);
+    drop(blocks);
+    let _reserved = task.reserve_blocking(500 * M).unwrap();
+    assert!(resident_mib() < at_start + 100);
+}
+
+#[test]
+#[cfg_attr(memweir_asan, ignore = "the sanitizer's own memory is resident too")]
+fn a_leak_is_cancelled_before_the_process_passes_its_limit() {
+    let _alone = alone();
+    let manager = watching(128);
+    let (neighbour, leaker) = (query(&manager), query(&manager));
+    let _table = neighbour.in_scope(|| vec![1u8; 8 * M]);
+    let mut leaked = Vec::new();
+    while leaker.checkpoint().is_ok() {
+        assert!(leaked.len() < 512, "the leak was never stopped");
+        leaked.push(leaker.in_scope(|| vec![1u8; M / 4]));
+    }
+    let resident_bytes = manager.snapshot().process.unwrap().resident_bytes;
+    assert!((100 * M..=128 * M).contains(&resident_bytes), "{resident_bytes}");
+    assert!(neighbour.checkpoint().is_ok());
+}
