@@ -107,6 +107,11 @@ impl Task {
         self.account.batch_bytes.store(batch_bytes_for(tightest) as u32, Relaxed);
     }
 
+    /// The id of its group's account.
+    pub(crate) fn group_id(&self) -> Option<u32> {
+        self.group.as_ref().map(|group| group.account.id())
+    }
+
     pub(crate) fn limit(&self) -> Option<usize> {
         Some(self.limit_bytes.load(Relaxed)).filter(|&bytes| bytes < UNLIMITED)
     }
@@ -128,17 +133,21 @@ impl Task {
         self.cancellation.lock().as_ref().map_or(Ok(()), |(error, _)| Err(error.clone()))
     }
 
-    pub(crate) fn cancel_because(&self, reason: CancelReason, effects: &mut Effects) {
+    pub(crate) fn cancelled_at(&self) -> Option<Instant> {
+        self.is_cancelled().then(|| self.cancellation.lock().as_ref().map(|&(_, at)| at))?
+    }
+
+    pub(crate) fn cancel_because(&self, reason: CancelReason, now: Instant, effects: &mut Effects) {
         let cancellation = Cancellation { task: self.label.to_string(), reason };
-        self.cancel(MemoryError::Cancelled(Arc::new(cancellation)), effects);
+        self.cancel(MemoryError::Cancelled(Arc::new(cancellation)), now, effects);
     }
 
     /// Makes every later safe point return `error`. Only the first cancellation counts.
-    pub(crate) fn cancel(&self, error: MemoryError, effects: &mut Effects) {
+    pub(crate) fn cancel(&self, error: MemoryError, now: Instant, effects: &mut Effects) {
         let mut cancellation = self.cancellation.lock();
         if cancellation.is_none() {
             effects.record(self, Event::Cancelled(error.clone()));
-            *cancellation = Some((error, Instant::now()));
+            *cancellation = Some((error, now));
             self.account.cancelled.store(true, SeqCst);
             effects.wake(self.live_workers().into_iter().map(Waker::from));
         }
