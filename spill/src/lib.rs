@@ -24,7 +24,8 @@ pub use driver::{
 pub use error::Error;
 pub use latch::{Latch, LatchGuard};
 pub use partition::{
-    Backlog, BacklogReader, Partition, PartitionQueue, PartitionReader, Partitioner, Partitioning, SpillLayout,
+    Backlog, BacklogReader, Partition, PartitionQueue, PartitionReader, Partitioner, Partitioning,
+    SpillLayout,
 };
 pub use profile::{OperatorProfile, Phase, TaskProfile};
 pub use record::{Record, Records};

@@ -1,1 +1,76 @@
-//! Spilling query operators over Arrow batches, built on memweir.
+//! Query operators over Arrow batches that finish on disk when memory runs out.
+//!
+//! They use only what memweir gives any host, and no `unsafe`. Semantics are SQL's, and the same
+//! with and without spill: NULL keys never join and group together, NaN equals NaN and sorts above
+//! all numbers, -0 equals +0, and a sum never wraps.
+//!
+//! A [`Plan`] is built from [`Flow`]s, and turned into drivers for the host's executor:
+//!
+//! ```
+//! # #[global_allocator]
+//! # static ALLOC: memweir::TrackingAllocator = memweir::TrackingAllocator::new();
+//! use arrow::array::record_batch;
+//! use memweir_operators::{Aggregate, Plan, Resources, SortKey};
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let sales = record_batch!(("shop", Utf8, ["b", "a", "b"]), ("units", Int64, [1, 2, 3]))?;
+//! let plan = Plan::new(Resources::new(2, 16 << 20));
+//! let result = plan
+//!     .batches(sales.schema(), vec![sales])
+//!     .aggregate(&["shop"], &[Aggregate::Max("units".into())])?
+//!     .sort(&[SortKey::ascending("shop")])?
+//!     .collect(10);
+//!
+//! let runtime = memweir::Runtime::builder().budget(16 << 20).build()?;
+//! let query = runtime.query("units by shop").minimum(plan.minimum_bytes()).start()?;
+//! futures::executor::block_on(futures::future::try_join_all(plan.into_drivers(&query)))?;
+//!
+//! let expected = record_batch!(("shop", Utf8, ["a", "b"]), ("max_units", Int64, [2, 3]))?;
+//! assert_eq!(result.batches()[0].columns(), expected.columns());
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! # Keys and payload
+//!
+//! A key may be an integer, a float, a decimal, a boolean, a date, a time, a timestamp, a duration,
+//! or a string or binary in any layout. Any Arrow type travels as payload. Dictionary and run-end
+//! columns are expanded to their values where they enter a plan.
+//!
+//! # Memory
+//!
+//! Each operator holds a minimum that follows from [`Resources`], and can finish any input within
+//! it. [`Plan::minimum_bytes`] adds them up. A row that is larger than a batch is reserved for on
+//! its own, and is held about four times over at worst: in its batch, encoded, in a block that is
+//! rounded up to a power of two, and in the output. A row that does not fit so fails its query with
+//! an error that names the limit.
+
+#![forbid(unsafe_code)]
+
+mod aggregate;
+mod collect;
+mod cte;
+mod error;
+mod join;
+mod map;
+mod parquet;
+mod plan;
+mod resources;
+mod rows;
+mod set_operation;
+mod sort;
+mod top_n;
+mod window;
+
+#[cfg(test)]
+mod tests;
+
+pub use aggregate::Aggregate;
+pub use collect::Collected;
+pub use error::OperatorError;
+pub use join::{Join, JoinType};
+pub use parquet::{ParquetOutput, ParquetTable};
+pub use plan::{Flow, Plan};
+pub use resources::Resources;
+pub use rows::SortKey;
+pub use window::WindowFunction;

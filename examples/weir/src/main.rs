@@ -1,2 +1,60 @@
-//! The weir command: queries on Parquet files that finish within a memory limit.
-fn main() {}
+//! `weir`: queries on Parquet files that finish within a memory limit.
+
+#![deny(unsafe_code)]
+
+mod args;
+mod execute;
+mod failure;
+mod job;
+mod report;
+mod sizing;
+mod tpch;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use args::{Args, Command};
+use clap::Parser;
+use job::Job;
+use tokio::signal::unix::{SignalKind, signal};
+
+#[global_allocator]
+static ALLOC: memweir::TrackingAllocator = memweir::TrackingAllocator::new();
+
+// Parquet's zstd codec allocates through C's malloc.
+memweir::hook_c_malloc!();
+
+fn main() -> ExitCode {
+    let args = Args::parse().checked();
+    failure::record_panics();
+    if let Command::Generate(request) = &args.command {
+        return tpch::generate::serve(request);
+    }
+    let may_spill = !args.options.no_spill;
+    run(args).map_or_else(|error| failure::report(&error, may_spill), |()| ExitCode::SUCCESS)
+}
+
+fn run(args: Args) -> Result<()> {
+    let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = control.block_on(async {
+        let (mut interrupt, mut terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let mut stop = std::pin::pin!(async {
+            tokio::select! {
+                _ = interrupt.recv() => failure::Stopped::Interrupted,
+                _ = terminate.recv() => failure::Stopped::Terminated,
+            }
+        });
+        let Args { command, options } = args;
+        // A bad limit or spill folder is reported before any data is generated.
+        let runtime = options.runtime()?;
+        let job = tokio::select! {
+            job = tokio::task::spawn_blocking(move || Job::open(command)) => job??,
+            stopped = &mut stop => return Err(stopped.into()),
+        };
+        execute::run(&runtime, &job, &options, stop).await
+    });
+    // After a signal, the thread that opens the input may still be waiting for the generator.
+    control.shutdown_background();
+    result
+}

@@ -43,7 +43,9 @@ impl OperatorContext {
     pub(crate) fn new(instance: MemTracker, space: Option<SpillSpace>) -> Self {
         let (tracker, workspace) = (instance.tracker("state"), instance.tracker("workspace"));
         let (counters, parked, revoking, reservations) = Default::default();
-        Self(Arc::new(Inner { instance, tracker,
+        Self(Arc::new(Inner {
+            instance,
+            tracker,
             workspace,
             space,
             counters,

@@ -24,15 +24,32 @@ impl Backlog {
 
     /// A reader of one segment, if there is one of that number. Its blocks are charged to the
     /// operator's workspace, and stay within `buffer_bytes`.
-    pub fn reader(&self, segment: usize, context: &OperatorContext, buffer_bytes: usize) -> Option<BacklogReader<'_>> {
+    pub fn reader(
+        &self,
+        segment: usize,
+        context: &OperatorContext,
+        buffer_bytes: usize,
+    ) -> Option<BacklogReader<'_>> {
         let context = context.clone();
-        (segment < self.0.lock().len()).then_some(BacklogReader { backlog: self, segment, context, buffer_bytes, next: 0, disk: None })
+        (segment < self.0.lock().len()).then_some(BacklogReader {
+            backlog: self,
+            segment,
+            context,
+            buffer_bytes,
+            next: 0,
+            disk: None,
+        })
     }
 }
 
 impl Spillable for Backlog {
     fn revocable_bytes(&self) -> usize {
-        self.0.lock().iter().map(Partition::resident_bytes).sum::<usize>().div_ceil(Arc::strong_count(&self.0))
+        self.0
+            .lock()
+            .iter()
+            .map(Partition::resident_bytes)
+            .sum::<usize>()
+            .div_ceil(Arc::strong_count(&self.0))
     }
 
     async fn spill(&self, context: &OperatorContext, bytes: usize) -> Result<(), Error> {
@@ -68,7 +85,8 @@ impl BacklogReader<'_> {
             }
             self.disk = None;
 
-            let largest_bytes = || Block::footprint(self.backlog.0.lock()[self.segment].largest_block_bytes());
+            let largest_bytes =
+                || Block::footprint(self.backlog.0.lock()[self.segment].largest_block_bytes());
             let _room = self.context.reserve_in(self.context.workspace(), largest_bytes).await?;
             let segment = &self.backlog.0.lock()[self.segment];
             let Some(index) = self.next.checked_sub(segment.stream.blocks()) else {
@@ -76,7 +94,8 @@ impl BacklogReader<'_> {
                 continue;
             };
             let Some(block) = segment.resident.get(index) else { return Ok(None) };
-            let mut copy = self.context.workspace().in_scope(|| Block::try_with_capacity(block.len()))?;
+            let mut copy =
+                self.context.workspace().in_scope(|| Block::try_with_capacity(block.len()))?;
             self.next += usize::from(copy.append([block]));
             return Ok(Some(copy));
         }

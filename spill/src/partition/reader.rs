@@ -55,7 +55,11 @@ impl Partition {
     }
 
     /// Reads the blocks that are on disk now, and leaves them there.
-    pub(super) fn disk_reader(&self, context: &OperatorContext, buffer_bytes: usize) -> Result<PartitionReader, Error> {
+    pub(super) fn disk_reader(
+        &self,
+        context: &OperatorContext,
+        buffer_bytes: usize,
+    ) -> Result<PartitionReader, Error> {
         let mut reader = Partition::default().into_reader(context, buffer_bytes);
         if self.is_spilled() {
             let read_ahead_blocks = reader.begin(self);

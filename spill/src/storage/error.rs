@@ -36,7 +36,7 @@ pub enum SpillError {
     /// A spill directory is in RAM, and [`allow_ram`](super::SpillConfig::allow_ram) is off.
     #[error(
         "spill directory {} is in RAM, so spilling there would free no memory; \
-         choose a directory on disk, or allow spilling to RAM (`SpillConfig::allow_ram`)",
+         choose a directory on disk, or allow it with `spill_to_ram`",
         .directory.display()
     )]
     DirectoryInRam {
@@ -47,7 +47,7 @@ pub enum SpillError {
     /// No directory was given, and none of the usual ones will do.
     #[error(
         "found no writable directory on disk to spill to (tried {tried}); \
-         name one (`SpillConfig::directories`)"
+         name one with `spill_dirs`"
     )]
     NoDirectory {
         /// Each directory that was tried, with why it was refused.
@@ -68,9 +68,9 @@ pub enum SpillError {
 
     /// A block would take a query, or the whole store, past its quota.
     #[error(
-        "{} of {} is used up: {} is on disk and {} more is needed; raise it (`{}`)",
+        "{} of {} is used up: {} is on disk and {} more is needed; raise `spill_quota`",
         .scope.name(), ByteSize(*.quota_bytes), ByteSize(*.used_bytes),
-        ByteSize(*.requested_bytes), .scope.setting()
+        ByteSize(*.requested_bytes)
     )]
     QuotaExceeded {
         /// Which quota was reached.
@@ -142,13 +142,6 @@ impl QuotaScope {
         match self {
             Self::Query => "the query's spill quota",
             Self::Total => "the total spill quota",
-        }
-    }
-
-    fn setting(self) -> &'static str {
-        match self {
-            Self::Query => "SpillStore::quota",
-            Self::Total => "SpillConfig::quota_bytes",
         }
     }
 }

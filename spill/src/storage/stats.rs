@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use crate::profile::seconds;
+
 /// What one [`SpillSpace`](super::SpillSpace) has written and read.
 ///
 /// A write counts when it completes, a read when its block is handed out. Transfers overlap, so
@@ -24,14 +26,19 @@ pub struct SpillStats {
     /// Bytes in those blocks as they were handed out.
     pub read_raw_bytes: u64,
     /// Time that writes spent with the kernel.
+    #[serde(serialize_with = "seconds")]
     pub write_time: Duration,
     /// Time that reads spent with the kernel.
+    #[serde(serialize_with = "seconds")]
     pub read_time: Duration,
     /// Time that blocks waited for an I/O thread, summed over blocks.
+    #[serde(serialize_with = "seconds")]
     pub queue_time: Duration,
     /// Time to compress and checksum, on appending threads.
+    #[serde(serialize_with = "seconds")]
     pub encode_time: Duration,
     /// Time to verify and decompress, on reading threads.
+    #[serde(serialize_with = "seconds")]
     pub decode_time: Duration,
 }
 

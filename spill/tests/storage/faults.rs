@@ -51,8 +51,8 @@ fn a_quota_reached_at_each_write_in_turn_says_which_it_is() {
     for fitting in 0..BLOCKS {
         let limit = Some((fitting * 8 * KIB + 4 * KIB) as u64);
         for (expected, total, own, setting) in [
-            (QuotaScope::Query, None, limit, "SpillStore::quota"),
-            (QuotaScope::Total, limit, None, "SpillConfig::quota_bytes"),
+            (QuotaScope::Query, None, limit, "the query's spill quota"),
+            (QuotaScope::Total, limit, None, "the total spill quota"),
         ] {
             let config = SpillConfig { quota_bytes: total, ..Default::default() };
             let fixture = Fixture::with(Mode::Ring, config);

@@ -1,0 +1,206 @@
+//! Hash aggregation in two phases, and the forms of it that take several stages.
+
+pub(crate) mod accumulator;
+mod distinct;
+mod shape;
+mod sink;
+mod sketch;
+mod source;
+mod states;
+mod streaming;
+mod table;
+
+use std::sync::Arc;
+
+use accumulator::{Accumulator, Count, FromStates, ToStates, average, extreme, sum};
+use arrow::datatypes::Schema;
+use memweir::spill::{Latch, Merger, PartitionQueue, Sorter};
+pub(crate) use shape::Measure;
+use shape::Shape;
+pub(crate) use states::States;
+
+use crate::error::{OperatorError, Result, column_index, column_indices};
+use crate::plan::{Flow, Operator, Port, Step};
+
+/// An aggregate function and its column. All but [`CountRows`](Self::CountRows) skip NULLs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Aggregate {
+    /// `count(*)`, named `count`.
+    CountRows,
+    /// Named `count_COLUMN`.
+    Count(String),
+    /// Named `count_distinct_COLUMN`.
+    CountDistinct(String),
+    /// Named `sum_COLUMN`. Integers and decimals give a 38-digit decimal, and its overflow is an
+    /// error. Floats give a double.
+    Sum(String),
+    /// Named `min_COLUMN`.
+    Min(String),
+    /// Named `max_COLUMN`.
+    Max(String),
+    /// Named `avg_COLUMN`. It is a double.
+    Avg(String),
+}
+
+impl Aggregate {
+    /// The column that it reads.
+    pub fn column(&self) -> Option<&str> {
+        self.parts().1
+    }
+
+    /// The name of its result.
+    pub fn name(&self) -> String {
+        match self.parts() {
+            (function, Some(column)) => format!("{function}_{column}"),
+            (function, None) => function.to_owned(),
+        }
+    }
+
+    fn parts(&self) -> (&'static str, Option<&str>) {
+        match self {
+            Self::CountRows => ("count", None),
+            Self::Count(column) => ("count", Some(column)),
+            Self::CountDistinct(column) => ("count_distinct", Some(column)),
+            Self::Sum(column) => ("sum", Some(column)),
+            Self::Min(column) => ("min", Some(column)),
+            Self::Max(column) => ("max", Some(column)),
+            Self::Avg(column) => ("avg", Some(column)),
+        }
+    }
+
+    /// With `may_lack_rows`, a group can be empty even if the column has no NULLs.
+    pub(crate) fn measure(&self, schema: &Schema, may_lack_rows: bool) -> Result<Measure> {
+        let column = self.column().map(|name| column_index(schema, name)).transpose()?;
+        let function: Box<dyn Accumulator> = match column.map(|column| schema.field(column)) {
+            None => Box::new(Count::rows()),
+            Some(field) => {
+                let may_be_empty = may_lack_rows || field.is_nullable();
+                match self {
+                    Self::Sum(_) => sum(field, may_be_empty)?,
+                    Self::Avg(_) => average(field, may_be_empty)?,
+                    Self::Min(_) => extreme(field, false, may_be_empty)?,
+                    Self::Max(_) => extreme(field, true, may_be_empty)?,
+                    // By the time that it is counted, a distinct column has each value once.
+                    Self::CountRows | Self::Count(_) | Self::CountDistinct(_) => {
+                        Box::new(Count::values())
+                    }
+                }
+            }
+        };
+        Ok(Measure { name: self.name(), function, column })
+    }
+}
+
+impl Flow {
+    /// Groups by `keys`, and gives the keys and then `aggregates`. With no keys it gives one row.
+    ///
+    /// Each driver aggregates in a table, and partitions the partial states by hash. When revoked
+    /// it writes partitions. Each partition is then aggregated on its own, and split again if its
+    /// groups do not fit. When splitting stops helping, it is sorted by key and merged as a stream.
+    /// A distinct count groups by its column as well, and counts in a second aggregation, so one
+    /// group's distinct values need not fit either.
+    ///
+    /// The minimum for each driver is an open block for each partition, a table for one batch, and
+    /// a few batches. The largest row is as the [crate's docs](crate#memory) say.
+    pub fn aggregate(self, keys: &[&str], aggregates: &[Aggregate]) -> Result<Flow> {
+        let key_columns = column_indices(&self.schema, keys)?;
+        if aggregates.iter().any(|aggregate| matches!(aggregate, Aggregate::CountDistinct(_))) {
+            return self.aggregate_with_distinct(key_columns, aggregates);
+        }
+        let measures =
+            aggregates.iter().map(|aggregate| aggregate.measure(&self.schema, keys.is_empty()));
+        let measures = measures.collect::<Result<_>>()?;
+        self.aggregate_measures("aggregate", key_columns, measures)
+    }
+
+    /// The same result as [`aggregate`](Self::aggregate), in two stages, for a host that moves rows
+    /// between them: `exchange` is given the flow of keys and partial states.
+    ///
+    /// The first stage is a streaming pre-aggregation. It never spills and holds only its minimum,
+    /// a table for a few batches. When that is full it gives the groups out, and while rows do not
+    /// reduce it passes them through. A distinct count has no partial state, and is refused.
+    pub fn aggregate_in_stages(
+        self,
+        keys: &[&str],
+        aggregates: &[Aggregate],
+        exchange: impl FnOnce(Flow) -> Result<Flow>,
+    ) -> Result<Flow> {
+        if aggregates.iter().any(|aggregate| matches!(aggregate, Aggregate::CountDistinct(_))) {
+            return Err(OperatorError::InvalidPlan("a distinct count cannot be pre-aggregated"));
+        }
+        let (mut partial, mut finishing) = (Vec::new(), Vec::new());
+        for (position, aggregate) in aggregates.iter().enumerate() {
+            let (first, second) =
+                aggregate.measure(&self.schema, keys.is_empty())?.in_stages(keys.len() + position);
+            partial.push(first);
+            finishing.push(second);
+        }
+        let resources = self.resources();
+        let shape = Arc::new(Shape::new(
+            &self.schema,
+            column_indices(&self.schema, keys)?,
+            partial,
+            resources,
+        )?);
+        let schema = Arc::clone(&shape.schema);
+        let step = Step::new(
+            "pre-aggregate",
+            2 * resources.scratch_bytes() + streaming::table_bytes(&shape),
+            0,
+            move |context| {
+                let shape = Arc::clone(&shape);
+                Operator::new(&context.clone(), |port: Port| streaming::run(port, context, shape))
+            },
+        );
+        let exchanged = exchange(self.then(Arc::clone(&schema), step))?;
+        if exchanged.schema != schema {
+            return Err(OperatorError::InvalidPlan(
+                "an exchange between the stages of an aggregation changed the schema",
+            ));
+        }
+        exchanged.aggregate_measures("aggregate", (0..keys.len()).collect(), finishing)
+    }
+
+    pub(crate) fn aggregate_measures(
+        self,
+        label: &str,
+        key_columns: Vec<usize>,
+        measures: Vec<Measure>,
+    ) -> Result<Flow> {
+        let resources = self.resources();
+        let drivers = if key_columns.is_empty() { 1 } else { resources.drivers() };
+        let shape = Arc::new(Shape::new(&self.schema, key_columns, measures, resources)?);
+        let (schema, layout, queue) =
+            (Arc::clone(&shape.schema), shape.layout, Arc::new(PartitionQueue::new(drivers)));
+        let minimum_bytes = resources.scratch_bytes() + shape.least_table_bytes();
+        // Emptying a table takes a batch of states besides the partitions' blocks.
+        let workspace_bytes = layout.workspace_bytes() + resources.batch_bytes();
+
+        let sink = Step::new(label, minimum_bytes, workspace_bytes, {
+            let (shape, queue, done) = (Arc::clone(&shape), Arc::clone(&queue), Latch::new());
+            move |context| {
+                sink::operator(context, Arc::clone(&shape), Arc::clone(&queue), done.guard())
+            }
+        });
+        let runs = source::run_layout(&shape);
+        let minimum_bytes =
+            minimum_bytes.max(resources.scratch_bytes() + Sorter::minimum_bytes(runs));
+        let workspace_bytes =
+            workspace_bytes.max(2 * Merger::workspace_bytes(runs)) + layout.reader_bytes();
+        let source =
+            Step::new(format!("{label} merge"), minimum_bytes, workspace_bytes, move |context| {
+                source::operator(context, Arc::clone(&shape), Arc::clone(&queue))
+            });
+        Ok(self.end(sink).source(schema, drivers, source))
+    }
+}
+
+impl Measure {
+    /// One that gives states, and one that finishes them from `state_column` of the first's result.
+    fn in_stages(self, state_column: usize) -> (Self, Self) {
+        let finishing = Box::new(FromStates(self.function.fresh()));
+        let second =
+            Self { name: self.name.clone(), function: finishing, column: Some(state_column) };
+        (Self { function: Box::new(ToStates(self.function)), ..self }, second)
+    }
+}

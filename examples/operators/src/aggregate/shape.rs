@@ -1,0 +1,105 @@
+//! What the instances of one aggregation share, and never change.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
+use memweir::spill::SpillLayout;
+
+use super::accumulator::{Accumulator, extreme};
+use super::states::States;
+use crate::error::Result;
+use crate::resources::Resources;
+use crate::rows::{Encoded, RowCodec, canonical, make_batch, pick, require_key_type};
+
+/// One function, the column that it reads, and the name of its result.
+pub(crate) struct Measure {
+    pub(crate) name: String,
+    pub(crate) function: Box<dyn Accumulator>,
+    pub(crate) column: Option<usize>,
+}
+
+impl Measure {
+    pub(crate) fn field(&self) -> FieldRef {
+        let (data_type, is_nullable) = self.function.output();
+        Arc::new(Field::new(&self.name, data_type, is_nullable))
+    }
+}
+
+pub(super) struct Shape {
+    pub(super) key_columns: Vec<usize>,
+    keys: RowCodec,
+    /// Keys that are floats. Their canonical form may be no value of the input, so one of the real
+    /// values is kept for each, by a function after the others.
+    float_keys: Vec<usize>,
+    /// With no groups: every table starts as a fresh copy.
+    pub(super) states: States,
+    pub(super) schema: SchemaRef,
+    pub(super) resources: Resources,
+    pub(super) layout: SpillLayout,
+}
+
+impl Shape {
+    pub(super) fn new(
+        input: &SchemaRef,
+        key_columns: Vec<usize>,
+        measures: Vec<Measure>,
+        resources: Resources,
+    ) -> Result<Self> {
+        let key_fields = pick(input.fields(), &key_columns);
+        key_fields.iter().try_for_each(|field| require_key_type(field))?;
+        let fields: Vec<_> =
+            key_fields.iter().cloned().chain(measures.iter().map(Measure::field)).collect();
+        let mut functions: Vec<_> =
+            measures.into_iter().map(|measure| (measure.function, measure.column)).collect();
+        let float_keys: Vec<usize> = (0..key_fields.len())
+            .filter(|&key| key_fields[key].data_type().is_floating())
+            .collect();
+        for &key in &float_keys {
+            functions.push((extreme(&key_fields[key], true, true)?, Some(key_columns[key])));
+        }
+        Ok(Self {
+            keys: RowCodec::new(&key_fields, 0)?,
+            layout: if key_columns.is_empty() {
+                resources.layout(1024, 1)
+            } else {
+                resources.layout(5, 256)
+            },
+            key_columns,
+            float_keys,
+            states: States::new(functions),
+            schema: Arc::new(Schema::new(fields)),
+            resources,
+        })
+    }
+
+    /// How many groups a table may have while it is meant to stay in cache.
+    pub(super) fn cached_groups(&self) -> usize {
+        4 * self.resources.batch_rows()
+    }
+
+    /// What a table needs to take one batch of new groups.
+    pub(super) fn least_table_bytes(&self) -> usize {
+        let key_bytes = if self.key_columns.is_empty() { 0 } else { self.resources.batch_bytes() };
+        let rows = self.resources.batch_rows();
+        super::table::GroupTable::new(self).bytes_to_add(
+            rows,
+            key_bytes,
+            self.resources.batch_bytes(),
+        )
+    }
+
+    pub(super) fn encode_keys(&self, batch: &RecordBatch, out: &mut Encoded) -> Result<()> {
+        let columns: Vec<ArrayRef> =
+            self.key_columns.iter().map(|&index| canonical(batch.column(index))).collect();
+        self.keys.encode(&columns, if columns.is_empty() { 0 } else { batch.num_rows() }, out)
+    }
+
+    pub(super) fn output(&self, keys: &[&[u8]], mut results: Vec<ArrayRef>) -> Result<RecordBatch> {
+        let mut columns = self.keys.decode(keys)?;
+        let real_floats = results.split_off(results.len() - self.float_keys.len());
+        self.float_keys.iter().zip(real_floats).for_each(|(&key, values)| columns[key] = values);
+        columns.extend(results);
+        make_batch(&self.schema, columns, keys.len())
+    }
+}

@@ -1,0 +1,49 @@
+//! Pre-aggregation that never spills: what does not fit, or does not reduce, passes through.
+
+use std::sync::Arc;
+
+use memweir::spill::OperatorContext;
+
+use super::Shape;
+use super::sink::{SKIP_FACTOR, load_singles};
+use super::table::GroupTable;
+use crate::error::Outcome;
+use crate::plan::Port;
+use crate::rows::{Encoded, live_bytes};
+
+pub(super) async fn run(mut port: Port, context: OperatorContext, shape: Arc<Shape>) -> Outcome {
+    let (mut table, mut singles) = (GroupTable::new(&shape), shape.states.fresh());
+    let (mut keys, mut rows_to_skip) = (Encoded::default(), 0usize);
+    while let Some(batch) = port.recv().await {
+        let (rows, data_bytes) = (batch.num_rows(), live_bytes(batch.columns()));
+        let room = context.reserve(|| singles.bytes_to_add(rows) + 3 * data_bytes).await?;
+        shape.encode_keys(&batch, &mut keys)?;
+        if rows_to_skip > 0 {
+            rows_to_skip = rows_to_skip.saturating_sub(rows);
+            load_singles(&mut singles, &batch)?;
+            let output =
+                shape.output(&keys.iter().collect::<Vec<_>>(), singles.finish(0..rows)?)?;
+            singles.resize(0)?;
+            drop((room, batch));
+            port.send(output).await;
+            continue;
+        }
+        drop(room);
+
+        // Nothing can revoke the table, so it stays within the operator's minimum.
+        let estimate =
+            |table: &GroupTable| table.bytes_to_add(rows, keys.total_bytes(), data_bytes);
+        if table.allocated_bytes() + estimate(&table) > table_bytes(&shape) && !table.is_empty() {
+            rows_to_skip = if table.is_reducing() { 0 } else { SKIP_FACTOR * table.len() };
+            table.send(&mut port, &context, &shape).await?;
+            table = GroupTable::new(&shape);
+        }
+        let _room = context.reserve(|| estimate(&table)).await?;
+        table.add_batch(&shape, &keys, &batch)?;
+    }
+    table.send(&mut port, &context, &shape).await
+}
+
+pub(super) fn table_bytes(shape: &Shape) -> usize {
+    2 * shape.least_table_bytes()
+}

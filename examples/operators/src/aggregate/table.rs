@@ -1,0 +1,147 @@
+//! A hash table from keys to group numbers, with the states of those groups.
+
+use std::ops::Range;
+
+use arrow::array::RecordBatch;
+use memweir::containers::KeyIds;
+use memweir::spill::{OperatorContext, Record};
+use memweir::{MemoryError, PodArray};
+
+use super::{Shape, States};
+use crate::error::Outcome;
+use crate::plan::Port;
+use crate::resources::Resources;
+use crate::rows::Encoded;
+
+pub(super) struct GroupTable {
+    keys: KeyIds,
+    pub(super) states: States,
+    ids: PodArray<u32>,
+    /// Rows added since it was last empty.
+    rows: usize,
+}
+
+impl GroupTable {
+    pub(super) fn new(shape: &Shape) -> Self {
+        Self { keys: KeyIds::new(), states: shape.states.fresh(), ids: PodArray::new(), rows: 0 }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.keys.len()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.keys.is_empty()
+    }
+
+    /// Whether it has at least halved the rows that it was given.
+    pub(super) fn is_reducing(&self) -> bool {
+        self.rows >= 2 * self.len()
+    }
+
+    pub(super) fn key(&self, group: usize) -> &[u8] {
+        self.keys.key(group as u32)
+    }
+
+    pub(super) fn allocated_bytes(&self) -> usize {
+        self.keys.allocated_bytes() + self.states.allocated_bytes() + self.ids.allocated_bytes()
+    }
+
+    /// For `rows` that are all new groups. `data_bytes` bounds the values that functions may keep.
+    pub(super) fn bytes_to_add(&self, rows: usize, key_bytes: usize, data_bytes: usize) -> usize {
+        let id_bytes = self.ids.bytes_to_add(rows.saturating_sub(self.ids.len()));
+        self.keys.bytes_to_add(rows, key_bytes)
+            + self.states.bytes_to_add(rows)
+            + id_bytes
+            + data_bytes
+            + data_bytes / 4
+    }
+
+    pub(super) fn clear(&mut self) -> Result<(), MemoryError> {
+        self.keys.clear();
+        self.rows = 0;
+        self.states.resize(0)
+    }
+
+    fn intern<'k>(
+        &mut self,
+        resources: &Resources,
+        rows: usize,
+        key_at: impl Fn(usize) -> &'k [u8],
+    ) -> Result<(), MemoryError> {
+        let hashes: Vec<u64> = (0..rows).map(|row| resources.hash(key_at(row))).collect();
+        self.keys.try_intern_batch(&hashes, key_at, &mut self.ids)?;
+        self.rows += rows;
+        self.states.resize(self.keys.len())
+    }
+
+    pub(super) fn add_batch(
+        &mut self,
+        shape: &Shape,
+        keys: &Encoded,
+        batch: &RecordBatch,
+    ) -> Outcome {
+        if shape.key_columns.is_empty() {
+            self.add_only_group(shape)?;
+            self.rows += batch.num_rows();
+            self.ids.try_resize(batch.num_rows(), 0)?;
+        } else {
+            self.intern(&shape.resources, keys.len(), |row| keys.get(row))?;
+        }
+        Ok(self.states.update(&self.ids, batch)?)
+    }
+
+    /// An aggregation with no keys has its one group even if there are no rows.
+    pub(super) fn add_only_group(&mut self, shape: &Shape) -> Result<(), MemoryError> {
+        self.keys.try_intern(shape.resources.hash(&[]), &[])?;
+        self.states.resize(1)
+    }
+
+    pub(super) fn add_records(
+        &mut self,
+        resources: &Resources,
+        records: &[Record<'_>],
+    ) -> Result<(), MemoryError> {
+        self.intern(resources, records.len(), |row| records[row].key)?;
+        self.states.merge(&self.ids, records);
+        Ok(())
+    }
+
+    /// The groups in ranges of a batch's size, each with its bytes.
+    pub(super) fn ranges(&self, resources: &Resources) -> Vec<(Range<usize>, usize)> {
+        let (most_rows, most_bytes) = (resources.batch_rows(), resources.batch_bytes());
+        let mut pending: Vec<_> = (0..self.len())
+            .step_by(most_rows)
+            .map(|start| start..self.len().min(start + most_rows))
+            .collect();
+        let mut ranges = Vec::new();
+        while let Some(range) = pending.pop() {
+            let key_bytes: usize = range.clone().map(|group| self.key(group).len()).sum();
+            let bytes = key_bytes + self.states.result_bytes(range.clone());
+            match range.start.midpoint(range.end) {
+                middle if bytes > most_bytes && range.len() > 1 => {
+                    pending.extend([range.start..middle, middle..range.end])
+                }
+                _ => ranges.push((range, bytes)),
+            }
+        }
+        ranges
+    }
+
+    /// Gives out every group with its results.
+    pub(super) async fn send(
+        &self,
+        port: &mut Port,
+        context: &OperatorContext,
+        shape: &Shape,
+    ) -> Outcome {
+        for (groups, bytes) in self.ranges(&shape.resources) {
+            let room = context.reserve(|| 2 * bytes + shape.resources.batch_bytes()).await?;
+            let keys: Vec<&[u8]> = groups.clone().map(|group| self.key(group)).collect();
+            let batch = shape.output(&keys, self.states.finish(groups)?)?;
+            drop((room, keys));
+            port.send(batch).await;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,66 @@
+//! The build side's sink: it partitions its rows, and leaves the indexing to the probers.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use memweir::spill::{LatchGuard, OperatorContext, Partitioner, Phase, Record};
+
+use super::Shape;
+use super::side::NULL_KEY;
+use super::state::JoinState;
+use crate::error::Outcome;
+use crate::plan::{Operator, Port};
+use crate::rows::{Encoded, live_bytes};
+
+pub(super) fn operator(
+    context: OperatorContext,
+    shape: Arc<Shape>,
+    state: Arc<JoinState>,
+    built: LatchGuard,
+) -> Operator {
+    let partitioner = Arc::new(Partitioner::new(&context, shape.layout));
+    let spillable = Arc::clone(&partitioner);
+    let operator = Operator::new(&context.clone(), async move |port: Port| {
+        partition_input(port, &context, &shape, &state, &partitioner).await?;
+        // Until all are done, only this operator can be asked to spill its partitions.
+        context.wait_for(&built.arrive()).await;
+        state.queue.merge(partitioner.finish()?);
+        context.drain(0).await
+    });
+    operator.with_spillable(spillable)
+}
+
+async fn partition_input(
+    mut port: Port,
+    context: &OperatorContext,
+    shape: &Shape,
+    state: &JoinState,
+    partitioner: &Partitioner,
+) -> Outcome {
+    let (mut keys, mut values) = (Encoded::default(), Encoded::default());
+    while let Some(batch) = port.recv().await {
+        let room = context.reserve(|| 2 * live_bytes(batch.columns())).await?;
+        let valid = context.timed(Phase::Serialise, || {
+            shape.build.encode_values(&batch, &mut values)?;
+            shape.build.encode_keys(&batch, &mut keys)
+        })?;
+        drop((room, batch));
+        state.build_has_rows.fetch_or(keys.len() > 0, Relaxed);
+        state.build_has_null.fetch_or(valid.is_some(), Relaxed);
+
+        let mut rows: Vec<usize> = (0..keys.len()).collect();
+        match valid {
+            Some(valid) if shape.join_type.keeps_unmatched_build() => {
+                (!valid.inner()).set_indices().for_each(|row| values.get_mut(row)[0] = NULL_KEY);
+            }
+            Some(valid) => rows.retain(|&row| valid.is_valid(row)),
+            None => {}
+        }
+        let hashes: Vec<u64> =
+            rows.iter().map(|&row| shape.resources.hash(keys.get(row))).collect();
+        partitioner
+            .push(&hashes, |at| Record { key: keys.get(rows[at]), value: values.get(rows[at]) })
+            .await?;
+    }
+    Ok(())
+}

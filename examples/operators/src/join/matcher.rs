@@ -1,0 +1,147 @@
+//! Looks one batch of probe rows up, and builds the output.
+
+use arrow::array::{ArrayRef, BooleanArray, RecordBatch, UInt32Array, new_null_array};
+use arrow::compute::{filter, take};
+use memweir::spill::Record;
+
+use super::Shape;
+use super::table::{END, JoinTable, Link};
+use crate::error::Result;
+use crate::rows::{make_batch, widest_row_bytes};
+
+/// A probe row that may have a match in `table`.
+#[derive(Clone, Copy)]
+pub(super) struct Lookup<'a> {
+    pub(super) table: &'a JoinTable,
+    pub(super) hash: u64,
+    pub(super) row: u32,
+    link: Link,
+}
+
+impl<'a> Lookup<'a> {
+    #[inline(always)]
+    pub(super) fn new(table: &'a JoinTable, hash: u64, row: usize) -> Self {
+        table.prefetch_bucket(hash);
+        Self { table, hash, row: row as u32, link: END }
+    }
+}
+
+/// The probe rows that have a match, and how far their pairs have been given out.
+pub(super) struct Matches<'a> {
+    found: Vec<Lookup<'a>>,
+    next: usize,
+}
+
+impl<'a> Matches<'a> {
+    /// Each pass over the batch prefetches what the next one reads, so cache misses overlap.
+    #[inline]
+    pub(super) fn find<'k>(
+        mut lookups: Vec<Lookup<'a>>,
+        key_at: impl Fn(usize) -> &'k [u8],
+    ) -> Self {
+        let mut kept = 0;
+        for at in 0..lookups.len() {
+            let lookup = lookups[at];
+            let link = lookup.table.candidate(lookup.hash);
+            lookups[kept] = Lookup { link, ..lookup };
+            kept += usize::from(link != END);
+        }
+        lookups.truncate(kept);
+        lookups.retain_mut(|lookup| {
+            lookup.link =
+                lookup.table.confirm(lookup.link, lookup.hash, key_at(lookup.row as usize));
+            lookup.link != END
+        });
+        Self { found: lookups, next: 0 }
+    }
+
+    pub(super) fn rows(&self) -> impl Iterator<Item = usize> {
+        self.found.iter().map(|lookup| lookup.row as usize)
+    }
+
+    pub(super) fn has_more_pairs(&self, shape: &Shape) -> bool {
+        shape.join_type.gives_pairs() && self.next < self.found.len()
+    }
+
+    /// The next batch of pairs. `columns` are the probe side's output columns.
+    pub(super) fn next_pairs(
+        &mut self,
+        shape: &Shape,
+        columns: &[ArrayRef],
+    ) -> Result<RecordBatch> {
+        let (most_rows, most_bytes) = (shape.resources.batch_rows(), shape.resources.batch_bytes());
+        let (is_marked, has_build_columns) =
+            (shape.join_type.keeps_unmatched_build(), shape.build.output_count() > 0);
+        let (mut rows, mut records) = (Vec::with_capacity(most_rows), Vec::new());
+        let (mut bytes, mut repeat_bytes) = (0, None);
+        while let Some(lookup) =
+            self.found.get_mut(self.next).filter(|_| rows.len() < most_rows && bytes < most_bytes)
+        {
+            let (place, link) = lookup.table.follow(lookup.link);
+            rows.push(lookup.row);
+            if has_build_columns {
+                let record = lookup.table.record(place);
+                bytes += record.key.len() + record.value.len();
+                records.push(record);
+            }
+            if is_marked {
+                lookup.table.mark(place);
+            }
+            lookup.link = link;
+            if link == END {
+                self.next += 1;
+            } else {
+                // The probe batch fitted once; only repeats of its rows can make it larger.
+                bytes += *repeat_bytes.get_or_insert_with(|| widest_row_bytes(columns));
+            }
+        }
+
+        // With no row repeated, as many rows as the batch has are the batch itself.
+        let is_whole =
+            repeat_bytes.is_none() && columns.iter().all(|column| column.len() == rows.len());
+        let indices = UInt32Array::from(rows);
+        let mut output = match is_whole {
+            true => columns.to_vec(),
+            false => columns
+                .iter()
+                .map(|column| take(column, &indices, None))
+                .collect::<Result<_, _>>()?,
+        };
+        output.extend(shape.build.decode(&records)?);
+        make_batch(&shape.schema, output, indices.len())
+    }
+}
+
+impl Shape {
+    /// The chosen probe rows, with NULL in any build column. `None` if there are none.
+    pub(super) fn probe_rows_alone(
+        &self,
+        columns: &[ArrayRef],
+        chosen: Vec<bool>,
+    ) -> Result<Option<RecordBatch>> {
+        let chosen = BooleanArray::from(chosen);
+        let rows = chosen.true_count();
+        if rows == 0 {
+            return Ok(None);
+        }
+        let mut output: Vec<_> =
+            columns.iter().map(|column| filter(column, &chosen)).collect::<Result<_, _>>()?;
+        output.extend(
+            self.schema.fields()[columns.len()..]
+                .iter()
+                .map(|field| new_null_array(field.data_type(), rows)),
+        );
+        make_batch(&self.schema, output, rows).map(Some)
+    }
+
+    /// These build rows, with NULL in every probe column.
+    pub(super) fn build_rows_alone(&self, records: &[Record<'_>]) -> Result<RecordBatch> {
+        let probe_fields = &self.schema.fields()[..self.probe.output_count()];
+        let mut output: Vec<_> = probe_fields
+            .iter()
+            .map(|field| new_null_array(field.data_type(), records.len()))
+            .collect();
+        output.extend(self.build.decode(records)?);
+        make_batch(&self.schema, output, records.len())
+    }
+}

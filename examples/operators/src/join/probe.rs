@@ -1,0 +1,175 @@
+//! The probe side: indexes the build partitions that are in memory, joins its input with them,
+//! and sends the rest of it to disk.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use arrow::array::RecordBatch;
+use memweir::spill::{LatchGuard, OperatorContext, Partitioner, Phase, Record};
+
+use super::matcher::{Lookup, Matches};
+use super::state::JoinState;
+use super::table::JoinTable;
+use super::{JoinType, Shape};
+use crate::error::Outcome;
+use crate::plan::{Operator, Port};
+use crate::rows::{Encoded, live_bytes, send_records};
+
+pub(super) struct Prober {
+    pub(super) port: Port,
+    pub(super) context: OperatorContext,
+    pub(super) shape: Arc<Shape>,
+}
+
+pub(super) fn operator(
+    context: OperatorContext,
+    shape: Arc<Shape>,
+    state: Arc<JoinState>,
+    guards: [LatchGuard; 2],
+) -> Operator {
+    let spillable = Arc::clone(&state);
+    let operator = Operator::new(&context.clone(), async move |port: Port| {
+        let [indexed, probed] = guards;
+        let mut prober = Prober { port, context: context.clone(), shape };
+        if prober.shape.join_type == JoinType::NotIn && state.build_has_null.load(Relaxed) {
+            return Ok(());
+        }
+        prober.index_partitions(&state).await?;
+        context.wait_for(&indexed.arrive()).await;
+
+        prober.probe_input(&state).await?;
+        context.wait_for(&probed.arrive()).await;
+
+        while let Some(table) = state.take_table() {
+            prober.send_unmatched_build(&table).await?;
+        }
+        while let Some((build, probe)) = state.take_spilled() {
+            prober.join_spilled(build, probe).await?;
+        }
+        Ok(())
+    });
+    operator.with_spillable(spillable)
+}
+
+impl Prober {
+    async fn index_partitions(&mut self, state: &JoinState) -> Outcome {
+        let Self { context, shape, .. } = self;
+        while let Some((number, partition)) = state.queue.pop() {
+            let rows = partition.rows() as usize;
+            let room = match JoinTable::index_bytes_of(shape, &partition) {
+                Some(bytes) if !partition.is_spilled() && rows > 0 => {
+                    context.reserve_or_spill(|| bytes).await?
+                }
+                _ => None,
+            };
+            let resident = if room.is_some() || rows == 0 {
+                partition.into_resident()
+            } else {
+                Err(partition)
+            };
+            match resident {
+                Ok(blocks) => state.add_table(number, JoinTable::build(shape, blocks, rows)?),
+                Err(partition) => {
+                    state.add_spilled_build(number, partition, context)?;
+                    context.drain(0).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn probe_input(&mut self, state: &JoinState) -> Outcome {
+        let partitioner = Partitioner::spilling(&self.context, self.shape.layout, 0);
+        let (mut keys, mut values) = (Encoded::default(), Encoded::default());
+        while let Some(batch) = self.port.recv().await {
+            let (outputs, deferred, hashes) =
+                self.probe_batch(&batch, state, &partitioner, &mut keys).await?;
+            if state.retire(&self.context)? {
+                self.context.drain(0).await?;
+            }
+            if !deferred.is_empty() {
+                self.context.timed(Phase::Serialise, || {
+                    self.shape.probe.encode_values(&batch, &mut values)
+                })?;
+                let record_at = |at: usize| Record {
+                    key: keys.get(deferred[at]),
+                    value: values.get(deferred[at]),
+                };
+                partitioner.push(&hashes, record_at).await?;
+            }
+            drop((batch, deferred, hashes));
+            for output in outputs {
+                self.port.send(output).await;
+            }
+        }
+        state.add_spilled_probe(partitioner.finish()?);
+        self.context.drain(0).await
+    }
+
+    /// Joins the rows whose partitions are in memory. Returns the last output, which is sent once
+    /// the tables are let go of, and the other rows with their hashes.
+    async fn probe_batch(
+        &mut self,
+        batch: &RecordBatch,
+        state: &JoinState,
+        partitioner: &Partitioner,
+        keys: &mut Encoded,
+    ) -> Outcome<(Vec<RecordBatch>, Vec<usize>, Vec<u64>)> {
+        let Self { port, context, shape } = self;
+        let estimate = 2 * live_bytes(batch.columns()) + shape.resources.batch_bytes();
+        let mut _room = context.reserve(|| estimate).await?;
+        let valid = context.timed(Phase::Serialise, || shape.probe.encode_keys(batch, keys))?;
+
+        let (tables, partitioning) = (state.snapshot(), partitioner.partitioning());
+        let (mut lookups, mut deferred, mut hashes) =
+            (Vec::with_capacity(keys.len()), Vec::new(), Vec::new());
+        for (row, key) in keys.iter().enumerate() {
+            if valid.as_ref().is_none_or(|valid| valid.is_valid(row)) {
+                let hash = shape.resources.hash(key);
+                match &tables[partitioning.of(hash)] {
+                    Some(table) => lookups.push(Lookup::new(table, hash, row)),
+                    None => {
+                        deferred.push(row);
+                        hashes.push(hash);
+                    }
+                }
+            }
+        }
+        let mut matches = Matches::find(lookups, |row| keys.get(row));
+
+        let (columns, mut outputs) = (shape.probe.output(batch), Vec::new());
+        while matches.has_more_pairs(shape) {
+            if let Some(pairs) = outputs.pop() {
+                drop(_room);
+                port.send(pairs).await;
+                _room = context.reserve(|| estimate).await?;
+            }
+            outputs.push(matches.next_pairs(shape, &columns)?);
+        }
+        let is_semi = shape.join_type == JoinType::Semi;
+        if is_semi || shape.join_type.keeps_unmatched_probe() {
+            // `NULL NOT IN (...)` is unknown, unless the list is empty.
+            let drops_nulls =
+                shape.join_type == JoinType::NotIn && state.build_has_rows.load(Relaxed);
+            let mut chosen = match valid.filter(|_| drops_nulls) {
+                Some(valid) => valid.iter().collect(),
+                None => vec![!is_semi; keys.len()],
+            };
+            matches.rows().for_each(|row| chosen[row] = is_semi);
+            deferred.iter().for_each(|&row| chosen[row] = false);
+            outputs.extend(shape.probe_rows_alone(&columns, chosen)?);
+        }
+        Ok((outputs, deferred, hashes))
+    }
+
+    pub(super) async fn send_unmatched_build(&mut self, table: &JoinTable) -> Outcome {
+        let Self { port, context, shape } = self;
+        if !shape.join_type.keeps_unmatched_build() {
+            return Ok(());
+        }
+        send_records(port, context, &shape.resources, table.unmatched(), |records| {
+            shape.build_rows_alone(records)
+        })
+        .await
+    }
+}

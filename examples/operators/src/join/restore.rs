@@ -1,0 +1,221 @@
+//! Joins a pair of partitions from disk: whole, split again, or in chunks.
+
+use memweir::spill::{Block, Partition, PartitionReader, Partitioner, Phase, SpillLayout};
+use memweir::{PodArray, Reservation};
+
+use super::JoinType;
+use super::matcher::{Lookup, Matches};
+use super::probe::Prober;
+use super::table::JoinTable;
+use crate::error::Outcome;
+use crate::rows::batches_of;
+
+/// Even eight partitions a level make a million here.
+const MAX_DEPTH: u32 = 6;
+
+/// Links address 2 GiB, and blocks may be part empty.
+const LARGEST_CHUNK_BYTES: usize = 256 << 20;
+
+/// Which probe rows have met a match in any chunk so far. Empty when there is only one chunk.
+#[derive(Default)]
+struct Seen(PodArray<u64>);
+
+impl Seen {
+    fn get(&self, row: usize) -> bool {
+        self.0.get(row / 64).is_some_and(|word| word >> (row % 64) & 1 == 1)
+    }
+
+    fn set(&mut self, row: usize) {
+        if let Some(word) = self.0.get_mut(row / 64) {
+            *word |= 1 << (row % 64);
+        }
+    }
+}
+
+impl Prober {
+    pub(super) async fn join_spilled(&mut self, build: Partition, probe: Partition) -> Outcome {
+        let join_type = self.shape.join_type;
+        let mut pairs = vec![(build, probe, true)];
+        while let Some((build, probe, may_split)) = pairs.pop() {
+            if (probe.is_empty() && !join_type.keeps_unmatched_build())
+                || (build.is_empty() && !join_type.keeps_unmatched_probe())
+            {
+                continue;
+            }
+            let whole_bytes = JoinTable::index_bytes_of(&self.shape, &build)
+                .map(|bytes| bytes + build.bytes_to_load());
+            let room = match whole_bytes {
+                Some(bytes) => self.context.reserve_or_spill(|| bytes).await?,
+                None => None,
+            };
+            if let Some(room) = room {
+                let mut reader = self.build_reader(build);
+                let table = self.load_table(&mut reader, &mut None, usize::MAX).await?;
+                drop(room);
+                let reader = probe.into_reader(&self.context, self.shape.layout.reader_bytes());
+                self.probe_table(&table, reader, &mut Seen::default(), true).await?;
+            } else if may_split && build.depth() < MAX_DEPTH && build.blocks() > 1 {
+                let wanted = whole_bytes.map_or(usize::MAX, |bytes| {
+                    8 * bytes / self.shape.resources.driver_bytes().max(1)
+                });
+                let (layout, depth, rows) =
+                    (self.shape.layout.narrowed(wanted.max(4)), build.depth() + 1, build.rows());
+                let builds = self.split(build, layout, depth).await?;
+                let probes = self.split(probe, layout, depth).await?;
+                // A part that kept nearly all the rows has a hot key, or keys whose hashes collide.
+                pairs.extend(builds.into_iter().zip(probes).map(|(build, probe)| {
+                    let shrank = build.rows() < rows - rows / 10;
+                    (build, probe, shrank)
+                }));
+            } else {
+                self.join_in_chunks(build, probe).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn split(
+        &self,
+        partition: Partition,
+        layout: SpillLayout,
+        depth: u32,
+    ) -> Outcome<Vec<Partition>> {
+        let partitioner = Partitioner::spilling(&self.context, layout, depth);
+        let mut reader = partition.into_reader(&self.context, self.shape.layout.reader_bytes());
+        while let Some(block) = reader.next_block().await? {
+            for (records, _) in batches_of(block.records(), &self.shape.resources) {
+                self.shape
+                    .resources
+                    .partition(&partitioner, records.len(), |row| records[row])
+                    .await?;
+            }
+        }
+        let parts = partitioner.finish()?;
+        self.context.drain(0).await?;
+        Ok(parts)
+    }
+
+    async fn join_in_chunks(&mut self, build: Partition, mut probe: Partition) -> Outcome {
+        let mut seen = Seen::default();
+        if self.shape.join_type == JoinType::Semi || self.shape.join_type.keeps_unmatched_probe() {
+            let words = probe.rows().div_ceil(64) as usize;
+            let _room = self.context.reserve(|| seen.0.bytes_to_add(words)).await?;
+            seen.0.try_resize(words, 0)?;
+        }
+        // One block and its index must fit, however short its records or long its one record.
+        let block_bytes = Block::footprint(build.largest_block_bytes());
+        let least_bytes = self.shape.least_chunk_bytes().max(3 * block_bytes);
+        let (mut reader, mut carried) = (self.build_reader(build), None);
+        loop {
+            let room = self.reserve_chunk(least_bytes).await?;
+            let spare_bytes = self.shape.layout.reader_bytes().max(2 * block_bytes);
+            let table = self
+                .load_table(&mut reader, &mut carried, room.bytes().saturating_sub(spare_bytes))
+                .await?;
+            drop(room);
+            let probe_reader = probe.reread(&self.context, self.shape.layout.reader_bytes())?;
+            self.probe_table(&table, probe_reader, &mut seen, carried.is_none()).await?;
+            if carried.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    /// The largest chunk that can be had now. Each one costs a pass over the probe rows.
+    async fn reserve_chunk(&self, least_bytes: usize) -> Outcome<Reservation> {
+        let mut bytes = self.shape.resources.driver_bytes().min(LARGEST_CHUNK_BYTES);
+        while bytes > least_bytes {
+            if let Some(room) = self.context.reserve_or_spill(|| bytes).await? {
+                return Ok(room);
+            }
+            bytes /= 2;
+        }
+        self.context.reserve(|| least_bytes).await
+    }
+
+    fn build_reader(&self, build: Partition) -> PartitionReader {
+        build
+            .into_reader(&self.context, self.shape.layout.reader_bytes())
+            .charged_to(self.context.tracker())
+    }
+
+    /// Indexes as many blocks as fit in `most_bytes`, and at least one. The first that does not fit
+    /// is left in `carried`, which the next call starts from.
+    async fn load_table(
+        &self,
+        reader: &mut PartitionReader,
+        carried: &mut Option<Block>,
+        most_bytes: usize,
+    ) -> Outcome<JoinTable> {
+        let (mut blocks, mut rows, mut block_bytes, mut largest_bytes) = (Vec::new(), 0, 0, 0);
+        loop {
+            let block = match carried.take() {
+                Some(block) => Some(block),
+                None => reader.next_block().await?,
+            };
+            let Some(block) = block else { break };
+            let more_rows = rows + block.records().count();
+            (block_bytes, largest_bytes) =
+                (block_bytes + block.capacity(), block.len().max(largest_bytes));
+            let index_bytes = JoinTable::index_bytes(
+                &self.shape,
+                more_rows as u64,
+                blocks.len() + 1,
+                largest_bytes,
+            );
+            if !blocks.is_empty()
+                && index_bytes.is_none_or(|bytes| bytes + block_bytes > most_bytes)
+            {
+                *carried = Some(block);
+                break;
+            }
+            rows = more_rows;
+            blocks.push(block);
+        }
+        Ok(self.context.timed(Phase::Recover, || JoinTable::build(&self.shape, blocks, rows))?)
+    }
+
+    async fn probe_table(
+        &mut self,
+        table: &JoinTable,
+        mut reader: PartitionReader,
+        seen: &mut Seen,
+        is_last: bool,
+    ) -> Outcome {
+        let Self { port, context, shape } = self;
+        let mut first_row = 0;
+        while let Some(block) = reader.next_block().await? {
+            for (records, bytes) in batches_of(block.records(), &shape.resources) {
+                let estimate = || 2 * bytes + shape.resources.batch_bytes();
+                let room = context.reserve(estimate).await?;
+                let lookups = records
+                    .iter()
+                    .enumerate()
+                    .map(|(row, record)| Lookup::new(table, shape.resources.hash(record.key), row));
+                let mut matches = Matches::find(lookups.collect(), |row| records[row].key);
+                let columns = context.timed(Phase::Recover, || shape.probe.decode(&records))?;
+                drop(room);
+
+                let is_semi = shape.join_type == JoinType::Semi;
+                if is_semi || shape.join_type.keeps_unmatched_probe() {
+                    let is_new = |row| !seen.get(first_row + row);
+                    let mut chosen: Vec<bool> =
+                        (0..records.len()).map(|row| !is_semi && is_last && is_new(row)).collect();
+                    matches.rows().for_each(|row| chosen[row] = is_semi && is_new(row));
+                    matches.rows().for_each(|row| seen.set(first_row + row));
+                    if let Some(alone) = shape.probe_rows_alone(&columns, chosen)? {
+                        port.send(alone).await;
+                    }
+                }
+                while matches.has_more_pairs(shape) {
+                    let room = context.reserve(estimate).await?;
+                    let pairs = matches.next_pairs(shape, &columns)?;
+                    drop(room);
+                    port.send(pairs).await;
+                }
+                first_row += records.len();
+            }
+        }
+        self.send_unmatched_build(table).await
+    }
+}

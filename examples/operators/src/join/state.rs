@@ -1,0 +1,147 @@
+//! What the drivers of one join share: the build partitions, wherever each is.
+//!
+//! A partition waits in the queue, is indexed as a table, or is on disk. Probers take a snapshot
+//! of the tables for each batch. A revoked table leaves the next snapshot at once, and is written
+//! by whoever lets go of it last.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use memweir::spill::{OperatorContext, Partition, PartitionQueue, Spillable};
+use parking_lot::Mutex;
+
+use super::table::JoinTable;
+use crate::error::Outcome;
+
+/// By partition number. `None` where the partition is on disk.
+pub(super) type Tables = Arc<Vec<Option<Arc<JoinTable>>>>;
+
+pub(super) struct JoinState {
+    pub(super) queue: PartitionQueue,
+    pub(super) build_has_rows: AtomicBool,
+    pub(super) build_has_null: AtomicBool,
+    probers: usize,
+    inner: Mutex<Inner>,
+}
+
+struct Inner {
+    tables: Tables,
+    table_bytes: usize,
+    /// Revoked, and still in some prober's snapshot.
+    retiring: Vec<(usize, Arc<JoinTable>)>,
+    /// The build and probe rows on disk, by partition number.
+    spilled: Vec<(Partition, Partition)>,
+}
+
+impl JoinState {
+    pub(super) fn new(partitions: usize, probers: usize) -> Self {
+        let spilled = std::iter::repeat_with(Default::default).take(partitions).collect();
+        let inner = Inner {
+            tables: Arc::new(vec![None; partitions]),
+            table_bytes: 0,
+            retiring: Vec::new(),
+            spilled,
+        };
+        let (build_has_rows, build_has_null) = Default::default();
+        Self {
+            queue: PartitionQueue::new(probers),
+            build_has_rows,
+            build_has_null,
+            probers,
+            inner: Mutex::new(inner),
+        }
+    }
+
+    pub(super) fn add_table(&self, number: usize, table: JoinTable) {
+        let mut inner = self.inner.lock();
+        inner.table_bytes += table.allocated_bytes();
+        Arc::make_mut(&mut inner.tables)[number] = Some(Arc::new(table));
+    }
+
+    pub(super) fn add_spilled_build(
+        &self,
+        number: usize,
+        mut build: Partition,
+        context: &OperatorContext,
+    ) -> Outcome {
+        build.spill(context)?;
+        self.inner.lock().spilled[number].0.merge(build);
+        Ok(())
+    }
+
+    pub(super) fn add_spilled_probe(&self, partitions: Vec<Partition>) {
+        self.inner
+            .lock()
+            .spilled
+            .iter_mut()
+            .zip(partitions)
+            .for_each(|((_, probe), more)| probe.merge(more));
+    }
+
+    pub(super) fn snapshot(&self) -> Tables {
+        Arc::clone(&self.inner.lock().tables)
+    }
+
+    /// Writes the revoked tables that nobody is using any more, and says if there were any.
+    pub(super) fn retire(&self, context: &OperatorContext) -> Outcome<bool> {
+        let inner = &mut *self.inner.lock();
+        let mut wrote_any = false;
+        for (number, table) in std::mem::take(&mut inner.retiring) {
+            match Arc::try_unwrap(table) {
+                Ok(table) => {
+                    let mut build = table.into_partition();
+                    build.spill(context)?;
+                    inner.spilled[number].0.merge(build);
+                    wrote_any = true;
+                }
+                Err(table) => inner.retiring.push((number, table)),
+            }
+        }
+        Ok(wrote_any)
+    }
+
+    /// After the probe: takes one of the tables that stayed in memory.
+    pub(super) fn take_table(&self) -> Option<Arc<JoinTable>> {
+        let mut inner = self.inner.lock();
+        let table = Arc::make_mut(&mut inner.tables).iter_mut().find_map(Option::take)?;
+        inner.table_bytes -= table.allocated_bytes();
+        Some(table)
+    }
+
+    /// After the probe: takes the build and probe rows of one partition on disk.
+    pub(super) fn take_spilled(&self) -> Option<(Partition, Partition)> {
+        self.inner
+            .lock()
+            .spilled
+            .iter_mut()
+            .find(|(build, _)| !build.is_empty())
+            .map(std::mem::take)
+    }
+}
+
+impl Spillable for JoinState {
+    fn revocable_bytes(&self) -> usize {
+        let inner = self.inner.lock();
+        // While one revocation has yet to free anything, another would only pile on.
+        let table_bytes = if inner.retiring.is_empty() { inner.table_bytes } else { 0 };
+        self.queue.revocable_bytes() + table_bytes.div_ceil(self.probers)
+    }
+
+    async fn spill(&self, context: &OperatorContext, bytes: usize) -> Outcome {
+        let mut freed_bytes = self.queue.spill_last(context, bytes)?;
+        {
+            let Inner { tables, table_bytes, retiring, .. } = &mut *self.inner.lock();
+            let may_add = retiring.is_empty();
+            for (number, slot) in Arc::make_mut(tables).iter_mut().enumerate().rev() {
+                if let Some(table) =
+                    slot.take_if(|table| may_add && freed_bytes < bytes && !table.is_empty())
+                {
+                    *table_bytes -= table.allocated_bytes();
+                    freed_bytes += table.allocated_bytes();
+                    retiring.push((number, table));
+                }
+            }
+        }
+        self.retire(context).map(drop)
+    }
+}

@@ -1,0 +1,234 @@
+//! The index over one build partition, whose records stay in their blocks.
+//!
+//! The index maps a key to a *link*. A link is the place of a record, or, for a key that has
+//! several, the number of a node that holds one place and the next link.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use memweir::containers::{HashIndex, bytes_equal, prefetch};
+use memweir::spill::{Block, Partition, Record, SpillLayout};
+use memweir::{Allocator, MemoryError, PodArray};
+
+use super::Shape;
+use super::side::{MATCHED, NULL_KEY};
+
+pub(super) type Link = u32;
+
+/// No record.
+pub(super) const END: Link = u32::MAX;
+const NODE: Link = 1 << 31;
+
+/// Rows hashed, and their buckets prefetched, before any of them is inserted.
+const INSERT_BATCH: usize = 64;
+
+pub(super) struct JoinTable {
+    blocks: Vec<Block>,
+    rows: usize,
+    /// A place is a block's number above this many bits of offset.
+    offset_bits: u32,
+    index: HashIndex,
+    nodes: PodArray<[u32; 2]>,
+    /// A bit for every second place, which is enough because no record is shorter.
+    matched: Vec<AtomicU64>,
+    allocated_bytes: usize,
+}
+
+fn offset_bits(largest_block_bytes: usize) -> u32 {
+    largest_block_bytes.clamp(128, SpillLayout::MAX_OFFSET).next_power_of_two().ilog2()
+}
+
+impl JoinTable {
+    /// What the index over so many rows and blocks takes, or `None` if links cannot address them.
+    pub(super) fn index_bytes(
+        shape: &Shape,
+        rows: u64,
+        blocks: usize,
+        largest_block_bytes: usize,
+    ) -> Option<usize> {
+        let places = blocks << offset_bits(largest_block_bytes);
+        let node_bytes =
+            if shape.join_type.gives_pairs() { Allocator::footprint(8 * rows as usize) } else { 0 };
+        let mark_bytes = if shape.join_type.keeps_unmatched_build() { places / 16 } else { 0 };
+        (places < NODE as usize)
+            .then(|| HashIndex::bytes_for(rows as usize) + node_bytes + mark_bytes)
+    }
+
+    pub(super) fn index_bytes_of(shape: &Shape, partition: &Partition) -> Option<usize> {
+        Self::index_bytes(
+            shape,
+            partition.rows(),
+            partition.blocks(),
+            partition.largest_block_bytes(),
+        )
+    }
+
+    /// `blocks` hold `rows` records, for which [`index_bytes`](Self::index_bytes) has an answer.
+    pub(super) fn build(
+        shape: &Shape,
+        blocks: Vec<Block>,
+        rows: usize,
+    ) -> Result<Self, MemoryError> {
+        let offset_bits = offset_bits(blocks.iter().map(|block| block.len()).max().unwrap_or(0));
+        let (mut index, mut nodes) = (HashIndex::try_with_capacity(rows)?, PodArray::new());
+        let (is_marked, keeps_duplicates) =
+            (shape.join_type.keeps_unmatched_build(), shape.join_type.gives_pairs());
+
+        let mut pending = Vec::with_capacity(INSERT_BATCH);
+        let mut entries = places(&blocks, offset_bits)
+            .filter(|(_, record)| !is_marked || record.value[0] != NULL_KEY);
+        loop {
+            pending.extend(entries.by_ref().take(INSERT_BATCH).map(|(place, record)| {
+                let hash = shape.resources.hash(record.key);
+                index.prefetch(hash);
+                (hash, place, record.key)
+            }));
+            if pending.is_empty() {
+                break;
+            }
+            for (hash, place, key) in pending.drain(..) {
+                let has_key = |link| {
+                    bytes_equal(record(&blocks, offset_bits, follow(&nodes, link).0).key, key)
+                };
+                if let Some(head) =
+                    index.try_find_or_insert(hash, has_key, place)?.filter(|_| keeps_duplicates)
+                {
+                    let older = std::mem::replace(head, NODE | nodes.len() as u32);
+                    if nodes.capacity() == 0 {
+                        // Taken in one piece at the first duplicate, so that it never has to double.
+                        nodes.try_reserve(rows - index.len())?;
+                    }
+                    nodes.try_push([place, older])?;
+                }
+            }
+        }
+        drop((entries, pending));
+
+        let mark_words = if is_marked { (blocks.len() << offset_bits) / 128 } else { 0 };
+        let matched: Vec<AtomicU64> =
+            std::iter::repeat_with(AtomicU64::default).take(mark_words).collect();
+        let block_bytes: usize = blocks.iter().map(Block::capacity).sum();
+        let allocated_bytes =
+            block_bytes + index.allocated_bytes() + nodes.allocated_bytes() + 8 * mark_words;
+        Ok(Self { blocks, rows, offset_bits, index, nodes, matched, allocated_bytes })
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.rows == 0
+    }
+
+    pub(super) fn allocated_bytes(&self) -> usize {
+        self.allocated_bytes
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch_bucket(&self, hash: u64) {
+        self.index.prefetch(hash);
+    }
+
+    /// The first link with this hash, which is nearly always the key's, with its record prefetched.
+    #[inline(always)]
+    pub(super) fn candidate(&self, hash: u64) -> Link {
+        let link = self.index.find(hash, |_| true).unwrap_or(END);
+        if link < NODE {
+            let (block, offset) = locate(&self.blocks, self.offset_bits, link);
+            block.get(offset).map(prefetch);
+        } else {
+            self.nodes.get((link - NODE) as usize).map(prefetch);
+        }
+        link
+    }
+
+    /// The link of `key`, given its [`candidate`](Self::candidate).
+    #[inline(always)]
+    pub(super) fn confirm(&self, candidate: Link, hash: u64, key: &[u8]) -> Link {
+        let has_key = |link| bytes_equal(self.record(self.follow(link).0).key, key);
+        if candidate == END || has_key(candidate) {
+            candidate
+        } else {
+            self.index.find(hash, has_key).unwrap_or(END)
+        }
+    }
+
+    /// The place that a link stands for, and the link after it.
+    #[inline(always)]
+    pub(super) fn follow(&self, link: Link) -> (u32, Link) {
+        follow(&self.nodes, link)
+    }
+
+    #[inline(always)]
+    pub(super) fn record(&self, place: u32) -> Record<'_> {
+        record(&self.blocks, self.offset_bits, place)
+    }
+
+    #[inline]
+    pub(super) fn mark(&self, place: u32) {
+        // Reading first keeps a hot row's cache line shared.
+        if !self.is_marked(place) {
+            self.matched[place as usize / 128].fetch_or(1 << (place / 2 % 64), Relaxed);
+        }
+    }
+
+    #[inline]
+    fn is_marked(&self, place: u32) -> bool {
+        self.matched[place as usize / 128].load(Relaxed) >> (place / 2 % 64) & 1 == 1
+    }
+
+    /// The records of a marked side that nothing has matched, here or before they were spilled.
+    pub(super) fn unmatched(&self) -> impl Iterator<Item = Record<'_>> + Send {
+        let is_unmatched = |&(place, record): &(u32, Record<'_>)| {
+            record.value[0] != MATCHED && !self.is_marked(place)
+        };
+        places(&self.blocks, self.offset_bits).filter(is_unmatched).map(|(_, record)| record)
+    }
+
+    /// Drops the index, and moves the marks into the records.
+    pub(super) fn into_partition(mut self) -> Partition {
+        let mut partition = Partition::default();
+        let mut rows = self.rows as u64;
+        for (number, mut block) in std::mem::take(&mut self.blocks).into_iter().enumerate() {
+            let mut offset = if self.matched.is_empty() { block.len() } else { 0 };
+            while offset < block.len() {
+                let mut records = block.records_from(offset);
+                let value_bytes = records.next().map_or(0, |record| record.value.len());
+                let end = records.offset();
+                if self.is_marked((number << self.offset_bits | offset) as u32) {
+                    block[end - value_bytes] = MATCHED;
+                }
+                offset = end;
+            }
+            partition.push(block, std::mem::take(&mut rows));
+        }
+        partition
+    }
+}
+
+fn places(blocks: &[Block], offset_bits: u32) -> impl Iterator<Item = (u32, Record<'_>)> + Send {
+    let (mut number, mut records) = (0, blocks.first().map(Block::records));
+    std::iter::from_fn(move || {
+        loop {
+            let in_block = records.as_mut()?;
+            if let (offset, Some(record)) = (in_block.offset(), in_block.next()) {
+                return Some(((number << offset_bits | offset) as u32, record));
+            }
+            number += 1;
+            records = blocks.get(number).map(Block::records);
+        }
+    })
+}
+
+#[inline(always)]
+fn follow(nodes: &[[u32; 2]], link: Link) -> (u32, Link) {
+    if link < NODE { (link, END) } else { nodes[(link - NODE) as usize].into() }
+}
+
+#[inline(always)]
+fn locate(blocks: &[Block], offset_bits: u32, place: u32) -> (&Block, usize) {
+    (&blocks[(place >> offset_bits) as usize], (place & ((1 << offset_bits) - 1)) as usize)
+}
+
+#[inline(always)]
+fn record(blocks: &[Block], offset_bits: u32, place: u32) -> Record<'_> {
+    let (block, offset) = locate(blocks, offset_bits, place);
+    block.record_at(offset)
+}

@@ -1,0 +1,130 @@
+//! Operators that take one batch at a time and keep nothing.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
+use arrow::compute::filter_record_batch;
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
+use arrow::error::ArrowError;
+
+use crate::error::{OperatorError, Result, column_indices};
+use crate::plan::{Flow, Operator, Port, Step};
+use crate::rows::{live_bytes, make_batch, pieces};
+
+impl Flow {
+    /// Replaces each batch by the columns that `compute` makes of it, which must match `fields`.
+    pub fn map(
+        self,
+        label: &str,
+        fields: impl Into<arrow::datatypes::Fields>,
+        compute: impl Fn(&RecordBatch) -> Result<Vec<ArrayRef>, ArrowError> + Send + Sync + 'static,
+    ) -> Flow {
+        let schema = Arc::new(Schema::new(fields));
+        let output = Arc::clone(&schema);
+        let mapped = self.transform(label, schema, move |batch| {
+            Ok(vec![make_batch(&output, compute(batch)?, batch.num_rows())?])
+        });
+        mapped.expand_encodings()
+    }
+
+    /// Keeps the rows for which `predicate` is true.
+    pub fn filter(
+        self,
+        predicate: impl Fn(&RecordBatch) -> Result<BooleanArray, ArrowError> + Send + Sync + 'static,
+    ) -> Flow {
+        let schema = Arc::clone(&self.schema);
+        self.transform("filter", schema, move |batch| {
+            Ok(vec![filter_record_batch(batch, &predicate(batch)?)?])
+        })
+    }
+
+    /// Keeps these columns, in this order.
+    pub fn select(self, columns: &[impl AsRef<str>]) -> Result<Flow> {
+        let indices = column_indices(&self.schema, columns)?;
+        self.select_indices(indices)
+    }
+
+    /// Gives the columns these names, in order.
+    pub fn rename(self, names: &[&str]) -> Result<Flow> {
+        if names.len() != self.schema.fields().len() {
+            return Err(OperatorError::InvalidPlan("there must be one new name for each column"));
+        }
+        let fields = self
+            .schema
+            .fields()
+            .iter()
+            .zip(names)
+            .map(|(field, &name)| field.as_ref().clone().with_name(name));
+        let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
+        Ok(self.cast_to("rename", schema))
+    }
+
+    pub(crate) fn select_indices(self, indices: Vec<usize>) -> Result<Flow> {
+        let schema = Arc::new(self.schema.project(&indices)?);
+        Ok(self.transform("select", schema, move |batch| Ok(vec![batch.project(&indices)?])))
+    }
+
+    pub(crate) fn transform(
+        self,
+        label: &str,
+        schema: SchemaRef,
+        transform: impl Fn(&RecordBatch) -> Result<Vec<RecordBatch>> + Send + Sync + 'static,
+    ) -> Flow {
+        let (resources, transform) = (self.resources(), Arc::new(transform));
+        let step = Step::new(label, resources.batch_bytes(), 0, move |context| {
+            let transform = Arc::clone(&transform);
+            Operator::new(&context.clone(), async move |mut port: Port| {
+                while let Some(batch) = port.recv().await {
+                    let room = context.reserve(|| live_bytes(batch.columns())).await?;
+                    let outputs = transform(&batch)?;
+                    drop((room, batch));
+                    for output in outputs {
+                        for piece in pieces(&output, &resources) {
+                            port.send(piece).await;
+                        }
+                    }
+                }
+                Ok(())
+            })
+        });
+        self.then(schema, step)
+    }
+
+    /// Replaces dictionary and run-end columns by their values, if there are any.
+    pub(crate) fn expand_encodings(self) -> Flow {
+        let fields: Vec<FieldRef> = self.schema.fields().iter().map(expanded).collect();
+        if fields == **self.schema.fields() {
+            return self;
+        }
+        self.cast_to("expand", Arc::new(Schema::new(fields)))
+    }
+
+    pub(crate) fn cast_to(self, label: &str, schema: SchemaRef) -> Flow {
+        let output = Arc::clone(&schema);
+        self.transform(label, schema, move |batch| Ok(vec![cast_batch(batch, &output)?]))
+    }
+}
+
+pub(crate) fn cast_batch(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
+    let columns = batch.columns().iter().zip(schema.fields());
+    let columns =
+        columns.map(|(column, field)| crate::rows::cast_exactly(column, field.data_type()));
+    make_batch(
+        schema,
+        columns.collect::<Result<_, _>>().map_err(OperatorError::Arrow)?,
+        batch.num_rows(),
+    )
+}
+
+/// The field with the type of its values, if it is a dictionary or run-end encoded.
+pub(crate) fn expanded(field: &FieldRef) -> FieldRef {
+    let values = match field.data_type() {
+        DataType::Dictionary(_, values) => (**values).clone(),
+        DataType::RunEndEncoded(_, values) => values.data_type().clone(),
+        _ => return Arc::clone(field),
+    };
+    // A null among the values is not counted among the column's own.
+    expanded(&Arc::new(
+        Field::new(field.name(), values, true).with_metadata(field.metadata().clone()),
+    ))
+}

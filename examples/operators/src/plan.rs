@@ -1,0 +1,211 @@
+//! Composes operators into pipelines, and pipelines into drivers.
+//!
+//! A pipeline is a chain from a source to an operator that takes all its input before it gives
+//! any. Pipelines run one after another, each on all drivers, so a plan's minimum is that of its
+//! largest pipeline.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use futures::stream::{BoxStream, StreamExt};
+use memweir::spill::{AsyncOperator, Latch, OperatorContext};
+use memweir::{Driver, Task};
+use parking_lot::Mutex;
+
+use crate::error::{OperatorError, Outcome, Result};
+use crate::resources::Resources;
+use crate::rows::pieces;
+
+pub(crate) type Operator = AsyncOperator<RecordBatch>;
+pub(crate) type Port = memweir::spill::Port<RecordBatch>;
+
+/// One operator of a plan, which makes an instance for each driver.
+pub(crate) struct Step {
+    label: String,
+    minimum_bytes: usize,
+    workspace_bytes: usize,
+    instance: Box<dyn Fn(OperatorContext) -> Operator + Send + Sync>,
+}
+
+impl Step {
+    pub(crate) fn new(
+        label: impl Into<String>,
+        minimum_bytes: usize,
+        workspace_bytes: usize,
+        instance: impl Fn(OperatorContext) -> Operator + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            label: label.into(),
+            minimum_bytes,
+            workspace_bytes,
+            instance: Box::new(instance),
+        })
+    }
+}
+
+/// The chain of each driver of one pipeline.
+type Pipeline = Vec<Vec<Arc<Step>>>;
+
+/// The pipelines of one query. Start each [`Flow`] from it, and end each one.
+#[derive(Clone)]
+pub struct Plan {
+    pub(crate) resources: Resources,
+    pipelines: Arc<Mutex<Vec<Pipeline>>>,
+}
+
+impl Plan {
+    /// A plan with no pipelines yet.
+    pub fn new(resources: Resources) -> Self {
+        Self { resources, pipelines: Arc::default() }
+    }
+
+    /// Starts a flow from batches that are in memory already.
+    pub fn batches(&self, schema: SchemaRef, batches: Vec<RecordBatch>) -> Flow {
+        let batches = Arc::new(Mutex::new(batches.into_iter()));
+        let streams = (0..self.resources.drivers()).map(|_| {
+            let batches = Arc::clone(&batches);
+            futures::stream::iter(std::iter::from_fn(move || batches.lock().next().map(Ok))).boxed()
+        });
+        self.streams(schema, streams.collect())
+    }
+
+    /// Starts a flow from the host's own streams, with one driver for each.
+    pub fn streams(
+        &self,
+        schema: SchemaRef,
+        streams: Vec<BoxStream<'static, Outcome<RecordBatch>>>,
+    ) -> Flow {
+        let (drivers, resources, expected) =
+            (streams.len().max(1), self.resources, Arc::clone(&schema));
+        let streams = Mutex::new(streams.into_iter());
+        let step = Step::new("input", 0, 0, move |context| {
+            let (stream, schema) = (streams.lock().next(), Arc::clone(&expected));
+            Operator::new(&context, async move |mut port: Port| {
+                let mut batches = futures::stream::iter(stream).flatten();
+                while let Some(batch) = batches.next().await.transpose()? {
+                    // Operators trust the plan's schema, so each batch is checked against it.
+                    let batch = crate::rows::make_batch(
+                        &schema,
+                        batch.columns().to_vec(),
+                        batch.num_rows(),
+                    )?;
+                    for piece in pieces(&batch, &resources) {
+                        port.send(piece).await;
+                    }
+                }
+                Ok(())
+            })
+        });
+        self.source(schema, drivers, step).expand_encodings()
+    }
+
+    pub(crate) fn source(&self, schema: SchemaRef, drivers: usize, step: Arc<Step>) -> Flow {
+        Flow { plan: self.clone(), schema, chains: vec![vec![step]; drivers] }
+    }
+
+    /// The memory in which it can finish any input. Give it to the task as its minimum.
+    pub fn minimum_bytes(&self) -> usize {
+        let bytes = |pipeline: &Pipeline| {
+            pipeline.iter().flatten().map(|step| step.minimum_bytes + step.workspace_bytes).sum()
+        };
+        self.pipelines.lock().iter().map(bytes).max().unwrap_or(0)
+    }
+
+    /// The futures that run it. Spawn them all; each ends with the task's first error, if any.
+    pub fn into_drivers(self, task: &Task) -> Vec<Driver<RecordBatch>> {
+        let (mut drivers, mut earlier) = (Vec::new(), Vec::new());
+        for pipeline in std::mem::take(&mut *self.pipelines.lock()) {
+            let (mut stages, finished) = (Vec::new(), Latch::new());
+            // The last step is common to all chains, and is listed after all that feed it.
+            let last = pipeline.first().and_then(|chain| chain.last());
+            for step in pipeline.iter().flat_map(|chain| &chain[..chain.len() - 1]).chain(last) {
+                if !stages.iter().any(|(known, _)| Arc::ptr_eq(known, step)) {
+                    stages.push((Arc::clone(step), task.stage(&step.label)));
+                }
+            }
+            for chain in &pipeline {
+                let mut driver = Driver::new(task, RecordBatch::num_rows);
+                for (step, stage) in chain
+                    .iter()
+                    .flat_map(|step| stages.iter().find(|(known, _)| Arc::ptr_eq(known, step)))
+                {
+                    driver.add(stage, |context| {
+                        (step.instance)(context)
+                            .with_minimum(step.minimum_bytes)
+                            .with_workspace(step.workspace_bytes)
+                    });
+                }
+                // Waking after each one, not only the last, publishes what it left to be revoked.
+                for latch in &earlier {
+                    driver.start_after(latch);
+                }
+                driver.hold(&finished);
+                drivers.push(driver);
+            }
+            earlier.push(finished);
+        }
+        drivers
+    }
+}
+
+/// Batches on their way through a [`Plan`]. Each method adds an operator.
+#[must_use = "a flow runs only if it is ended, as by `collect`"]
+pub struct Flow {
+    pub(crate) plan: Plan,
+    pub(crate) schema: SchemaRef,
+    chains: Pipeline,
+}
+
+impl Flow {
+    /// The schema of its batches.
+    pub fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    pub(crate) fn resources(&self) -> Resources {
+        self.plan.resources
+    }
+
+    pub(crate) fn drivers(&self) -> usize {
+        self.chains.len()
+    }
+
+    pub(crate) fn then(mut self, schema: SchemaRef, step: Arc<Step>) -> Flow {
+        self.chains.iter_mut().for_each(|chain| chain.push(Arc::clone(&step)));
+        Flow { schema, ..self }
+    }
+
+    /// Ends the pipeline in `sink`. It runs after those that were ended before it.
+    pub(crate) fn end(self, sink: Arc<Step>) -> Plan {
+        let schema = Arc::clone(&self.schema);
+        let Flow { plan, chains, .. } = self.then(schema, sink);
+        plan.pipelines.lock().push(chains);
+        plan
+    }
+
+    pub(crate) fn require_same_plan(&self, other: &Flow) -> Result<()> {
+        let same = Arc::ptr_eq(&self.plan.pipelines, &other.plan.pipelines);
+        same.then_some(())
+            .ok_or(OperatorError::InvalidPlan("the two flows belong to different plans"))
+    }
+
+    /// Adds the drivers of `other`, whose schema is the same.
+    pub(crate) fn beside(mut self, other: Flow) -> Flow {
+        self.chains.extend(other.chains);
+        self
+    }
+}
+
+impl fmt::Debug for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Plan").field("resources", &self.resources).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Flow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Flow").field("schema", &self.schema).finish_non_exhaustive()
+    }
+}

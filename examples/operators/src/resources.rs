@@ -1,0 +1,79 @@
+//! How many drivers a plan has, and the sizes that follow from its memory.
+
+use memweir::containers::KeyHasher;
+use memweir::spill::{Partitioner, Record, SpillLayout};
+
+use crate::error::Outcome;
+
+/// What a plan may expect to have. It sizes batches and spill buffers, and so the plan's minimum.
+/// It is no limit: operators take more while their task can get it, and spill when it cannot.
+#[derive(Clone, Copy, Debug)]
+pub struct Resources {
+    drivers: usize,
+    driver_bytes: usize,
+    hasher: KeyHasher,
+    /// Tests clear most bits of this, to make keys collide.
+    pub(crate) hash_mask: u64,
+}
+
+impl Resources {
+    /// Each pipeline runs on `drivers` drivers, which share about `memory_bytes`.
+    pub fn new(drivers: usize, memory_bytes: usize) -> Self {
+        let drivers = drivers.max(1);
+        Self {
+            drivers,
+            driver_bytes: memory_bytes / drivers,
+            hasher: KeyHasher::default(),
+            hash_mask: u64::MAX,
+        }
+    }
+
+    /// How many drivers run a pipeline whose rows have no order.
+    pub fn drivers(&self) -> usize {
+        self.drivers
+    }
+
+    pub(crate) fn driver_bytes(&self) -> usize {
+        self.driver_bytes
+    }
+
+    /// The most data in a batch. The largest size leaves room for a few in a core's own cache.
+    pub(crate) fn batch_bytes(&self) -> usize {
+        1 << (self.driver_bytes / 64).clamp(8 << 10, 256 << 10).ilog2()
+    }
+
+    pub(crate) fn batch_rows(&self) -> usize {
+        self.batch_bytes() / 64
+    }
+
+    /// What an operator needs to encode and hash one batch, and to build one.
+    pub(crate) fn scratch_bytes(&self) -> usize {
+        4 * self.batch_bytes()
+    }
+
+    /// The layout whose open blocks take one part in `share` of a driver's memory.
+    pub(crate) fn layout(&self, share: usize, max_partitions: usize) -> SpillLayout {
+        SpillLayout::new(self.driver_bytes / share, max_partitions)
+    }
+
+    /// The layout of a single sequence of blocks.
+    pub(crate) fn sequence_layout(&self) -> SpillLayout {
+        self.layout(256, 1)
+    }
+
+    #[inline(always)]
+    pub(crate) fn hash(&self, key: &[u8]) -> u64 {
+        self.hasher.hash_bytes(key) & self.hash_mask
+    }
+
+    /// Partitions records by the hashes of their keys.
+    pub(crate) async fn partition<'r>(
+        &self,
+        partitioner: &Partitioner,
+        rows: usize,
+        record_at: impl Fn(usize) -> Record<'r>,
+    ) -> Outcome {
+        let hashes: Vec<u64> = (0..rows).map(|row| self.hash(record_at(row).key)).collect();
+        partitioner.push(&hashes, record_at).await
+    }
+}

@@ -1,0 +1,127 @@
+//! External sort.
+
+use std::sync::Arc;
+
+use memweir::spill::{
+    Latch, Merger, OperatorContext, PartitionQueue, Phase, Record, Sorter, Spillable,
+};
+
+use crate::error::{Outcome, Result};
+use crate::plan::{Flow, Operator, Port, Step};
+use crate::resources::Resources;
+use crate::rows::{Encoded, SortCodec, SortKey, live_bytes, send_records};
+
+/// Longer runs would sort more slowly than they would spare the merge.
+const LONGEST_RUN_BYTES: usize = 64 << 20;
+
+impl Flow {
+    /// Sorts the rows. Ties come in any order.
+    ///
+    /// Every driver makes sorted runs, which stay in memory while there is room and are written
+    /// when revoked. One driver merges them, in several passes if it cannot get a buffer for each.
+    /// The minimum is a few blocks and batches for each driver. The largest row must fit twice in
+    /// the merge, besides what the [crate's docs](crate#memory) say.
+    pub fn sort(self, order: &[SortKey]) -> Result<Flow> {
+        let (schema, resources) = (Arc::clone(&self.schema), self.resources());
+        let codec = Arc::new(SortCodec::new(&schema, order)?);
+        let (runs, sorted) = (Arc::new(PartitionQueue::new(1)), Latch::new());
+        let layout = resources.sequence_layout();
+
+        let minimum_bytes = resources.scratch_bytes() + Sorter::minimum_bytes(layout);
+        let sink = Step::new("sort", minimum_bytes, layout.workspace_bytes(), {
+            let (codec, runs) = (Arc::clone(&codec), Arc::clone(&runs));
+            move |context| {
+                // A run that stays in memory is held twice while it is sorted.
+                let share = if context.spill_enabled() { 1 } else { 8 };
+                let sorter = Arc::new(Sorter::new(
+                    &context,
+                    layout,
+                    LONGEST_RUN_BYTES.min(resources.driver_bytes() / share),
+                ));
+                let (codec, runs, guard, state) =
+                    (Arc::clone(&codec), Arc::clone(&runs), sorted.guard(), Arc::clone(&sorter));
+                let operator = Operator::new(&context.clone(), async move |port: Port| {
+                    make_runs(port, &context, &codec, &sorter).await?;
+                    // Until all are done, only this operator can be asked to spill its runs.
+                    context.wait_for(&guard.arrive()).await;
+                    runs.append(sorter.finish().await?);
+                    context.drain(0).await
+                });
+                operator.with_spillable(state)
+            }
+        });
+
+        let source = Step::new(
+            "merge",
+            resources.scratch_bytes(),
+            Merger::workspace_bytes(layout),
+            move |context| {
+                let state = Arc::new(Merging {
+                    runs: Arc::clone(&runs),
+                    merger: Merger::new(&context, layout),
+                });
+                let (codec, merging) = (Arc::clone(&codec), Arc::clone(&state));
+                Operator::new(&context.clone(), async move |port: Port| {
+                    merge(port, &context, &codec, &merging, &resources).await
+                })
+                .with_spillable(state)
+            },
+        );
+        Ok(self.end(sink).source(schema, 1, source))
+    }
+}
+
+async fn make_runs(
+    mut port: Port,
+    context: &OperatorContext,
+    codec: &SortCodec,
+    sorter: &Sorter,
+) -> Outcome {
+    let mut values = Encoded::default();
+    while let Some(batch) = port.recv().await {
+        let room = context.reserve(|| 2 * live_bytes(batch.columns())).await?;
+        let keys = context.timed(Phase::Serialise, || {
+            codec.encode_values(&batch, &mut values)?;
+            codec.encode_keys(&batch)
+        })?;
+        drop((room, batch));
+        sorter
+            .push(values.len(), |row| Record { key: keys.row(row).data(), value: values.get(row) })
+            .await?;
+    }
+    sorter.flush().await
+}
+
+/// The runs before the merge has started, and after.
+struct Merging {
+    runs: Arc<PartitionQueue>,
+    merger: Merger,
+}
+
+impl Spillable for Merging {
+    fn revocable_bytes(&self) -> usize {
+        self.runs.revocable_bytes() + self.merger.revocable_bytes()
+    }
+
+    async fn spill(&self, context: &OperatorContext, bytes: usize) -> Outcome {
+        let freed_bytes = self.runs.spill_last(context, bytes)?;
+        self.merger.spill(context, bytes.saturating_sub(freed_bytes)).await
+    }
+}
+
+async fn merge(
+    mut port: Port,
+    context: &OperatorContext,
+    codec: &SortCodec,
+    state: &Merging,
+    resources: &Resources,
+) -> Outcome {
+    state.merger.add(std::iter::from_fn(|| state.runs.pop()).map(|(_, run)| run));
+    while let Some(block) = state.merger.next_block().await? {
+        send_records(&mut port, context, resources, block.records(), |records| {
+            codec.decode(records)
+        })
+        .await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,271 @@
+//! The command line.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
+use memweir::spill::{Compression, IoChoice};
+use memweir::{BuildError, Runtime, Size};
+use memweir_operators::{Aggregate, JoinType, SortKey, WindowFunction};
+
+use crate::tpch;
+
+/// Runs queries on Parquet files within a memory limit, and finishes on disk when they do not fit.
+///
+/// An input is a Parquet file or a folder of them. Without -o, the first rows and the row count are
+/// printed. The profile goes to standard error.
+#[derive(Debug, Parser)]
+#[command(name = "weir", version)]
+pub struct Args {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Run a query on TPC-H data
+    Tpch {
+        #[arg(long, value_enum, default_value_t)]
+        query: tpch::Query,
+        /// Generate the data at this scale, once, into the user's cache folder
+        #[arg(long, value_name = "N", default_value_t = 1.0, value_parser = parse_scale, conflicts_with = "data")]
+        scale: f64,
+        /// Use a folder of lineitem.parquet, orders.parquet and so on
+        #[arg(long, value_name = "DIR")]
+        data: Option<PathBuf>,
+        /// Submit this many copies of the query at once, under the one limit
+        #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+        copies: u16,
+    },
+    /// Sort rows
+    Sort {
+        input: PathBuf,
+        /// NULLs come last unless a key says otherwise
+        #[arg(long, required = true, value_name = "COL[:desc][:nulls-first]", value_delimiter = ',', value_parser = parse_sort_key)]
+        by: Vec<SortKey>,
+    },
+    /// Group rows, and aggregate each group
+    Group {
+        input: PathBuf,
+        /// Without it, all rows are one group
+        #[arg(long, value_name = "COL", value_delimiter = ',', required_unless_present = "agg")]
+        by: Vec<String>,
+        /// count, count:COL, sum:COL, min:COL, max:COL, avg:COL or count-distinct:COL
+        #[arg(long, value_name = "FUNCTION", value_delimiter = ',', value_parser = parse_aggregate)]
+        agg: Vec<Aggregate>,
+    },
+    /// Join two inputs; the smaller one should be RIGHT
+    Join {
+        left: PathBuf,
+        right: PathBuf,
+        /// One name alone stands for the same column on both sides
+        #[arg(long, required = true, value_name = "LCOL=RCOL", value_delimiter = ',', value_parser = parse_pair)]
+        on: Vec<(String, String)>,
+        #[arg(long = "type", value_name = "TYPE", value_enum, default_value_t)]
+        kind: JoinKind,
+    },
+    /// Add window functions to every row
+    Window {
+        input: PathBuf,
+        #[arg(long, value_name = "COL", value_delimiter = ',')]
+        partition_by: Vec<String>,
+        #[arg(long, value_name = "COL[:desc][:nulls-first]", value_delimiter = ',', value_parser = parse_sort_key)]
+        order_by: Vec<SortKey>,
+        /// row-number, rank, or sum:COL over the whole partition
+        #[arg(long = "fn", required = true, value_name = "FUNCTION", value_delimiter = ',', value_parser = parse_window_function)]
+        functions: Vec<WindowFunction>,
+    },
+    #[command(hide = true)]
+    Generate(tpch::generate::Request),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum JoinKind {
+    #[default]
+    Inner,
+    Left,
+    Right,
+    Full,
+    Semi,
+    Anti,
+    NotIn,
+}
+
+impl From<JoinKind> for JoinType {
+    fn from(kind: JoinKind) -> Self {
+        match kind {
+            JoinKind::Inner => Self::Inner,
+            JoinKind::Left => Self::Left,
+            JoinKind::Right => Self::Right,
+            JoinKind::Full => Self::Full,
+            JoinKind::Semi => Self::Semi,
+            JoinKind::Anti => Self::Anti,
+            JoinKind::NotIn => Self::NotIn,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum SpillIo {
+    /// io_uring, where the host allows it
+    #[value(alias = "io_uring")]
+    Auto,
+    /// Plain reads and writes on I/O threads
+    Threads,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum SpillCompression {
+    None,
+    Lz4,
+    Zstd,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Options of every command")]
+pub struct Options {
+    /// Write the result to this Parquet file, whole or not at all
+    #[arg(short, long, global = true, value_name = "OUT.parquet")]
+    pub output: Option<PathBuf>,
+    /// The most resident memory for the whole process, like 64MiB, 2GB or 50% [default: 90%]
+    #[arg(long, global = true, value_name = "SIZE", value_parser = parse_size)]
+    memory_limit: Option<Size>,
+    /// The most threads that run operators; fewer run if memory is short [default: all cores]
+    #[arg(long, global = true, value_name = "N")]
+    pub threads: Option<NonZeroUsize>,
+    /// Also write the profile as JSON
+    #[arg(long, global = true, value_name = "FILE.json")]
+    pub profile: Option<PathBuf>,
+    /// Spill to this folder; repeat it to use several [default: a temporary folder on disk]
+    #[arg(long, global = true, value_name = "DIR")]
+    spill_dir: Vec<PathBuf>,
+    /// The most spill data on disk at once, like 10GiB [default: 90% of the free space]
+    #[arg(long, global = true, value_name = "SIZE", value_parser = parse_bytes)]
+    spill_quota: Option<Size>,
+    #[arg(long, global = true, value_name = "MODE", value_enum, default_value_t = SpillIo::Auto)]
+    spill_io: SpillIo,
+    #[arg(long, global = true, value_name = "CODEC", value_enum, default_value_t = SpillCompression::None)]
+    spill_compression: SpillCompression,
+    /// Accept a spill folder that is in RAM
+    #[arg(long, global = true)]
+    spill_to_ram: bool,
+    /// Spill after every batch, however much memory is free
+    #[arg(long, global = true, conflicts_with = "no_spill")]
+    pub force_spill: bool,
+    /// Fail instead of spilling
+    #[arg(long, global = true)]
+    pub no_spill: bool,
+}
+
+impl Args {
+    /// Exits as for any wrong call if the arguments contradict each other.
+    pub fn checked(self) -> Self {
+        let problem = match &self.command {
+            Command::Join { kind: JoinKind::NotIn, on, .. } if on.len() > 1 => {
+                "--type not-in takes one key in --on"
+            }
+            // The parser does not compare flags that stand on either side of the command's name.
+            _ if self.options.force_spill && self.options.no_spill => {
+                "--force-spill cannot be used with --no-spill"
+            }
+            _ => return self,
+        };
+        Self::command().error(ErrorKind::ArgumentConflict, problem).exit()
+    }
+}
+
+impl Options {
+    pub fn runtime(&self) -> Result<Runtime, BuildError> {
+        let mut settings = memweir::Settings::default();
+        settings.memory_limit = self.memory_limit;
+        settings.spill_dirs.clone_from(&self.spill_dir);
+        settings.spill_quota = self.spill_quota;
+        settings.spill_to_ram = self.spill_to_ram;
+        settings.force_spill = self.force_spill;
+        settings.spill_io = match self.spill_io {
+            SpillIo::Auto => IoChoice::Auto,
+            SpillIo::Threads => IoChoice::Threads,
+        };
+        settings.spill_compression = match self.spill_compression {
+            SpillCompression::None => Compression::None,
+            SpillCompression::Lz4 => Compression::Lz4,
+            SpillCompression::Zstd => Compression::Zstd,
+        };
+        Runtime::builder().settings(settings).build()
+    }
+}
+
+fn parse_size(text: &str) -> Result<Size, &'static str> {
+    let size = text.parse::<Size>().map_err(|_| "write a size like 64MiB, 2GB or 50%")?;
+    if size.of(usize::MAX) == 0 { Err("it must be more than zero") } else { Ok(size) }
+}
+
+fn parse_bytes(text: &str) -> Result<Size, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|size| matches!(size, Size::Bytes(_)))
+        .ok_or("write a size like 500MB or 10GiB")
+}
+
+fn parse_scale(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|scale| (0.001..=100_000.0).contains(scale))
+        .ok_or("write a number from 0.001 to 100000")
+}
+
+fn column(name: &str) -> Result<String, &'static str> {
+    if name.is_empty() { Err("a column's name is missing") } else { Ok(name.to_owned()) }
+}
+
+/// Options are taken from the end, so a column's name may have colons of its own.
+fn parse_sort_key(mut text: &str) -> Result<SortKey, &'static str> {
+    let (mut descending, mut nulls_first) = (false, false);
+    while let Some((rest, option)) = text.rsplit_once(':') {
+        match option.to_ascii_lowercase().as_str() {
+            "desc" => descending = true,
+            "nulls-first" => nulls_first = true,
+            "asc" | "nulls-last" => {}
+            _ => break,
+        }
+        text = rest;
+    }
+    Ok(SortKey { column: column(text)?, descending, nulls_first })
+}
+
+fn parse_aggregate(text: &str) -> Result<Aggregate, &'static str> {
+    let make = match text.split_once(':') {
+        None if text == "count" => return Ok(Aggregate::CountRows),
+        Some(("count", _)) => Aggregate::Count,
+        Some(("count-distinct", _)) => Aggregate::CountDistinct,
+        Some(("sum", _)) => Aggregate::Sum,
+        Some(("min", _)) => Aggregate::Min,
+        Some(("max", _)) => Aggregate::Max,
+        Some(("avg", _)) => Aggregate::Avg,
+        _ => {
+            return Err(
+                "the functions are count, count:COL, sum:COL, min:COL, max:COL, avg:COL and count-distinct:COL",
+            );
+        }
+    };
+    column(text.split_once(':').unwrap_or_default().1).map(make)
+}
+
+fn parse_window_function(text: &str) -> Result<WindowFunction, &'static str> {
+    match text {
+        "row-number" => Ok(WindowFunction::RowNumber),
+        "rank" => Ok(WindowFunction::Rank),
+        _ => column(
+            text.strip_prefix("sum:").ok_or("the functions are row-number, rank and sum:COL")?,
+        )
+        .map(WindowFunction::Sum),
+    }
+}
+
+fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
+    let (left, right) = text.split_once('=').unwrap_or((text, text));
+    Ok((column(left)?, column(right)?))
+}

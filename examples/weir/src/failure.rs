@@ -1,0 +1,78 @@
+//! Turns any failure into one message and an exit status.
+
+use std::fmt;
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::sync::Mutex;
+
+use memweir::spill::SpillError;
+use memweir::{BuildError, MemoryError, Printable};
+
+/// A signal ended the run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stopped {
+    Interrupted,
+    Terminated,
+}
+
+impl fmt::Display for Stopped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Interrupted { "interrupted" } else { "terminated" })
+    }
+}
+
+impl std::error::Error for Stopped {}
+
+static LAST_PANIC: Mutex<Option<String>> = Mutex::new(None);
+
+/// The Parquet decoder panics on some damaged files, and the scan makes an error of that. So on a
+/// worker a panic is only noted, and shown if it turns out to be what ended the run.
+pub fn record_panics() {
+    let print = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        match (std::thread::current().name(), LAST_PANIC.lock()) {
+            (Some("main"), _) | (_, Err(_)) => print(panic),
+            (_, Ok(mut last)) => *last = Some(panic.to_string()),
+        }
+    }));
+}
+
+pub fn report(error: &anyhow::Error, may_spill: bool) -> ExitCode {
+    // Nobody is left to tell if standard error is closed.
+    let _ = writeln!(io::stderr(), "weir: {}", Printable(&describe(error, may_spill)));
+    ExitCode::from(if error.downcast_ref() == Some(&Stopped::Interrupted) { 130 } else { 1 })
+}
+
+fn describe(error: &anyhow::Error, may_spill: bool) -> String {
+    let (memory, spill): (Option<&MemoryError>, Option<&SpillError>) =
+        match (error.downcast_ref(), error.downcast_ref()) {
+            (Some(memweir::Error::Memory(memory)), _) => (Some(memory), None),
+            (Some(memweir::Error::Spill(spill)), _) | (_, Some(BuildError::Spill(spill))) => {
+                (None, Some(spill))
+            }
+            _ => (error.downcast_ref(), None),
+        };
+    if let Some(report) = memory.and_then(MemoryError::limit_report) {
+        let or_spill = if may_spill { "" } else { ", or leave out --no-spill" };
+        return format!("out of memory: {}; raise --memory-limit{or_spill}", report.facts());
+    }
+    let is_bug = error.is::<tokio::task::JoinError>()
+        || matches!(error.downcast_ref(), Some(memweir::Error::Driver(_)));
+    if let Some(panic) = LAST_PANIC.lock().ok().and_then(|mut last| last.take()).filter(|_| is_bug)
+    {
+        return format!("internal error: {panic}");
+    }
+    if spill.is_none() && !error.is::<BuildError>() {
+        return error.to_string();
+    }
+    // The library's advice names its settings, which are flags here.
+    let flags = [
+        ("`memory_limit`", "--memory-limit"),
+        ("`spill_dirs`", "--spill-dir"),
+        ("`spill_quota`", "--spill-quota"),
+        ("`spill_to_ram`", "--spill-to-ram"),
+    ];
+    flags
+        .into_iter()
+        .fold(error.to_string(), |message, (setting, flag)| message.replace(setting, flag))
+}

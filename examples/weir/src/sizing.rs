@@ -1,0 +1,86 @@
+//! Fits threads, copies and buffers to the memory limit.
+
+use anyhow::{Result, bail};
+use memweir::{Bytes, Runtime};
+use memweir_operators::Resources;
+
+/// With less, a driver's partitions are so few that it needs extra passes, and another is no gain.
+const LEAST_DRIVER_BYTES: usize = 16 << 20;
+
+/// A copy that would get less than this waits for another to end.
+const LEAST_COPY_BYTES: usize = 32 << 20;
+
+/// Code and stacks that become resident only once the query runs.
+const START_UP_BYTES: usize = 4 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Sizing {
+    pub resources: Resources,
+    /// What each copy declares, which also decides how many run at once.
+    pub minimum_bytes: usize,
+    pub threads: usize,
+}
+
+/// `minimum_of` gives the minimum of one copy's plan.
+pub fn choose(
+    runtime: &Runtime,
+    threads: usize,
+    copies: usize,
+    minimum_of: impl Fn(Resources) -> Result<usize>,
+) -> Result<Sizing> {
+    let capacity_bytes = runtime.capacity_bytes().saturating_sub(START_UP_BYTES);
+    let least_bytes = minimum_of(Resources::new(1, 0))?;
+    if least_bytes > capacity_bytes {
+        // Rounded up with room to spare, because the process's own size varies a little.
+        let needed_mib =
+            runtime.limit_needed_for(least_bytes + START_UP_BYTES).div_ceil(1 << 20) + 1;
+        bail!(
+            "a memory limit of {} is too small for this query, which needs --memory-limit {needed_mib}MiB or more",
+            Bytes(runtime.limit_bytes())
+        );
+    }
+    let running = running_copies(copies, capacity_bytes / LEAST_COPY_BYTES.max(least_bytes));
+    let share_bytes = capacity_bytes / running;
+
+    // A fifth of the share stays free for what operators cannot spill, such as indexes of blocks.
+    let (mut drivers, mut planned_bytes) =
+        (threads.min(share_bytes / LEAST_DRIVER_BYTES).max(1), share_bytes);
+    let mut minimum_bytes = minimum_of(Resources::new(drivers, planned_bytes))?;
+    while minimum_bytes > share_bytes - share_bytes / 5 && planned_bytes > 0 {
+        match drivers {
+            1 => planned_bytes /= 2,
+            _ => drivers = drivers * 3 / 4,
+        }
+        minimum_bytes = minimum_of(Resources::new(drivers, planned_bytes))?;
+    }
+    if running < copies {
+        // So much that one more copy does not fit.
+        minimum_bytes = minimum_bytes
+            .max(runtime.capacity_bytes() / (running + 1) + (1 << 20))
+            .min(share_bytes);
+    }
+    Ok(Sizing {
+        resources: Resources::new(drivers, planned_bytes),
+        minimum_bytes,
+        threads: threads.min(drivers * running),
+    })
+}
+
+/// As many as fit, evened out so that the last round is as full as the first.
+fn running_copies(copies: usize, fitting: usize) -> usize {
+    copies.div_ceil(copies.div_ceil(fitting.max(1)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounds_of_copies_are_even() {
+        assert_eq!(
+            [(1, 7), (8, 7), (8, 8), (32, 3), (5, 0)]
+                .map(|(copies, fitting)| running_copies(copies, fitting)),
+            [1, 4, 8, 3, 1]
+        );
+    }
+}
