@@ -65,6 +65,11 @@ impl OperatorContext {
         &self.0.workspace
     }
 
+    /// The tracker above both, which draws on neither.
+    pub(crate) fn instance(&self) -> &MemTracker {
+        &self.0.instance
+    }
+
     /// A further tracker of this instance, which draws on neither of the two.
     pub fn side_tracker(&self, label: &str) -> MemTracker {
         self.0.instance.tracker(label)

@@ -60,7 +60,7 @@ impl SpillLayout {
 
     /// What a [`Partitioner`](super::Partitioner) needs to go on once everything is spilled.
     pub fn workspace_bytes(self) -> usize {
-        // The last block stands for the streams' indexes.
+        // The last block stands for the lists of blocks and partitions.
         self.block_bytes * self.partitions()
             + self.in_flight_bytes()
             + self.step_bytes()

@@ -48,6 +48,8 @@ impl Partition {
         context.counters().written_rows += self.resident_rows;
         self.stream_rows += std::mem::take(&mut self.resident_rows);
         let freed_bytes = std::mem::take(&mut self.resident_bytes);
+        // A stream's index outlives the spill, so it must not use up the workspace.
+        let _entered = context.instance().enter();
         while let Some(block) = self.resident.pop_front() {
             self.stream_memory_bytes += Block::footprint(block.len());
             self.stream.append(context.space()?, block)?;
