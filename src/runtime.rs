@@ -113,6 +113,12 @@ impl Runtime {
         self.0.manager.peak_bytes()
     }
 
+    /// Does now what the collector's thread does at its next sample, for example after a large
+    /// allocation outside any task.
+    pub fn collect(&self) {
+        self.0.manager.collect();
+    }
+
     /// Who holds what, now.
     pub fn snapshot(&self) -> Snapshot {
         self.0.manager.snapshot()
@@ -153,6 +159,7 @@ impl RuntimeBuilder {
         budget: impl Into<Size> => Some(budget.into());
         overcommit: bool => overcommit;
         wait_timeout: Duration => wait_timeout;
+        chunk_cache: impl Into<Size> => chunk_cache.into();
         manual_counting: bool => manual_counting;
         spill: bool => spill;
         force_spill: bool => force_spill;
@@ -184,8 +191,10 @@ impl RuntimeBuilder {
                 .storage()?
                 .map(|config| store.map_or_else(|| SpillStore::open(config), Ok))
                 .transpose()?;
-            let manager =
-                MemoryManager::new(settings.memory(), Some(memweir_alloc::heap_control()))?;
+            let manager = MemoryManager::new(
+                settings.memory(),
+                Some(memweir_alloc::heap_control(settings.chunk_cache)),
+            )?;
             if !settings.manual_counting && !hook_counts(&manager) {
                 return Err(BuildError::HookMissing);
             }

@@ -28,6 +28,8 @@ pub struct Settings {
     /// How long a reservation waits without progress before a task is cancelled. 60 s by default.
     #[serde(with = "humantime_serde")]
     pub wait_timeout: Duration,
+    /// The most that the chunk cache keeps. A percentage is of `memory_limit`; 5% by default.
+    pub chunk_cache: Size,
     /// Runs without the tracking allocator. Only what is counted by hand, and `Allocator` blocks of
     /// 4 KiB and more, are then charged to tasks.
     pub manual_counting: bool,
@@ -59,6 +61,7 @@ impl Default for Settings {
             budget,
             overcommit,
             wait_timeout,
+            chunk_cache: Size::Percent(5.0),
             manual_counting: false,
             spill,
             force_spill: false,

@@ -61,6 +61,6 @@ fn the_hook_makes_one_call_for_each_block_and_the_heap_s_purge_is_used() {
     let before = ALLOCATIONS.get();
     let _blocks = task.in_scope(|| [10, M].map(|size| black_box(Vec::<u8>::with_capacity(size))));
     assert_eq!((ALLOCATIONS.get() - before, task.used_bytes()), (2, M + 14));
-    heap_control().release_all();
+    heap_control(memweir_tracker::Size::Percent(5.0)).release_all();
     assert_eq!(PURGES.get(), 1);
 }

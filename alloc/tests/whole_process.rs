@@ -23,7 +23,7 @@ fn alone() -> MutexGuard<'static, ()> {
 fn watching(limit_mib: usize) -> MemoryManager {
     let settings =
         MemorySettings { memory_limit: Some((limit_mib * M).into()), ..Default::default() };
-    MemoryManager::new(settings, Some(heap_control())).unwrap()
+    MemoryManager::new(settings, Some(heap_control(memweir_tracker::Size::Percent(5.0)))).unwrap()
 }
 
 #[test]
@@ -79,7 +79,7 @@ fn freed_chunks_are_reused_shown_as_cached_and_given_back() {
         (listed.kind, listed.used_bytes) == (TaskKind::Global, M)
     });
     assert!(shown);
-    heap_control().release_all();
+    heap_control(memweir_tracker::Size::Percent(5.0)).release_all();
     assert_eq!(cache.cached_bytes(), 0);
 }
 

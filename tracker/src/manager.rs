@@ -112,6 +112,12 @@ impl MemoryManager {
         self.used_bytes().max(self.shared.root.peak_bytes())
     }
 
+    /// Does now what the collector's thread does at its next sample.
+    pub fn collect(&self) {
+        let now = std::time::Instant::now();
+        untracked(|| collector::Collector::new(now).tick(&self.shared, now));
+    }
+
     /// Changes the process limit, or the budget. A lower one acts at the tasks' next safe points.
     pub fn set_limit(&self, limit: impl Into<Size>) -> Result<(), SettingsError> {
         let limit = limit.into();

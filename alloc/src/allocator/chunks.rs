@@ -41,7 +41,7 @@ type Core = [OnceLock<Box<List>>; CLASSES];
 /// The cache behind [`Allocator`](crate::Allocator) requests from 4 KiB to under 64 MiB.
 ///
 /// A request tries the current core's list, then the other cores' lists, then the heap. A runtime
-/// that watches the process caps the cache at a twentieth of its limit, lets it decay, and empties
+/// that watches the process caps the cache at a share of its limit, lets it decay, and empties
 /// it before anything else when memory is short.
 pub struct ChunkAllocator {
     cores: [Core; CORES],

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 #[cfg(feature = "jemalloc")]
 pub use jemalloc::Jemalloc;
-use memweir_tracker::HeapControl;
+use memweir_tracker::{HeapControl, Size};
 
 use crate::allocator::ChunkAllocator;
 
@@ -75,14 +75,13 @@ fn installed() -> &'static Upkeep {
     unsafe { INSTALLED.load(Relaxed).as_ref() }.unwrap_or(upkeep_of::<System>())
 }
 
-/// The chunk cache may keep this part of the process limit.
-const CHUNK_CACHE_SHARE: usize = 20;
-
-struct ProcessHeap;
+struct ProcessHeap {
+    chunk_cache: Size,
+}
 
 impl HeapControl for ProcessHeap {
     fn set_process_limit(&self, limit_bytes: usize) {
-        ChunkAllocator::global().set_capacity(limit_bytes / CHUNK_CACHE_SHARE);
+        ChunkAllocator::global().set_capacity(self.chunk_cache.of(limit_bytes));
     }
 
     fn cached_bytes(&self) -> usize {
@@ -103,6 +102,8 @@ impl HeapControl for ProcessHeap {
 }
 
 /// The chunk cache and the global allocator's heap, for a manager that watches the process.
-pub fn heap_control() -> Arc<dyn HeapControl> {
-    Arc::new(ProcessHeap)
+///
+/// `chunk_cache` caps the cache. A percentage is of the process limit.
+pub fn heap_control(chunk_cache: Size) -> Arc<dyn HeapControl> {
+    Arc::new(ProcessHeap { chunk_cache })
 }

@@ -149,6 +149,9 @@ pub struct Options {
     spill_io: SpillIo,
     #[arg(long, global = true, value_name = "CODEC", value_enum, default_value_t = SpillCompression::None)]
     spill_compression: SpillCompression,
+    /// The most free chunks kept for reuse; 0 turns the cache off [default: 5% of the limit]
+    #[arg(long, global = true, value_name = "SIZE")]
+    chunk_cache: Option<Size>,
     /// Accept a spill folder that is in RAM
     #[arg(long, global = true)]
     spill_to_ram: bool,
@@ -181,6 +184,7 @@ impl Options {
     pub fn runtime(&self) -> Result<Runtime, BuildError> {
         let mut settings = memweir::Settings::default();
         settings.memory_limit = self.memory_limit;
+        settings.chunk_cache = self.chunk_cache.unwrap_or(settings.chunk_cache);
         settings.spill_dirs.clone_from(&self.spill_dir);
         settings.spill_quota = self.spill_quota;
         settings.spill_to_ram = self.spill_to_ram;

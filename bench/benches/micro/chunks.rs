@@ -1,0 +1,41 @@
+//! Getting a chunk, touching each of its pages and giving it back, again and again.
+
+use std::alloc::{GlobalAlloc, Layout};
+use std::hint::black_box;
+
+use memweir::{Allocator, Bytes, Jemalloc, MemTracker};
+
+use crate::board::{Board, Target, looped};
+
+/// # Safety
+///
+/// The caller owns `size` bytes at `start`.
+#[inline(never)]
+unsafe fn touch(start: *mut u8, size: usize) {
+    // SAFETY: each offset is under `size`.
+    (0..size).step_by(4096).for_each(|offset| unsafe { start.add(offset).write_volatile(1) });
+}
+
+pub fn run(board: &mut Board, scope: &MemTracker) {
+    if !board.wants("chunks") {
+        return;
+    }
+    let _entered = scope.enter();
+    for size in (12..=25).map(|bits| 1usize << bits) {
+        let layout = Layout::from_size_align(size, 16).expect("a small power of two");
+        let ours = looped("memweir", || {
+            let chunk = Allocator.allocate(black_box(layout)).expect("it is far under the limit");
+            // SAFETY: the chunk is ours, and this long.
+            unsafe { touch(chunk.as_ptr().as_ptr(), size) };
+        });
+        // SAFETY: the block is checked, used within its size, and freed with its layout.
+        let peer = looped("jemalloc", || unsafe {
+            let start = Jemalloc.alloc(black_box(layout));
+            assert!(!start.is_null());
+            touch(start, size);
+            Jemalloc.dealloc(start, layout);
+        });
+        let target = if size >= 64 << 10 { Target::Faster(1.2) } else { Target::AtMost(1.3) };
+        board.compare(&format!("reusing a chunk of {}", Bytes(size)), 1, target, vec![ours, peer]);
+    }
+}

@@ -1,0 +1,139 @@
+//! malloc and free through the hook, in a query's scope, against the same calls without it.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::hint::black_box;
+use std::sync::mpsc::sync_channel;
+use std::time::Duration;
+
+use memweir::{Jemalloc, MemTracker, TrackingAllocator};
+use mimalloc::MiMalloc;
+
+use crate::board::{Board, Target, looped};
+
+const OPERATIONS: usize = 1 << 20;
+
+static TRACKED: TrackingAllocator = TrackingAllocator::new();
+
+/// A live block. Its first byte is written, as any user of it would.
+struct Block(*mut u8, usize);
+
+// SAFETY: it is plain memory with one holder.
+unsafe impl Send for Block {}
+
+/// Out of line and with a size unknown to the compiler, like the global allocator's own entry.
+#[inline(never)]
+fn allocate(heap: &impl GlobalAlloc, size: usize, align: usize) -> *mut u8 {
+    // SAFETY: every caller passes a small size that is not zero, and an alignment of one.
+    unsafe { heap.alloc(Layout::from_size_align_unchecked(size, align)) }
+}
+
+#[inline(never)]
+fn deallocate(heap: &impl GlobalAlloc, start: *mut u8, size: usize, align: usize) {
+    // SAFETY: `Block::free` passes what `allocate` gave, with the same heap and layout.
+    unsafe { heap.dealloc(start, Layout::from_size_align_unchecked(size, align)) }
+}
+
+impl Block {
+    #[inline(always)]
+    fn new(heap: &impl GlobalAlloc, size: usize, align: usize) -> Self {
+        let start = allocate(heap, size, align);
+        assert!(!start.is_null());
+        // SAFETY: the new block's first byte.
+        unsafe { start.write_volatile(1) };
+        Self(start, size)
+    }
+
+    #[inline(always)]
+    fn free(self, heap: &impl GlobalAlloc, align: usize) {
+        deallocate(heap, self.0, self.1, align);
+    }
+}
+
+/// Starts this thread's batching, as its first allocation does in a program that has the hook.
+pub fn attach() {
+    Block::new(&TRACKED, 1, 1).free(&TRACKED, 1);
+}
+
+/// Sizes from 8 bytes to `most`, with each power of two as likely as the next.
+fn sizes(most: usize) -> Vec<u16> {
+    let mut rng = fastrand::Rng::with_seed(1);
+    (0..OPERATIONS).map(|_| (8.0 * (most as f64 / 8.0).powf(rng.f64())) as u16).collect()
+}
+
+/// Keeps `live` blocks, and replaces the oldest by one of each size.
+fn churn(heap: &impl GlobalAlloc, sizes: &[u16], live: usize) {
+    let align = black_box(1);
+    let mut blocks: Vec<_> =
+        sizes[..live].iter().map(|&size| Block::new(heap, size.into(), align)).collect();
+    for sizes in sizes[live..].chunks(live) {
+        for (block, &size) in blocks.iter_mut().zip(sizes) {
+            std::mem::replace(block, Block::new(heap, size.into(), align)).free(heap, align);
+        }
+    }
+    blocks.into_iter().for_each(|block| block.free(heap, align));
+}
+
+fn churn_on_two_threads(heap: &(impl GlobalAlloc + Sync), sizes: &[u16], scope: &MemTracker) {
+    std::thread::scope(|threads| {
+        threads.spawn(|| scope.in_scope(|| churn(heap, sizes, 256)));
+        churn(heap, sizes, 256);
+    });
+}
+
+/// The thread that frees is in no scope.
+fn free_elsewhere(heap: &(impl GlobalAlloc + Sync), sizes: &[u16]) {
+    let (align, (sender, receiver)) = (black_box(1), sync_channel::<Vec<Block>>(8));
+    std::thread::scope(|threads| {
+        threads.spawn(move || {
+            receiver.into_iter().flatten().for_each(|block| block.free(heap, align))
+        });
+        for sizes in sizes.chunks(4096) {
+            sender
+                .send(sizes.iter().map(|&size| Block::new(heap, size.into(), align)).collect())
+                .expect("the other thread lives");
+        }
+        drop(sender);
+    });
+}
+
+macro_rules! on_each_heap {
+    (|$heap:ident| $work:expr) => {
+        on_each_heap!($heap, $work, "memweir" TRACKED, "jemalloc" Jemalloc, "glibc" System, "mimalloc" MiMalloc)
+    };
+    ($heap:ident, $work:expr, $($name:literal $value:expr),*) => {
+        vec![$(looped($name, || { let $heap = &$value; $work })),*]
+    };
+}
+
+pub fn run(board: &mut Board, scope: &MemTracker) {
+    if !board.wants("hook") {
+        return;
+    }
+    let (one, mixed, small) = (vec![64; OPERATIONS], sizes(2048), sizes(128));
+    let entered = scope.enter();
+    let works = [
+        ("malloc and free, 64 bytes", on_each_heap!(|heap| churn(heap, &one, 256))),
+        ("malloc and free, 8 bytes to 2 KiB", on_each_heap!(|heap| churn(heap, &mixed, 256))),
+        ("malloc and free, 1M live blocks", on_each_heap!(|heap| churn(heap, &small, OPERATIONS))),
+        (
+            "malloc and free, two threads",
+            on_each_heap!(|heap| churn_on_two_threads(heap, &mixed, scope)),
+        ),
+    ];
+    let ratios = works
+        .map(|(work, heaps)| board.compare(work, OPERATIONS, Target::AtMost(1.15), heaps).ratio);
+    let mean = ratios.iter().product::<f64>().powf(0.25);
+    board.add(
+        "geometric mean of those four",
+        String::new(),
+        "jemalloc".into(),
+        mean,
+        Target::AtMost(1.0),
+    );
+    let heaps = on_each_heap!(|heap| free_elsewhere(heap, &small));
+    board.compare("malloc, and free by another thread", OPERATIONS, Target::AtMost(1.3), heaps);
+    drop(entered);
+
+    let enter = looped("memweir", || drop(black_box(black_box(scope).enter())));
+    board.bound("entering and leaving a scope", 1, Duration::from_nanos(25), enter);
+}

@@ -1,0 +1,35 @@
+//! Every microbenchmark, and a table of each one's ratio to its peer from the same run.
+//!
+//! `cargo bench -p memweir-bench` runs them all. A word after `--` picks groups by name.
+
+mod board;
+mod chunks;
+mod containers;
+mod hook;
+mod limits;
+mod programs;
+mod tables;
+
+use board::Board;
+
+/// The peers run on plain jemalloc. The hook is called directly, and containers do their own counting.
+#[global_allocator]
+static ALLOC: memweir::Jemalloc = memweir::Jemalloc;
+
+fn main() {
+    hook::attach();
+    let runtime =
+        memweir::Runtime::builder().manual_counting(true).build().expect("default settings work");
+    let query =
+        runtime.query("bench").limit(runtime.limit_bytes() / 2).start().expect("nothing queues");
+    let operator = query.tracker("operator");
+
+    let mut board = Board::new();
+    hook::run(&mut board, &operator);
+    chunks::run(&mut board, &operator);
+    containers::run(&mut board, &operator);
+    tables::run(&mut board, &operator);
+    limits::run(&mut board, &operator);
+    programs::run(&mut board);
+    board.print();
+}

@@ -1,0 +1,8 @@
+//! Groups lines on plain jemalloc.
+
+#[global_allocator]
+static ALLOC: memweir::Jemalloc = memweir::Jemalloc;
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    memweir_bench::group_lines()
+}

@@ -1,0 +1,70 @@
+//! The limit is on the whole process, and holds.
+
+use arrow::array::AsArray;
+use arrow::datatypes::Int64Type;
+
+use crate::support::{Sandbox, wide_rows};
+
+/// 100 MB of rows.
+const ROWS: i64 = 200_000;
+
+/// The least limit that `line` accepts, in MiB. An unoptimised program's own code takes much of it.
+fn least_limit_mib(sandbox: &Sandbox, line: &str) -> u64 {
+    let message = sandbox.fail(&format!("{line} --memory-limit 1MiB"));
+    let advice = message.split_once("needs --memory-limit ").expect(&message).1;
+    advice.split_once("MiB").unwrap().0.parse().unwrap()
+}
+
+fn succeed_within(sandbox: &Sandbox, line: &str, limit_mib: u64) -> (String, serde_json::Value) {
+    let (stdout, profile) = sandbox.succeed(&format!("{line} --memory-limit {limit_mib}MiB"));
+    assert!(
+        profile["peak_resident_bytes"].as_u64().unwrap() <= limit_mib << 20,
+        "weir {line}: {profile}"
+    );
+    (stdout, profile)
+}
+
+#[test]
+fn input_larger_than_the_limit_finishes_within_it_or_fails_without_spill() {
+    let sandbox = Sandbox::new();
+    sandbox.write("in", &wide_rows(ROWS));
+    let sort = "sort in --by id -o out --threads 16";
+    let limit_mib = least_limit_mib(&sandbox, sort);
+    let (_, profile) = succeed_within(&sandbox, sort, limit_mib);
+    assert!(profile["spill_written_bytes"].as_u64() > Some(90_000_000));
+    assert!(
+        sandbox
+            .read("out")
+            .column(0)
+            .as_primitive::<Int64Type>()
+            .values()
+            .iter()
+            .copied()
+            .eq(0..ROWS)
+    );
+
+    let join = "join in in --on id --threads 16";
+    let (stdout, _) = succeed_within(&sandbox, join, least_limit_mib(&sandbox, join) + 16);
+    assert!(stdout.ends_with(&format!("{ROWS} rows, the first 20 shown\n")));
+
+    let message = sandbox.fail(&format!("{sort} --no-spill --memory-limit {limit_mib}MiB"));
+    for part in [
+        &format!("process limit of {limit_mib}.0 MiB"),
+        "top holders: sort/sort",
+        "leave out --no-spill",
+    ] {
+        assert!(message.contains(part), "{message}");
+    }
+}
+
+#[test]
+fn copies_take_turns_under_one_limit() {
+    let sandbox = Sandbox::new();
+    let (alone, _) = sandbox.succeed("tpch --scale 0.01 --query agg");
+    let limit_mib = least_limit_mib(&sandbox, "tpch --scale 0.01 --query agg") + 64;
+    let (first, profile) =
+        succeed_within(&sandbox, "tpch --scale 0.01 --query agg --copies 8", limit_mib);
+    assert_eq!(first, alone);
+    assert_eq!(profile["tasks"].as_array().unwrap().len(), 8);
+    assert!((2..8).contains(&profile["most_running_copies"].as_u64().unwrap()), "{profile}");
+}

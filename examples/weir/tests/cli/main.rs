@@ -1,0 +1,6 @@
+//! The `weir` command, run as a user runs it.
+
+mod commands;
+mod failures;
+mod limits;
+mod support;
