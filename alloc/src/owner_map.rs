@@ -1,7 +1,8 @@
-//! The owners of blocks of 4 KiB and more, kept outside them so that a power of two stays one.
+//! The owners of larger blocks, kept outside them so that a power of two stays one.
 //!
-//! No two such blocks start in the same 4 KiB of address space, so that is the key. It is a
-//! two-level table, takes no lock, and costs a thousandth of the address space in use.
+//! No two blocks start closer together than their size, so the address in units of a least size is
+//! the key. There is a table for blocks from 512 bytes and one for blocks from 4 KiB. Each has two
+//! levels, takes no lock, and costs 4 bytes for each unit of the address space that it is used for.
 
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -9,75 +10,76 @@ use std::sync::atomic::{AtomicPtr, AtomicU32};
 
 use memweir_tracker::hook::{self, Owner};
 
-pub(crate) const LEAST_BLOCK_BYTES: usize = 1 << GRANULE_BITS;
+pub(crate) const LEAST_BLOCK_BYTES: usize = 1 << UNIT_BITS[0];
 
-const GRANULE_BITS: u32 = 12;
-const LEAF_ENTRIES: usize = 1 << 18;
+const UNIT_BITS: [u32; 2] = [9, 12];
+/// A leaf covers 1 GiB.
+const LEAF_BITS: u32 = 30;
 /// Covers 48 bits. Linux maps nothing higher unless a program asks for it by address.
-const LEAVES: usize = 1 << 18;
+const LEAVES: usize = 1 << (48 - LEAF_BITS);
 
-/// Each entry is an owner's id plus one. Zero marks a block that was never charged.
-type Leaf = [AtomicU32; LEAF_ENTRIES];
-
+/// Each entry of a leaf is an owner's id plus one. Zero marks a block that was never charged.
 pub(crate) struct OwnerMap {
-    leaves: [AtomicPtr<Leaf>; LEAVES],
+    tables: [[AtomicPtr<AtomicU32>; LEAVES]; 2],
 }
 
 impl OwnerMap {
     pub(crate) const fn new() -> Self {
-        Self { leaves: [const { AtomicPtr::new(null_mut()) }; LEAVES] }
+        Self { tables: [const { [const { AtomicPtr::new(null_mut()) }; LEAVES] }; 2] }
     }
 
     #[inline]
-    fn entry(&self, block: *mut u8, create: bool) -> Option<&AtomicU32> {
-        let granule = block.addr() >> GRANULE_BITS;
-        let slot = self.leaves.get(granule / LEAF_ENTRIES)?;
+    fn entry(&self, block: *mut u8, size: usize, create: bool) -> Option<&AtomicU32> {
+        let table = usize::from(size >= 1 << UNIT_BITS[1]);
+        let slot = self.tables[table].get(block.addr() >> LEAF_BITS)?;
         let mut leaf = slot.load(Acquire);
         if leaf.is_null() && create {
-            leaf = install_leaf(slot);
+            leaf = install_leaf(slot, size_of::<AtomicU32>() << (LEAF_BITS - UNIT_BITS[table]));
         }
-        // SAFETY: a leaf is a zeroed mapping of the right size, and is never unmapped once installed.
-        unsafe { leaf.as_ref() }.map(|leaf| &leaf[granule % LEAF_ENTRIES])
+        let index = (block.addr() % (1 << LEAF_BITS)) >> UNIT_BITS[table];
+        // SAFETY: a leaf is a zeroed mapping with an entry for every index, and is never unmapped
+        // once installed.
+        (!leaf.is_null()).then(|| unsafe { &*leaf.add(index) })
     }
 
-    /// Charges a new block to the current scope. If the kernel has no page left for the table, the
-    /// block goes uncounted, both now and when it is freed.
+    /// Charges `bytes` for a new block of `size` to the current scope. If the kernel has no page
+    /// left for the table, the block goes uncounted, both now and when it is freed.
     #[inline]
-    pub(crate) fn charge(&self, block: *mut u8, bytes: usize) {
-        if let Some(entry) = self.entry(block, true) {
+    pub(crate) fn charge(&self, block: *mut u8, size: usize, bytes: usize) {
+        if let Some(entry) = self.entry(block, size, true) {
             // Whatever hands the block to another thread orders this store too.
             entry.store(hook::charge(bytes).0 + 1, Relaxed);
         }
     }
 
     #[inline]
-    pub(crate) fn owner(&self, block: *mut u8) -> Option<Owner> {
-        self.entry(block, false)?.load(Relaxed).checked_sub(1).map(Owner)
+    pub(crate) fn owner(&self, block: *mut u8, size: usize) -> Option<Owner> {
+        self.entry(block, size, false)?.load(Relaxed).checked_sub(1).map(Owner)
     }
 
     #[inline]
-    pub(crate) fn credit(&self, block: *mut u8, bytes: usize) {
-        if let Some(owner) = self.owner(block) {
+    pub(crate) fn credit(&self, block: *mut u8, size: usize, bytes: usize) {
+        if let Some(owner) = self.owner(block, size) {
             hook::credit(owner, bytes);
         }
     }
 }
 
 #[cold]
-fn install_leaf(slot: &AtomicPtr<Leaf>) -> *mut Leaf {
+fn install_leaf(slot: &AtomicPtr<AtomicU32>, bytes: usize) -> *mut AtomicU32 {
     let (access, flags) =
         (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
     // SAFETY: a new anonymous mapping, at an address of the kernel's choosing.
-    let leaf = unsafe { libc::mmap(null_mut(), size_of::<Leaf>(), access, flags, -1, 0) };
+    let leaf = unsafe { libc::mmap(null_mut(), bytes, access, flags, -1, 0) };
     if leaf == libc::MAP_FAILED {
         return null_mut();
     }
     // SAFETY: the mapping just made. Huge pages would make all of a sparse table resident.
-    unsafe { libc::madvise(leaf, size_of::<Leaf>(), libc::MADV_NOHUGEPAGE) };
+    unsafe { libc::madvise(leaf, bytes, libc::MADV_NOHUGEPAGE) };
     slot.compare_exchange(null_mut(), leaf.cast(), AcqRel, Acquire).map_or_else(
         |installed| {
             // SAFETY: another thread's leaf won, so nobody else has seen this one.
-            unsafe { libc::munmap(leaf, size_of::<Leaf>()) };
+            unsafe { libc::munmap(leaf, bytes) };
             installed
         },
         |_| leaf.cast(),

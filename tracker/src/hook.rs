@@ -4,8 +4,10 @@
 //! [`charge`] returns with the block, and hands it to [`credit`] with the same size. Apart from
 //! [`admit`] and the two that count, these functions never lock, wait, panic or allocate.
 
+use std::marker::PhantomData;
+
 use crate::account::ledger::{self, Ledger};
-use crate::account::{Demand, PROCESS, UNCOUNTED, account, live_accounts};
+use crate::account::{Account, Demand, PROCESS, UNCOUNTED, account, live_accounts};
 use crate::error::MemoryError;
 use crate::scope::{in_fixed_scope, with_thread};
 use crate::sync::atomic::Ordering::Relaxed;
@@ -19,23 +21,62 @@ pub struct Owner(pub u32);
 /// Charges a new block to the calling thread's scope.
 #[inline(always)]
 pub fn charge(bytes: usize) -> Owner {
-    with_thread(|thread| {
-        match thread.ledger.get() {
-            Some(ledger) => ledger.charge(bytes),
-            None => count_directly(thread.owner.get(), bytes as isize),
+    let (owner, ledger) = current();
+    match ledger {
+        Some(ledger) => {
+            ledger.add_cached(bytes as isize);
+            ledger.charge(bytes);
         }
-        Owner(thread.owner.get())
-    })
+        None => count_directly(owner, bytes as isize),
+    }
+    Owner(owner)
 }
 
 /// Credits a freed block to its owner.
 #[inline(always)]
 pub fn credit(owner: Owner, bytes: usize) {
-    with_thread(|thread| match thread.ledger.get() {
-        Some(ledger) if owner.0 == thread.owner.get() => ledger.credit_own(bytes),
-        Some(ledger) => ledger.credit_other(owner.0, bytes),
+    match current().1 {
+        Some(ledger) => {
+            ledger.add_cached(-(bytes as isize));
+            ledger.credit(owner.0, bytes);
+        }
         None => count_directly(owner.0, -(bytes as isize)),
-    });
+    }
+}
+
+/// Only copies, because a larger closure would keep the thread-local from being inlined.
+#[inline(always)]
+fn current() -> (u32, Option<&'static Ledger>) {
+    with_thread(|thread| (thread.owner.get(), thread.ledger.get()))
+}
+
+/// Counts the free blocks that an allocator keeps for one thread, until that thread detaches.
+#[derive(Clone, Copy, Debug)]
+pub struct ThreadMeter(&'static Ledger, PhantomData<*const ()>);
+
+impl ThreadMeter {
+    /// The scope that the thread is in.
+    #[inline(always)]
+    pub fn owner(self) -> Owner {
+        Owner(self.0.owner())
+    }
+
+    /// Credits a freed block to its owner, and counts it as cached.
+    #[inline(always)]
+    pub fn keep(self, owner: Owner, bytes: usize) {
+        self.0.credit(owner.0, bytes);
+    }
+
+    /// Charges a cached block to [`owner`](Self::owner).
+    #[inline(always)]
+    pub fn reuse(self, bytes: usize) {
+        self.0.charge(bytes);
+    }
+
+    /// Forgets a cached block that goes back to the heap.
+    pub fn discard(self, bytes: usize) {
+        self.0.add_cached(-(bytes as isize));
+    }
 }
 
 /// Moves a block that was resized in place to the calling thread's scope.
@@ -55,20 +96,14 @@ fn count_directly(owner: u32, bytes: isize) {
     }
 }
 
-/// Records that the calling thread keeps more, or fewer, bytes of free blocks for reuse.
-#[inline(always)]
-pub fn add_thread_cached(bytes: isize) {
-    with_thread(|thread| thread.ledger.get().map(|ledger| ledger.add_cached(bytes)));
-}
-
-/// Lets the calling thread batch its counting, and says whether it now does.
+/// Lets the calling thread batch its counting, unless too many threads do already.
 ///
 /// The caller arranges for [`detach_thread`] to run when the thread ends.
-pub fn attach_thread() -> bool {
+pub fn attach_thread() -> Option<ThreadMeter> {
     with_thread(|thread| {
         let ledger = thread.ledger.get().or_else(|| Ledger::take(thread.owner.get()));
         thread.ledger.set(ledger);
-        ledger.is_some()
+        ledger.map(|ledger| ThreadMeter(ledger, PhantomData))
     })
 }
 
@@ -88,16 +123,14 @@ pub fn uncounted<R>(work: impl FnOnce() -> R) -> R {
 /// It never waits. It may give back caches before it refuses.
 #[inline]
 pub fn admit(bytes: usize) -> Result<(), MemoryError> {
-    let (owner, unflushed) = with_thread(|thread| {
-        (thread.owner.get(), thread.ledger.get().map_or(0, Ledger::own_bytes))
-    });
+    let (owner, ledger) = current();
     let Some(account) = account(owner).filter(|_| owner > UNCOUNTED) else {
         return Ok(());
     };
-    let wanted = bytes.saturating_add_signed(unflushed);
+    let wanted = bytes.saturating_add_signed(ledger.map_or(0, Ledger::own_bytes));
     if account.task().cancelled.load(Relaxed)
         || account.root().is_sample_due(bytes)
-        || account.shortage(wanted, Demand::Allocation).is_some()
+        || !(account.has_ample_room(wanted) || fits(account, wanted))
     {
         return admit_slowly(bytes);
     }
@@ -109,6 +142,11 @@ pub fn growth_bytes(owner: Owner, old_bytes: usize, new_bytes: usize) -> usize {
     let task = |id| account(id).map(|account| account.task().id());
     let stays = task(owner.0) == task(with_thread(|thread| thread.owner.get()));
     if stays { new_bytes.saturating_sub(old_bytes) } else { new_bytes }
+}
+
+#[inline(never)]
+fn fits(account: &'static Account, bytes: usize) -> bool {
+    account.shortage(bytes, Demand::Allocation).is_none()
 }
 
 #[cold]

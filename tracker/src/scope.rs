@@ -79,7 +79,9 @@ impl ThreadScopes {
 /// Adds what this thread has counted to the accounts.
 #[inline]
 pub(crate) fn flush() {
-    with_thread(|thread| thread.ledger.get().map(Ledger::flush));
+    if let Some(ledger) = with_thread(|thread| thread.ledger.get()) {
+        ledger.flush();
+    }
 }
 
 /// Keeps the calling thread in a scope until it is dropped.

@@ -7,8 +7,8 @@ use memmap2::{Advice, MmapOptions, MmapRaw, RemapOptions};
 use memweir_tracker::MemoryError;
 use memweir_tracker::hook::{self, Owner};
 
-use super::chunks::{Chunk, ChunkAllocator};
-use super::{Allocator, Route, admit};
+use super::chunks::ChunkAllocator;
+use super::{Allocator, Route, admit, thread_chunks};
 use crate::poison::unpoison;
 
 /// A block of raw bytes. Dropping it frees them and credits their owner, on any thread.
@@ -46,7 +46,7 @@ impl Allocation {
         Self { start, size: 0, align, backing: Backing::Empty }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(layout: Layout, zeroed: bool) -> Result<Self, MemoryError> {
         let align = layout.align();
         if layout.size() == 0 {
@@ -54,6 +54,22 @@ impl Allocation {
         }
         let (route, size) = Route::of(layout.size(), align);
         admit(size)?;
+        if route == Route::Chunk
+            && !zeroed
+            && let Some((start, owner)) = thread_chunks::take(size)
+        {
+            return Ok(Self { start, size, align, backing: Backing::Chunk(owner) });
+        }
+        Self::from_route(route, size, layout, zeroed)
+    }
+
+    #[inline(never)]
+    fn from_route(
+        route: Route,
+        size: usize,
+        layout: Layout,
+        zeroed: bool,
+    ) -> Result<Self, MemoryError> {
         let refused = || MemoryError::OutOfMemory { bytes: size };
         let (start, backing) = match route {
             Route::Heap => {
@@ -73,7 +89,7 @@ impl Allocation {
                 (start, Backing::Mapping(mapping, hook::charge(size)))
             }
         };
-        Ok(Self { start, size, align, backing })
+        Ok(Self { start, size, align: layout.align(), backing })
     }
 
     /// The first byte. It stays valid until the block grows or is dropped.
@@ -152,11 +168,10 @@ impl Drop for Allocation {
                     Layout::from_size_align_unchecked(self.size, self.align),
                 );
             },
-            Backing::Chunk(owner) => {
-                // SAFETY: the chunk allocator gave this chunk for this size.
-                unsafe { ChunkAllocator::global().give_back(Chunk(self.start), self.size) };
-                hook::credit(owner, self.size);
-            }
+            // SAFETY: the chunk allocator gave this chunk for this size.
+            Backing::Chunk(owner) => unsafe {
+                thread_chunks::give_back(self.start, self.size, owner)
+            },
             Backing::Mapping(_, owner) => {
                 // Unmapping takes a while, and nobody may be given the room until it is done.
                 self.backing = Backing::Empty;

@@ -39,7 +39,7 @@ fn allocate(layout: Layout, zeroed: bool) -> Result<NonNull<[u8]>, AllocError> {
         (Route::Chunk, size) if layout.size() > 0 => {
             admit(size).map_err(|_| AllocError)?;
             let chunk = ChunkAllocator::global().take(size, zeroed).ok_or(AllocError)?;
-            CHUNK_OWNERS.charge(chunk.0.as_ptr(), size);
+            CHUNK_OWNERS.charge(chunk.0.as_ptr(), size, size);
             chunk.0
         }
         (Route::Mapping, _) => keep(Allocation::new(layout, zeroed).map_err(|_| AllocError)?),
@@ -66,7 +66,7 @@ unsafe impl allocator_api2::alloc::Allocator for Allocator {
             // SAFETY: the global allocator gave this block for this layout.
             (Route::Heap, _) => unsafe { alloc::dealloc(start.as_ptr(), layout) },
             (Route::Chunk, size) => {
-                CHUNK_OWNERS.credit(start.as_ptr(), size);
+                CHUNK_OWNERS.credit(start.as_ptr(), size, size);
                 // SAFETY: the chunk allocator gave this chunk for this size.
                 unsafe { ChunkAllocator::global().give_back(Chunk(start), size) };
             }

@@ -23,6 +23,7 @@ const CORES: usize = 256;
 /// The cap until a runtime sets one from its limit.
 const DEFAULT_CAPACITY_BYTES: usize = 128 << 20;
 
+#[derive(Debug)]
 pub(super) struct Chunk(pub(super) NonNull<u8>);
 
 // SAFETY: a chunk is plain memory that has one holder at a time.
@@ -101,6 +102,11 @@ impl ChunkAllocator {
     /// Bytes in the lists now.
     pub fn cached_bytes(&self) -> usize {
         self.cached_bytes.load(Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn is_on(&self) -> bool {
+        self.capacity_bytes.load(Relaxed) > 0
     }
 
     /// Sets the most that may be cached. Zero turns the cache off.
@@ -263,7 +269,7 @@ fn from_heap(size: usize, zeroed: bool) -> Option<Chunk> {
 ///
 /// `from_heap` gave `chunk` for `size`.
 #[cold]
-unsafe fn to_heap(chunk: Chunk, size: usize) {
+pub(super) unsafe fn to_heap(chunk: Chunk, size: usize) {
     // Otherwise one small block placed here later would make a whole huge page resident.
     advise(&chunk, size, libc::MADV_NOHUGEPAGE);
     // SAFETY: the global allocator gave this block for this layout.

@@ -3,12 +3,14 @@
 mod allocation;
 mod api2;
 mod chunks;
+mod thread_chunks;
 
 use std::alloc::Layout;
 
 pub use allocation::Allocation;
 pub use chunks::{ChunkAllocator, ChunkStats};
 use memweir_tracker::{MemoryError, hook};
+pub(crate) use thread_chunks::empty_thread_chunks;
 
 const LEAST_CHUNK_BYTES: usize = 4 << 10;
 const LEAST_MAPPING_BYTES: usize = 64 << 20;
@@ -110,7 +112,7 @@ impl Allocator {
 }
 
 /// The check that comes before every route.
-#[inline]
+#[inline(always)]
 fn admit(bytes: usize) -> Result<(), MemoryError> {
     #[cfg(feature = "fault-injection")]
     if crate::faults::strikes() {

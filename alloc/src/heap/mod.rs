@@ -89,9 +89,8 @@ impl HeapControl for ProcessHeap {
     }
 
     fn release_all(&self) {
+        crate::hook::empty_thread_caches();
         ChunkAllocator::global().release_all();
-        #[cfg(feature = "jemalloc")]
-        crate::hook::empty_thread_cache();
         (installed().purge)();
     }
 

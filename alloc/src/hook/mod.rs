@@ -4,9 +4,9 @@
 //!
 //! | Block | Owner | Served by |
 //! |---|---|---|
-//! | to 508 bytes, aligned to 16 at most, on jemalloc | its last 4 bytes | the thread's lists |
-//! | under 4 KiB | 4 bytes after its data | the heap |
-//! | larger | the owner map | the heap |
+//! | on jemalloc, under 4 KiB, aligned to 16 at most | its last 4 bytes | the thread's lists |
+//! | otherwise under 512 bytes | 4 bytes after its data | the heap |
+//! | otherwise, and from 512 bytes where a tag would need the next size class | the owner map | the heap |
 
 #[cfg(feature = "jemalloc")]
 mod small;
@@ -15,8 +15,7 @@ mod thread;
 use std::alloc::{GlobalAlloc, Layout};
 
 use memweir_tracker::hook::{self, Owner};
-#[cfg(feature = "jemalloc")]
-pub(crate) use small::empty_thread_cache;
+pub(crate) use thread::{empty_thread_caches, meter};
 
 use crate::heap::{DefaultHeap, Heap};
 use crate::owner_map::{LEAST_BLOCK_BYTES, OwnerMap};
@@ -63,12 +62,12 @@ impl Shape {
     fn of(layout: Layout) -> Self {
         if layout.size() > LEAST_BLOCK_BYTES - OWNER_BYTES {
             let size = layout.size().max(LEAST_BLOCK_BYTES);
-            // SAFETY: the layout's own size, or 4 KiB, which is valid as below.
+            // SAFETY: the layout's own size, or 512 bytes, which is valid as below.
             return Self::Mapped(unsafe {
                 Layout::from_size_align_unchecked(size, layout.align())
             });
         }
-        // SAFETY: at most 4 KiB, which fits every alignment that a layout of some bytes can have.
+        // SAFETY: at most 512 bytes, which fits every alignment that a layout of some bytes can have.
         Self::Tagged(unsafe {
             Layout::from_size_align_unchecked(layout.size() + OWNER_BYTES, layout.align())
         })
@@ -113,7 +112,7 @@ impl<H: Heap> TrackingAllocator<H> {
                 Shape::Tagged(_) => unsafe {
                     tag(block, outer.size()).write_unaligned(hook::charge(bytes))
                 },
-                Shape::Mapped(_) => OWNERS.charge(block, bytes),
+                Shape::Mapped(_) => OWNERS.charge(block, outer.size(), bytes),
             }
         }
         block
@@ -128,25 +127,39 @@ impl<H: Heap> TrackingAllocator<H> {
         match shape {
             Shape::Tagged(_) => {
                 // SAFETY: the same layout gave the same shape when the tag was written.
-                hook::credit(unsafe { tag(block, outer.size()).read_unaligned() }, bytes)
+                let owner = unsafe { tag(block, outer.size()).read_unaligned() };
+                hook::credit(owner, bytes);
             }
-            Shape::Mapped(_) => OWNERS.credit(block, bytes),
+            Shape::Mapped(_) => OWNERS.credit(block, outer.size(), bytes),
         }
         // SAFETY: the heap gave this block for `outer`.
         unsafe { self.heap.dealloc(block, outer) }
     }
 
+    #[inline(always)]
+    unsafe fn realloc_by_copy(&self, block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
+        // SAFETY: two distinct live blocks, each at least as long as the copy.
+        unsafe {
+            let moved = self.alloc(new);
+            if !moved.is_null() {
+                moved.copy_from_nonoverlapping(block, old.size().min(new.size()));
+                self.dealloc(block, old);
+            }
+            moved
+        }
+    }
+
     /// Lets the heap resize a large block, which it can often do in place.
     unsafe fn realloc_mapped(&self, block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
         // Read first: once the block has moved, its address can be another thread's.
-        let old_owner = OWNERS.owner(block);
+        let old_owner = OWNERS.owner(block, old.size());
         // SAFETY: the heap gave this block for `old`, and `new` has the same alignment.
         let moved = unsafe { self.heap.realloc(block, old, new.size()) };
         if !moved.is_null() {
             if let Some(owner) = old_owner {
                 hook::credit(owner, self.heap.block_bytes(old));
             }
-            OWNERS.charge(moved, self.heap.block_bytes(new));
+            OWNERS.charge(moved, new.size(), self.heap.block_bytes(new));
         }
         moved
     }
@@ -197,25 +210,21 @@ unsafe impl<H: Heap> GlobalAlloc for TrackingAllocator<H> {
         // SAFETY: `GlobalAlloc` requires the new size to make a valid layout.
         let new = unsafe { Layout::from_size_align_unchecked(new_size, old.align()) };
         #[cfg(feature = "jemalloc")]
-        if let Some(class) = Self::small_class(old)
-            && Self::small_class(new) == Some(class)
-        {
-            // SAFETY: the caller owns the block, which has this class.
-            unsafe { class.adopt(block) };
-            return block;
+        match (Self::small_class(old), Self::small_class(new)) {
+            (None, None) => {}
+            (Some(class), Some(new_class)) if class == new_class => {
+                // SAFETY: the caller owns the block, which has this class.
+                unsafe { class.adopt(block) };
+                return block;
+            }
+            // SAFETY: the caller owns the block, which has this layout.
+            _ => return unsafe { self.realloc_by_copy(block, old, new) },
         }
         if let (Shape::Mapped(old), Shape::Mapped(new)) = (Shape::of(old), Shape::of(new)) {
             // SAFETY: the caller owns the block, which has this shape.
             return unsafe { self.realloc_mapped(block, old, new) };
         }
-        // SAFETY: two distinct live blocks, each at least as long as the copy.
-        unsafe {
-            let moved = self.alloc(new);
-            if !moved.is_null() {
-                moved.copy_from_nonoverlapping(block, old.size().min(new_size));
-                self.dealloc(block, old);
-            }
-            moved
-        }
+        // SAFETY: the caller owns the block, which has this layout.
+        unsafe { self.realloc_by_copy(block, old, new) }
     }
 }

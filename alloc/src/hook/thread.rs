@@ -8,13 +8,27 @@ use std::ffi::c_void;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use memweir_tracker::hook;
+use memweir_tracker::hook::{self, ThreadMeter};
 
 use crate::heap::{Heap, announce};
 
 thread_local! {
     /// Stays set after the exit hook, so that late allocations do not attach again.
     static SEEN: Cell<bool> = const { Cell::new(false) };
+    static METER: Cell<Option<ThreadMeter>> = const { Cell::new(None) };
+}
+
+/// Is there while the thread has an exit hook to come, and so may keep free blocks.
+#[inline(always)]
+pub(crate) fn meter() -> Option<ThreadMeter> {
+    METER.get()
+}
+
+/// Gives back the free blocks that the calling thread keeps.
+pub(crate) fn empty_thread_caches() {
+    crate::allocator::empty_thread_chunks();
+    #[cfg(feature = "jemalloc")]
+    super::small::empty_lists();
 }
 
 #[inline(always)]
@@ -32,15 +46,16 @@ fn attach_first_time<H: Heap>() {
     // SAFETY: the key exists. Its destructor runs for any value but null, and never reads it.
     let will_be_told = exit_key()
         .is_some_and(|key| unsafe { libc::pthread_setspecific(key, std::ptr::dangling()) } == 0);
-    if will_be_told && hook::attach_thread() {
-        #[cfg(feature = "jemalloc")]
-        super::small::open_thread_cache();
-    }
+    METER.set(will_be_told.then(hook::attach_thread).flatten());
+    #[cfg(feature = "jemalloc")]
+    super::small::set_lists_open(meter().is_some());
 }
 
 extern "C" fn at_thread_exit(_: *mut c_void) {
+    empty_thread_caches();
     #[cfg(feature = "jemalloc")]
-    super::small::close_thread_cache();
+    super::small::set_lists_open(false);
+    METER.set(None);
     hook::detach_thread();
 }
 

@@ -133,6 +133,11 @@ impl Board {
         ]);
     }
 
+    /// Adds a time that has neither a peer nor a bound.
+    pub fn note(&mut self, work: &str, seconds: f64) {
+        self.table.add_row([work.to_owned(), time_text(seconds)]);
+    }
+
     /// Adds a row. `ratio` is our figure over the peer's.
     pub fn add(&mut self, work: &str, ours: String, peer: String, ratio: f64, target: Target) {
         let (ratio, target) = match target {

@@ -35,7 +35,12 @@ pub fn run(board: &mut Board, scope: &MemTracker) {
             touch(start, size);
             Jemalloc.dealloc(start, layout);
         });
+        let held = Allocator.allocate(layout).expect("it is far under the limit");
+        // SAFETY: the chunk is ours, and this long.
+        let floor = looped("the touching alone", || unsafe { touch(held.as_ptr().as_ptr(), size) });
+        let contenders =
+            [ours, peer].into_iter().chain((size == 1 << 20).then_some(floor)).collect();
         let target = if size >= 64 << 10 { Target::Faster(1.2) } else { Target::AtMost(1.3) };
-        board.compare(&format!("reusing a chunk of {}", Bytes(size)), 1, target, vec![ours, peer]);
+        board.compare(&format!("reusing a chunk of {}", Bytes(size)), 1, target, contenders);
     }
 }

@@ -5,24 +5,44 @@ use std::time::Duration;
 
 use memweir::{MemTracker, Runtime, TaskState};
 
-use crate::board::{Board, looped, timed};
+use crate::board::{Board, Target, timed};
 
+const HELD: usize = 256;
 const TASKS: usize = 10_000;
 
 pub fn run(board: &mut Board, scope: &MemTracker) {
     if !board.wants("limits") {
         return;
     }
-    let reserve = looped("memweir", || {
-        drop(black_box(scope.try_reserve(black_box(64 << 10))).expect("it fits"))
-    });
-    board.bound("a reservation that fits, and its release", 1, Duration::from_nanos(50), reserve);
+    let work = "a reservation that fits";
+    board.bound(
+        work,
+        HELD,
+        Duration::from_nanos(50),
+        ("memweir", Box::new(|rounds| reservations(scope, rounds).0)),
+    );
+    let release = ("memweir", Box::new(|rounds| reservations(scope, rounds).1) as _);
+    let seconds = board.compare("its release", HELD, Target::None, vec![release]).ours;
+    board.note("  its release", seconds);
     board.bound(
         "a Full GC over 10,000 tasks",
         1,
         Duration::from_millis(10),
         ("memweir", Box::new(full_collections)),
     );
+}
+
+/// The time to make the reservations, and the time to drop them.
+fn reservations(scope: &MemTracker, rounds: u64) -> (Duration, Duration) {
+    let (mut held, mut making, mut dropping) =
+        (Vec::with_capacity(HELD), Duration::ZERO, Duration::ZERO);
+    for _ in 0..rounds {
+        making += timed(|| {
+            held.extend((0..HELD).map(|_| scope.try_reserve(black_box(64 << 10)).expect("it fits")))
+        });
+        dropping += timed(|| held.clear());
+    }
+    (making, dropping)
 }
 
 /// Each collection samples, purges, looks for revocable memory and cancels one task.

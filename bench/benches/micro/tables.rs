@@ -159,7 +159,7 @@ fn strings(board: &mut Board, rows: &StringColumn, probes: &StringColumn) {
 }
 
 /// Reads the clock around every 64 inserts, so each side's figure includes 63 ordinary ones.
-fn longest_of<'a, T>(
+fn longest_of<'a, T: 'a>(
     name: &'static str,
     keys: &'a [u64],
     new: fn() -> T,

@@ -25,8 +25,9 @@ pub(crate) struct Ledger {
     /// Net bytes allocated by `owner`.
     own_bytes: AtomicIsize,
     own_batch_bytes: AtomicIsize,
-    /// Bytes of free blocks that the allocator keeps for this thread.
-    cached_bytes: AtomicIsize,
+    /// `own_bytes` plus the free blocks that the allocator keeps for this thread. Moving a block
+    /// between the two, which is the hook's fast path, leaves the sum alone.
+    own_and_cached_bytes: AtomicIsize,
     owner: AtomicU32,
     taken: AtomicBool,
     /// Another owner's id above the bytes freed for it, in one word so that readers see a pair.
@@ -65,7 +66,7 @@ impl Ledger {
             Self {
                 own_bytes: AtomicIsize::new(0),
                 own_batch_bytes: AtomicIsize::new(0),
-                cached_bytes: AtomicIsize::new(0),
+                own_and_cached_bytes: AtomicIsize::new(0),
                 owner: AtomicU32::new(PROCESS),
                 taken: AtomicBool::new(false),
                 freed: filled![AtomicU64::new(0); WAYS],
@@ -89,8 +90,13 @@ impl Ledger {
         self.taken.store(false, Release);
     }
 
-    /// Counts an allocation by the thread's own scope.
-    #[inline]
+    #[inline(always)]
+    pub(crate) fn owner(&self) -> u32 {
+        self.owner.load(Relaxed)
+    }
+
+    /// Counts a cached block as allocated by the thread's own scope.
+    #[inline(always)]
     pub(crate) fn charge(&self, bytes: usize) {
         let own_bytes = self.own_bytes.load(Relaxed).wrapping_add(bytes as isize);
         self.own_bytes.store(own_bytes, Relaxed);
@@ -99,9 +105,19 @@ impl Ledger {
         }
     }
 
-    /// Counts a free of a block that the thread's own scope owns.
-    #[inline]
-    pub(crate) fn credit_own(&self, bytes: usize) {
+    /// Counts a freed block of any owner as cached.
+    #[inline(always)]
+    pub(crate) fn credit(&self, owner: u32, bytes: usize) {
+        if owner == self.owner() {
+            self.credit_own(bytes);
+        } else {
+            self.add_cached(bytes as isize);
+            self.credit_other(owner, bytes);
+        }
+    }
+
+    #[inline(always)]
+    fn credit_own(&self, bytes: usize) {
         let own_bytes = self.own_bytes.load(Relaxed).wrapping_sub(bytes as isize);
         self.own_bytes.store(own_bytes, Relaxed);
         if own_bytes.wrapping_add(self.own_batch_bytes.load(Relaxed)) < 0 {
@@ -109,9 +125,8 @@ impl Ledger {
         }
     }
 
-    /// Counts a free of any other block.
-    #[inline]
-    pub(crate) fn credit_other(&self, owner: u32, bytes: usize) {
+    #[inline(always)]
+    fn credit_other(&self, owner: u32, bytes: usize) {
         let way = owner as usize % WAYS;
         let word = self.freed[way].load(Relaxed);
         // A way that holds another owner leaves high bits set here, so one test covers both.
@@ -135,9 +150,10 @@ impl Ledger {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add_cached(&self, bytes: isize) {
-        self.cached_bytes.store(self.cached_bytes.load(Relaxed).wrapping_add(bytes), Relaxed);
+        let sum = &self.own_and_cached_bytes;
+        sum.store(sum.load(Relaxed).wrapping_add(bytes), Relaxed);
     }
 
     #[inline]
@@ -166,6 +182,7 @@ impl Ledger {
     fn flush_own(&self) {
         let bytes = self.own_bytes.load(Relaxed);
         self.own_bytes.store(0, Relaxed);
+        self.add_cached(-bytes);
         add_used(self.owner.load(Relaxed), bytes);
     }
 
@@ -183,7 +200,8 @@ impl Ledger {
 
 /// Bytes of free blocks that all threads keep for reuse.
 pub(crate) fn thread_cached_bytes() -> usize {
-    in_use().iter().map(|ledger| ledger.cached_bytes.load(Relaxed).max(0) as usize).sum()
+    let cached = |ledger: &Ledger| ledger.own_and_cached_bytes.load(Relaxed) - ledger.own_bytes();
+    in_use().iter().map(|ledger| cached(ledger).max(0) as usize).sum()
 }
 
 /// What all threads hold back at one moment.

@@ -15,6 +15,7 @@ mod table;
 use std::sync::Weak;
 
 use allowance::Allowance;
+use crossbeam_utils::atomic::AtomicCell;
 pub(crate) use table::{AccountPin, PROCESS, UNCOUNTED, account, live_accounts};
 
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
@@ -32,7 +33,8 @@ pub(crate) const MAX_LIMIT_BYTES: usize = UNLIMITED / 4;
 /// The most that one thread holds back from an account's figures.
 pub(crate) const MAX_BATCH_BYTES: usize = 1 << 20;
 
-const NO_ACCOUNT: u32 = u32::MAX;
+type Link = AtomicCell<Option<&'static Account>>;
+const _: () = assert!(Link::is_lock_free());
 
 /// How a request relates to what its own account has been promised.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,9 +115,10 @@ pub(crate) struct Account {
     /// On a group: its tasks' shares apply above this. Zero for fixed shares.
     pub(crate) shares_above_bytes: AtomicUsize,
     id: AtomicU32,
-    parent: AtomicU32,
-    task: AtomicU32,
-    root: AtomicU32,
+    parent: Link,
+    /// `None` where the account is its own task, or its own root.
+    task: Link,
+    root: Link,
     /// On a task: the batch size of all its scopes.
     pub(crate) batch_bytes: AtomicU32,
     pub(crate) cancelled: AtomicBool,
@@ -143,9 +146,9 @@ impl Account {
                 share_bytes: AtomicUsize::new(UNLIMITED),
                 shares_above_bytes: AtomicUsize::new(UNLIMITED),
                 id: AtomicU32::new(id),
-                parent: AtomicU32::new(NO_ACCOUNT),
-                task: AtomicU32::new(id),
-                root: AtomicU32::new(id),
+                parent: Link::new(None),
+                task: Link::new(None),
+                root: Link::new(None),
                 batch_bytes: AtomicU32::new(MAX_BATCH_BYTES as u32),
                 cancelled: AtomicBool::new(false),
                 paused: AtomicBool::new(false),
@@ -155,12 +158,10 @@ impl Account {
     }
 
     /// Prepares an idle account for a new owner. Its counters are zero already.
-    fn reopen(&self, parent: Option<&Account>, is_tracker: bool) {
-        let id = self.id();
-        self.parent.store(parent.map_or(NO_ACCOUNT, Account::id), Relaxed);
-        self.root.store(parent.map_or(id, |parent| parent.root.load(Relaxed)), Relaxed);
-        let task = parent.filter(|_| is_tracker).map_or(id, |parent| parent.task.load(Relaxed));
-        self.task.store(task, Relaxed);
+    fn reopen(&self, parent: Option<&'static Account>, is_tracker: bool) {
+        self.parent.store(parent);
+        self.root.store(parent.map(Account::root));
+        self.task.store(parent.filter(|_| is_tracker).map(Account::task));
         self.peak.store(0, Relaxed);
         self.unreserved.store(0, Relaxed);
         self.bytes_until_sample.store(isize::MAX, Relaxed);
@@ -182,17 +183,17 @@ impl Account {
 
     #[inline]
     fn parent(&self) -> Option<&'static Account> {
-        account(self.parent.load(Relaxed))
+        self.parent.load()
     }
 
     #[inline]
     pub(crate) fn task(&'static self) -> &'static Account {
-        account(self.task.load(Relaxed)).unwrap_or(self)
+        self.task.load().unwrap_or(self)
     }
 
     #[inline]
     pub(crate) fn root(&'static self) -> &'static Account {
-        account(self.root.load(Relaxed)).unwrap_or(self)
+        self.root.load().unwrap_or(self)
     }
 
     /// Whether `self` is `ancestor` or lies below it.
@@ -216,6 +217,7 @@ impl Account {
         self.peak.load(Relaxed) as usize
     }
 
+    #[inline]
     pub(crate) fn committed_bytes(&self) -> usize {
         self.committed.load(SeqCst).max(0) as usize
     }
@@ -272,6 +274,19 @@ impl Account {
                 }
             }
         }
+    }
+
+    /// Whether `bytes` more fit on the whole chain, even if no promise covers them. It is the usual
+    /// case, and spares the search for a [`shortage`](Self::shortage).
+    #[inline]
+    pub(crate) fn has_ample_room(&'static self, bytes: usize) -> bool {
+        // Trackers have no limits.
+        let mut chain = std::iter::successors(Some(self.task()), |account| account.parent());
+        chain.all(|account| {
+            let bound = account.pressure_bytes.load(Relaxed).min(account.share_bytes.load(Relaxed));
+            let wanted = account.committed_bytes() + account.claimed_bytes.load(Relaxed);
+            wanted.saturating_add(bytes) <= bound.min(account.limit())
+        })
     }
 
     /// Finds the lowest account of the chain that has no room for `bytes` more. A share that only

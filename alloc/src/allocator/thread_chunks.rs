@@ -1,0 +1,78 @@
+//! One spare chunk of each small size for each thread.
+//!
+//! For a chunk of a few pages, the atomics of a per-core list would cost more than the heap does.
+
+use std::cell::Cell;
+use std::ptr::NonNull;
+
+use memweir_tracker::hook::{self, Owner};
+
+use super::LEAST_CHUNK_BYTES;
+use super::chunks::{Chunk, ChunkAllocator};
+use crate::hook::meter;
+use crate::poison::{poison, unpoison};
+
+/// 4 KiB to 32 KiB.
+const SIZES: usize = 4;
+
+thread_local! {
+    static SPARES: [Cell<Option<NonNull<u8>>>; SIZES] = const { [const { Cell::new(None) }; SIZES] };
+}
+
+/// Puts `chunk` in the slot for `size`, and returns what was there. With no such slot, it returns
+/// `chunk` itself.
+#[inline(always)]
+fn swap(size: usize, chunk: Option<NonNull<u8>>) -> Option<NonNull<u8>> {
+    let slot = (size / LEAST_CHUNK_BYTES).trailing_zeros() as usize;
+    SPARES.with(|spares| spares.get(slot).map_or(chunk, |spare| spare.replace(chunk)))
+}
+
+/// The thread's spare chunk of this size, charged to its scope.
+#[inline(always)]
+pub(super) fn take(size: usize) -> Option<(NonNull<u8>, Owner)> {
+    let (meter, start) = (meter()?, swap(size, None)?);
+    // SAFETY: the chunk is ours now, and this long.
+    unsafe { unpoison(start.as_ptr(), size) };
+    meter.reuse(size);
+    Some((start, meter.owner()))
+}
+
+/// Credits `owner`, and keeps the chunk for this thread or else for its core.
+///
+/// # Safety
+///
+/// The chunk allocator gave `start` for `size`, and the caller gives it up.
+#[inline(always)]
+pub(super) unsafe fn give_back(start: NonNull<u8>, size: usize, owner: Owner) {
+    let has_slot = size < LEAST_CHUNK_BYTES << SIZES && ChunkAllocator::global().is_on();
+    let Some(meter) = meter().filter(|_| has_slot) else {
+        // SAFETY: as for this function.
+        unsafe { pass_on(start, size) };
+        return hook::credit(owner, size);
+    };
+    // SAFETY: the chunk is ours, and whoever gets it next unpoisons it.
+    unsafe { poison(start.as_ptr(), size) };
+    meter.keep(owner, size);
+    if let Some(older) = swap(size, Some(start)) {
+        meter.discard(size);
+        // SAFETY: the slot for this size held it.
+        unsafe { pass_on(older, size) };
+    }
+}
+
+#[inline(never)]
+unsafe fn pass_on(start: NonNull<u8>, size: usize) {
+    // SAFETY: the callers' chunks came from there, for this size.
+    unsafe { ChunkAllocator::global().give_back(Chunk(start), size) }
+}
+
+/// Frees the calling thread's spare chunks.
+pub(crate) fn empty_thread_chunks() {
+    for size in (0..SIZES).map(|slot| LEAST_CHUNK_BYTES << slot) {
+        if let Some((meter, start)) = meter().zip(swap(size, None)) {
+            meter.discard(size);
+            // SAFETY: the slot for this size held it.
+            unsafe { super::chunks::to_heap(Chunk(start), size) };
+        }
+    }
+}
