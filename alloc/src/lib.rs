@@ -16,9 +16,11 @@ mod heap;
 mod hook;
 mod owner_map;
 pub mod poison;
+mod prefetch;
 
 pub use allocator::{Allocation, Allocator, ChunkAllocator, ChunkStats};
 #[cfg(feature = "jemalloc")]
 pub use heap::Jemalloc;
 pub use heap::{DefaultHeap, Heap, heap_control};
 pub use hook::TrackingAllocator;
+pub use prefetch::prefetch;

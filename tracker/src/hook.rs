@@ -73,6 +73,17 @@ impl ThreadMeter {
         self.0.charge(bytes);
     }
 
+    /// Asks to put off reporting a few frees. If it may, `report` is called before the thread's
+    /// next flush. A thread outside any scope may not, since it might sleep and never flush.
+    #[inline(always)]
+    pub fn may_put_off(self, report: fn()) -> bool {
+        let is_in_scope = self.0.owner() != PROCESS;
+        if is_in_scope {
+            self.0.before_flush(report);
+        }
+        is_in_scope
+    }
+
     /// Forgets a cached block that goes back to the heap.
     pub fn discard(self, bytes: usize) {
         self.0.add_cached(-(bytes as isize));

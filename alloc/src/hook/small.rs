@@ -13,6 +13,7 @@ use super::{OWNER_BYTES, tag, thread};
 use crate::heap::Jemalloc;
 use crate::owner_map::LEAST_BLOCK_BYTES;
 use crate::poison::{poison, unpoison};
+use crate::prefetch::prefetch;
 
 const CLASS_BYTES: [u16; 29] = [
     8, 16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896,
@@ -20,6 +21,9 @@ const CLASS_BYTES: [u16; 29] = [
 ];
 const LARGEST_BYTES: usize = 4096;
 const STEP_BYTES: usize = 8;
+
+const WAITING_BLOCKS: usize = 16;
+const LARGEST_WAITING_BYTES: usize = 256;
 
 /// A list holds at most 64 blocks and 16 KiB, so a thread keeps at most 360 KiB.
 fn list_capacity(class_bytes: u16) -> u32 {
@@ -60,6 +64,10 @@ thread_local! {
     static LISTS: [List; CLASS_BYTES.len()] = const {
         [const { List { head: Cell::new(null_mut()), room: Cell::new(0) } }; CLASS_BYTES.len()]
     };
+    /// Freed blocks whose tags are on their way into the cache. They are still charged.
+    static WAITING: [Cell<(*mut u8, Class)>; WAITING_BLOCKS] =
+        const { [const { Cell::new((null_mut(), NO_CLASS)) }; WAITING_BLOCKS] };
+    static NEXT_WAITING: Cell<usize> = const { Cell::new(0) };
 }
 
 /// # Safety
@@ -172,13 +180,43 @@ impl Class {
         }
     }
 
+    /// A full list means that many blocks are being freed, and those are seldom in the cache. So
+    /// the tag is only prefetched, and read some frees later.
     #[inline(never)]
     unsafe fn dealloc_to_heap(self, block: *mut u8) {
-        thread::attach::<Jemalloc>();
+        let may_wait = |meter: ThreadMeter| {
+            self.bytes() <= LARGEST_WAITING_BYTES && meter.may_put_off(free_waiting)
+        };
+        if !thread::meter().is_some_and(may_wait) {
+            thread::attach::<Jemalloc>();
+            // SAFETY: as for `dealloc`.
+            return unsafe { self.free(block) };
+        }
+        prefetch(block.wrapping_add(self.bytes() - OWNER_BYTES));
+        let turn = NEXT_WAITING.replace((NEXT_WAITING.get() + 1) % WAITING_BLOCKS) % WAITING_BLOCKS;
+        let (older, class) = WAITING.with(|waiting| waiting[turn].replace((block, self)));
+        if !older.is_null() {
+            // SAFETY: an earlier call was given it, with this class.
+            unsafe { class.free(older) };
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn free(self, block: *mut u8) {
         // SAFETY: `alloc` wrote the tag, and jemalloc gave this block for this layout.
         unsafe {
             hook::credit(tag(block, self.bytes()).read(), self.bytes());
             Jemalloc.dealloc(block, self.layout());
+        }
+    }
+}
+
+fn free_waiting() {
+    for turn in 0..WAITING_BLOCKS {
+        let (block, class) = WAITING.with(|waiting| waiting[turn].replace((null_mut(), NO_CLASS)));
+        if !block.is_null() {
+            // SAFETY: `dealloc_to_heap` was given it, with this class.
+            unsafe { class.free(block) };
         }
     }
 }

@@ -7,6 +7,7 @@
 //! Half of an account's batch size goes to the thread's own scope. The other half is shared by
 //! the ways that collect frees of other owners' blocks.
 
+use crossbeam_utils::atomic::AtomicCell;
 use smallvec::SmallVec;
 
 use super::{Account, PROCESS, account};
@@ -33,6 +34,8 @@ pub(crate) struct Ledger {
     /// Another owner's id above the bytes freed for it, in one word so that readers see a pair.
     freed: [AtomicU64; WAYS],
     freed_batch_bytes: [AtomicU32; WAYS],
+    /// Has the allocator report the frees that it has put off.
+    put_off: AtomicCell<Option<fn()>>,
 }
 
 global! {
@@ -71,6 +74,7 @@ impl Ledger {
                 taken: AtomicBool::new(false),
                 freed: filled![AtomicU64::new(0); WAYS],
                 freed_batch_bytes: filled![AtomicU32::new(0); WAYS],
+                put_off: AtomicCell::new(None),
             }
         }
     }
@@ -169,7 +173,18 @@ impl Ledger {
     }
 
     #[inline]
+    pub(crate) fn before_flush(&self, report: fn()) {
+        if self.put_off.load().is_none() {
+            self.put_off.store(Some(report));
+        }
+    }
+
+    #[inline]
     pub(crate) fn flush(&self) {
+        if let Some(report) = self.put_off.load() {
+            self.put_off.store(None);
+            report();
+        }
         if self.freed.iter().fold(0, |any, word| any | word.load(Relaxed)) != 0 {
             (0..WAYS).for_each(|way| self.flush_way(way));
         }
