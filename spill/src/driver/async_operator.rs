@@ -86,7 +86,7 @@ impl<B> Port<B> {
 ///
 /// The body reserves through its [`OperatorContext`]. What it can spill it shares with the driver
 /// as a [`Spillable`]. The body is never polled during a revocation, but one may happen at any of
-/// its `await`s.
+/// its `await`s. See [`Driver`](super::Driver) for an example.
 pub struct AsyncOperator<B> {
     body: Revocation,
     mailbox: Arc<Mutex<Mailbox<B>>>,

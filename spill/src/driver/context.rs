@@ -36,13 +36,14 @@ struct Inner {
     /// The last `Pending` was a wait that only this task's other drivers, or memory, can end.
     parked: AtomicBool,
     revoking: AtomicBool,
+    wishes_to_shrink: AtomicBool,
     reservations: AtomicU32,
 }
 
 impl OperatorContext {
     pub(crate) fn new(instance: MemTracker, space: Option<SpillSpace>) -> Self {
         let (tracker, workspace) = (instance.tracker("state"), instance.tracker("workspace"));
-        let (counters, parked, revoking, reservations) = Default::default();
+        let (counters, parked, revoking, wishes_to_shrink, reservations) = Default::default();
         Self(Arc::new(Inner {
             instance,
             tracker,
@@ -51,6 +52,7 @@ impl OperatorContext {
             counters,
             parked,
             revoking,
+            wishes_to_shrink,
             reservations,
         }))
     }
@@ -96,7 +98,8 @@ impl OperatorContext {
     /// Reserves what `estimate` says, waiting if it has to.
     ///
     /// A revocation during the wait can change the operator's state, so `estimate` is asked again
-    /// whenever the wait is polled.
+    /// whenever the wait is polled. If it is more than a whole limit, the operator is revoked once
+    /// before that is an error. A revocation itself must not wait here.
     pub async fn reserve(&self, estimate: impl FnMut() -> usize) -> Result<Reservation, Error> {
         self.reserve_in(self.tracker(), estimate).await
     }
@@ -138,18 +141,45 @@ impl OperatorContext {
         reserve: impl Fn(usize) -> F,
     ) -> Result<T, Error> {
         self.take_turn().await;
-        let mut asked = None;
+        let (mut asked, mut has_shrunk) = (None, false);
         let mut wait = pin!(None);
         poll_fn(|cx| {
             let bytes = estimate();
             if asked.replace(bytes) != Some(bytes) {
                 wait.set(Some(reserve(bytes)));
             }
-            wait.as_mut()
-                .as_pin_mut()
-                .map_or(Poll::Pending, |wait| wait.poll(cx).map_err(Error::Memory))
+            match wait.as_mut().as_pin_mut().map_or(Poll::Pending, |wait| wait.poll(cx)) {
+                Poll::Ready(Err(MemoryError::LimitExceeded(_)))
+                    if !has_shrunk && self.ask_to_shrink(cx) =>
+                {
+                    (asked, has_shrunk) = (None, true);
+                    Poll::Pending
+                }
+                poll => poll.map_err(Error::Memory),
+            }
         })
         .await
+    }
+
+    /// Has the driver revoke this operator on its next turn, and says whether it may.
+    ///
+    /// The scheduler refuses a request above a whole limit without revoking anything, though the
+    /// request may be that large only because of the state that it would grow.
+    pub(super) fn ask_to_shrink(&self, cx: &Context<'_>) -> bool {
+        let may_shrink = self.tracker().spill_enabled();
+        if may_shrink {
+            self.0.wishes_to_shrink.store(true, Relaxed);
+            cx.waker().wake_by_ref();
+        }
+        may_shrink
+    }
+
+    pub(super) fn take_wish_to_shrink(&self) -> bool {
+        self.0.wishes_to_shrink.swap(false, Relaxed)
+    }
+
+    pub(crate) fn is_revoking(&self) -> bool {
+        self.0.revoking.load(Relaxed)
     }
 
     /// Reserves for the toolkit's buffers. A revocation must not wait for the memory that it is
@@ -158,7 +188,7 @@ impl OperatorContext {
         &self,
         bytes: usize,
     ) -> Result<Option<Reservation>, Error> {
-        if self.0.revoking.load(Relaxed) {
+        if self.is_revoking() {
             return Ok(None);
         }
         self.reserve_in(self.workspace(), || bytes).await.map(Some)

@@ -11,6 +11,7 @@ mod slot;
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::panic::{self, AssertUnwindSafe};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
@@ -22,20 +23,50 @@ pub use operator::{Operator, Pull, Revocation};
 use slot::{Blocked, Slot};
 
 use crate::error::Error;
-use crate::latch::{Latch, LatchGuard};
+use crate::latch::{Latch, LatchGuard, Postponed};
 use crate::task::{Stage, Task};
 
 /// How long a driver keeps its executor's thread before it lets other futures run.
 const TIME_SLICE: Duration = Duration::from_millis(5);
 
+const ABANDONED: Error =
+    Error::Driver("one of the task's drivers was dropped, or panicked, before its end");
+
 /// A future that moves batches of type `B` through a chain of operators. Spawn it on any executor.
 ///
 /// If it fails, panics or is dropped unfinished, it cancels its task, and the task's other drivers
 /// end with the same error.
+///
+/// ```
+/// use memweir_spill::{AsyncOperator, Driver, Task};
+/// use memweir_tracker::{MemoryManager, TaskKind};
+///
+/// let manager = MemoryManager::with_budget(1 << 20)?;
+/// let task = Task::new(manager.task(TaskKind::Query, "sum").start()?, None, false);
+/// let mut driver = Driver::<Vec<u32>>::new(&task, Vec::len);
+/// driver.add(&task.stage("scan"), |context| {
+///     AsyncOperator::new(&context, async |mut port| {
+///         port.send(vec![1, 2, 3]).await;
+///         Ok(())
+///     })
+/// });
+/// driver.add(&task.stage("check"), |context| {
+///     AsyncOperator::new(&context, async |mut port| {
+///         assert_eq!(port.recv().await, Some(vec![1, 2, 3]));
+///         assert_eq!(port.recv().await, None);
+///         Ok(())
+///     })
+/// });
+/// futures::executor::block_on(driver)?;
+/// assert_eq!(task.profile().operators[1].input_rows, 3);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[must_use = "futures do nothing unless polled"]
 pub struct Driver<B> {
     /// Finished operators leave from the front.
     slots: VecDeque<Slot<B>>,
+    /// The contexts of operators that have left, whose I/O may still hold memory.
+    departed: Vec<OperatorContext>,
     finished: Vec<LatchGuard>,
     worker: Option<Worker>,
     task: Task,
@@ -53,6 +84,7 @@ impl<B> Driver<B> {
     pub fn new(task: &Task, rows: fn(&B) -> usize) -> Self {
         Self {
             slots: VecDeque::new(),
+            departed: Vec::new(),
             finished: Vec::new(),
             worker: Some(task.worker()),
             task: task.clone(),
@@ -87,7 +119,8 @@ impl<B> Driver<B> {
         self
     }
 
-    /// The sum of its operators' minimums and workspaces.
+    /// The sum of its operators' minimums and workspaces, and of what it took to build them. Ask
+    /// before it runs.
     pub fn minimum_bytes(&self) -> usize {
         self.slots.iter().fold(0, |sum, slot| sum.saturating_add(slot.held_bytes()))
     }
@@ -96,20 +129,20 @@ impl<B> Driver<B> {
         let start = Instant::now();
         while !self.slots.is_empty() {
             self.task.failure().map_or(Ok(()), Err)?;
-            let mut is_revoking = false;
-            for slot in &mut self.slots {
-                is_revoking |= slot.poll_revocation(cx)?.is_pending();
-            }
-            let blocked = if is_revoking { Some(Blocked::Outside) } else { self.step(cx)? };
-            if let Some(blocked) = blocked {
+            if let Some(blocked) = self.guarded_turn(cx)? {
+                // State that is shared with other drivers may have changed since its last call.
+                self.slots.iter().for_each(Slot::publish);
                 // Even a blocked driver must wake for a revocation.
-                if self.slots.iter().any(|slot| slot.watch_for_request(cx)) {
-                    continue;
+                if !self.slots.iter().any(|slot| slot.watch_for_request(cx)) {
+                    // Blocks in flight are about to free memory, so the task is not stuck yet.
+                    if blocked == Blocked::Inside
+                        && self.poll_io(cx).is_ready()
+                        && let Some(worker) = &self.worker
+                    {
+                        worker.park();
+                    }
+                    return Poll::Pending;
                 }
-                if let (Blocked::Inside, Some(worker)) = (blocked, &self.worker) {
-                    worker.park();
-                }
-                return Poll::Pending;
             }
             if start.elapsed() >= TIME_SLICE {
                 cx.waker().wake_by_ref();
@@ -117,7 +150,39 @@ impl<B> Driver<B> {
             }
         }
         // A peer's failure opens latches too, so what was done since may rest on partial input.
-        Poll::Ready(self.task.failure().map_or(Ok(()), Err))
+        self.task.failure().map_or(Ok(()), Err)?;
+        self.poll_io(cx).map(Ok)
+    }
+
+    /// Is ready when no block of its operators, past or present, is in flight.
+    fn poll_io(&self, cx: &mut Context<'_>) -> Poll<()> {
+        for context in self.slots.iter().map(Slot::context).chain(&self.departed) {
+            if let Ok(space) = context.space() {
+                // A failed write is reported to whoever writes next, or reads the block.
+                let _ = ready!(space.poll_drain(cx, 0));
+            }
+        }
+        Poll::Ready(())
+    }
+
+    /// A turn whose error or panic cancels the task before the latches that it let go of open.
+    fn guarded_turn(&mut self, cx: &mut Context<'_>) -> Result<Option<Blocked>, Error> {
+        let _latches = Postponed::begin();
+        match panic::catch_unwind(AssertUnwindSafe(|| self.turn(cx))) {
+            Ok(result) => result.map_err(|error| self.task.fail(error)),
+            Err(payload) => {
+                self.task.fail(ABANDONED);
+                panic::resume_unwind(payload)
+            }
+        }
+    }
+
+    fn turn(&mut self, cx: &mut Context<'_>) -> Result<Option<Blocked>, Error> {
+        let mut is_revoking = false;
+        for slot in &mut self.slots {
+            is_revoking |= slot.poll_revocation(cx)?.is_pending();
+        }
+        if is_revoking { Ok(Some(Blocked::Outside)) } else { self.step(cx) }
     }
 
     /// Makes one call, or says what it has to wait for.
@@ -154,12 +219,12 @@ impl<B> Driver<B> {
                 }
             }
             Pull::NeedsInput => {
-                slot.force_revocation = std::mem::take(&mut slot.has_fresh_input);
+                slot.force_revocation |= std::mem::take(&mut slot.has_fresh_input);
                 let ended = Error::Driver("an operator asked for input that it cannot get");
                 self.current = Some(index.checked_sub(1).ok_or(ended)?);
             }
             Pull::Done => {
-                self.slots.drain(..=index);
+                self.departed.extend(self.slots.drain(..=index).map(|slot| slot.context().clone()));
                 self.current = Some(0);
                 self.slots.front_mut().map_or(Ok(()), Slot::end_input)?;
             }
@@ -170,6 +235,7 @@ impl<B> Driver<B> {
     /// Gives everything back, and only then lets the next drivers start.
     fn release(&mut self) {
         self.slots.clear();
+        self.departed.clear();
         self.finished.clear();
         self.worker = None;
     }
@@ -193,9 +259,7 @@ impl<B> Future for Driver<B> {
 impl<B> Drop for Driver<B> {
     fn drop(&mut self) {
         if !self.slots.is_empty() {
-            self.task.fail(Error::Driver(
-                "one of the task's drivers was dropped, or panicked, before its end",
-            ));
+            self.task.fail(ABANDONED);
         }
     }
 }

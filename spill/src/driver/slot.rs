@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
-use memweir_tracker::{MemTracker, Reservation, Reserve, Revocable};
+use memweir_tracker::{MemTracker, MemoryError, Reservation, Reserve, Revocable};
 
 use super::context::OperatorContext;
 use super::operator::{Operator, Pull, Revocation};
@@ -31,6 +31,8 @@ pub(super) struct Slot<B> {
     context: OperatorContext,
     /// Its last pull returned `Pending`.
     is_suspended: bool,
+    /// It was revoked because its step asked for more than a whole limit.
+    has_shrunk: bool,
     /// Under force-spill: it took a batch, and is revoked once it asks for the next.
     pub(super) has_fresh_input: bool,
     pub(super) force_revocation: bool,
@@ -39,24 +41,38 @@ pub(super) struct Slot<B> {
 
 impl<B> Slot<B> {
     pub(super) fn new(context: OperatorContext, operator: Box<dyn Operator<B>>) -> Self {
+        // The scheduler asks for small amounts only from a tracker that holds a minimum, and a
+        // small amount can be all that keeps a workspace from being whole.
+        let holder = match operator.minimum_bytes() {
+            0 if operator.workspace_bytes() > 0 => context.workspace(),
+            _ => context.tracker(),
+        };
         Self {
             revocation: None,
             wait: None,
             input: None,
             operator,
-            revocable: context.tracker().revocable(),
+            revocable: holder.revocable(),
             workspace: None,
             minimum: None,
             context,
             is_suspended: false,
+            has_shrunk: false,
             has_fresh_input: false,
             force_revocation: false,
             blocked: Blocked::Outside,
         }
     }
 
+    pub(super) fn context(&self) -> &OperatorContext {
+        &self.context
+    }
+
     pub(super) fn held_bytes(&self) -> usize {
-        self.operator.minimum_bytes().saturating_add(self.operator.workspace_bytes())
+        // A minimum is held on top of what is in use already.
+        let built_bytes = self.context.instance().used_bytes();
+        let minimum_bytes = self.operator.minimum_bytes().saturating_add(built_bytes);
+        minimum_bytes.saturating_add(self.operator.workspace_bytes())
     }
 
     /// Calls the operator in its own tracker, or in its workspace, and times it.
@@ -126,7 +142,15 @@ impl<B> Slot<B> {
         bytes: usize,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Reservation, Error>> {
-        self.poll_memory(&self.context.tracker().clone(), MemTracker::reserve, bytes, cx)
+        let tracker = self.context.tracker().clone();
+        let result = ready!(self.poll_memory(&tracker, MemTracker::reserve, bytes, cx));
+        let is_too_large = matches!(result, Err(Error::Memory(MemoryError::LimitExceeded(_))));
+        self.has_shrunk = is_too_large && !self.has_shrunk && self.context.ask_to_shrink(cx);
+        if self.has_shrunk {
+            self.blocked = Blocked::Outside;
+            return Poll::Pending;
+        }
+        Poll::Ready(result)
     }
 
     /// Pushes the waiting batch, if there is one, and says whether there was.
@@ -154,6 +178,7 @@ impl<B> Slot<B> {
         // and a second one in front of it would keep it from hearing the answer.
         let bytes = self.operator.bytes_to_pull();
         let _room = if bytes == 0 && self.is_suspended {
+            self.wait = None;
             None
         } else {
             Some(ready!(self.poll_step(bytes, cx))?)
@@ -180,6 +205,9 @@ impl<B> Slot<B> {
     /// Starts a revocation that is due, and is ready when none is under way.
     pub(super) fn poll_revocation(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         if self.revocation.is_none() {
+            if self.context.take_wish_to_shrink() {
+                self.force_revocation |= self.operator.revocable_bytes() > 0;
+            }
             let forced = std::mem::take(&mut self.force_revocation).then_some(usize::MAX);
             let Some(bytes) = forced.or(self.revocable.request()) else {
                 return Poll::Ready(Ok(()));
