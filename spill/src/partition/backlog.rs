@@ -1,6 +1,8 @@
 //! Records that are written once and read by many, each at its own speed.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use parking_lot::Mutex;
 
@@ -12,14 +14,39 @@ use crate::storage::Block;
 /// Numbered segments that any number of readers go through. A segment is spilled at most once, even
 /// while it is being read, and is freed with the last clone.
 ///
-/// Each clone reports an equal share of the memory as revocable.
-#[derive(Clone, Debug, Default)]
-pub struct Backlog(Arc<Mutex<Vec<Partition>>>);
+/// The clones that are asked for their revocable bytes each report an equal share.
+#[derive(Debug, Default)]
+pub struct Backlog {
+    shared: Arc<Shared>,
+    is_reporting: AtomicBool,
+}
+
+#[derive(Debug, Default)]
+struct Shared {
+    segments: Mutex<Vec<Partition>>,
+    /// Clones that no driver watches must take no share, or that part could not be revoked.
+    reporters: AtomicUsize,
+}
+
+impl Clone for Backlog {
+    fn clone(&self) -> Self {
+        Self { shared: Arc::clone(&self.shared), is_reporting: AtomicBool::new(false) }
+    }
+}
+
+impl Drop for Backlog {
+    fn drop(&mut self) {
+        self.shared.reporters.fetch_sub(usize::from(*self.is_reporting.get_mut()), Relaxed);
+    }
+}
 
 impl Backlog {
     /// Adds segments. Call it before anyone reads.
     pub fn append(&self, segments: Vec<Partition>) {
-        self.0.lock().extend(segments.into_iter().filter(|segment| !segment.is_empty()));
+        self.shared
+            .segments
+            .lock()
+            .extend(segments.into_iter().filter(|segment| !segment.is_empty()));
     }
 
     /// A reader of one segment, if there is one of that number. Its blocks are charged to the
@@ -31,7 +58,7 @@ impl Backlog {
         buffer_bytes: usize,
     ) -> Option<BacklogReader<'_>> {
         let context = context.clone();
-        (segment < self.0.lock().len()).then_some(BacklogReader {
+        (segment < self.shared.segments.lock().len()).then_some(BacklogReader {
             backlog: self,
             segment,
             context,
@@ -44,16 +71,15 @@ impl Backlog {
 
 impl Spillable for Backlog {
     fn revocable_bytes(&self) -> usize {
-        self.0
-            .lock()
-            .iter()
-            .map(Partition::resident_bytes)
-            .sum::<usize>()
-            .div_ceil(Arc::strong_count(&self.0))
+        if !self.is_reporting.swap(true, Relaxed) {
+            self.shared.reporters.fetch_add(1, Relaxed);
+        }
+        let bytes: usize = self.shared.segments.lock().iter().map(Partition::resident_bytes).sum();
+        bytes.div_ceil(self.shared.reporters.load(Relaxed).max(1))
     }
 
     async fn spill(&self, context: &OperatorContext, bytes: usize) -> Result<(), Error> {
-        super::spill_each(self.0.lock().iter_mut().rev(), context, bytes).map(drop)
+        super::spill_each(self.shared.segments.lock().iter_mut().rev(), context, bytes).map(drop)
     }
 }
 
@@ -85,10 +111,13 @@ impl BacklogReader<'_> {
             }
             self.disk = None;
 
-            let largest_bytes =
-                || Block::footprint(self.backlog.0.lock()[self.segment].largest_block_bytes());
+            let largest_bytes = || {
+                Block::footprint(
+                    self.backlog.shared.segments.lock()[self.segment].largest_block_bytes(),
+                )
+            };
             let _room = self.context.reserve_in(self.context.workspace(), largest_bytes).await?;
-            let segment = &self.backlog.0.lock()[self.segment];
+            let segment = &self.backlog.shared.segments.lock()[self.segment];
             let Some(index) = self.next.checked_sub(segment.stream.blocks()) else {
                 self.disk = Some((segment.disk_reader(&self.context, self.buffer_bytes)?, 0));
                 continue;

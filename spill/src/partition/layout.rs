@@ -12,6 +12,8 @@ const LARGEST_BLOCK_BYTES: usize = 256 << 10;
 const SMALLEST_BLOCK_BYTES: usize = 4 << 10;
 /// More partitions are only worth blocks smaller than this when there would be very few.
 const PREFERRED_BLOCK_BYTES: usize = 32 << 10;
+/// A partition and its open block, in a partitioner's lists.
+const LIST_BYTES_PER_PARTITION: usize = 256;
 
 impl SpillLayout {
     /// The most that a record can start into its block. A larger record has a block to itself.
@@ -60,11 +62,11 @@ impl SpillLayout {
 
     /// What a [`Partitioner`](super::Partitioner) needs to go on once everything is spilled.
     pub fn workspace_bytes(self) -> usize {
-        // The last block stands for the lists of blocks and partitions.
+        let list_bytes = self.block_bytes.max(self.partitions() * LIST_BYTES_PER_PARTITION);
         self.block_bytes * self.partitions()
             + self.in_flight_bytes()
             + self.step_bytes()
-            + self.block_bytes
+            + list_bytes
     }
 
     /// What a [`PartitionReader`](super::PartitionReader) is given to read ahead in.

@@ -45,14 +45,19 @@ impl Partition {
 
     /// Starts to write the blocks that are in memory, and returns the bytes that this will free.
     pub fn spill(&mut self, context: &OperatorContext) -> Result<usize, Error> {
+        if self.resident.is_empty() {
+            return Ok(0);
+        }
+        let space = context.space()?;
         context.counters().written_rows += self.resident_rows;
         self.stream_rows += std::mem::take(&mut self.resident_rows);
         let freed_bytes = std::mem::take(&mut self.resident_bytes);
         // A stream's index outlives the spill, so it must not use up the workspace.
         let _entered = context.instance().enter();
-        while let Some(block) = self.resident.pop_front() {
+        // The list goes too: it was charged to the workspace, and can be longer than that.
+        for block in std::mem::take(&mut self.resident) {
             self.stream_memory_bytes += Block::footprint(block.len());
-            self.stream.append(context.space()?, block)?;
+            self.stream.append(space, block)?;
         }
         Ok(freed_bytes)
     }

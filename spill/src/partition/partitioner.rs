@@ -1,5 +1,6 @@
 //! Scatters records to partitions by hash.
 
+use memweir_tracker::MemoryError;
 use parking_lot::Mutex;
 
 use super::{Partition, Partitioning, SpillLayout};
@@ -16,10 +17,29 @@ const FIRST_BLOCK_BYTES: usize = 8 << 10;
 ///
 /// Full blocks stay in memory until their partition is spilled. From then on each is written as it
 /// fills. Partitions are spilled from the last to the first, so that the instances of a parallel
-/// operator keep the same ones in memory.
+/// operator keep the same ones in memory. Each partition keeps its records in the order they came.
 ///
 /// Its blocks are charged to the operator's workspace, which must be at least
 /// [`SpillLayout::workspace_bytes`].
+///
+/// ```
+/// # use memweir_spill::*;
+/// # use memweir_tracker::{MemoryManager, TaskKind};
+/// # let limiter = MemoryManager::with_budget(8 << 20)?.task(TaskKind::Query, "q").start()?;
+/// # let task = Task::new(limiter, None, false);
+/// # let context = task.stage("example").context();
+/// # futures::executor::block_on(async {
+/// let partitioner = Partitioner::new(&context, SpillLayout::new(64 << 10, 8));
+/// let (hashes, keys) = ([7, 8, 7], [b"fig", b"yam", b"fig"]);
+/// partitioner.push(&hashes, |row| Record { key: keys[row], value: b"" }).await?;
+///
+/// let figs = partitioner.partitioning().of(7);
+/// let mut reader = partitioner.finish()?.swap_remove(figs).into_reader(&context, 0);
+/// let block = reader.next_block().await?.unwrap();
+/// assert_eq!(block.records().filter(|record| record.key == b"fig").count(), 2);
+/// # Ok::<(), Error>(()) })?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Partitioner {
     context: OperatorContext,
@@ -82,43 +102,56 @@ impl Partitioner {
         hashes: &[u64],
         record_at: impl Fn(usize) -> Record<'r>,
     ) -> Result<(), Error> {
-        let mut row = 0;
+        let (mut row, mut refused_row) = (0, None);
         while row < hashes.len() {
             let step_bytes =
                 self.layout.step_bytes().max(Block::footprint(record_at(row).max_stored_bytes()));
             let room = self.context.reserve_workspace(step_bytes).await?;
-            row = self
-                .context
-                .timed(Phase::Partition, || self.scatter(hashes, &record_at, row, step_bytes))?;
+            let scatter = || self.scatter(hashes, &record_at, &mut row, step_bytes);
+            let result = self.context.timed(Phase::Partition, scatter);
             drop(room);
+            match result {
+                // A revocation reserves nothing, and full blocks may have used up its workspace.
+                Err(Error::Memory(MemoryError::LimitExceeded(_)))
+                    if self.context.is_revoking() && refused_row.replace(row) != Some(row) =>
+                {
+                    self.spill(&self.context, usize::MAX).await?;
+                    self.context.drain(0).await?;
+                }
+                result => result?,
+            }
             self.context.drain(self.layout.in_flight_bytes()).await?;
         }
         Ok(())
     }
 
-    /// Copies records from `row` on until new blocks would take more than `step_bytes`, and
-    /// returns the first row that it left.
+    /// Copies records from `next_row` on until new blocks would take more than `step_bytes`, and
+    /// moves it to the first row that it left.
     fn scatter<'r>(
         &self,
         hashes: &[u64],
         record_at: &impl Fn(usize) -> Record<'r>,
-        first_row: usize,
+        next_row: &mut usize,
         mut step_bytes: usize,
-    ) -> Result<usize, Error> {
+    ) -> Result<(), Error> {
         let _entered = self.context.workspace().enter();
         let state = &mut *self.state.lock();
         self.prepare(state);
         let partitioning = self.partitioning;
-        for (row, &hash) in hashes.iter().enumerate().skip(first_row) {
+        for (row, &hash) in hashes.iter().enumerate().skip(*next_row) {
             let (index, record) = (partitioning.of(hash), record_at(row));
             let open = &mut state.open[index];
             if open.block.push_record(record) {
                 open.rows += 1;
-            } else if !self.push_to_new_block(state, index, record, &mut step_bytes)? {
-                return Ok(row);
+                continue;
+            }
+            *next_row = row;
+            if !self.push_to_new_block(state, index, record, &mut step_bytes)? {
+                return Ok(());
             }
         }
-        Ok(hashes.len())
+        *next_row = hashes.len();
+        Ok(())
     }
 
     fn prepare(&self, state: &mut State) {
@@ -144,12 +177,13 @@ impl Partitioner {
         *step_bytes = left_bytes;
         let mut block = Block::try_with_capacity(bytes)?;
         let rows = u64::from(block.push_record(record));
-        let mut closed = OpenBlock { block, rows };
+        let earlier = std::mem::replace(&mut state.open[index], OpenBlock { block, rows });
+        self.close(state, index, earlier)?;
         // An oversized block is closed at once, so open blocks never outgrow the workspace.
-        if bytes <= full_bytes {
-            std::mem::swap(&mut state.open[index], &mut closed);
+        if bytes > full_bytes {
+            let oversized = std::mem::take(&mut state.open[index]);
+            self.close(state, index, oversized)?;
         }
-        self.close(state, index, closed)?;
         Ok(true)
     }
 
@@ -178,13 +212,14 @@ impl Partitioner {
 
 impl Spillable for Partitioner {
     fn revocable_bytes(&self) -> usize {
-        self.state.lock().resident_bytes
+        if self.context.spill_enabled() { self.state.lock().resident_bytes } else { 0 }
     }
 
     async fn spill(&self, context: &OperatorContext, bytes: usize) -> Result<(), Error> {
         let state = &mut *self.state.lock();
         let mut freed_bytes = 0;
-        while state.first_spilled > 0
+        while context.spill_enabled()
+            && state.first_spilled > 0
             && freed_bytes < bytes
             && (state.resident_bytes > 0 || bytes == usize::MAX)
         {

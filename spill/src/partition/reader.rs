@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
 
-use memweir_tracker::{MemTracker, MemoryError};
+use memweir_tracker::{MemTracker, MemoryError, Reservation};
 
 use super::Partition;
 use crate::driver::OperatorContext;
@@ -82,13 +82,18 @@ impl PartitionReader {
             match poll_fn(|cx| self.poll_next(cx)).await {
                 // A block with one huge record can be more than was held for the reader.
                 Err(Error::Memory(MemoryError::LimitExceeded(_))) if room.is_none() => {
-                    room = Some(
-                        self.context.reserve_in(&self.tracker, || 2 * self.block_bytes).await?,
-                    );
+                    room = Some(self.wait_for_room().await?);
                 }
                 result => return result,
             }
         }
+    }
+
+    /// Reserves for a block that was refused.
+    pub(crate) fn wait_for_room(&self) -> impl Future<Output = Result<Reservation, Error>> + use<> {
+        let (context, tracker, bytes) =
+            (self.context.clone(), self.tracker.clone(), self.block_bytes);
+        async move { context.reserve_in(&tracker, || bytes).await }
     }
 
     pub(crate) fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Block>, Error>> {
