@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use memweir_alloc::Allocator;
 use memweir_arena::{PodArray, prefetch};
 use memweir_tracker::MemoryError;
 
@@ -19,6 +20,8 @@ const PREFIX_BYTES: usize = 12;
 const WINDOW_BYTES: usize = 32;
 /// Fewer ties than this are sorted by comparing their keys.
 const FEW_ENTRIES: usize = 32;
+/// A page of entries, from which size the allocator charges just what is asked for.
+const LEAST_ENTRIES: usize = 256;
 const PREFETCH_DISTANCE: usize = 16;
 
 #[derive(Debug, Default)]
@@ -53,27 +56,33 @@ impl SortBuffer {
 
     /// What adding a block of `block_bytes` and `rows` rows allocates.
     pub(super) fn bytes_to_add(&self, block_bytes: usize, rows: usize) -> usize {
-        let entry_bytes = self.entries.bytes_to_add(self.rows + rows);
-        block_bytes + entry_bytes.saturating_sub(self.entries.allocated_bytes())
+        // The old entries are freed first, but a rival may take those bytes.
+        let entries = self.grown_entries(rows).unwrap_or(0);
+        block_bytes + Allocator::footprint(entries * size_of::<u128>())
+    }
+
+    /// The capacity that the entries need for `rows` more, if they lack it.
+    fn grown_entries(&self, rows: usize) -> Option<usize> {
+        let needed = self.rows + rows;
+        (needed > self.entries.capacity()).then(|| needed.next_power_of_two().max(LEAST_ENTRIES))
     }
 
     /// Appends records to the last block while they fit, then to at most one new block of
-    /// `block_bytes`. Returns the first row that it left.
+    /// `block_bytes`. A block above `usual_bytes` takes one record. Returns the first row left.
     pub(super) fn fill<'r>(
         &mut self,
         rows: Range<usize>,
         record_at: &impl Fn(usize) -> Record<'r>,
         block_bytes: usize,
+        usual_bytes: usize,
     ) -> Result<usize, MemoryError> {
-        if self.entries.capacity() < self.rows + rows.len() {
-            let capacity = (self.rows + rows.len()).max(2 * self.entries.capacity());
+        if let Some(capacity) = self.grown_entries(rows.len()) {
             self.entries = PodArray::new();
             self.entries.try_reserve(capacity)?;
         }
         let append = |block: &mut Block, from: usize| {
-            let fits = |row: &usize| {
-                block.len() < SpillLayout::MAX_OFFSET && block.push_record(record_at(*row))
-            };
+            let end = if block.capacity() > usual_bytes { 1 } else { SpillLayout::MAX_OFFSET };
+            let fits = |row: &usize| block.len() < end && block.push_record(record_at(*row));
             (from..rows.end).take_while(fits).count()
         };
         let mut next =
@@ -116,6 +125,12 @@ impl SortBuffer {
             }
         }
         Ok(())
+    }
+
+    /// Takes out the block of the `rank`th record, if it is above `usual_bytes` and so has no other.
+    pub(super) fn take_oversized(&mut self, rank: usize, usual_bytes: usize) -> Option<Block> {
+        let block = &mut self.blocks[(self.entries[rank] as u32 >> OFFSET_BITS) as usize];
+        (block.capacity() > usual_bytes).then(|| std::mem::take(block))
     }
 
     /// The `rank`th record in key order, after [`sort`](Self::sort).

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::future::poll_fn;
 use std::task::{Context, Poll};
 
-use memweir_tracker::{MemTracker, Reservation};
+use memweir_tracker::{MemTracker, MemoryError, Reservation};
 use parking_lot::Mutex;
 
 use super::loser_tree::LoserTree;
@@ -77,7 +77,7 @@ impl Merger {
         self.state.lock().waiting.extend(runs.into_iter().filter(|run| !run.is_empty()));
     }
 
-    /// The next records in key order, or `None` at the end.
+    /// The next records in key order, or `None` at the end. Dropping the future loses records.
     pub async fn next_block(&self) -> Result<Option<Block>, Error> {
         while !self.state.lock().waiting.is_empty() {
             let depth = self.begin_pass().await?;
@@ -187,14 +187,27 @@ impl Merger {
 
     /// Reads on in the runs that need it. Returns the size of the next record, if there is one.
     async fn refill(&self) -> Result<Option<usize>, Error> {
-        poll_fn(|cx| {
-            self.state
-                .lock()
-                .pass
-                .as_mut()
-                .map_or(Poll::Ready(Ok(None)), |pass| pass.poll_refill(cx))
-        })
-        .await
+        let mut room = None;
+        loop {
+            let poll = |cx: &mut Context<'_>| {
+                let pass = &mut self.state.lock().pass;
+                pass.as_mut().map_or(Poll::Ready(Ok(None)), |pass| pass.poll_refill(cx))
+            };
+            let (refused, error) = match poll_fn(poll).await {
+                Ok(record_bytes) => return Ok(record_bytes),
+                Err(failure) => failure,
+            };
+            // Runs in memory can have used up the workspace, until they are revoked.
+            let had_room = room.take().is_some_and(|(cursor, _)| cursor == refused);
+            if had_room || !matches!(error, Error::Memory(MemoryError::LimitExceeded(_))) {
+                return Err(error);
+            }
+            let wait = {
+                let pass = &self.state.lock().pass;
+                pass.as_ref().ok_or(error)?.cursors[refused].reader.wait_for_room()
+            };
+            room = Some((refused, wait.await?));
+        }
     }
 }
 
@@ -236,22 +249,26 @@ fn key_precedes(left: &Cursor, right: &Cursor) -> bool {
 }
 
 impl Pass {
-    fn poll_refill(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<usize>, Error>> {
+    /// An error comes with its cursor. The cursors after that one are left for the next call.
+    fn poll_refill(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<usize>, (usize, Error)>> {
         let Self { cursors, prefixes, empty, tree, .. } = self;
         let had_empty = !empty.is_empty();
         // All are polled before any is waited for, so that the first reads overlap.
         let mut failure = Ok(());
-        empty.retain(|&index| match cursors[index].reader.poll_next(cx) {
-            Poll::Ready(Ok(block)) => {
-                (cursors[index].block, cursors[index].offset) = (block, 0);
-                prefixes[index] = cursors[index].prefix();
-                false
+        empty.retain(|&index| {
+            if failure.is_err() {
+                return true;
             }
-            Poll::Ready(Err(error)) => {
-                failure = Err(error);
-                true
+            match cursors[index].reader.poll_next(cx) {
+                Poll::Ready(Ok(block)) => {
+                    (cursors[index].block, cursors[index].offset) = (block, 0);
+                    prefixes[index] = cursors[index].prefix();
+                    return false;
+                }
+                Poll::Ready(Err(error)) => failure = Err((index, error)),
+                Poll::Pending => {}
             }
-            Poll::Pending => true,
+            true
         });
         failure?;
         if !empty.is_empty() {
@@ -299,6 +316,9 @@ impl Pass {
 
 impl Spillable for Merger {
     fn revocable_bytes(&self) -> usize {
+        if !self.context.spill_enabled() {
+            return 0;
+        }
         let State { waiting, pass } = &*self.state.lock();
         let cursors = pass.iter().flat_map(|pass| &pass.cursors);
         waiting
@@ -309,6 +329,9 @@ impl Spillable for Merger {
     }
 
     async fn spill(&self, context: &OperatorContext, bytes: usize) -> Result<(), Error> {
+        if !context.spill_enabled() {
+            return Ok(());
+        }
         let State { waiting, pass } = &mut *self.state.lock();
         let mut freed_bytes = spill_each(waiting, context, bytes)?;
         for cursor in pass.iter_mut().flat_map(|pass| &mut pass.cursors) {

@@ -19,6 +19,26 @@ const STEP_ROWS: usize = 4096;
 /// A run stays in memory if there is room for it. Runs are written through the operator's
 /// workspace, which must be at least [`SpillLayout::workspace_bytes`]. Its minimum must be at least
 /// [`minimum_bytes`](Self::minimum_bytes).
+///
+/// ```
+/// # use memweir_spill::*;
+/// # use memweir_tracker::{MemoryManager, TaskKind};
+/// # let limiter = MemoryManager::with_budget(8 << 20)?.task(TaskKind::Query, "q").start()?;
+/// # let task = Task::new(limiter, None, false);
+/// # let context = task.stage("example").context();
+/// # futures::executor::block_on(async {
+/// let layout = SpillLayout::new(64 << 10, 1);
+/// let sorter = Sorter::new(&context, layout, 1 << 20);
+/// let keys = [b"yam", b"fig", b"pea"];
+/// sorter.push(keys.len(), |row| Record { key: keys[row], value: b"" }).await?;
+///
+/// let merger = Merger::new(&context, layout);
+/// merger.add(sorter.finish().await?);
+/// let block = merger.next_block().await?.unwrap();
+/// assert!(block.records().map(|record| record.key).eq([b"fig", b"pea", b"yam"]));
+/// # Ok::<(), Error>(()) })?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Sorter {
     context: OperatorContext,
@@ -45,7 +65,8 @@ impl Sorter {
         4 * layout.block_bytes() + 2 * STEP_ROWS * size_of::<u128>()
     }
 
-    /// Adds `record_at(row)` for each of `rows` rows, reserving as it goes.
+    /// Adds `record_at(row)` for each of `rows` rows, reserving as it goes. It may wait for memory,
+    /// so a revocation must not call it.
     pub async fn push<'r>(
         &self,
         rows: usize,
@@ -54,14 +75,14 @@ impl Sorter {
         let mut row = 0;
         while row < rows {
             let step = row..rows.min(row + STEP_ROWS);
-            let block_bytes =
-                self.layout.block_bytes().max(Block::footprint(record_at(row).max_stored_bytes()));
+            let usual_bytes = self.layout.block_bytes();
+            let block_bytes = usual_bytes.max(Block::footprint(record_at(row).max_stored_bytes()));
             let room = self.make_room(block_bytes, step.len()).await?;
             let is_full = {
                 let buffer = &mut self.state.lock().buffer;
-                row = self
-                    .context
-                    .timed(Phase::Partition, || buffer.fill(step, &record_at, block_bytes))?;
+                row = self.context.timed(Phase::Partition, || {
+                    buffer.fill(step, &record_at, block_bytes, usual_bytes)
+                })?;
                 buffer.block_bytes() >= self.run_bytes || !buffer.is_addressable()
             };
             drop(room);
@@ -77,7 +98,7 @@ impl Sorter {
         if let Some(room) = self.context.reserve_or_spill(estimate).await? {
             return Ok(room);
         }
-        self.write_run(false).await?;
+        self.write_run(None).await?;
         self.context.reserve(estimate).await
     }
 
@@ -90,34 +111,49 @@ impl Sorter {
         let estimate =
             || self.state.lock().buffer.block_bytes() / 8 * 9 + self.layout.block_bytes();
         let room = self.context.reserve_or_spill_in(self.context.workspace(), estimate).await?;
-        self.write_run(room.is_some()).await
+        self.write_run(room).await
     }
 
-    async fn write_run(&self, keep_in_memory: bool) -> Result<(), Error> {
+    /// The run stays in memory if it has `room`, and gets what more it turns out to need.
+    async fn write_run(&self, room: Option<Reservation>) -> Result<(), Error> {
         let mut buffer = std::mem::take(&mut self.state.lock().buffer);
         if buffer.is_empty() {
             return Ok(());
         }
         self.context.timed(Phase::Sort, || buffer.sort())?;
+        let (workspace, block_bytes) = (self.context.workspace(), self.layout.block_bytes());
+        let mut spare_blocks = room.as_ref().map_or(0, |room| room.bytes() / block_bytes);
+        let mut keep_in_memory = room.is_some();
+        let mut room = room;
         let (mut run, mut rank) = (Partition::default(), 0);
         while rank < buffer.rows() {
-            let bytes = self
-                .layout
-                .block_bytes()
-                .max(Block::footprint(buffer.sorted(rank).max_stored_bytes()));
-            let _room =
-                if keep_in_memory { None } else { self.context.reserve_workspace(bytes).await? };
-            let mut block =
-                self.context.workspace().in_scope(|| Block::try_with_capacity(bytes))?;
-            let copy = || {
-                (rank..buffer.rows())
-                    .take_while(|&rank| block.push_record(buffer.sorted(rank)))
-                    .count()
+            // A copy of an oversized record might not fit in the workspace, so its block moves.
+            let (block, rows) = if let Some(block) = buffer.take_oversized(rank, block_bytes) {
+                (block, 1)
+            } else {
+                if keep_in_memory && spare_blocks == 0 {
+                    drop(room);
+                    room = self.context.reserve_or_spill_in(workspace, || block_bytes).await?;
+                    keep_in_memory = room.is_some();
+                }
+                spare_blocks = spare_blocks.saturating_sub(1);
+                if !keep_in_memory {
+                    run.spill(&self.context)?;
+                    room = self.context.reserve_workspace(block_bytes).await?;
+                }
+                let mut block = workspace.in_scope(|| Block::try_with_capacity(block_bytes))?;
+                let copy = || {
+                    (rank..buffer.rows())
+                        .take_while(|&rank| block.push_record(buffer.sorted(rank)))
+                        .count()
+                };
+                let rows = self.context.timed(Phase::Sort, copy);
+                (block, rows)
             };
-            let rows = self.context.timed(Phase::Sort, copy);
             rank += rows;
             run.push(block, rows as u64);
             if !keep_in_memory {
+                room = None;
                 run.spill(&self.context)?;
                 self.context.drain(self.layout.in_flight_bytes()).await?;
             }
@@ -150,17 +186,20 @@ impl Sorter {
 
 impl Spillable for Sorter {
     fn revocable_bytes(&self) -> usize {
+        if !self.context.spill_enabled() {
+            return 0;
+        }
         let state = self.state.lock();
         state.resident_run_bytes
             + state.buffer.allocated_bytes().saturating_sub(Self::minimum_bytes(self.layout))
     }
 
     async fn spill(&self, context: &OperatorContext, bytes: usize) -> Result<(), Error> {
-        if self.spill_runs(bytes)? >= bytes {
+        if !context.spill_enabled() || self.spill_runs(bytes)? >= bytes {
             return Ok(());
         }
         // The runs were charged to the workspace, which is whole again once they are written.
         context.drain(0).await?;
-        self.write_run(false).await
+        self.write_run(None).await
     }
 }
