@@ -49,7 +49,9 @@ impl Inbox {
     pub fn deliver(&self, ticket: u64, memory_bytes: usize, delivery: Delivery) {
         let mut state = self.state.lock();
         if state.closed {
-            drop((state, delivery));
+            drop(state);
+            // Leaving a scope flushes this thread's batch of frees, so that limits see it too.
+            untracked(|| drop(delivery));
             return self.space.remove_in_flight(memory_bytes);
         }
         let position = (ticket - state.oldest_ticket) as usize;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use memweir_tracker::untracked;
 use rustix::io::Errno;
 
 use crate::storage::disk::Place;
@@ -76,7 +77,8 @@ impl Job {
         drop(place);
         match purpose {
             Purpose::Write { space } => {
-                drop(block);
+                // Leaving a scope flushes this thread's batch of frees, so that limits see it too.
+                untracked(|| drop(block));
                 space.finish_write(entry, memory_bytes, result);
             }
             Purpose::Read { inbox, ticket } => {
