@@ -11,6 +11,7 @@
 mod driver;
 mod error;
 mod latch;
+mod lock;
 mod partition;
 mod profile;
 mod record;

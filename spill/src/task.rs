@@ -5,10 +5,10 @@ use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 
 use memweir_tracker::{MemLimiter, MemTracker, untracked};
-use parking_lot::Mutex;
 
 use crate::driver::OperatorContext;
 use crate::error::Error;
+use crate::lock::Mutex;
 use crate::profile::{OperatorProfile, TaskProfile};
 use crate::storage::SpillQuota;
 

@@ -5,11 +5,10 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use parking_lot::Mutex;
-
 use super::OperatorContext;
 use super::operator::{Operator, Pull, Revocation};
 use crate::error::Error;
+use crate::lock::Mutex;
 
 /// State that can be moved to disk at any `await` of the operator that uses it.
 pub trait Spillable: Send + Sync + 'static {

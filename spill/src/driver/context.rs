@@ -9,10 +9,11 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use memweir_tracker::{MemTracker, MemoryError, Reservation};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::MutexGuard;
 
 use crate::error::Error;
 use crate::latch::Latch;
+use crate::lock::Mutex;
 use crate::profile::{OperatorProfile, Phase};
 use crate::storage::SpillSpace;
 

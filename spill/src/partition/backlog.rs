@@ -4,11 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use parking_lot::Mutex;
-
 use super::{Partition, PartitionReader};
 use crate::driver::{OperatorContext, Spillable};
 use crate::error::Error;
+use crate::lock::Mutex;
 use crate::storage::Block;
 
 /// Numbered segments that any number of readers go through. A segment is spilled at most once, even

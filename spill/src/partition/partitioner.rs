@@ -1,11 +1,11 @@
 //! Scatters records to partitions by hash.
 
 use memweir_tracker::MemoryError;
-use parking_lot::Mutex;
 
 use super::{Partition, Partitioning, SpillLayout};
 use crate::driver::{OperatorContext, Spillable};
 use crate::error::Error;
+use crate::lock::Mutex;
 use crate::profile::Phase;
 use crate::record::Record;
 use crate::storage::Block;

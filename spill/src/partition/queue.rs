@@ -1,10 +1,9 @@
 //! Partitions that wait for one of an operator's drivers to take them.
 
-use parking_lot::Mutex;
-
 use super::Partition;
 use crate::driver::{OperatorContext, Spillable};
 use crate::error::Error;
+use crate::lock::Mutex;
 
 /// Gathers what several [`Partitioner`](super::Partitioner)s or [`Sorter`](crate::Sorter)s made,
 /// and hands it out to several consumers. What is in memory can be spilled until it is taken.

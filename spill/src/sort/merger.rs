@@ -5,11 +5,11 @@ use std::future::poll_fn;
 use std::task::{Context, Poll};
 
 use memweir_tracker::{MemTracker, MemoryError, Reservation};
-use parking_lot::Mutex;
 
 use super::loser_tree::LoserTree;
 use crate::driver::{OperatorContext, Spillable};
 use crate::error::Error;
+use crate::lock::Mutex;
 use crate::partition::{Partition, PartitionReader, SpillLayout, spill_each};
 use crate::profile::Phase;
 use crate::storage::Block;

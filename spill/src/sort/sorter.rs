@@ -1,11 +1,11 @@
 //! Turns records into sorted runs.
 
 use memweir_tracker::Reservation;
-use parking_lot::Mutex;
 
 use super::buffer::SortBuffer;
 use crate::driver::{OperatorContext, Spillable};
 use crate::error::Error;
+use crate::lock::Mutex;
 use crate::partition::{Partition, SpillLayout, spill_each};
 use crate::profile::Phase;
 use crate::record::Record;

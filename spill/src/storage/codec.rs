@@ -5,10 +5,10 @@
 //! compressed at the same time as the others, charged to the process.
 
 use memweir_tracker::{MemoryError, untracked};
-use parking_lot::Mutex;
 use zstd::zstd_safe::{CCtx, DCtx};
 
 use super::{Block, Compression, PAGE_BYTES};
+use crate::lock::Mutex;
 
 /// Larger blocks are stored as they are, which bounds a workspace.
 const MAX_RAW_BYTES: usize = 1 << 20;

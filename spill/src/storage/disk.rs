@@ -7,13 +7,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use memweir_tracker::untracked;
-use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::directory::{self, Directory};
 use super::extents::Extents;
 use super::file::{Files, SpillFile};
 use super::{PAGE_BYTES, SpillError};
+use crate::lock::Mutex;
 
 /// Written to one directory before moving to the next: long enough for writes to merge.
 const STRIPE_BYTES: u64 = 1 << 20;

@@ -8,11 +8,12 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use memweir_tracker::untracked;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Condvar;
 use rustix::io::Errno;
 
 use super::PAGE_BYTES;
 use super::io::Job;
+use crate::lock::Mutex;
 
 /// Makes a store's I/O fail in chosen ways. Clones control the same store.
 ///

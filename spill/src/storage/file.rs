@@ -10,13 +10,13 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
 use rustix::fs::{Advice, FallocateFlags};
 use rustix::io::Errno;
 
 use super::SpillError;
 use super::directory::{self, Directory};
 use super::janitor::Janitor;
+use crate::lock::Mutex;
 
 /// Without direct I/O, the most bytes of one file that may be dirty in the page cache, where they
 /// count against the process's cgroup and cannot be reclaimed.

@@ -7,10 +7,10 @@ use std::mem;
 use std::task::{Poll, Waker};
 
 use memweir_tracker::untracked;
-use parking_lot::Mutex;
 
 use super::io::{self, Timing};
 use super::{Block, SpillError, SpillSpace};
+use crate::lock::Mutex;
 
 /// A block as it was stored, not yet verified.
 pub(super) type Delivery = Result<(Block, Timing), SpillError>;

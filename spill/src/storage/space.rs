@@ -13,13 +13,14 @@ use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use memweir_tracker::untracked;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::MutexGuard;
 
 use super::disk::Address;
 use super::index::Entry;
 use super::io::{self, Job, Purpose, Timing};
 use super::store::Shared;
 use super::{Block, SpillError, SpillQuota, SpillStats};
+use crate::lock::Mutex;
 
 /// One operator's way into spill storage: its back-pressure, first error and counters. Clones
 /// share them.

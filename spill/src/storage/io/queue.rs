@@ -12,9 +12,10 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Condvar, MutexGuard};
 
 use super::Job;
+use crate::lock::Mutex;
 use crate::storage::faults::SpillFaults;
 
 const BATCH_BYTES: usize = 256 << 10;
