@@ -1,0 +1,14 @@
+//! The driver, partitions and sorted runs through their public API, under real budgets.
+
+mod backlog;
+mod driver;
+mod hangs;
+mod partitions;
+mod pressure;
+mod probe;
+mod records;
+mod sorting;
+mod support;
+
+#[global_allocator]
+static ALLOC: memweir_alloc::TrackingAllocator = memweir_alloc::TrackingAllocator::new();
