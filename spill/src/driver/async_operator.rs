@@ -5,11 +5,10 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use parking_lot::Mutex;
-
 use super::OperatorContext;
 use super::operator::{Operator, Pull, Revocation};
 use crate::error::Error;
+use crate::lock::Mutex;
 
 /// State that can be moved to disk at any `await` of the operator that uses it.
 pub trait Spillable: Send + Sync + 'static {
@@ -86,7 +85,7 @@ impl<B> Port<B> {
 ///
 /// The body reserves through its [`OperatorContext`]. What it can spill it shares with the driver
 /// as a [`Spillable`]. The body is never polled during a revocation, but one may happen at any of
-/// its `await`s.
+/// its `await`s. See [`Driver`](super::Driver) for an example.
 pub struct AsyncOperator<B> {
     body: Revocation,
     mailbox: Arc<Mutex<Mailbox<B>>>,

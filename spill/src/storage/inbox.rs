@@ -7,10 +7,10 @@ use std::mem;
 use std::task::{Poll, Waker};
 
 use memweir_tracker::untracked;
-use parking_lot::Mutex;
 
 use super::io::{self, Timing};
 use super::{Block, SpillError, SpillSpace};
+use crate::lock::Mutex;
 
 /// A block as it was stored, not yet verified.
 pub(super) type Delivery = Result<(Block, Timing), SpillError>;
@@ -49,7 +49,9 @@ impl Inbox {
     pub fn deliver(&self, ticket: u64, memory_bytes: usize, delivery: Delivery) {
         let mut state = self.state.lock();
         if state.closed {
-            drop((state, delivery));
+            drop(state);
+            // Leaving a scope flushes this thread's batch of frees, so that limits see it too.
+            untracked(|| drop(delivery));
             return self.space.remove_in_flight(memory_bytes);
         }
         let position = (ticket - state.oldest_ticket) as usize;
