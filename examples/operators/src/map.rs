@@ -9,7 +9,7 @@ use arrow::error::ArrowError;
 
 use crate::error::{OperatorError, Result, column_indices};
 use crate::plan::{Flow, Operator, Port, Step};
-use crate::rows::{live_bytes, make_batch, pieces};
+use crate::rows::{live_bytes, make_batch, send_pieces};
 
 impl Flow {
     /// Replaces each batch by the columns that `compute` makes of it, which must match `fields`.
@@ -71,7 +71,7 @@ impl Flow {
         transform: impl Fn(&RecordBatch) -> Result<Vec<RecordBatch>> + Send + Sync + 'static,
     ) -> Flow {
         let (resources, transform) = (self.resources(), Arc::new(transform));
-        let step = Step::new(label, resources.batch_bytes(), 0, move |context| {
+        let step = Step::new(label, 2 * resources.batch_bytes(), 0, move |context| {
             let transform = Arc::clone(&transform);
             Operator::new(&context.clone(), async move |mut port: Port| {
                 while let Some(batch) = port.recv().await {
@@ -79,9 +79,7 @@ impl Flow {
                     let outputs = transform(&batch)?;
                     drop((room, batch));
                     for output in outputs {
-                        for piece in pieces(&output, &resources) {
-                            port.send(piece).await;
-                        }
+                        send_pieces(&mut port, output, &resources).await;
                     }
                 }
                 Ok(())
@@ -116,15 +114,43 @@ pub(crate) fn cast_batch(batch: &RecordBatch, schema: &SchemaRef) -> Result<Reco
     )
 }
 
-/// The field with the type of its values, if it is a dictionary or run-end encoded.
+/// The field with each dictionary and run-end encoding in it replaced by its values.
+///
+/// Rows of many batches meet after a spill, and their values need not fit one dictionary's keys.
 pub(crate) fn expanded(field: &FieldRef) -> FieldRef {
     let values = match field.data_type() {
         DataType::Dictionary(_, values) => (**values).clone(),
         DataType::RunEndEncoded(_, values) => values.data_type().clone(),
-        _ => return Arc::clone(field),
+        _ => return map_children(field, &mut expanded),
     };
     // A null among the values is not counted among the column's own.
     expanded(&Arc::new(
         Field::new(field.name(), values, true).with_metadata(field.metadata().clone()),
     ))
+}
+
+/// The field with `change` applied to those directly inside it. Arrow cannot cast a union's.
+pub(crate) fn map_children(
+    field: &FieldRef,
+    change: &mut dyn FnMut(&FieldRef) -> FieldRef,
+) -> FieldRef {
+    let data_type = match field.data_type() {
+        DataType::List(item) => DataType::List(change(item)),
+        DataType::LargeList(item) => DataType::LargeList(change(item)),
+        DataType::ListView(item) => DataType::ListView(change(item)),
+        DataType::LargeListView(item) => DataType::LargeListView(change(item)),
+        DataType::FixedSizeList(item, length) => DataType::FixedSizeList(change(item), *length),
+        DataType::Struct(fields) => DataType::Struct(fields.iter().map(change).collect()),
+        DataType::Map(entries, is_sorted) => {
+            // A map's keys are never null, whatever `change` says.
+            let mut is_key = true;
+            let entries = map_children(entries, &mut |child| match std::mem::take(&mut is_key) {
+                true => Arc::new(change(child).as_ref().clone().with_nullable(false)),
+                false => change(child),
+            });
+            DataType::Map(entries, *is_sorted)
+        }
+        _ => return Arc::clone(field),
+    };
+    Arc::new(field.as_ref().clone().with_data_type(data_type))
 }

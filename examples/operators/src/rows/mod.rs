@@ -9,15 +9,17 @@ mod sort_key;
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
-use arrow::compute::{CastOptions, cast_with_options};
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, UInt32Array};
+use arrow::compute::{CastOptions, cast_with_options, take};
 use arrow::datatypes::{DataType, FieldRef, SchemaRef};
 use arrow::error::ArrowError;
 pub(crate) use codec::RowCodec;
 pub(crate) use column::{build_bytes, build_fixed, fixed_values, for_each_value, is_bytes};
 pub(crate) use encoded::{Encoded, read_varint};
 pub(crate) use key::{canonical, common_type, require_key_type};
-pub(crate) use size::{batches_of, live_bytes, pieces, send_records, widest_row_bytes};
+pub(crate) use size::{
+    batches_of, live_bytes, null_row_bytes, pieces, send_pieces, send_records, widest_row_bytes,
+};
 pub(crate) use sort_key::SortCodec;
 pub use sort_key::SortKey;
 
@@ -38,7 +40,13 @@ pub(crate) fn cast_exactly(column: &ArrayRef, to: &DataType) -> Result<ArrayRef,
     if column.data_type() == to {
         return Ok(Arc::clone(column));
     }
-    cast_with_options(column, to, &CastOptions { safe: false, ..CastOptions::default() })
+    let options = CastOptions { safe: false, ..CastOptions::default() };
+    if column.data_type().is_nested() {
+        // Arrow casts all the elements under a slice of a list, so its own are copied out first.
+        let rows = UInt32Array::from_iter_values(0..column.len() as u32);
+        return cast_with_options(&take(column, &rows, None)?, to, &options);
+    }
+    cast_with_options(column, to, &options)
 }
 
 pub(crate) fn pick<T: Clone>(items: &[T], indices: &[usize]) -> Vec<T> {

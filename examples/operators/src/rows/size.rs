@@ -3,55 +3,116 @@
 //! A slice keeps its whole buffer alive, and views may share bytes. Neither matters here: what
 //! counts is the size that the rows have once they are copied.
 
-use arrow::array::{Array, ArrayRef, AsArray, OffsetSizeTrait, RecordBatch};
-use arrow::datatypes::DataType;
+use std::ops::Range;
 
+use arrow::array::{
+    Array, ArrayRef, AsArray, GenericListViewArray, OffsetSizeTrait, RecordBatch, RunArray,
+    new_null_array,
+};
+use arrow::datatypes::{DataType, FieldRef, RunEndIndexType};
+use arrow::{downcast_dictionary_array, downcast_run_array};
 use memweir::spill::{OperatorContext, Phase, Record};
 
 use crate::error::{Outcome, Result};
 use crate::plan::Port;
 use crate::resources::Resources;
 
-fn view_lengths(column: &dyn Array) -> Option<impl Iterator<Item = usize>> {
-    let views = column.as_string_view_opt().map(|array| array.views());
-    let views = views.or_else(|| column.as_binary_view_opt().map(|array| array.views()))?;
-    Some(views.iter().map(|&view| view as u32 as usize))
-}
+/// What Arrow's row format adds to each value inside a nested one, which dwarfs a small value.
+const ELEMENT_BYTES: usize = 12;
 
-fn column_bytes(column: &dyn Array) -> usize {
-    fn list_bytes<O: OffsetSizeTrait>(offsets: &[O], values: &dyn Array) -> usize {
-        let (first, last) = (offsets[0].as_usize(), offsets[offsets.len() - 1].as_usize());
-        size_of_val(offsets) + column_bytes(&values.slice(first, last - first))
+/// The bytes of `rows` of a column. It looks at no other rows, however much they share.
+fn range_bytes(column: &dyn Array, rows: Range<usize>) -> usize {
+    fn span<O: OffsetSizeTrait>(offsets: &[O], rows: &Range<usize>) -> Range<usize> {
+        offsets[rows.start].as_usize()..offsets[rows.end].as_usize()
     }
+    fn view_bytes(views: &[u128]) -> usize {
+        views.iter().map(|&view| 4 + view as u32 as usize).sum()
+    }
+    let count = rows.len();
     if let Some(width) = column.data_type().primitive_width() {
-        return width * column.len();
+        return width * count;
     }
-    if let Some(lengths) = view_lengths(column) {
-        return lengths.sum::<usize>() + 4 * column.len();
-    }
-    match column.data_type() {
+    match *column.data_type() {
+        DataType::Utf8 => 4 * count + span(column.as_string::<i32>().offsets(), &rows).len(),
+        DataType::Binary => 4 * count + span(column.as_binary::<i32>().offsets(), &rows).len(),
+        DataType::LargeUtf8 => 8 * count + span(column.as_string::<i64>().offsets(), &rows).len(),
+        DataType::LargeBinary => 8 * count + span(column.as_binary::<i64>().offsets(), &rows).len(),
+        DataType::Utf8View => view_bytes(&column.as_string_view().views()[rows]),
+        DataType::BinaryView => view_bytes(&column.as_binary_view().views()[rows]),
+        DataType::FixedSizeBinary(width) => width as usize * count,
         DataType::List(_) => {
-            list_bytes(column.as_list::<i32>().offsets(), column.as_list::<i32>().values())
+            let list = column.as_list::<i32>();
+            4 * count + element_bytes(list.values(), span(list.offsets(), &rows))
         }
         DataType::LargeList(_) => {
-            list_bytes(column.as_list::<i64>().offsets(), column.as_list::<i64>().values())
+            let list = column.as_list::<i64>();
+            8 * count + element_bytes(list.values(), span(list.offsets(), &rows))
         }
-        DataType::Map(..) => list_bytes(column.as_map().offsets(), column.as_map().entries()),
-        DataType::FixedSizeList(..) => column_bytes(column.as_fixed_size_list().values()),
-        DataType::Struct(_) => live_bytes(column.as_struct().columns()),
-        DataType::Dictionary(..) => {
-            let values = column.as_any_dictionary().values();
-            column_bytes(values).div_ceil(values.len().max(1)) * column.len()
+        DataType::Map(..) => {
+            let map = column.as_map();
+            4 * count + element_bytes(map.entries(), span(map.offsets(), &rows))
         }
-        _ => column
-            .to_data()
-            .get_slice_memory_size()
-            .unwrap_or_else(|_| column.get_buffer_memory_size()),
+        DataType::ListView(_) => list_view_bytes(column.as_list_view::<i32>(), rows),
+        DataType::LargeListView(_) => list_view_bytes(column.as_list_view::<i64>(), rows),
+        DataType::FixedSizeList(_, length) => {
+            let elements = rows.start * length as usize..rows.end * length as usize;
+            count + element_bytes(column.as_fixed_size_list().values(), elements)
+        }
+        DataType::Struct(_) => {
+            let fields = column.as_struct().columns().iter();
+            count + fields.map(|field| element_bytes(field, rows.clone())).sum::<usize>()
+        }
+        DataType::Union(..) => {
+            let union = column.as_union();
+            let value = |row| (union.child(union.type_id(row)), union.value_offset(row));
+            rows.map(value).map(|(child, at)| element_bytes(child, at..at + 1)).sum()
+        }
+        DataType::Dictionary(..) => downcast_dictionary_array!(
+            column => {
+                let value_bytes = |key: usize| range_bytes(column.values(), key..key + 1);
+                let null_bytes = column.values().data_type().primitive_width().unwrap_or(8);
+                rows.map(|row| column.key(row).map_or(null_bytes, value_bytes)).sum()
+            }
+            _ => count
+        ),
+        DataType::RunEndEncoded(..) => downcast_run_array!(
+            column => run_bytes(column, rows),
+            _ => count
+        ),
+        // A boolean takes a byte in a row.
+        _ => count,
     }
+}
+
+fn element_bytes(values: &dyn Array, elements: Range<usize>) -> usize {
+    ELEMENT_BYTES * elements.len() + range_bytes(values, elements)
+}
+
+fn list_view_bytes<O: OffsetSizeTrait>(
+    list: &GenericListViewArray<O>,
+    rows: Range<usize>,
+) -> usize {
+    let row_bytes = |row: usize| {
+        let start = list.offsets()[row].as_usize();
+        2 * size_of::<O>()
+            + element_bytes(list.values(), start..start + list.sizes()[row].as_usize())
+    };
+    rows.map(row_bytes).sum()
+}
+
+fn run_bytes<R: RunEndIndexType>(runs: &RunArray<R>, rows: Range<usize>) -> usize {
+    rows.map(|row| runs.get_physical_index(row))
+        .map(|at| range_bytes(runs.values(), at..at + 1))
+        .sum()
 }
 
 pub(crate) fn live_bytes(columns: &[ArrayRef]) -> usize {
-    columns.iter().map(|column| column_bytes(column)).sum()
+    columns.iter().map(|column| range_bytes(column, 0..column.len())).sum()
+}
+
+/// What a row takes that is NULL in all of `fields`.
+pub(crate) fn null_row_bytes(fields: &[FieldRef]) -> usize {
+    fields.iter().map(|field| range_bytes(&new_null_array(field.data_type(), 1), 0..1)).sum()
 }
 
 /// About the most that one more copy of any one row takes.
@@ -63,7 +124,9 @@ pub(crate) fn widest_row_bytes(columns: &[ArrayRef]) -> usize {
             super::for_each_value(column, |_, value| widest = widest.max(value.len()));
             widest
         }
-        _ => column_bytes(column).div_ceil(column.len().max(1)),
+        data_type => data_type.primitive_width().unwrap_or_else(|| {
+            (0..column.len()).map(|row| range_bytes(column, row..row + 1)).max().unwrap_or(0)
+        }),
     };
     columns.iter().map(widest).sum()
 }
@@ -90,6 +153,15 @@ pub(crate) fn pieces(
         }
         None
     })
+}
+
+/// Sends `batch` on in [`pieces`], because the next operator's minimum allows for no more.
+pub(crate) async fn send_pieces(port: &mut Port, batch: RecordBatch, resources: &Resources) {
+    let pieces = pieces(&batch, resources);
+    drop(batch);
+    for piece in pieces {
+        port.send(piece).await;
+    }
 }
 
 /// Cuts `records` into batches, and gives each with its bytes.
@@ -140,7 +212,7 @@ pub(crate) async fn send_records<'a>(
         let room = context.reserve(|| 2 * bytes).await?;
         let batch = context.timed(Phase::Recover, || decode(&chunk))?;
         drop((room, chunk));
-        port.send(batch).await;
+        send_pieces(port, batch, resources).await;
     }
     Ok(())
 }
