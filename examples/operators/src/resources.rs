@@ -1,7 +1,7 @@
 //! How many drivers a plan has, and the sizes that follow from its memory.
 
 use memweir::containers::KeyHasher;
-use memweir::spill::{Partitioner, Record, SpillLayout};
+use memweir::spill::{Partitioner, Record, Sorter, SpillLayout};
 
 use crate::error::Outcome;
 
@@ -61,6 +61,11 @@ impl Resources {
         self.layout(256, 1)
     }
 
+    /// How long a sorted run may get: a driver's share, or what its minimum holds.
+    pub(crate) fn run_bytes(&self, share: usize, layout: SpillLayout) -> usize {
+        (self.driver_bytes / share).max(Sorter::minimum_bytes(layout) / 2)
+    }
+
     #[inline(always)]
     pub(crate) fn hash(&self, key: &[u8]) -> u64 {
         self.hasher.hash_bytes(key) & self.hash_mask
@@ -76,4 +81,12 @@ impl Resources {
         let hashes: Vec<u64> = (0..rows).map(|row| self.hash(record_at(row).key)).collect();
         partitioner.push(&hashes, record_at).await
     }
+}
+
+/// The layout in which a partition of `layout` is split into about `parts`. Its blocks are at most
+/// twice as large, so that two of them still fit in what is held for a reader.
+pub(crate) fn split_layout(layout: SpillLayout, parts: usize) -> SpillLayout {
+    let narrowed = layout.narrowed(parts.max(4));
+    let block_bytes = narrowed.block_bytes().min(2 * layout.block_bytes());
+    SpillLayout::new(narrowed.partitions() * block_bytes, narrowed.partitions())
 }

@@ -36,7 +36,7 @@ impl Flow {
                 let sorter = Arc::new(Sorter::new(
                     &context,
                     layout,
-                    LONGEST_RUN_BYTES.min(resources.driver_bytes() / share),
+                    LONGEST_RUN_BYTES.min(resources.run_bytes(share, layout)),
                 ));
                 let (codec, runs, guard, state) =
                     (Arc::clone(&codec), Arc::clone(&runs), sorted.guard(), Arc::clone(&sorter));

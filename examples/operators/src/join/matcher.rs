@@ -2,12 +2,12 @@
 
 use arrow::array::{ArrayRef, BooleanArray, RecordBatch, UInt32Array, new_null_array};
 use arrow::compute::{filter, take};
-use memweir::spill::Record;
 
 use super::Shape;
 use super::table::{END, JoinTable, Link};
-use crate::error::Result;
-use crate::rows::{make_batch, widest_row_bytes};
+use crate::error::{Outcome, Result};
+use crate::plan::Port;
+use crate::rows::{make_batch, send_pieces, widest_row_bytes};
 
 /// A probe row that may have a match in `table`.
 #[derive(Clone, Copy)]
@@ -112,36 +112,39 @@ impl<'a> Matches<'a> {
     }
 }
 
-impl Shape {
-    /// The chosen probe rows, with NULL in any build column. `None` if there are none.
-    pub(super) fn probe_rows_alone(
-        &self,
-        columns: &[ArrayRef],
-        chosen: Vec<bool>,
-    ) -> Result<Option<RecordBatch>> {
+/// One side's columns of rows that have no partner.
+pub(super) enum Alone {
+    Probe(Vec<ArrayRef>),
+    Build(Vec<ArrayRef>),
+}
+
+impl Alone {
+    /// The chosen probe rows, and how many they are.
+    pub(super) fn chosen(columns: &[ArrayRef], chosen: Vec<bool>) -> Result<(Self, usize)> {
         let chosen = BooleanArray::from(chosen);
-        let rows = chosen.true_count();
-        if rows == 0 {
-            return Ok(None);
-        }
-        let mut output: Vec<_> =
-            columns.iter().map(|column| filter(column, &chosen)).collect::<Result<_, _>>()?;
-        output.extend(
-            self.schema.fields()[columns.len()..]
-                .iter()
-                .map(|field| new_null_array(field.data_type(), rows)),
-        );
-        make_batch(&self.schema, output, rows).map(Some)
+        let columns = columns.iter().map(|column| filter(column, &chosen));
+        Ok((Self::Probe(columns.collect::<Result<_, _>>()?), chosen.true_count()))
     }
 
-    /// These build rows, with NULL in every probe column.
-    pub(super) fn build_rows_alone(&self, records: &[Record<'_>]) -> Result<RecordBatch> {
-        let probe_fields = &self.schema.fields()[..self.probe.output_count()];
-        let mut output: Vec<_> = probe_fields
-            .iter()
-            .map(|field| new_null_array(field.data_type(), records.len()))
-            .collect();
-        output.extend(self.build.decode(records)?);
-        make_batch(&self.schema, output, records.len())
+    /// Sends the rows on with NULL in the other side's columns. Those can be far wider than these,
+    /// so they are made for a few rows at a time.
+    pub(super) async fn send(self, rows: usize, port: &mut Port, shape: &Shape) -> Outcome {
+        let (probe_fields, build_fields) =
+            shape.schema.fields().split_at(shape.probe.output_count());
+        let (columns, null_fields, step) = match &self {
+            Self::Probe(columns) => (columns, build_fields, shape.padded_rows[1]),
+            Self::Build(columns) => (columns, probe_fields, shape.padded_rows[0]),
+        };
+        for start in (0..rows).step_by(step) {
+            let rows = step.min(rows - start);
+            let own = columns.iter().map(|column| column.slice(start, rows));
+            let nulls = null_fields.iter().map(|field| new_null_array(field.data_type(), rows));
+            let output = match self {
+                Self::Probe(_) => own.chain(nulls).collect(),
+                Self::Build(_) => nulls.chain(own).collect(),
+            };
+            send_pieces(port, make_batch(&shape.schema, output, rows)?, &shape.resources).await;
+        }
+        Ok(())
     }
 }

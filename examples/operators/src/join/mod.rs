@@ -22,7 +22,7 @@ use state::JoinState;
 use crate::error::{OperatorError, Result, column_indices};
 use crate::plan::{Flow, Step};
 use crate::resources::Resources;
-use crate::rows::{common_type, nullable, pick};
+use crate::rows::{common_type, null_row_bytes, nullable, pick};
 
 /// Which rows a join gives. The left side is probed, and the right side is built.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -93,6 +93,8 @@ struct Shape {
     schema: SchemaRef,
     resources: Resources,
     layout: SpillLayout,
+    /// How many rows fill a batch with the NULLs of the probe side, and of the build side.
+    padded_rows: [usize; 2],
 }
 
 impl Shape {
@@ -139,8 +141,11 @@ impl Shape {
             }
             fields.push(Arc::new(field.as_ref().clone().with_name(name)));
         }
+        let padded_rows = <[_; 2]>::from(fields.split_at(left_columns.len()))
+            .map(|fields| (resources.batch_bytes() / null_row_bytes(fields).max(1)).max(1));
         Ok(Self {
             join_type,
+            padded_rows,
             probe: Side::new(left, left_keys, &key_types, left_columns, false)?,
             build: Side::new(
                 right,
@@ -153,6 +158,11 @@ impl Shape {
             resources,
             layout: resources.layout(12, 64),
         })
+    }
+
+    /// What probing a table takes: a decoded batch, its pairs, and the lists that they are made from.
+    fn probe_bytes(&self) -> usize {
+        2 * self.resources.scratch_bytes()
     }
 
     /// The least that a chunk of the build side is given: a few blocks, and their index.
@@ -172,7 +182,8 @@ impl Flow {
     /// partitions, also in mid-probe, and keeps the rest. A partition that does not fit when it is
     /// read back is split again. One that splitting does not shrink, as with one hot key, is joined
     /// in chunks, each against all of its probe rows. The minimum for each driver is an open block
-    /// for each partition, 32 blocks for a chunk, and a few batches. The largest row is as the
+    /// for each partition, 32 blocks for a chunk, and a few batches. In chunks, a left, full, semi,
+    /// anti or NOT IN join takes a bit for each probe row besides. The largest row is as the
     /// [crate's docs](crate#memory) say.
     pub fn join(self, right: Flow, join: &Join) -> Result<Flow> {
         self.require_same_plan(&right)?;
@@ -192,7 +203,8 @@ impl Flow {
                 }
             },
         ));
-        let minimum_bytes = resources.scratch_bytes() + shape.least_chunk_bytes();
+        // The reader of a chunked build side stays open from one chunk to the next.
+        let minimum_bytes = shape.probe_bytes() + shape.least_chunk_bytes() + layout.reader_bytes();
         let workspace_bytes = layout.workspace_bytes() + layout.reader_bytes();
         let latches = [Latch::new(), Latch::new()];
         let probe = Step::new("hash_join probe", minimum_bytes, workspace_bytes, move |context| {

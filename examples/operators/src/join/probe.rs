@@ -7,18 +7,28 @@ use std::sync::atomic::Ordering::Relaxed;
 use arrow::array::RecordBatch;
 use memweir::spill::{LatchGuard, OperatorContext, Partitioner, Phase, Record};
 
-use super::matcher::{Lookup, Matches};
+use super::matcher::{Alone, Lookup, Matches};
 use super::state::JoinState;
 use super::table::JoinTable;
 use super::{JoinType, Shape};
 use crate::error::Outcome;
 use crate::plan::{Operator, Port};
-use crate::rows::{Encoded, live_bytes, send_records};
+use crate::rows::{Encoded, batches_of, live_bytes, send_pieces};
 
 pub(super) struct Prober {
     pub(super) port: Port,
     pub(super) context: OperatorContext,
     pub(super) shape: Arc<Shape>,
+}
+
+/// What is left of a batch once the tables are let go of.
+struct Probed {
+    /// The last of its pairs.
+    pairs: Option<RecordBatch>,
+    alone: Option<(Alone, usize)>,
+    /// The rows whose partitions are on disk, and their hashes.
+    deferred: Vec<usize>,
+    hashes: Vec<u64>,
 }
 
 pub(super) fn operator(
@@ -54,11 +64,13 @@ pub(super) fn operator(
 impl Prober {
     async fn index_partitions(&mut self, state: &JoinState) -> Outcome {
         let Self { context, shape, .. } = self;
+        // A table cannot be written while a batch probes it, so it must leave the minimum to that.
+        let indexes = context.side_tracker("indexes");
         while let Some((number, partition)) = state.queue.pop() {
             let rows = partition.rows() as usize;
             let room = match JoinTable::index_bytes_of(shape, &partition) {
                 Some(bytes) if !partition.is_spilled() && rows > 0 => {
-                    context.reserve_or_spill(|| bytes).await?
+                    context.reserve_or_spill_in(&indexes, || bytes).await?
                 }
                 _ => None,
             };
@@ -68,7 +80,10 @@ impl Prober {
                 Err(partition)
             };
             match resident {
-                Ok(blocks) => state.add_table(number, JoinTable::build(shape, blocks, rows)?),
+                Ok(blocks) => {
+                    let table = indexes.in_scope(|| JoinTable::build(shape, blocks, rows))?;
+                    state.add_table(number, table);
+                }
                 Err(partition) => {
                     state.add_spilled_build(number, partition, context)?;
                     context.drain(0).await?;
@@ -82,7 +97,7 @@ impl Prober {
         let partitioner = Partitioner::spilling(&self.context, self.shape.layout, 0);
         let (mut keys, mut values) = (Encoded::default(), Encoded::default());
         while let Some(batch) = self.port.recv().await {
-            let (outputs, deferred, hashes) =
+            let Probed { pairs, alone, deferred, hashes } =
                 self.probe_batch(&batch, state, &partitioner, &mut keys).await?;
             if state.retire(&self.context)? {
                 self.context.drain(0).await?;
@@ -98,23 +113,25 @@ impl Prober {
                 partitioner.push(&hashes, record_at).await?;
             }
             drop((batch, deferred, hashes));
-            for output in outputs {
-                self.port.send(output).await;
+            if let Some(pairs) = pairs {
+                send_pieces(&mut self.port, pairs, &self.shape.resources).await;
+            }
+            if let Some((alone, rows)) = alone {
+                alone.send(rows, &mut self.port, &self.shape).await?;
             }
         }
         state.add_spilled_probe(partitioner.finish()?);
         self.context.drain(0).await
     }
 
-    /// Joins the rows whose partitions are in memory. Returns the last output, which is sent once
-    /// the tables are let go of, and the other rows with their hashes.
+    /// Joins the rows whose partitions are in memory.
     async fn probe_batch(
         &mut self,
         batch: &RecordBatch,
         state: &JoinState,
         partitioner: &Partitioner,
         keys: &mut Encoded,
-    ) -> Outcome<(Vec<RecordBatch>, Vec<usize>, Vec<u64>)> {
+    ) -> Outcome<Probed> {
         let Self { port, context, shape } = self;
         let estimate = 2 * live_bytes(batch.columns()) + shape.resources.batch_bytes();
         let mut _room = context.reserve(|| estimate).await?;
@@ -137,14 +154,14 @@ impl Prober {
         }
         let mut matches = Matches::find(lookups, |row| keys.get(row));
 
-        let (columns, mut outputs) = (shape.probe.output(batch), Vec::new());
+        let (columns, mut pairs, mut alone) = (shape.probe.output(batch), None, None);
         while matches.has_more_pairs(shape) {
-            if let Some(pairs) = outputs.pop() {
+            if let Some(pairs) = pairs.take() {
                 drop(_room);
-                port.send(pairs).await;
+                send_pieces(port, pairs, &shape.resources).await;
                 _room = context.reserve(|| estimate).await?;
             }
-            outputs.push(matches.next_pairs(shape, &columns)?);
+            pairs = Some(matches.next_pairs(shape, &columns)?);
         }
         let is_semi = shape.join_type == JoinType::Semi;
         if is_semi || shape.join_type.keeps_unmatched_probe() {
@@ -157,9 +174,9 @@ impl Prober {
             };
             matches.rows().for_each(|row| chosen[row] = is_semi);
             deferred.iter().for_each(|&row| chosen[row] = false);
-            outputs.extend(shape.probe_rows_alone(&columns, chosen)?);
+            alone = Some(Alone::chosen(&columns, chosen)?);
         }
-        Ok((outputs, deferred, hashes))
+        Ok(Probed { pairs, alone, deferred, hashes })
     }
 
     pub(super) async fn send_unmatched_build(&mut self, table: &JoinTable) -> Outcome {
@@ -167,9 +184,12 @@ impl Prober {
         if !shape.join_type.keeps_unmatched_build() {
             return Ok(());
         }
-        send_records(port, context, &shape.resources, table.unmatched(), |records| {
-            shape.build_rows_alone(records)
-        })
-        .await
+        for (records, bytes) in batches_of(table.unmatched(), &shape.resources) {
+            let room = context.reserve(|| 2 * bytes).await?;
+            let columns = context.timed(Phase::Recover, || shape.build.decode(&records))?;
+            drop(room);
+            Alone::Build(columns).send(records.len(), port, shape).await?;
+        }
+        Ok(())
     }
 }

@@ -4,11 +4,12 @@ use memweir::spill::{Block, Partition, PartitionReader, Partitioner, Phase, Spil
 use memweir::{PodArray, Reservation};
 
 use super::JoinType;
-use super::matcher::{Lookup, Matches};
+use super::matcher::{Alone, Lookup, Matches};
 use super::probe::Prober;
 use super::table::JoinTable;
 use crate::error::Outcome;
-use crate::rows::batches_of;
+use crate::resources::split_layout;
+use crate::rows::{batches_of, send_pieces};
 
 /// Even eight partitions a level make a million here.
 const MAX_DEPTH: u32 = 6;
@@ -45,7 +46,7 @@ impl Prober {
             let whole_bytes = JoinTable::index_bytes_of(&self.shape, &build)
                 .map(|bytes| bytes + build.bytes_to_load());
             let room = match whole_bytes {
-                Some(bytes) => self.context.reserve_or_spill(|| bytes).await?,
+                Some(bytes) => self.reserve_table(bytes).await?,
                 None => None,
             };
             if let Some(room) = room {
@@ -59,7 +60,7 @@ impl Prober {
                     8 * bytes / self.shape.resources.driver_bytes().max(1)
                 });
                 let (layout, depth, rows) =
-                    (self.shape.layout.narrowed(wanted.max(4)), build.depth() + 1, build.rows());
+                    (split_layout(self.shape.layout, wanted), build.depth() + 1, build.rows());
                 let builds = self.split(build, layout, depth).await?;
                 let probes = self.split(probe, layout, depth).await?;
                 // A part that kept nearly all the rows has a hot key, or keys whose hashes collide.
@@ -72,6 +73,11 @@ impl Prober {
             }
         }
         Ok(())
+    }
+
+    /// Room for a table, if there is room to probe it too: nothing can revoke it once it is built.
+    async fn reserve_table(&self, bytes: usize) -> Outcome<Option<Reservation>> {
+        self.context.reserve_or_spill(|| bytes + self.shape.probe_bytes()).await
     }
 
     async fn split(
@@ -104,13 +110,15 @@ impl Prober {
         }
         // One block and its index must fit, however short its records or long its one record.
         let block_bytes = Block::footprint(build.largest_block_bytes());
-        let least_bytes = self.shape.least_chunk_bytes().max(3 * block_bytes);
+        let least_bytes = self.shape.least_chunk_bytes();
+        let least_bytes =
+            (least_bytes - seen.0.allocated_bytes().min(least_bytes / 2)).max(3 * block_bytes);
         let (mut reader, mut carried) = (self.build_reader(build), None);
         loop {
-            let room = self.reserve_chunk(least_bytes).await?;
+            let (room, bytes) = self.reserve_chunk(least_bytes).await?;
             let spare_bytes = self.shape.layout.reader_bytes().max(2 * block_bytes);
             let table = self
-                .load_table(&mut reader, &mut carried, room.bytes().saturating_sub(spare_bytes))
+                .load_table(&mut reader, &mut carried, bytes.saturating_sub(spare_bytes))
                 .await?;
             drop(room);
             let probe_reader = probe.reread(&self.context, self.shape.layout.reader_bytes())?;
@@ -121,16 +129,16 @@ impl Prober {
         }
     }
 
-    /// The largest chunk that can be had now. Each one costs a pass over the probe rows.
-    async fn reserve_chunk(&self, least_bytes: usize) -> Outcome<Reservation> {
+    /// The largest chunk that can be had now, and its size. Each one costs a pass over the probe rows.
+    async fn reserve_chunk(&self, least_bytes: usize) -> Outcome<(Reservation, usize)> {
         let mut bytes = self.shape.resources.driver_bytes().min(LARGEST_CHUNK_BYTES);
         while bytes > least_bytes {
-            if let Some(room) = self.context.reserve_or_spill(|| bytes).await? {
-                return Ok(room);
+            if let Some(room) = self.reserve_table(bytes).await? {
+                return Ok((room, bytes));
             }
             bytes /= 2;
         }
-        self.context.reserve(|| least_bytes).await
+        Ok((self.context.reserve(|| least_bytes).await?, least_bytes))
     }
 
     fn build_reader(&self, build: Partition) -> PartitionReader {
@@ -203,15 +211,14 @@ impl Prober {
                         (0..records.len()).map(|row| !is_semi && is_last && is_new(row)).collect();
                     matches.rows().for_each(|row| chosen[row] = is_semi && is_new(row));
                     matches.rows().for_each(|row| seen.set(first_row + row));
-                    if let Some(alone) = shape.probe_rows_alone(&columns, chosen)? {
-                        port.send(alone).await;
-                    }
+                    let (alone, rows) = Alone::chosen(&columns, chosen)?;
+                    alone.send(rows, port, shape).await?;
                 }
                 while matches.has_more_pairs(shape) {
                     let room = context.reserve(estimate).await?;
                     let pairs = matches.next_pairs(shape, &columns)?;
                     drop(room);
-                    port.send(pairs).await;
+                    send_pieces(port, pairs, &shape.resources).await;
                 }
                 first_row += records.len();
             }
