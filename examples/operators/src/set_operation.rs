@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, BooleanArray};
+use arrow::array::{AsArray, BooleanArray, Int64Array};
 use arrow::compute::kernels::boolean::and_not;
+use arrow::compute::kernels::cmp::gt;
 use arrow::datatypes::{DataType, Field, FieldRef, Schema};
 use arrow::error::ArrowError;
 
-use crate::aggregate::Measure;
 use crate::aggregate::accumulator::extreme;
+use crate::aggregate::{Aggregate, Measure};
 use crate::error::{OperatorError, Result};
 use crate::map::cast_batch;
 use crate::plan::Flow;
@@ -18,6 +19,13 @@ impl Flow {
     /// Gives each distinct row once. It spills as [`aggregate`](Self::aggregate) does, and has the
     /// same minimum and largest row.
     pub fn distinct(self) -> Result<Flow> {
+        if self.schema.fields().is_empty() {
+            // An aggregation with no keys gives its one row even if there is no input.
+            return self
+                .aggregate(&[], &[Aggregate::CountRows])?
+                .filter(|batch| gt(batch.column(0), &Int64Array::new_scalar(0)))
+                .select_indices(Vec::new());
+        }
         let columns = (0..self.schema.fields().len()).collect();
         self.aggregate_measures("distinct", columns, Vec::new())
     }

@@ -12,7 +12,7 @@ use crate::error::{Outcome, Result, column_index, column_indices};
 use crate::plan::{Flow, Operator, Port, Step};
 use crate::resources::Resources;
 use crate::rows::{
-    Encoded, RowCodec, SortKey, canonical, live_bytes, make_batch, pick, send_records,
+    Encoded, RowCodec, SortKey, canonical, live_bytes, make_batch, pick, send_pieces, send_records,
 };
 
 /// A function of a row's place in its partition.
@@ -50,8 +50,8 @@ impl Flow {
 
         let (schema, resources, layout) =
             (Arc::clone(&window.schema), window.resources, window.layout);
-        let minimum_bytes =
-            2 * resources.scratch_bytes() + window.sums.bytes_to_add(resources.batch_rows());
+        let minimum_bytes = 2 * resources.scratch_bytes()
+            + 3 * window.sums.bytes_to_add(resources.batch_rows() + 1);
         let step = Step::new(
             "window",
             minimum_bytes,
@@ -185,7 +185,7 @@ impl Window {
             let (Some(&last), true) = (ids.last(), has_sums) else {
                 let output = self.output(&numbered, &[])?;
                 drop(room);
-                port.send(output).await;
+                send_pieces(&mut port, output, &self.resources).await;
                 continue;
             };
 
@@ -207,7 +207,8 @@ impl Window {
                 self.send_backlog(&mut port, context, backlog, &totals).await?;
                 if closed_rows > 0 {
                     let totals = spread(&totals, ids[..closed_rows].to_vec())?;
-                    port.send(self.output(&numbered.slice(0, closed_rows), &totals)?).await;
+                    let output = self.output(&numbered.slice(0, closed_rows), &totals)?;
+                    send_pieces(&mut port, output, &self.resources).await;
                 }
             }
             backlog

@@ -145,7 +145,9 @@ impl Flow {
         let schema = Arc::clone(&shape.schema);
         let step = Step::new(
             "pre-aggregate",
-            2 * resources.scratch_bytes() + streaming::table_bytes(&shape),
+            2 * resources.scratch_bytes()
+                + streaming::table_bytes(&shape)
+                + 2 * shape.most_singles_bytes(),
             0,
             move |context| {
                 let shape = Arc::clone(&shape);
@@ -174,9 +176,11 @@ impl Flow {
             (Arc::clone(&shape.schema), shape.layout, Arc::new(PartitionQueue::new(drivers)));
         let minimum_bytes = resources.scratch_bytes() + shape.least_table_bytes();
         // Emptying a table takes a batch of states besides the partitions' blocks.
-        let workspace_bytes = layout.workspace_bytes() + resources.batch_bytes();
+        let workspace_bytes = layout.workspace_bytes() + 3 * resources.batch_bytes();
 
-        let sink = Step::new(label, minimum_bytes, workspace_bytes, {
+        // Rows that skip the table reserve their states while those of the last batch are kept.
+        let sink_bytes = minimum_bytes + 2 * shape.most_singles_bytes();
+        let sink = Step::new(label, sink_bytes, workspace_bytes, {
             let (shape, queue, done) = (Arc::clone(&shape), Arc::clone(&queue), Latch::new());
             move |context| {
                 sink::operator(context, Arc::clone(&shape), Arc::clone(&queue), done.guard())

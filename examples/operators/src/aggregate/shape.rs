@@ -85,8 +85,20 @@ impl Shape {
         super::table::GroupTable::new(self).bytes_to_add(
             rows,
             key_bytes,
-            self.resources.batch_bytes(),
+            self.states.kept_bytes(self.resources.batch_bytes()),
         )
+    }
+
+    /// What it takes to give each row of a batch states of its own, and to write them.
+    pub(super) fn singles_bytes(&self, rows: usize, data_bytes: usize) -> usize {
+        self.states.bytes_to_add(rows)
+            + rows * self.states.written_bytes()
+            + 2 * self.states.kept_bytes(data_bytes)
+    }
+
+    /// [`singles_bytes`](Self::singles_bytes) for the largest batch.
+    pub(super) fn most_singles_bytes(&self) -> usize {
+        self.singles_bytes(self.resources.batch_rows(), self.resources.batch_bytes())
     }
 
     pub(super) fn encode_keys(&self, batch: &RecordBatch, out: &mut Encoded) -> Result<()> {

@@ -71,19 +71,22 @@ impl Sink {
             drop(room);
             if rows_to_skip > 0 {
                 rows_to_skip = rows_to_skip.saturating_sub(batch.num_rows());
-                let room = context
-                    .reserve(|| singles.bytes_to_add(batch.num_rows()) + 2 * data_bytes)
-                    .await?;
+                let room =
+                    context.reserve(|| shape.singles_bytes(batch.num_rows(), data_bytes)).await?;
                 context.timed(Phase::Serialise, || {
                     write_single_states(&mut singles, &batch, &mut values)
                 })?;
                 drop(room);
                 self.partition(&values, |row| keys.get(row)).await?;
+                if rows_to_skip == 0 {
+                    (values, singles) = (Encoded::default(), shape.states.fresh());
+                }
                 continue;
             }
 
+            let kept_bytes = shape.states.kept_bytes(data_bytes);
             let estimate =
-                || self.table.lock().bytes_to_add(batch.num_rows(), keys.total_bytes(), data_bytes);
+                || self.table.lock().bytes_to_add(batch.num_rows(), keys.total_bytes(), kept_bytes);
             let room = match context.reserve_or_spill(estimate).await? {
                 Some(room) => room,
                 None => {

@@ -14,7 +14,8 @@ use super::Shape;
 use super::table::GroupTable;
 use crate::error::Outcome;
 use crate::plan::{Operator, Port};
-use crate::rows::{Encoded, batches_of};
+use crate::resources::split_layout;
+use crate::rows::{Encoded, batches_of, send_pieces};
 
 /// Even eight partitions a level make a million here.
 const MAX_DEPTH: u32 = 6;
@@ -49,7 +50,8 @@ pub(super) fn operator(
     shape: Arc<Shape>,
     queue: Arc<PartitionQueue>,
 ) -> Operator {
-    let sorter = Sorter::new(&context, run_layout(&shape), shape.resources.driver_bytes());
+    let sorter =
+        Sorter::new(&context, run_layout(&shape), shape.resources.run_bytes(1, run_layout(&shape)));
     let backing =
         Arc::new(Backing { queue, sorter, merger: Merger::new(&context, run_layout(&shape)) });
     let spillable = Arc::clone(&backing);
@@ -81,9 +83,13 @@ impl Source {
                     table.bytes_to_add(records.len(), key_bytes, bytes - key_bytes)
                 };
                 let mut room = None;
-                if !skips_table && !self.table.is_empty() {
-                    room = context.reserve_or_spill(|| estimate(&self.table)).await?;
-                    if room.is_none() {
+                if !skips_table {
+                    // Nothing can revoke the table, so it grows only while it can still be emptied.
+                    let with_output = || estimate(&self.table) + resources.scratch_bytes();
+                    room = context.reserve_or_spill(with_output).await?;
+                    if room.is_none() && self.table.is_empty() {
+                        self.table = GroupTable::new(&self.shape);
+                    } else if room.is_none() {
                         let overflow = overflow
                             .get_or_insert_with(|| self.choose_overflow(depth, rows / rows_read));
                         skips_table =
@@ -121,7 +127,7 @@ impl Source {
 
     /// `tables_needed` is how many tables like the full one the partition seems to need.
     fn choose_overflow(&self, depth: u32, tables_needed: usize) -> Overflow {
-        let layout = self.shape.layout.narrowed((4 * tables_needed).max(4));
+        let layout = split_layout(self.shape.layout, 4 * tables_needed);
         let (partitioning, groups) = (layout.partitioning(depth), self.table.len());
         let mut counts = vec![0; layout.partitions()];
         (0..groups).for_each(|group| {
@@ -221,9 +227,7 @@ impl Source {
                 }
                 let batch = shape.output(&keys, states.finish(0..keys.len())?)?;
                 drop(room);
-                if batch.num_rows() > 0 {
-                    port.send(batch).await;
-                }
+                send_pieces(port, batch, &shape.resources).await;
             }
             if block.is_none() {
                 return Ok(());

@@ -38,6 +38,18 @@ impl States {
         self.each().map(|function| function.bytes_to_add(groups)).sum()
     }
 
+    /// The most that the functions keep of a batch of `data_bytes`, or copy while they read it.
+    pub(crate) fn kept_bytes(&self, data_bytes: usize) -> usize {
+        data_bytes * self.each().filter(|function| function.keeps_values()).count().max(1)
+    }
+
+    /// The most that one group's states take when written, without the values that they keep.
+    pub(crate) fn written_bytes(&self) -> usize {
+        let mut room = [0];
+        self.each().for_each(|function| function.measure(0..0, &mut room));
+        room[0]
+    }
+
     pub(crate) fn resize(&mut self, groups: usize) -> Result<(), MemoryError> {
         self.functions.iter_mut().try_for_each(|(function, _)| function.resize(groups))
     }

@@ -9,14 +9,15 @@ use super::sink::{SKIP_FACTOR, load_singles};
 use super::table::GroupTable;
 use crate::error::Outcome;
 use crate::plan::Port;
-use crate::rows::{Encoded, live_bytes};
+use crate::rows::{Encoded, live_bytes, send_pieces};
 
 pub(super) async fn run(mut port: Port, context: OperatorContext, shape: Arc<Shape>) -> Outcome {
     let (mut table, mut singles) = (GroupTable::new(&shape), shape.states.fresh());
     let (mut keys, mut rows_to_skip) = (Encoded::default(), 0usize);
     while let Some(batch) = port.recv().await {
         let (rows, data_bytes) = (batch.num_rows(), live_bytes(batch.columns()));
-        let room = context.reserve(|| singles.bytes_to_add(rows) + 3 * data_bytes).await?;
+        let room =
+            context.reserve(|| shape.singles_bytes(rows, data_bytes) + 2 * data_bytes).await?;
         shape.encode_keys(&batch, &mut keys)?;
         if rows_to_skip > 0 {
             rows_to_skip = rows_to_skip.saturating_sub(rows);
@@ -25,16 +26,19 @@ pub(super) async fn run(mut port: Port, context: OperatorContext, shape: Arc<Sha
                 shape.output(&keys.iter().collect::<Vec<_>>(), singles.finish(0..rows)?)?;
             singles.resize(0)?;
             drop((room, batch));
-            port.send(output).await;
+            send_pieces(&mut port, output, &shape.resources).await;
             continue;
         }
         drop(room);
 
         // Nothing can revoke the table, so it stays within the operator's minimum.
+        let kept_bytes = shape.states.kept_bytes(data_bytes);
         let estimate =
-            |table: &GroupTable| table.bytes_to_add(rows, keys.total_bytes(), data_bytes);
+            |table: &GroupTable| table.bytes_to_add(rows, keys.total_bytes(), kept_bytes);
         if table.allocated_bytes() + estimate(&table) > table_bytes(&shape) && !table.is_empty() {
-            rows_to_skip = if table.is_reducing() { 0 } else { SKIP_FACTOR * table.len() };
+            // With no keys, even a table that one huge row filled goes on to reduce.
+            let reduces = table.is_reducing() || shape.key_columns.is_empty();
+            rows_to_skip = if reduces { 0 } else { SKIP_FACTOR * table.len() };
             table.send(&mut port, &context, &shape).await?;
             table = GroupTable::new(&shape);
         }

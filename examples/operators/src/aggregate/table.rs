@@ -11,7 +11,7 @@ use super::{Shape, States};
 use crate::error::Outcome;
 use crate::plan::Port;
 use crate::resources::Resources;
-use crate::rows::Encoded;
+use crate::rows::{Encoded, send_pieces};
 
 pub(super) struct GroupTable {
     keys: KeyIds,
@@ -109,7 +109,8 @@ impl GroupTable {
 
     /// The groups in ranges of a batch's size, each with its bytes.
     pub(super) fn ranges(&self, resources: &Resources) -> Vec<(Range<usize>, usize)> {
-        let (most_rows, most_bytes) = (resources.batch_rows(), resources.batch_bytes());
+        let (most_bytes, state_bytes) = (resources.batch_bytes(), self.states.written_bytes());
+        let most_rows = (most_bytes / state_bytes.max(1)).clamp(1, resources.batch_rows());
         let mut pending: Vec<_> = (0..self.len())
             .step_by(most_rows)
             .map(|start| start..self.len().min(start + most_rows))
@@ -140,7 +141,7 @@ impl GroupTable {
             let keys: Vec<&[u8]> = groups.clone().map(|group| self.key(group)).collect();
             let batch = shape.output(&keys, self.states.finish(groups)?)?;
             drop((room, keys));
-            port.send(batch).await;
+            send_pieces(port, batch, &shape.resources).await;
         }
         Ok(())
     }

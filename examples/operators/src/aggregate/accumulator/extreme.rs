@@ -244,9 +244,8 @@ impl Accumulator for Text {
     }
 
     fn measure(&self, groups: Range<usize>, room: &mut [usize]) {
-        groups
-            .zip(room)
-            .for_each(|(group, bytes)| *bytes += 10 + self.result_bytes(group..group + 1));
+        room.iter_mut().for_each(|bytes| *bytes += 10);
+        groups.zip(room).for_each(|(group, bytes)| *bytes += self.result_bytes(group..group + 1));
     }
 
     fn write(&self, groups: Range<usize>, out: &mut Encoded) {
@@ -264,6 +263,10 @@ impl Accumulator for Text {
             kept.iter().map(|value| value.as_deref().unwrap_or_default()).collect();
         let layout = if is_bytes(data_type) { data_type } else { &DataType::LargeBinary };
         Ok(cast_exactly(&build_bytes(layout, &values, nulls)?, data_type)?)
+    }
+
+    fn keeps_values(&self) -> bool {
+        true
     }
 
     fn result_bytes(&self, groups: Range<usize>) -> usize {

@@ -41,13 +41,20 @@ pub(crate) trait Accumulator: Send + Sync {
     /// Takes a state off the front of each of `states`, and adds it to the group in `ids`.
     fn merge(&mut self, ids: &[u32], states: &mut [&[u8]]);
 
-    /// Adds to each of `room` the most that the state of one of `groups` takes.
+    /// Adds to each of `room` the most that the state of one of `groups` takes. Past the last
+    /// of them, it adds what a state takes that keeps no value.
     fn measure(&self, groups: Range<usize>, room: &mut [usize]);
 
     /// Appends the state of each of `groups` to a row of `out`.
     fn write(&self, groups: Range<usize>, out: &mut Encoded);
 
     fn finish(&self, groups: Range<usize>) -> Result<ArrayRef>;
+
+    /// Whether a state holds a copy of an input value, which [`bytes_to_add`](Self::bytes_to_add)
+    /// leaves out.
+    fn keeps_values(&self) -> bool {
+        false
+    }
 
     /// The bytes of the results of `groups`, if they vary in size.
     fn result_bytes(&self, _groups: Range<usize>) -> usize {

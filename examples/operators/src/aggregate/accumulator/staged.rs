@@ -46,6 +46,10 @@ macro_rules! as_inner {
             self.0.write(groups, out);
         }
 
+        fn keeps_values(&self) -> bool {
+            self.0.keeps_values()
+        }
+
         fn result_bytes(&self, groups: Range<usize>) -> usize {
             self.0.result_bytes(groups)
         }
