@@ -34,9 +34,9 @@ impl Plan {
         let page_bytes = sizes.clone().map(|size| size.0).sum::<usize>()
             + sizes.map(|size| size.1).max().unwrap_or(0);
         let resources = self.resources;
-        let minimum_bytes = page_bytes
-            + 2 * resources.batch_bytes()
-            + table.footer_bytes.div_ceil(resources.drivers());
+        let drivers = resources.drivers().min(table.row_groups).max(1);
+        // Any driver may be the one that opens a file, while others still read the one before.
+        let minimum_bytes = page_bytes + resources.scratch_bytes() + table.footer_bytes;
 
         let scan = Arc::new(Scan {
             table: table.clone(),
@@ -54,7 +54,7 @@ impl Plan {
                 Ok(())
             })
         });
-        Ok(self.source(schema, resources.drivers().min(table.row_groups).max(1), step))
+        Ok(self.source(schema, drivers, step))
     }
 }
 

@@ -4,13 +4,16 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef, TimeUnit};
+use parquet::arrow::ARROW_SCHEMA_META_KEY;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
+use parquet::basic::Type;
+use parquet::errors::ParquetError;
 use parquet::file::metadata::ParquetStatisticsPolicy;
 
 use super::{cannot_read, decode, files, pages};
 use crate::error::Result;
-use crate::map::expanded;
+use crate::map::{expanded, map_children};
 use crate::rows::{common_type, is_bytes};
 
 /// A table to [`scan`](crate::Plan::scan). Opening it reads every footer, and keeps none.
@@ -36,8 +39,33 @@ pub(super) fn read_footer(path: &Path) -> Result<(File, ArrowReaderMetadata)> {
         .with_column_stats_policy(ParquetStatisticsPolicy::SkipAll)
         .with_size_stats_policy(ParquetStatisticsPolicy::SkipAll)
         .with_encoding_stats_policy(ParquetStatisticsPolicy::SkipAll);
-    let footer = decode(path, || ArrowReaderMetadata::load(&file, options))?;
+    let footer = decode(path, || with_wide_timestamps(ArrowReaderMetadata::load(&file, options)?))?;
     Ok((file, footer))
+}
+
+/// Reads INT96 in microseconds, as Spark writes it. In nanoseconds, the year 9999 would silently
+/// wrap around. A file that names its Arrow types is taken at its word.
+fn with_wide_timestamps(footer: ArrowReaderMetadata) -> Result<ArrowReaderMetadata, ParquetError> {
+    fn widen(field: &FieldRef, leaves: &mut dyn Iterator<Item = bool>) -> FieldRef {
+        if field.data_type().is_nested() {
+            return map_children(field, &mut |child| widen(child, leaves));
+        }
+        let wide = DataType::Timestamp(TimeUnit::Microsecond, None);
+        match leaves.next() {
+            Some(true) => Arc::new(field.as_ref().clone().with_data_type(wide)),
+            _ => Arc::clone(field),
+        }
+    }
+    let mut notes = footer.metadata().file_metadata().key_value_metadata().into_iter().flatten();
+    let leaves = footer.parquet_schema().columns().iter();
+    let mut is_int96 = leaves.map(|leaf| leaf.physical_type() == Type::INT96);
+    if notes.any(|note| note.key == ARROW_SCHEMA_META_KEY) || !is_int96.clone().any(|is| is) {
+        return Ok(footer);
+    }
+    let fields: Vec<_> =
+        footer.schema().fields().iter().map(|field| widen(field, &mut is_int96)).collect();
+    let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
+    ArrowReaderMetadata::try_new(Arc::clone(footer.metadata()), options)
 }
 
 impl ParquetTable {
@@ -75,7 +103,8 @@ impl ParquetTable {
         Ok(table)
     }
 
-    /// The columns. A dictionary column has the type of its values.
+    /// The columns. A dictionary has the type of its values, and INT96 is in microseconds unless
+    /// the file names its Arrow types.
     pub fn schema(&self) -> &SchemaRef {
         &self.schema
     }
@@ -94,8 +123,12 @@ impl ParquetTable {
         let (metadata, leaves) = (footer.metadata(), footer.parquet_schema());
         self.footer_bytes = self.footer_bytes.max(metadata.memory_size());
         self.row_groups += metadata.num_row_groups();
-        self.rows += u64::try_from(metadata.file_metadata().num_rows())
-            .map_err(|_| "its row count is negative")?;
+        let rows: i64 = metadata.row_groups().iter().map(|group| group.num_rows()).sum();
+        // Some writers leave the file's own count at zero.
+        if ![0, rows].contains(&metadata.file_metadata().num_rows()) {
+            return Err("its row groups do not add up to its row count");
+        }
+        self.rows += u64::try_from(rows).map_err(|_| "its row count is negative")?;
         let mut sizes = vec![(0, 0); footer.schema().fields().len()];
         for leaf in 0..leaves.num_columns() {
             let chunks = metadata.row_groups().iter().map(|group| group.column(leaf));
