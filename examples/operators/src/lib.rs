@@ -40,11 +40,14 @@
 //!
 //! # Memory
 //!
-//! Each operator holds a minimum that follows from [`Resources`], and can finish any input within
-//! it. [`Plan::minimum_bytes`] adds them up. A row that is larger than a batch is reserved for on
-//! its own, and is held about four times over at worst: in its batch, encoded, in a block that is
-//! rounded up to a power of two, and in the output. A row that does not fit so fails its query with
-//! an error that names the limit.
+//! Each operator holds a minimum that follows from [`Resources`], and can finish within it.
+//! [`Plan::minimum_bytes`] adds them up. The one thing that grows with the input is the list of
+//! blocks on disk, by about 32 bytes a block. The minimum has room for 1,500 blocks or more for
+//! each driver of each operator that spills; beyond that the list needs memory of its own.
+//!
+//! A row that is larger than a batch is reserved for on its own, and is held about four times over
+//! at worst: in its batch, encoded, in a block that is rounded up to a power of two, and in the
+//! output. A row that does not fit so fails its query with an error that names the limit.
 
 #![forbid(unsafe_code)]
 

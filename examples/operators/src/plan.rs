@@ -2,7 +2,7 @@
 //!
 //! A pipeline is a chain from a source to an operator that takes all its input before it gives
 //! any. Pipelines run one after another, each on all drivers, so a plan's minimum is that of its
-//! largest pipeline.
+//! largest pipeline, and the bookkeeping of all.
 
 use std::fmt;
 use std::sync::Arc;
@@ -20,6 +20,9 @@ use crate::rows::pieces;
 
 pub(crate) type Operator = AsyncOperator<RecordBatch>;
 pub(crate) type Port = memweir::spill::Port<RecordBatch>;
+
+const INSTANCE_BYTES: usize = 8 << 10;
+const LIST_BYTES: usize = 48 << 10;
 
 /// One operator of a plan, which makes an instance for each driver.
 pub(crate) struct Step {
@@ -42,6 +45,13 @@ impl Step {
             workspace_bytes,
             instance: Box::new(instance),
         })
+    }
+
+    /// What an instance takes that no minimum holds, before its pipeline runs and after: its
+    /// future, its trackers and, if it spills, the lists of where its blocks are.
+    fn bookkeeping_bytes(&self) -> usize {
+        INSTANCE_BYTES
+            + if self.workspace_bytes > 0 { LIST_BYTES + self.workspace_bytes / 32 } else { 0 }
     }
 }
 
@@ -105,12 +115,17 @@ impl Plan {
         Flow { plan: self.clone(), schema, chains: vec![vec![step]; drivers] }
     }
 
-    /// The memory in which it can finish any input. Give it to the task as its minimum.
+    /// The memory in which it can finish. Give it to the task as its minimum.
+    ///
+    /// The [crate's docs](crate#memory) say what a very large row or input takes besides.
     pub fn minimum_bytes(&self) -> usize {
         let bytes = |pipeline: &Pipeline| {
             pipeline.iter().flatten().map(|step| step.minimum_bytes + step.workspace_bytes).sum()
         };
-        self.pipelines.lock().iter().map(bytes).max().unwrap_or(0)
+        let pipelines = self.pipelines.lock();
+        let steps = pipelines.iter().flatten().flatten();
+        pipelines.iter().map(bytes).max().unwrap_or(0)
+            + steps.map(|step| step.bookkeeping_bytes()).sum::<usize>()
     }
 
     /// The futures that run it. Spawn them all; each ends with the task's first error, if any.

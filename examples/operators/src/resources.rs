@@ -1,7 +1,7 @@
 //! How many drivers a plan has, and the sizes that follow from its memory.
 
 use memweir::containers::KeyHasher;
-use memweir::spill::{Partitioner, Record, Sorter, SpillLayout};
+use memweir::spill::{Partition, Partitioner, Record, Sorter, SpillLayout};
 
 use crate::error::Outcome;
 
@@ -89,4 +89,11 @@ pub(crate) fn split_layout(layout: SpillLayout, parts: usize) -> SpillLayout {
     let narrowed = layout.narrowed(parts.max(4));
     let block_bytes = narrowed.block_bytes().min(2 * layout.block_bytes());
     SpillLayout::new(narrowed.partitions() * block_bytes, narrowed.partitions())
+}
+
+/// The longest row of `partition` if it outgrew the blocks of `layout` and its splits, or else zero.
+pub(crate) fn huge_row_bytes(partition: &Partition, layout: SpillLayout) -> usize {
+    Some(partition.largest_block_bytes())
+        .filter(|&bytes| bytes > 2 * layout.block_bytes())
+        .unwrap_or(0)
 }

@@ -14,7 +14,7 @@ use super::Shape;
 use super::table::GroupTable;
 use crate::error::Outcome;
 use crate::plan::{Operator, Port};
-use crate::resources::split_layout;
+use crate::resources::{huge_row_bytes, split_layout};
 use crate::rows::{Encoded, batches_of, send_pieces};
 
 /// Even eight partitions a level make a million here.
@@ -73,6 +73,8 @@ impl Source {
     async fn aggregate(&mut self, partition: Partition) -> Outcome<Vec<Partition>> {
         let (context, resources) = (self.context.clone(), self.shape.resources);
         let (depth, rows) = (partition.depth() + 1, partition.rows() as usize);
+        let output_bytes =
+            resources.scratch_bytes() + 4 * huge_row_bytes(&partition, self.shape.layout);
         let mut reader = partition.into_reader(&context, self.shape.layout.reader_bytes());
         let (mut overflow, mut skips_table, mut rows_read) = (None, false, 0);
         while let Some(block) = reader.next_block().await? {
@@ -85,7 +87,7 @@ impl Source {
                 let mut room = None;
                 if !skips_table {
                     // Nothing can revoke the table, so it grows only while it can still be emptied.
-                    let with_output = || estimate(&self.table) + resources.scratch_bytes();
+                    let with_output = || estimate(&self.table) + output_bytes;
                     room = context.reserve_or_spill(with_output).await?;
                     if room.is_none() && self.table.is_empty() {
                         self.table = GroupTable::new(&self.shape);

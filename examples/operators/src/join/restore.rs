@@ -8,7 +8,7 @@ use super::matcher::{Alone, Lookup, Matches};
 use super::probe::Prober;
 use super::table::JoinTable;
 use crate::error::Outcome;
-use crate::resources::split_layout;
+use crate::resources::{huge_row_bytes, split_layout};
 use crate::rows::{batches_of, send_pieces};
 
 /// Even eight partitions a level make a million here.
@@ -43,10 +43,11 @@ impl Prober {
             {
                 continue;
             }
+            let probe_bytes = self.probe_bytes(&build, &probe);
             let whole_bytes = JoinTable::index_bytes_of(&self.shape, &build)
                 .map(|bytes| bytes + build.bytes_to_load());
             let room = match whole_bytes {
-                Some(bytes) => self.reserve_table(bytes).await?,
+                Some(bytes) => self.reserve_table(bytes, probe_bytes).await?,
                 None => None,
             };
             if let Some(room) = room {
@@ -75,9 +76,20 @@ impl Prober {
         Ok(())
     }
 
+    /// What probing takes, with the copies of a row that has a block to itself.
+    fn probe_bytes(&self, build: &Partition, probe: &Partition) -> usize {
+        let layout = self.shape.layout;
+        self.shape.probe_bytes()
+            + 4 * (huge_row_bytes(build, layout) + huge_row_bytes(probe, layout))
+    }
+
     /// Room for a table, if there is room to probe it too: nothing can revoke it once it is built.
-    async fn reserve_table(&self, bytes: usize) -> Outcome<Option<Reservation>> {
-        self.context.reserve_or_spill(|| bytes + self.shape.probe_bytes()).await
+    async fn reserve_table(
+        &self,
+        bytes: usize,
+        probe_bytes: usize,
+    ) -> Outcome<Option<Reservation>> {
+        self.context.reserve_or_spill(|| bytes + probe_bytes).await
     }
 
     async fn split(
@@ -113,9 +125,10 @@ impl Prober {
         let least_bytes = self.shape.least_chunk_bytes();
         let least_bytes =
             (least_bytes - seen.0.allocated_bytes().min(least_bytes / 2)).max(3 * block_bytes);
+        let probe_bytes = self.probe_bytes(&build, &probe);
         let (mut reader, mut carried) = (self.build_reader(build), None);
         loop {
-            let (room, bytes) = self.reserve_chunk(least_bytes).await?;
+            let (room, bytes) = self.reserve_chunk(least_bytes, probe_bytes).await?;
             let spare_bytes = self.shape.layout.reader_bytes().max(2 * block_bytes);
             let table = self
                 .load_table(&mut reader, &mut carried, bytes.saturating_sub(spare_bytes))
@@ -130,10 +143,14 @@ impl Prober {
     }
 
     /// The largest chunk that can be had now, and its size. Each one costs a pass over the probe rows.
-    async fn reserve_chunk(&self, least_bytes: usize) -> Outcome<(Reservation, usize)> {
+    async fn reserve_chunk(
+        &self,
+        least_bytes: usize,
+        probe_bytes: usize,
+    ) -> Outcome<(Reservation, usize)> {
         let mut bytes = self.shape.resources.driver_bytes().min(LARGEST_CHUNK_BYTES);
         while bytes > least_bytes {
-            if let Some(room) = self.reserve_table(bytes).await? {
+            if let Some(room) = self.reserve_table(bytes, probe_bytes).await? {
                 return Ok((room, bytes));
             }
             bytes /= 2;

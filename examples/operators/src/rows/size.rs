@@ -9,8 +9,8 @@ use arrow::array::{
     Array, ArrayRef, AsArray, GenericListViewArray, OffsetSizeTrait, RecordBatch, RunArray,
     new_null_array,
 };
+use arrow::array::{downcast_dictionary_array, downcast_run_array};
 use arrow::datatypes::{DataType, FieldRef, RunEndIndexType};
-use arrow::{downcast_dictionary_array, downcast_run_array};
 use memweir::spill::{OperatorContext, Phase, Record};
 
 use crate::error::{Outcome, Result};
