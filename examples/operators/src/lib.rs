@@ -35,8 +35,7 @@
 //!
 //! A key may be an integer, a float, a decimal, a boolean, a date, a time, a timestamp, a duration,
 //! or a string or binary in any layout. Any Arrow type travels as payload. Dictionary and run-end
-//! columns are expanded to their values where they enter a plan, also inside lists, structs and
-//! maps.
+//! columns are expanded to their values where they enter a plan, also inside nested types.
 //!
 //! # Memory
 //!

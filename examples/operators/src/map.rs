@@ -129,7 +129,7 @@ pub(crate) fn expanded(field: &FieldRef) -> FieldRef {
     ))
 }
 
-/// The field with `change` applied to those directly inside it. Arrow cannot cast a union's.
+/// The field with `change` applied to those directly inside it.
 pub(crate) fn map_children(
     field: &FieldRef,
     change: &mut dyn FnMut(&FieldRef) -> FieldRef,
@@ -141,16 +141,20 @@ pub(crate) fn map_children(
         DataType::LargeListView(item) => DataType::LargeListView(change(item)),
         DataType::FixedSizeList(item, length) => DataType::FixedSizeList(change(item), *length),
         DataType::Struct(fields) => DataType::Struct(fields.iter().map(change).collect()),
-        DataType::Map(entries, is_sorted) => {
-            // A map's keys are never null, whatever `change` says.
-            let mut is_key = true;
-            let entries = map_children(entries, &mut |child| match std::mem::take(&mut is_key) {
-                true => Arc::new(change(child).as_ref().clone().with_nullable(false)),
-                false => change(child),
-            });
-            DataType::Map(entries, *is_sorted)
+        DataType::Map(entries, is_sorted) => DataType::Map(with_keys(change(entries)), *is_sorted),
+        DataType::Union(fields, mode) => {
+            DataType::Union(fields.iter().map(|(id, child)| (id, change(child))).collect(), *mode)
         }
         _ => return Arc::clone(field),
     };
     Arc::new(field.as_ref().clone().with_data_type(data_type))
+}
+
+/// A map's `entries`, whose keys are never null.
+fn with_keys(entries: FieldRef) -> FieldRef {
+    let mut is_key = true;
+    map_children(&entries, &mut |child| {
+        let is_nullable = !std::mem::take(&mut is_key) && child.is_nullable();
+        Arc::new(child.as_ref().clone().with_nullable(is_nullable))
+    })
 }

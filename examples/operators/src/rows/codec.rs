@@ -12,7 +12,6 @@ use arrow::datatypes::{DataType, Decimal128Type, FieldRef};
 use arrow::error::ArrowError;
 use arrow::row::{RowConverter, SortField};
 
-use super::cast_exactly;
 use super::column::{build_bytes, build_fixed, fixed_values, for_each_value, is_bytes};
 use super::encoded::{Encoded, read_varint, varint_bytes};
 use crate::error::{Result, unsupported};
@@ -254,11 +253,9 @@ impl Column {
             Kind::Bytes => build_bytes(&self.data_type, values, nulls),
             Kind::Nested(converter) => {
                 let parser = converter.parser();
-                // Dictionaries inside it come back as their values.
-                cast_exactly(
-                    &converter.convert_rows(values.iter().map(|value| parser.parse(value)))?[0],
-                    &self.data_type,
-                )
+                Ok(converter
+                    .convert_rows(values.iter().map(|value| parser.parse(value)))?
+                    .remove(0))
             }
         }
     }

@@ -7,11 +7,12 @@ mod key;
 mod size;
 mod sort_key;
 
+use std::mem::discriminant;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, UInt32Array};
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, UInt32Array, make_array};
 use arrow::compute::{CastOptions, cast_with_options, take};
-use arrow::datatypes::{DataType, FieldRef, SchemaRef};
+use arrow::datatypes::{DataType, Field, FieldRef, SchemaRef};
 use arrow::error::ArrowError;
 pub(crate) use codec::RowCodec;
 pub(crate) use column::{build_bytes, build_fixed, fixed_values, for_each_value, is_bytes};
@@ -24,6 +25,7 @@ pub(crate) use sort_key::SortCodec;
 pub use sort_key::SortKey;
 
 use crate::error::Result;
+use crate::map::map_children;
 
 /// A batch that keeps its row count even if it has no columns.
 pub(crate) fn make_batch(
@@ -41,12 +43,23 @@ pub(crate) fn cast_exactly(column: &ArrayRef, to: &DataType) -> Result<ArrayRef,
         return Ok(Arc::clone(column));
     }
     let options = CastOptions { safe: false, ..CastOptions::default() };
-    if column.data_type().is_nested() {
-        // Arrow casts all the elements under a slice of a list, so its own are copied out first.
-        let rows = UInt32Array::from_iter_values(0..column.len() as u32);
-        return cast_with_options(&take(column, &rows, None)?, to, &options);
+    if !to.is_nested() || discriminant(column.data_type()) != discriminant(to) {
+        return cast_with_options(column, to, &options);
     }
-    cast_with_options(column, to, &options)
+    // Arrow cannot cast inside a union, and casts all the elements under a slice of a list. So
+    // these rows are copied out, and their children cast one by one.
+    let data =
+        take(column, &UInt32Array::from_iter_values(0..column.len() as u32), None)?.to_data();
+    let mut child_types = Vec::new();
+    map_children(&Arc::new(Field::new("", to.clone(), true)), &mut |child| {
+        child_types.push(child.data_type().clone());
+        Arc::clone(child)
+    });
+    let children = data.child_data().iter().zip(&child_types);
+    let children =
+        children.map(|(child, to)| Ok(cast_exactly(&make_array(child.clone()), to)?.to_data()));
+    let children = children.collect::<Result<_, ArrowError>>()?;
+    Ok(make_array(data.into_builder().data_type(to.clone()).child_data(children).build()?))
 }
 
 pub(crate) fn pick<T: Clone>(items: &[T], indices: &[usize]) -> Vec<T> {
