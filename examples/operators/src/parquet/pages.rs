@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
+use parquet::basic::Type;
 use parquet::file::metadata::ColumnChunkMetaData;
 
 use crate::rows::read_varint;
@@ -13,29 +14,47 @@ use crate::rows::read_varint;
 /// The usual size of a page. The first data page can be smaller, if it is dictionary-encoded.
 const USUAL_PAGE_BYTES: usize = 1 << 20;
 
+/// The buffers of one column's decoders, whatever its pages hold.
+const DECODER_BYTES: usize = 16 << 10;
+
 /// What one column holds throughout, and what it takes besides while it turns a page.
 pub(super) fn decoding_bytes(file: &File, column: &ColumnChunkMetaData) -> (usize, usize) {
     let whole_bytes = column.uncompressed_size().max(0) as usize;
-    let size_at = |offset: i64| page_bytes(file, offset).unwrap_or(0).min(whole_bytes);
-    let dictionary_bytes = column.dictionary_page_offset().map_or(0, size_at);
-    let page_bytes = size_at(column.data_page_offset())
+    let page_at = |offset: i64| page_size(file, offset).unwrap_or_default();
+    let (dictionary_bytes, entries) = column.dictionary_page_offset().map_or((0, 0), page_at);
+    let dictionary_bytes = dictionary_bytes.min(whole_bytes);
+    // A string's entry is decoded to a view, which can be several times its size.
+    let view_bytes = if column.column_type() == Type::BYTE_ARRAY {
+        16 * entries.min(dictionary_bytes / 4)
+    } else {
+        0
+    };
+    let page_bytes = page_at(column.data_page_offset())
+        .0
         .max(USUAL_PAGE_BYTES)
         .min(whole_bytes - dictionary_bytes);
     let compressed_bytes =
         page_bytes.max(dictionary_bytes).min(column.compressed_size().max(0) as usize);
     // The dictionary is kept both as read and decoded. A batch can still refer to the last page.
     (
-        2 * dictionary_bytes + page_bytes,
+        DECODER_BYTES + dictionary_bytes + dictionary_bytes.max(view_bytes) + page_bytes,
         page_bytes.min(whole_bytes - dictionary_bytes - page_bytes) + compressed_bytes,
     )
 }
 
-/// The uncompressed size of the page at `offset`. Its header is a Thrift struct that starts with
-/// two 32-bit fields, the page's type and this size, each a tag and a zigzag varint.
-fn page_bytes(file: &File, offset: i64) -> Option<usize> {
-    const NEXT_FIELD_IS_I32: u8 = 0x15;
-    let mut header = [0; 8];
+/// The uncompressed size of the page at `offset`, and its number of values.
+///
+/// Its header is a Thrift struct of 32-bit fields, each a tag and a zigzag varint: the page's type,
+/// this size, and one or two more. Then comes a struct that starts with the number.
+fn page_size(file: &File, offset: i64) -> Option<(usize, usize)> {
+    fn next_field(rest: &mut &[u8]) -> Option<usize> {
+        const NEXT_FIELD_IS_I32: u8 = 0x15;
+        *rest = rest.strip_prefix(&[NEXT_FIELD_IS_I32])?;
+        Some(read_varint(rest) as u32 as usize / 2)
+    }
+    let mut header = [0; 32];
     file.read_exact_at(&mut header, offset.try_into().ok()?).ok()?;
-    let [NEXT_FIELD_IS_I32, _, NEXT_FIELD_IS_I32, size @ ..] = header else { return None };
-    Some(read_varint(&mut &size[..]) as usize / 2)
+    let mut rest = &header[..];
+    let bytes = std::iter::from_fn(|| next_field(&mut rest)).collect::<Vec<_>>().get(1).copied()?;
+    Some((bytes, next_field(&mut rest.get(1..)?).unwrap_or(0)))
 }
