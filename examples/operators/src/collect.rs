@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use parking_lot::Mutex;
 
 use crate::error::Outcome;
+use crate::lock::Mutex;
 use crate::plan::{Flow, Operator, Port, Step};
 
 /// The first rows of a result, and how many there were. Read it after the plan has run.

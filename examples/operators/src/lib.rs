@@ -55,6 +55,7 @@ mod collect;
 mod cte;
 mod error;
 mod join;
+mod lock;
 mod map;
 mod parquet;
 mod plan;

@@ -12,9 +12,9 @@ use arrow::datatypes::SchemaRef;
 use futures::stream::{BoxStream, StreamExt};
 use memweir::spill::{AsyncOperator, Latch, OperatorContext};
 use memweir::{Driver, Task};
-use parking_lot::Mutex;
 
 use crate::error::{OperatorError, Outcome, Result};
+use crate::lock::Mutex;
 use crate::resources::Resources;
 use crate::rows::pieces;
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::take_record_batch;
 use memweir::spill::{OperatorContext, Record};
-use parking_lot::Mutex;
 
 use crate::error::{Outcome, Result};
+use crate::lock::Mutex;
 use crate::plan::{Flow, Operator, Port, Step};
 use crate::resources::Resources;
 use crate::rows::{Encoded, SortCodec, SortKey, live_bytes, send_records};

@@ -10,12 +10,12 @@ use arrow::array::RecordBatch;
 use memweir::spill::{
     LatchGuard, OperatorContext, PartitionQueue, Partitioner, Phase, Record, Spillable,
 };
-use parking_lot::Mutex;
 
 use super::sketch::DistinctSketch;
 use super::table::GroupTable;
 use super::{Shape, States};
 use crate::error::Outcome;
+use crate::lock::Mutex;
 use crate::plan::{Operator, Port};
 use crate::rows::{Encoded, live_bytes};
 

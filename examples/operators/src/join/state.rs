@@ -8,10 +8,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use memweir::spill::{OperatorContext, Partition, PartitionQueue, Spillable};
-use parking_lot::Mutex;
 
 use super::table::JoinTable;
 use crate::error::Outcome;
+use crate::lock::Mutex;
 
 /// By partition number. `None` where the partition is on disk.
 pub(super) type Tables = Arc<Vec<Option<Arc<JoinTable>>>>;

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
 use memweir::spill::OperatorContext;
-use parking_lot::Mutex;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
@@ -16,6 +15,7 @@ use parquet::arrow::arrow_reader::{
 use super::table::{ParquetTable, read_footer};
 use super::{cannot_read, decode, files};
 use crate::error::{Outcome, Result, column_indices};
+use crate::lock::Mutex;
 use crate::map::{cast_batch, expanded};
 use crate::plan::{Flow, Operator, Plan, Port, Step};
 use crate::resources::Resources;

@@ -9,7 +9,6 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use memweir::spill::OperatorContext;
-use parking_lot::Mutex;
 use parquet::arrow::arrow_writer::{ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves};
 use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
 use parquet::basic::Compression;
@@ -19,6 +18,7 @@ use parquet::file::writer::SerializedFileWriter;
 use tempfile::TempPath;
 
 use crate::error::{OperatorError, Outcome, Result};
+use crate::lock::Mutex;
 use crate::plan::{Flow, Operator, Port, Step};
 use crate::rows::live_bytes;
 
