@@ -1,1 +1,20 @@
+//! Whole plans, run under a budget and compared with naive oracles.
+//!
+//! A failing test prints its seed. Set `MEMWEIR_SEED` to run with the same data and settings again.
 
+mod aggregate;
+mod data;
+mod disk;
+mod harness;
+mod join;
+mod keys;
+mod limits;
+mod oracle;
+mod order;
+mod parquet_read;
+mod parquet_write;
+mod payload;
+mod skew;
+
+#[global_allocator]
+static ALLOC: memweir::TrackingAllocator = memweir::TrackingAllocator::new();

@@ -1,0 +1,140 @@
+//! Joins against the oracle.
+
+use arrow::array::RecordBatch;
+
+use super::data::*;
+use super::harness::*;
+use super::oracle::{self, JOIN_TYPES};
+use crate::{Join, JoinType};
+
+/// Joins two tables of the same columns, and compares the result with the oracle's.
+#[track_caller]
+pub fn check(
+    setup: &Setup,
+    left: &RecordBatch,
+    right: &RecordBatch,
+    keys: &[usize],
+    join_type: JoinType,
+) -> Run {
+    println!("{join_type:?} on {keys:?} of {} and {} rows", left.num_rows(), right.num_rows());
+    let names = keys.iter().map(|&key| left.schema_ref().field(key).name());
+    let join = Join::new(join_type, &names.map(|name| (name, name)).collect::<Vec<_>>());
+    let run = setup.run(|plan| input(plan, left).join(input(plan, right), &join));
+    run.assert_rows(&oracle::join(
+        &rows_of(left),
+        &rows_of(right),
+        left.num_columns(),
+        keys,
+        join_type,
+    ));
+    run
+}
+
+#[test]
+fn every_type_agrees_with_the_oracle() {
+    let rng = &mut seeded();
+    for join_type in JOIN_TYPES.repeat(4) {
+        let (left, right) = (any_table(rng, 1200, 6), any_table(rng, 2400, 12));
+        let keys: &[usize] = match join_type {
+            JoinType::NotIn => &[NUMBER],
+            _ if rng.bool() => &[WORD, NUMBER],
+            _ => &[NUMBER, WORD, REAL],
+        };
+        check(&Setup::random(rng), &left, &right, keys, join_type);
+    }
+}
+
+#[test]
+fn partitions_with_an_empty_side_keep_their_rows() {
+    let (few, many) = (keyed(2, 9, |id| Some(id * 5000)), keyed(600, 9, Some));
+    for join_type in JOIN_TYPES {
+        for (left, right) in [(&few, &many), (&many, &few)] {
+            assert!(check(&FORCED, left, right, &[1], join_type).spilled());
+        }
+        check(&FORCED, &many.slice(0, 0), &many, &[1], join_type);
+        check(&FORCED, &many, &many.slice(0, 0), &[1], join_type);
+    }
+}
+
+#[test]
+fn not_in_heeds_one_null_in_any_partition() {
+    let left = keyed(900, 9, |id| (id > 0).then_some(id + 5000));
+    let right = keyed(2000, 9, |id| (id != 1234).then_some(id));
+    let rows = |right: &RecordBatch| check(&FORCED, &left, right, &[1], JoinType::NotIn).rows.len();
+    assert_eq!(
+        [rows(&right), rows(&right.slice(0, 1234)), rows(&right.slice(0, 0))],
+        [0, 899, 900]
+    );
+}
+
+#[test]
+fn a_partition_that_does_not_fit_is_split_again() {
+    let (left, right) = (keyed(1000, 9, |id| Some(id * 7)), keyed(5000, 600, Some));
+    for join_type in [JoinType::Inner, JoinType::Full] {
+        let run = check(&TIGHT, &left, &right, &[1], join_type);
+        assert!(run.stage("hash_join probe").recursion_depth > 0);
+    }
+}
+
+#[test]
+fn a_table_that_is_revoked_in_mid_probe_remembers_its_matches() {
+    // The first probe rows meet tables in memory. Then the sort takes that memory.
+    let (left, right) = (keyed(4000, 600, |id| Some(id * 2)), keyed(4000, 100, Some));
+    let join = Join::new(JoinType::Full, &[("key", "key")]);
+    let expected = oracle::join(&rows_of(&left), &rows_of(&right), 3, &[1], JoinType::Full);
+    for drivers in [1, 3] {
+        let run = Setup { drivers, spare_bytes: 1 << 20, ..TIGHT }.run(|plan| {
+            input(plan, &left)
+                .join(input(plan, &right), &join)?
+                .sort(&[crate::SortKey::ascending("id")])
+        });
+        run.assert_rows(&expected);
+        assert!(run.spilled());
+    }
+}
+
+#[test]
+fn only_the_columns_asked_for_are_given() {
+    let table = keyed(700, 9, Some);
+    let join = |left, right| {
+        let join = Join::new(JoinType::Full, &[("key", "key")]).keeping(left, right);
+        FORCED.run(|plan| input(plan, &table).join(input(plan, &table.slice(0, 300)), &join))
+    };
+    join(&[], &[]).assert_rows(&vec![Vec::new(); 700]);
+    let keys = (0..700).map(|id| vec![if id < 300 { Value::Int(id) } else { Value::Null }]);
+    join(&[], &["key"]).assert_rows(&keys.collect::<Vec<_>>());
+}
+
+#[test]
+fn one_cte_feeds_both_sides_and_spills_once() {
+    let table = keyed(5000, 300, |id| Some(id / 2));
+    let run = Setup { drivers: 2, ..TIGHT }.run(|plan| {
+        let [left, right] = input(plan, &table).share()?;
+        left.join(right, &Join::new(JoinType::Inner, &[("key", "key")]))
+    });
+    run.assert_rows(&oracle::join(&rows_of(&table), &rows_of(&table), 3, &[1], JoinType::Inner));
+    let sharing = run.profile.operators.iter().filter(|stage| stage.label.starts_with("cte"));
+    let written_rows: u64 = sharing.map(|stage| stage.written_rows).sum();
+    assert!((1..=5000).contains(&written_rows), "{written_rows}");
+}
+
+#[test]
+fn operators_that_share_a_pipeline_revoke_each_other() {
+    let rng = &mut seeded();
+    for _ in 0..8 {
+        let table = table(rng, 2000, 1500);
+        let (rows, on) = (rows_of(&table), [("number", "number")]);
+        let run = Setup::random(rng).run(|plan| {
+            let [first, second, third] = input(plan, &table).share()?;
+            let third = third.filter(|batch| arrow::compute::is_not_null(batch.column(NOTE)));
+            first
+                .join(second, &Join::new(JoinType::Full, &on))?
+                .join(third, &Join::new(JoinType::Semi, &on))?
+                .aggregate(&["id"], &[crate::Aggregate::CountRows])
+        });
+        let third: Vec<Row> = rows.iter().filter(|row| row[NOTE] != Value::Null).cloned().collect();
+        let pairs = oracle::join(&rows, &rows, 6, &[NUMBER], JoinType::Full);
+        let kept = oracle::join(&pairs, &third, 6, &[NUMBER], JoinType::Semi);
+        run.assert_rows(&oracle::aggregate(&kept, &[], &[ID], &[crate::Aggregate::CountRows]));
+    }
+}

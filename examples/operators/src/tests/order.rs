@@ -1,0 +1,114 @@
+//! Sort, top-N and window against the oracle.
+
+use fastrand::Rng;
+
+use super::data::*;
+use super::harness::*;
+use super::oracle::{self, compare_rows};
+use crate::{Aggregate, SortKey, WindowFunction};
+
+type Order = Vec<(usize, SortKey)>;
+
+fn some_order(rng: &mut Rng, keys: usize) -> Order {
+    let mut columns = [NUMBER, WORD, REAL, NOTE];
+    rng.shuffle(&mut columns);
+    let key = |&column: &usize| {
+        (
+            column,
+            SortKey {
+                column: COLUMNS[column].into(),
+                descending: rng.bool(),
+                nulls_first: rng.bool(),
+            },
+        )
+    };
+    columns[..keys].iter().map(key).collect()
+}
+
+fn keys(order: &Order) -> Vec<SortKey> {
+    order.iter().map(|(_, key)| key.clone()).collect()
+}
+
+#[test]
+fn sort_agrees_with_the_oracle() {
+    let rng = &mut seeded();
+    for count in [1, 2, 3, 4].repeat(4) {
+        let (table, order) = (any_table(rng, 3000, 30), some_order(rng, count));
+        let run = Setup::random(rng).run(|plan| input(plan, &table).sort(&keys(&order)));
+        run.assert_rows(&rows_of(&table));
+        assert!(run.rows.is_sorted_by(|left, right| compare_rows(left, right, &order).is_le()));
+    }
+}
+
+#[test]
+fn tiny_runs_of_awkward_values_merge_in_passes_in_every_direction() {
+    let table = table(&mut seeded(), 4000, 5);
+    for (descending, nulls_first) in [(false, false), (false, true), (true, false), (true, true)] {
+        let key = |column: usize| {
+            (column, SortKey { column: COLUMNS[column].into(), descending, nulls_first })
+        };
+        let order = Order::from([REAL, WORD, NUMBER, ID].map(key));
+        let mut expected = rows_of(&table);
+        expected.sort_by(|left, right| compare_rows(left, right, &order));
+        let run =
+            Setup { drivers: 1, ..FORCED }.run(|plan| input(plan, &table).sort(&keys(&order)));
+        assert!(run.rows == expected);
+        assert!(run.stage("merge").recursion_depth > 0);
+    }
+}
+
+#[test]
+fn top_n_agrees_with_the_oracle() {
+    let rng = &mut seeded();
+    for count in [0, 1, 7, 200, 5000].repeat(2) {
+        let (table, order) = (any_table(rng, 1500, 30), some_order(rng, 2));
+        let mut setup = Setup::random(rng);
+        // The rows that it keeps are not part of its minimum.
+        setup.spare_bytes += count * 1024;
+        let run = setup.run(|plan| input(plan, &table).top_n(&keys(&order), count));
+        let mut expected = rows_of(&table);
+        let ids: Vec<Row> = run.rows.iter().map(|row| oracle::key(row, &[ID])).collect();
+        let by_id = oracle::groups(&expected, &[ID]);
+        assert!(run.rows.iter().zip(&ids).all(|(row, id)| by_id[id] == [row]));
+        assert_eq!(oracle::groups(&run.rows, &[ID]).len(), count.min(expected.len()));
+        expected.sort_by(|left, right| compare_rows(left, right, &order));
+        assert_eq!(run.rows.len(), count.min(expected.len()));
+        assert!(
+            run.rows
+                .iter()
+                .zip(&expected)
+                .all(|(row, best)| compare_rows(row, best, &order).is_eq())
+        );
+    }
+}
+
+#[test]
+fn window_agrees_with_the_oracle() {
+    use WindowFunction::{Rank, RowNumber, Sum};
+    let rng = &mut seeded();
+    for round in 0..15 {
+        let partition_by = [&[][..], &[REAL], &[NUMBER], &[WORD, NUMBER], &[ID]][round % 5];
+        let (table, order) = (any_table(rng, 2000, 40), some_order(rng, round % 3));
+        let sums = &["amount", "real"][..rng.usize(..3)];
+        let mut functions = vec![RowNumber, Rank];
+        functions.extend(sums.iter().map(|&column| Sum(column.into())));
+        let run = Setup::random(rng).run(|plan| {
+            input(plan, &table).window(&names(partition_by), &keys(&order), &functions)
+        });
+        let inputs: Vec<Row> = run.rows.iter().map(|row| row[..6].to_vec()).collect();
+        assert_same_rows(&inputs, &rows_of(&table));
+
+        for mut rows in oracle::groups(&run.rows, partition_by).into_values() {
+            let total =
+                |&column: &&str| oracle::function(&rows, &COLUMNS, &Aggregate::Sum(column.into()));
+            let totals: Row = sums.iter().map(total).collect();
+            rows.sort_by_key(|row| &row[6]);
+            assert!(rows.is_sorted_by(|left, right| compare_rows(left, right, &order).is_le()));
+            for (index, row) in rows.iter().enumerate() {
+                let before = rows.partition_point(|other| compare_rows(other, row, &order).is_lt());
+                assert_eq!(row[6..8], [Value::count(index + 1), Value::count(before + 1)]);
+                assert_eq!(row[8..].iter().map(oracle::canonical).collect::<Row>(), totals);
+            }
+        }
+    }
+}
