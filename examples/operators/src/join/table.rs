@@ -50,8 +50,10 @@ impl JoinTable {
         let node_bytes =
             if shape.join_type.gives_pairs() { Allocator::footprint(8 * rows as usize) } else { 0 };
         let mark_bytes = if shape.join_type.keeps_unmatched_build() { places / 16 } else { 0 };
+        // The rows that wait to be inserted, and a list of blocks that may double.
+        let list_bytes = 64 * INSERT_BATCH + 3 * blocks * size_of::<Block>();
         (places < NODE as usize)
-            .then(|| HashIndex::bytes_for(rows as usize) + node_bytes + mark_bytes)
+            .then(|| HashIndex::bytes_for(rows as usize) + node_bytes + mark_bytes + list_bytes)
     }
 
     pub(super) fn index_bytes_of(shape: &Shape, partition: &Partition) -> Option<usize> {
