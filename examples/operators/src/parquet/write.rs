@@ -25,6 +25,9 @@ use crate::rows::live_bytes;
 const LARGEST_ROW_GROUP_BYTES: usize = 64 << 20;
 const LARGEST_ROW_GROUP_ROWS: usize = 1 << 20;
 
+/// Each chunk leaves its description in memory until the end, so chunks must not be tiny.
+const LEAST_CHUNK_BYTES: usize = 16 << 10;
+
 /// What an encoder holds for a column before it has seen a value.
 const COLUMN_BYTES: usize = 96 << 10;
 
@@ -59,8 +62,8 @@ impl Flow {
     /// [`commit`](ParquetOutput::commit); until then a file at `path` stays as it is.
     ///
     /// Each driver encodes row groups of its own, and ends one when it fills the driver's minimum:
-    /// an eighth of its memory, and about 100 KiB for each column. The rows of a sorted flow stay
-    /// in order.
+    /// an eighth of its memory, and about 120 KiB for each column. The footer takes about 1 KiB
+    /// for each column of each row group besides. The rows of a sorted flow stay in order.
     pub fn write_parquet(self, path: impl AsRef<Path>) -> Result<ParquetOutput> {
         let (given, resources) = (path.as_ref(), self.resources());
         // Following a link replaces the file that it points to, and keeps the link.
@@ -85,6 +88,7 @@ impl Flow {
             .map_err(|error| failed(given, error))?
             .num_columns();
         let row_group_bytes = (resources.driver_bytes() / 8)
+            .max(columns * LEAST_CHUNK_BYTES)
             .clamp(resources.scratch_bytes(), LARGEST_ROW_GROUP_BYTES);
         let page_bytes = (row_group_bytes / (8 * columns.max(1))).clamp(8 << 10, 1 << 20);
         let properties = WriterProperties::builder()

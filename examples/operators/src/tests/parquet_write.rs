@@ -67,3 +67,15 @@ fn what_cannot_be_written_is_refused_before_the_plan_runs() {
     }
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
 }
+
+#[test]
+fn a_wide_table_is_written_in_the_minimum() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("out.parquet");
+    let payloads = super::payload::storable().into_iter().cycle().take(20).enumerate();
+    let columns = payloads.map(|(number, column)| (number.to_string(), column, true));
+    let id = ("id".to_owned(), ints(0..500), false);
+    let table = RecordBatch::try_from_iter_with_nullable(columns.chain([id])).unwrap();
+    write_sorted(&table, &path, |output| assert_eq!(output.commit().unwrap(), 500));
+    assert!(scan(&TIGHT, &path).unwrap().rows == rows_of(&table));
+}
