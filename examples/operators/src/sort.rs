@@ -53,7 +53,7 @@ impl Flow {
 
         let source = Step::new(
             "merge",
-            resources.scratch_bytes(),
+            2 * resources.scratch_bytes(),
             Merger::workspace_bytes(layout),
             move |context| {
                 let state = Arc::new(Merging {
@@ -116,7 +116,9 @@ async fn merge(
     state: &Merging,
     resources: &Resources,
 ) -> Outcome {
-    state.merger.add(std::iter::from_fn(|| state.runs.pop()).map(|(_, run)| run));
+    // The list of runs grows with the input, so it must not use up what is held for decoding.
+    let runs = std::iter::from_fn(|| state.runs.pop()).map(|(_, run)| run);
+    context.side_tracker("runs").in_scope(|| state.merger.add(runs));
     while let Some(block) = state.merger.next_block().await? {
         send_records(&mut port, context, resources, block.records(), |records| {
             codec.decode(records)

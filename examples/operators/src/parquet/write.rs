@@ -29,7 +29,7 @@ const LARGEST_ROW_GROUP_ROWS: usize = 1 << 20;
 const LEAST_CHUNK_BYTES: usize = 16 << 10;
 
 /// What an encoder holds for a column before it has seen a value.
-const COLUMN_BYTES: usize = 96 << 10;
+const COLUMN_BYTES: usize = 128 << 10;
 
 /// A file that is being written under a temporary name. Dropping it leaves nothing behind.
 pub struct ParquetOutput {
@@ -62,7 +62,7 @@ impl Flow {
     /// [`commit`](ParquetOutput::commit); until then a file at `path` stays as it is.
     ///
     /// Each driver encodes row groups of its own, and ends one when it fills the driver's minimum:
-    /// an eighth of its memory, and about 120 KiB for each column. The footer takes about 1 KiB
+    /// an eighth of its memory, and about 150 KiB for each column. The footer takes about 1 KiB
     /// for each column of each row group besides. The rows of a sorted flow stay in order.
     pub fn write_parquet(self, path: impl AsRef<Path>) -> Result<ParquetOutput> {
         let (given, resources) = (path.as_ref(), self.resources());
