@@ -7,7 +7,6 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
 use memweir::spill::OperatorContext;
-use parking_lot::Mutex;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
@@ -16,6 +15,7 @@ use parquet::arrow::arrow_reader::{
 use super::table::{ParquetTable, read_footer};
 use super::{cannot_read, decode, files};
 use crate::error::{Outcome, Result, column_indices};
+use crate::lock::Mutex;
 use crate::map::{cast_batch, expanded};
 use crate::plan::{Flow, Operator, Plan, Port, Step};
 use crate::resources::Resources;
@@ -34,9 +34,9 @@ impl Plan {
         let page_bytes = sizes.clone().map(|size| size.0).sum::<usize>()
             + sizes.map(|size| size.1).max().unwrap_or(0);
         let resources = self.resources;
-        let minimum_bytes = page_bytes
-            + 2 * resources.batch_bytes()
-            + table.footer_bytes.div_ceil(resources.drivers());
+        let drivers = resources.drivers().min(table.row_groups).max(1);
+        // Any driver may be the one that opens a file, while others still read the one before.
+        let minimum_bytes = page_bytes + resources.scratch_bytes() + table.footer_bytes;
 
         let scan = Arc::new(Scan {
             table: table.clone(),
@@ -54,7 +54,7 @@ impl Plan {
                 Ok(())
             })
         });
-        Ok(self.source(schema, resources.drivers().min(table.row_groups).max(1), step))
+        Ok(self.source(schema, drivers, step))
     }
 }
 
