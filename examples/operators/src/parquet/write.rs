@@ -28,7 +28,7 @@ const LARGEST_ROW_GROUP_ROWS: usize = 1 << 20;
 /// Each chunk leaves its description in memory until the end, so chunks must not be tiny.
 const LEAST_CHUNK_BYTES: usize = 16 << 10;
 
-/// What an encoder holds for a column before it has seen a value.
+/// What an encoder holds for a column, however few values it has seen.
 const COLUMN_BYTES: usize = 128 << 10;
 
 /// A file that is being written under a temporary name. Dropping it leaves nothing behind.
@@ -139,9 +139,12 @@ impl Sink {
                     .encoders
                     .create_column_writers(0)
                     .map_err(|error| failed(&self.path, error))?;
-                empty_bytes = held_bytes(&encoders);
             }
             self.encode(&batch, &mut encoders).map_err(|error| failed(&self.path, error))?;
+            if rows == 0 {
+                // Some encoders take their buffers only with the first value.
+                empty_bytes = held_bytes(&encoders).min(encoders.len() * COLUMN_BYTES);
+            }
             rows += batch.num_rows();
             if held_bytes(&encoders) >= empty_bytes + self.row_group_bytes
                 || rows >= LARGEST_ROW_GROUP_ROWS
