@@ -106,7 +106,9 @@ impl Partitioner {
         while row < hashes.len() {
             let step_bytes =
                 self.layout.step_bytes().max(Block::footprint(record_at(row).max_stored_bytes()));
-            let room = self.context.reserve_workspace(step_bytes).await?;
+            // Spilling a block allocates its entry and its job before it frees anything.
+            let list_bytes = self.state.lock().resident_bytes / 32;
+            let room = self.context.reserve_workspace(step_bytes + list_bytes).await?;
             let scatter = || self.scatter(hashes, &record_at, &mut row, step_bytes);
             let result = self.context.timed(Phase::Partition, scatter);
             drop(room);

@@ -16,6 +16,8 @@ use crate::storage::Block;
 
 /// How many runs the workspace alone can merge.
 const LEAST_FAN_IN: usize = 4;
+/// What a run takes besides its blocks while it is merged: its cursor and its reads.
+const CURSOR_BYTES: usize = 2 << 10;
 
 /// A k-way merge of the runs of one or more [`Sorter`](super::Sorter)s.
 ///
@@ -112,8 +114,14 @@ impl Merger {
         let fewer = fewer.take_while(|&runs| runs > LEAST_FAN_IN && self.context.spill_enabled());
         let mut granted = None;
         for (runs, blocks) in all.chain(fewer.map(|runs| (runs, 1))) {
-            let bytes = blocks * sizes[..runs].iter().sum::<usize>();
-            if let Some(room) = self.context.reserve_or_spill_in(&self.buffers, || bytes).await? {
+            let bytes = blocks * sizes[..runs].iter().sum::<usize>() + runs * CURSOR_BYTES;
+            // Nothing revokes the buffers, so they leave room for the copies of a huge record.
+            let huge = sizes.iter().filter(|&&bytes| bytes > self.layout.block_bytes()).max();
+            let spare_bytes = huge.map_or(0, |bytes| 4 * bytes);
+            let spare = self.context.reserve_or_spill_in(&self.buffers, || spare_bytes).await?;
+            if spare.is_some()
+                && let Some(room) = self.context.reserve_or_spill_in(&self.buffers, || bytes).await?
+            {
                 granted = Some((runs, blocks, room));
                 break;
             }
@@ -147,6 +155,7 @@ impl Merger {
             if fan_in >= sizes.len() { sizes.len() } else { fan_in.min(sizes.len() - fan_in + 1) };
         let runs = state.waiting.split_off(sizes.len() - count);
         let depth = runs.iter().map(Partition::depth).max().unwrap_or(0) + 1;
+        let _entered = tracker.enter();
         let cursors = runs.into_iter().map(|run| {
             // A cursor drops its block before it asks for the next, which spares one buffer.
             let buffer_bytes = (blocks + 1) * block_bytes(&run);
