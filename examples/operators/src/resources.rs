@@ -56,6 +56,12 @@ impl Resources {
         SpillLayout::new(self.driver_bytes / share, max_partitions)
     }
 
+    /// Buffers that are held and not used cost a join partitions in memory, so it takes blocks of
+    /// over 64 KiB only where memory is plentiful.
+    pub(crate) fn join_layout(&self) -> SpillLayout {
+        SpillLayout::new((self.driver_bytes / 8).min((self.driver_bytes / 64).max(4 << 20)), 64)
+    }
+
     /// The layout of a single sequence of blocks.
     pub(crate) fn sequence_layout(&self) -> SpillLayout {
         self.layout(256, 1)

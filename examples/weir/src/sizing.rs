@@ -42,14 +42,16 @@ pub fn choose(
     let running = running_copies(copies, capacity_bytes / LEAST_COPY_BYTES.max(least_bytes));
     let share_bytes = capacity_bytes / running;
 
-    // A fifth of the share stays free for what operators cannot spill, such as indexes of blocks.
+    // A tenth of the share stays free for what operators cannot spill, such as indexes of blocks.
     let (mut drivers, mut planned_bytes) =
         (threads.min(share_bytes / LEAST_DRIVER_BYTES).max(1), share_bytes);
     let mut minimum_bytes = minimum_of(Resources::new(drivers, planned_bytes))?;
-    while minimum_bytes > share_bytes - share_bytes / 5 && planned_bytes > 0 {
-        match drivers {
-            1 => planned_bytes /= 2,
-            _ => drivers = drivers * 3 / 4,
+    while minimum_bytes > share_bytes - share_bytes / 10 && planned_bytes > 0 {
+        // Buffers shrink to a half before a driver is given up.
+        if drivers == 1 || planned_bytes > share_bytes / 2 {
+            planned_bytes = planned_bytes / 4 * 3;
+        } else {
+            (drivers, planned_bytes) = (drivers * 3 / 4, share_bytes);
         }
         minimum_bytes = minimum_of(Resources::new(drivers, planned_bytes))?;
     }

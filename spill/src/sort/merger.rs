@@ -120,7 +120,8 @@ impl Merger {
             let spare_bytes = huge.map_or(0, |bytes| 4 * bytes);
             let spare = self.context.reserve_or_spill_in(&self.buffers, || spare_bytes).await?;
             if spare.is_some()
-                && let Some(room) = self.context.reserve_or_spill_in(&self.buffers, || bytes).await?
+                && let Some(room) =
+                    self.context.reserve_or_spill_in(&self.buffers, || bytes).await?
             {
                 granted = Some((runs, blocks, room));
                 break;

@@ -7,7 +7,7 @@ use std::alloc::Layout;
 use std::ops::{Deref, DerefMut};
 use std::{fmt, ptr, slice};
 
-use memweir_alloc::{Allocation, Allocator};
+use memweir_alloc::{Allocation, Allocator, prefetch};
 use memweir_tracker::MemoryError;
 
 use super::PAGE_BYTES;
@@ -81,7 +81,7 @@ impl Block {
     }
 
     /// Appends all of `parts`, or returns `false` and changes nothing if they do not all fit.
-    #[inline]
+    #[inline(always)]
     #[must_use = "nothing was appended if this is false"]
     pub fn append<const N: usize>(&mut self, parts: [&[u8]; N]) -> bool {
         let bytes = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
@@ -96,6 +96,8 @@ impl Block {
             end += part.len();
         }
         self.len = end;
+        // A partitioner fills more blocks in turn than the processor's own prefetcher can follow.
+        prefetch(base.wrapping_add(end + 64));
         true
     }
 
@@ -122,8 +124,8 @@ impl Block {
     }
 }
 
-/// Copies `from` to `to`. For a short field a call to `memcpy` costs more than the copy, so up to
-/// 64 bytes move as two words that overlap as needed.
+/// Copies `from` to `to`. For a short field a call to `memcpy` costs more than the copy, and so
+/// does a branch on its length. So up to 64 bytes move as four words that overlap as needed.
 ///
 /// # Safety
 ///
@@ -132,36 +134,24 @@ impl Block {
 unsafe fn copy(from: &[u8], to: *mut u8) {
     /// # Safety
     ///
-    /// As for `copy`, and `from` must have at least `WORD` bytes.
+    /// As for `copy`, and `from` must have from one to four words.
     #[inline(always)]
-    unsafe fn both_ends<const WORD: usize>(from: &[u8], to: *mut u8) {
+    unsafe fn in_words<const WORD: usize>(from: &[u8], to: *mut u8) {
         let last = from.len() - WORD;
-        // SAFETY: both words lie within the first `from.len()` bytes on each side.
-        unsafe {
-            ptr::copy_nonoverlapping(from.as_ptr(), to, WORD);
-            ptr::copy_nonoverlapping(from.as_ptr().add(last), to.add(last), WORD);
+        for at in [0, WORD.min(last), (2 * WORD).min(last), last] {
+            // SAFETY: the word lies within the first `from.len()` bytes on each side.
+            unsafe { ptr::copy_nonoverlapping(from.as_ptr().add(at), to.add(at), WORD) };
         }
     }
 
-    let len = from.len();
-    // SAFETY: the caller vouches for `to`, and each branch's word is no longer than `from`.
+    // SAFETY: the caller vouches for `to`, and each arm's lengths are one to four of its words.
     unsafe {
-        if len <= 16 {
-            if len >= 8 {
-                both_ends::<8>(from, to);
-            } else if len >= 4 {
-                both_ends::<4>(from, to);
-            } else if len >= 2 {
-                both_ends::<2>(from, to);
-            } else if len == 1 {
-                to.write(from[0]);
-            }
-        } else if len <= 32 {
-            both_ends::<16>(from, to);
-        } else if len <= 64 {
-            both_ends::<32>(from, to);
-        } else {
-            ptr::copy_nonoverlapping(from.as_ptr(), to, len);
+        match from.len() {
+            0 => {}
+            1..4 => in_words::<1>(from, to),
+            4..16 => in_words::<4>(from, to),
+            16..=64 => in_words::<16>(from, to),
+            len => ptr::copy_nonoverlapping(from.as_ptr(), to, len),
         }
     }
 }

@@ -33,6 +33,8 @@ struct Source {
     shape: Arc<Shape>,
     backing: Arc<Backing>,
     table: GroupTable,
+    /// How many groups a table had when it last overflowed without having reduced its rows.
+    table_rows: Option<usize>,
 }
 
 /// Where the records of a partition go that does not fit.
@@ -56,7 +58,14 @@ pub(super) fn operator(
         Arc::new(Backing { queue, sorter, merger: Merger::new(&context, run_layout(&shape)) });
     let spillable = Arc::clone(&backing);
     let operator = Operator::new(&context.clone(), async move |port: Port| {
-        let mut source = Source { port, context, table: GroupTable::new(&shape), shape, backing };
+        let mut source = Source {
+            port,
+            context,
+            table: GroupTable::new(&shape),
+            table_rows: None,
+            shape,
+            backing,
+        };
         while let Some((_, partition)) = source.backing.queue.pop() {
             let mut partitions = vec![partition];
             while let Some(partition) = partitions.pop() {
@@ -76,7 +85,11 @@ impl Source {
         let output_bytes =
             resources.scratch_bytes() + 4 * huge_row_bytes(&partition, self.shape.layout);
         let mut reader = partition.into_reader(&context, self.shape.layout.reader_bytes());
-        let (mut overflow, mut skips_table, mut rows_read) = (None, false, 0);
+        // If its siblings did not fit, filling a table first would be wasted. Its parts do try.
+        let tables_needed =
+            self.table_rows.filter(|_| depth == 1).map_or(0, |fitting| rows / fitting);
+        let mut overflow = (tables_needed >= 2).then(|| self.choose_overflow(depth, tables_needed));
+        let (mut skips_table, mut rows_read) = (overflow.is_some(), 0);
         while let Some(block) = reader.next_block().await? {
             for (records, bytes) in batches_of(block.records(), &resources) {
                 rows_read += records.len();
@@ -96,6 +109,9 @@ impl Source {
                             .get_or_insert_with(|| self.choose_overflow(depth, rows / rows_read));
                         skips_table =
                             matches!(overflow, Overflow::Sort) || !self.table.is_reducing();
+                        if matches!(overflow, Overflow::Split(_)) && skips_table {
+                            self.table_rows = Some(self.table.len());
+                        }
                         self.flush(overflow).await?;
                     }
                 }

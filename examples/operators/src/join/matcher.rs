@@ -9,6 +9,8 @@ use crate::error::{Outcome, Result};
 use crate::plan::Port;
 use crate::rows::{make_batch, send_pieces, widest_row_bytes};
 
+const ROWS_AHEAD: usize = 32;
+
 /// A probe row that may have a match in `table`.
 #[derive(Clone, Copy)]
 pub(super) struct Lookup<'a> {
@@ -21,7 +23,6 @@ pub(super) struct Lookup<'a> {
 impl<'a> Lookup<'a> {
     #[inline(always)]
     pub(super) fn new(table: &'a JoinTable, hash: u64, row: usize) -> Self {
-        table.prefetch_bucket(hash);
         Self { table, hash, row: row as u32, link: END }
     }
 }
@@ -33,16 +34,24 @@ pub(super) struct Matches<'a> {
 }
 
 impl<'a> Matches<'a> {
-    /// Each pass over the batch prefetches what the next one reads, so cache misses overlap.
-    #[inline]
+    /// Each pass prefetches what is read later, so cache misses overlap.
+    #[inline(never)]
     pub(super) fn find<'k>(
         mut lookups: Vec<Lookup<'a>>,
         key_at: impl Fn(usize) -> &'k [u8],
     ) -> Self {
-        let mut kept = 0;
+        let (mut kept, mut last) = (0, None);
         for at in 0..lookups.len() {
+            if let Some(ahead) = lookups.get(at + ROWS_AHEAD) {
+                ahead.table.prefetch_bucket(ahead.hash);
+            }
             let lookup = lookups[at];
-            let link = lookup.table.candidate(lookup.hash);
+            // Rows often come clustered by key, and one hash means one table and one candidate.
+            let link = match last {
+                Some((hash, link)) if hash == lookup.hash => link,
+                _ => lookup.table.candidate(lookup.hash),
+            };
+            last = Some((lookup.hash, link));
             lookups[kept] = Lookup { link, ..lookup };
             kept += usize::from(link != END);
         }

@@ -156,7 +156,7 @@ impl Shape {
             )?,
             schema: Arc::new(Schema::new(fields)),
             resources,
-            layout: resources.layout(12, 64),
+            layout: resources.join_layout(),
         })
     }
 

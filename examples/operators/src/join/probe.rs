@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::RecordBatch;
-use memweir::spill::{LatchGuard, OperatorContext, Partitioner, Phase, Record};
+use arrow::buffer::NullBuffer;
+use memweir::spill::{LatchGuard, OperatorContext, Partitioner, Partitioning, Phase, Record};
 
 use super::matcher::{Alone, Lookup, Matches};
 use super::state::JoinState;
@@ -137,21 +138,9 @@ impl Prober {
         let mut _room = context.reserve(|| estimate).await?;
         let valid = context.timed(Phase::Serialise, || shape.probe.encode_keys(batch, keys))?;
 
-        let (tables, partitioning) = (state.snapshot(), partitioner.partitioning());
-        let (mut lookups, mut deferred, mut hashes) =
-            (Vec::with_capacity(keys.len()), Vec::new(), Vec::new());
-        for (row, key) in keys.iter().enumerate() {
-            if valid.as_ref().is_none_or(|valid| valid.is_valid(row)) {
-                let hash = shape.resources.hash(key);
-                match &tables[partitioning.of(hash)] {
-                    Some(table) => lookups.push(Lookup::new(table, hash, row)),
-                    None => {
-                        deferred.push(row);
-                        hashes.push(hash);
-                    }
-                }
-            }
-        }
+        let tables = state.snapshot();
+        let (lookups, deferred, hashes) =
+            route(shape, &tables, partitioner.partitioning(), keys, valid.as_ref());
         let mut matches = Matches::find(lookups, |row| keys.get(row));
 
         let (columns, mut pairs, mut alone) = (shape.probe.output(batch), None, None);
@@ -192,4 +181,37 @@ impl Prober {
         }
         Ok(())
     }
+}
+
+/// Sorts the rows that have a key into lookups in `tables`, and rows for disk with their hashes.
+#[inline(never)]
+fn route<'a>(
+    shape: &Shape,
+    tables: &'a [Option<Arc<JoinTable>>],
+    partitioning: Partitioning,
+    keys: &Encoded,
+    valid: Option<&NullBuffer>,
+) -> (Vec<Lookup<'a>>, Vec<usize>, Vec<u64>) {
+    let resources = shape.resources;
+    let hashes: Vec<u64> = keys.iter().map(|key| resources.hash(key)).collect();
+    let table_of = |row: usize| tables[partitioning.of(hashes[row])].as_deref();
+
+    // Which of the two a row is cannot be predicted, so it is written to both and counted in one.
+    let (mut resident, mut deferred) = (vec![0; hashes.len()], vec![0; hashes.len()]);
+    let (mut resident_rows, mut deferred_rows) = (0, 0);
+    for row in (0..hashes.len()).filter(|&row| valid.is_none_or(|valid| valid.is_valid(row))) {
+        let is_resident = table_of(row).is_some();
+        (resident[resident_rows], deferred[deferred_rows]) = (row, row);
+        resident_rows += usize::from(is_resident);
+        deferred_rows += usize::from(!is_resident);
+    }
+    deferred.truncate(deferred_rows);
+    let mut lookups = Vec::with_capacity(resident_rows);
+    lookups.extend(
+        resident[..resident_rows]
+            .iter()
+            .filter_map(|&row| Some(Lookup::new(table_of(row)?, hashes[row], row))),
+    );
+    let deferred_hashes = deferred.iter().map(|&row| hashes[row]).collect();
+    (lookups, deferred, deferred_hashes)
 }

@@ -141,15 +141,20 @@ impl JoinTable {
         link
     }
 
-    /// The link of `key`, given its [`candidate`](Self::candidate).
+    /// The link of `key`, given that it has a [`candidate`](Self::candidate).
     #[inline(always)]
     pub(super) fn confirm(&self, candidate: Link, hash: u64, key: &[u8]) -> Link {
-        let has_key = |link| bytes_equal(self.record(self.follow(link).0).key, key);
-        if candidate == END || has_key(candidate) {
-            candidate
-        } else {
-            self.index.find(hash, has_key).unwrap_or(END)
-        }
+        if self.has_key(candidate, key) { candidate } else { self.find(hash, key) }
+    }
+
+    #[inline(always)]
+    fn has_key(&self, link: Link, key: &[u8]) -> bool {
+        bytes_equal(self.record(self.follow(link).0).key, key)
+    }
+
+    #[cold]
+    fn find(&self, hash: u64, key: &[u8]) -> Link {
+        self.index.find(hash, |link| self.has_key(link, key)).unwrap_or(END)
     }
 
     /// The place that a link stands for, and the link after it.

@@ -170,7 +170,11 @@ fn join(scan: impl Fn(Table, &[&str]) -> Result<Flow>) -> Result<Flow> {
 fn character_counts(column: &ArrayRef) -> Result<ArrayRef, ArrowError> {
     let views = cast(column, &DataType::Utf8View)?;
     let texts = views.as_string_view();
-    let counts = match texts.is_ascii() {
+    // A view holds a short string itself. Checking whole buffers is faster than string by string.
+    let is_ascii = |view: &u128| *view as u32 > 12 || view.to_le_bytes().is_ascii();
+    let all_ascii = texts.views().iter().all(is_ascii)
+        && texts.data_buffers().iter().all(|bytes| bytes.is_ascii());
+    let counts = match all_ascii {
         true => texts.lengths().map(i64::from).collect(),
         false => {
             texts.iter().map(|text| text.map_or(0, |text| text.chars().count() as i64)).collect()
