@@ -3,14 +3,14 @@
 //! Two groups of queries sort more than they may hold, a page cache gives way to them, a compaction
 //! queues for its minimum, and a load flushes its memtable when it is asked to.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use memweir::containers::IntMap;
 use memweir::spill::{
     AsyncOperator, Merger, OperatorContext, Port, Record, Sorter, SpillLayout, Spillable,
 };
 use memweir::{
-    Bytes, Cache, Driver, Error, GroupSettings, Runtime, Size, SlotPolicy, Task, TaskKind,
+    Bytes, Cache, Driver, Error, GroupSettings, Lock, Runtime, Size, SlotPolicy, Task, TaskKind,
     TrackingAllocator,
 };
 
@@ -23,39 +23,38 @@ const BATCH_ROWS: u64 = 4096;
 const PAGE_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
-struct PageCache(Mutex<Vec<Vec<u8>>>);
+struct PageCache(Lock<Vec<Vec<u8>>>);
 
 impl Cache for PageCache {
     fn cached_bytes(&self) -> usize {
-        self.0.try_lock().map_or(0, |pages| pages.len() * PAGE_BYTES)
+        self.0.lock().len() * PAGE_BYTES
     }
 
     fn release(&self, bytes: usize) {
-        if let Ok(mut pages) = self.0.try_lock() {
-            let kept = pages.len().saturating_sub(bytes.div_ceil(PAGE_BYTES));
-            pages.truncate(kept);
-        }
+        let mut pages = self.0.lock();
+        let kept = pages.len().saturating_sub(bytes.div_ceil(PAGE_BYTES));
+        pages.truncate(kept);
     }
 }
 
 /// Counts rows by key before they are stored. To spill it is to flush it.
 #[derive(Default)]
 struct Memtable {
-    counts: Mutex<IntMap<u64, u64>>,
+    counts: Lock<IntMap<u64, u64>>,
     /// Stands for the segments on disk: the rows in each.
-    segments: Mutex<Vec<u64>>,
+    segments: Lock<Vec<u64>>,
 }
 
 impl Memtable {
     fn flush(&self) {
-        let counts = std::mem::take(&mut *self.counts.lock().unwrap());
-        self.segments.lock().unwrap().push(counts.iter().map(|(_, count)| count).sum());
+        let counts = std::mem::take(&mut *self.counts.lock());
+        self.segments.lock().push(counts.iter().map(|(_, count)| count).sum());
     }
 }
 
 impl Spillable for Memtable {
     fn revocable_bytes(&self) -> usize {
-        self.counts.lock().unwrap().allocated_bytes()
+        self.counts.lock().allocated_bytes()
     }
 
     async fn spill(&self, _: &OperatorContext, _: usize) -> Result<(), Error> {
@@ -149,10 +148,9 @@ async fn load(runtime: Runtime, batches: u64) -> Result<String, Error> {
         let operator = AsyncOperator::new(&context.clone(), async move |mut port: Port<Batch>| {
             while let Some(batch) = port.recv().await {
                 let keys: Vec<u64> = batch.iter().map(|number| number >> 44).collect();
-                let _room = context
-                    .reserve(|| table.counts.lock().unwrap().bytes_to_add(keys.len()))
-                    .await?;
-                table.counts.lock().unwrap().try_upsert_batch(&keys, |_, count| *count += 1)?;
+                let _room =
+                    context.reserve(|| table.counts.lock().bytes_to_add(keys.len())).await?;
+                table.counts.lock().try_upsert_batch(&keys, |_, count| *count += 1)?;
             }
             table.flush();
             Ok(())
@@ -160,7 +158,7 @@ async fn load(runtime: Runtime, batches: u64) -> Result<String, Error> {
         operator.with_minimum(1 << 20).with_spillable(Arc::clone(&memtable))
     });
     driver.await?;
-    let segments = memtable.segments.lock().unwrap();
+    let segments = memtable.segments.lock();
     assert_eq!(segments.iter().sum::<u64>(), batches * BATCH_ROWS);
     Ok(format!("load: {} segments flushed", segments.len()))
 }
@@ -193,7 +191,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let (cache, cache_owner) =
         (Arc::new(PageCache::default()), runtime.task(TaskKind::Global, "page cache").start()?);
     let _registration = runtime.register_cache(0, cache.clone());
-    *cache.0.lock().unwrap() = cache_owner.in_scope(|| vec![vec![1; PAGE_BYTES]; 400]);
+    *cache.0.lock() = cache_owner.in_scope(|| vec![vec![1; PAGE_BYTES]; 400]);
     println!("page cache: {} at the start", Bytes(cache_owner.used_bytes()));
 
     let mut work = tokio::task::JoinSet::new();

@@ -20,7 +20,7 @@ pub use memweir_spill as spill;
 pub use memweir_spill::{Driver, Error, Operator, Task};
 pub use memweir_tracker::{
     Bytes, Cache, CacheRegistration, CancelReason, Cancellation, Entered, GroupSettings,
-    GroupSnapshot, Holder, KindTotal, Leftover, Limit, LimitReport, MemLimiter, MemTracker,
+    GroupSnapshot, Holder, KindTotal, Leftover, Limit, LimitReport, Lock, MemLimiter, MemTracker,
     MemoryError, Printable, ProcessSnapshot, Reservation, Reserve, Revocable, SettingsError, Size,
     SlotPolicy, Snapshot, SystemMemory, TaskKind, TaskSnapshot, TaskState, TotalSource, Tracked,
     TrackedFutureExt, TrackerSnapshot, Worker, WorkloadGroup, carry_scope, untracked,

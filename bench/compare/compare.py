@@ -99,7 +99,10 @@ def compare(arguments: argparse.Namespace, data: Path) -> Results:
         for limit in arguments.limits:
             runs: dict[str, list[Measurement]] = {engine: [] for engine in arguments.engines}
             for engine in arguments.engines * arguments.runs:
-                if (query, limit, engine) in results:
+                times = [done[0].seconds for done in runs.values() if done]
+                is_far_behind = runs[engine] and runs[engine][0].seconds > 2 * min(times)
+                # A failure, or a time over twice the best, is not worth measuring again.
+                if (query, limit, engine) in results or is_far_behind:
                     continue
                 run = measure(engine, query, limit, data, arguments.timeout)
                 if isinstance(run, str):

@@ -3,22 +3,8 @@
 #[cfg(not(memweir_loom))]
 mod chosen {
     pub(crate) use std::sync::atomic;
-    use std::sync::{MutexGuard, PoisonError};
 
-    /// The standard one, without poisoning. A lock that keeps a table of parked threads would
-    /// charge that table, for ever, to the first task that has to wait.
-    #[derive(Debug, Default)]
-    pub(crate) struct Mutex<T>(std::sync::Mutex<T>);
-
-    impl<T> Mutex<T> {
-        pub(crate) const fn new(value: T) -> Self {
-            Self(std::sync::Mutex::new(value))
-        }
-
-        pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
-            self.0.lock().unwrap_or_else(PoisonError::into_inner)
-        }
-    }
+    pub(crate) use crate::lock::Lock as Mutex;
 
     /// What a thread sets up for its first wait outlives the caller's task.
     pub(crate) fn block_on<F: Future>(future: F) -> F::Output {

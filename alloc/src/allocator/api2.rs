@@ -8,15 +8,15 @@ use std::collections::BTreeMap;
 use std::ptr::NonNull;
 
 use allocator_api2::alloc::AllocError;
+use memweir_tracker::Lock;
 use memweir_tracker::untracked;
-use parking_lot::Mutex;
 
 use super::chunks::{Chunk, ChunkAllocator};
 use super::{Allocation, Allocator, Route, admit};
 use crate::owner_map::OwnerMap;
 
 static CHUNK_OWNERS: OwnerMap = OwnerMap::new();
-static MAPPINGS: Mutex<BTreeMap<usize, Allocation>> = Mutex::new(BTreeMap::new());
+static MAPPINGS: Lock<BTreeMap<usize, Allocation>> = Lock::new(BTreeMap::new());
 
 fn route(layout: Layout) -> (Route, usize) {
     Route::of(layout.size(), layout.align())

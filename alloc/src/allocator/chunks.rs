@@ -145,10 +145,12 @@ impl ChunkAllocator {
     /// `size` is a power of two from 4 KiB to 64 MiB.
     #[inline]
     pub(super) fn take(&self, size: usize, zeroed: bool) -> Option<Chunk> {
-        let Some(chunk) = self.take_cached(current_core(), size) else {
+        let chunk = self.take_cached(current_core(), size).or_else(|| {
             self.misses.fetch_add(1, Relaxed);
-            return from_heap(size, zeroed);
-        };
+            from_heap(size)
+        })?;
+        // Fresh pages are zero already, but a hash table reads before it writes. That would map the
+        // kernel's zero page first, and replacing it interrupts every core.
         if zeroed {
             // SAFETY: the chunk is ours, and this long.
             unsafe { chunk.0.write_bytes(0, size) };
@@ -254,12 +256,10 @@ fn advise(chunk: &Chunk, size: usize, advice: libc::c_int) {
 }
 
 #[cold]
-fn from_heap(size: usize, zeroed: bool) -> Option<Chunk> {
+fn from_heap(size: usize) -> Option<Chunk> {
     let layout = layout_of(size);
     // SAFETY: the layout is not empty.
-    let start = hook::uncounted(|| unsafe {
-        if zeroed { alloc::alloc_zeroed(layout) } else { alloc::alloc(layout) }
-    });
+    let start = hook::uncounted(|| unsafe { alloc::alloc(layout) });
     let chunk = Chunk(NonNull::new(start)?);
     advise(&chunk, size, libc::MADV_HUGEPAGE);
     Some(chunk)
@@ -287,9 +287,8 @@ mod tests {
 
     fn cache_on(cache: &ChunkAllocator, core: usize, count: usize) {
         // SAFETY: each chunk is new, and of this size.
-        (0..count).for_each(|_| unsafe {
-            cache.give_back_on(core, from_heap(SIZE, false).unwrap(), SIZE)
-        });
+        (0..count)
+            .for_each(|_| unsafe { cache.give_back_on(core, from_heap(SIZE).unwrap(), SIZE) });
     }
 
     fn take_and_free(cache: &ChunkAllocator, core: usize, size: usize) -> bool {

@@ -15,12 +15,12 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
 use crossbeam_queue::ArrayQueue;
-use parking_lot::Mutex;
+use memweir_tracker::Lock;
 
 pub(super) struct Queue<T> {
     items: ArrayQueue<T>,
     closed: AtomicBool,
-    waiters: Mutex<Waiters>,
+    waiters: Lock<Waiters>,
 }
 
 #[derive(Default)]
@@ -32,7 +32,7 @@ struct Waiters {
 impl<T> Queue<T> {
     pub(super) fn new(capacity: usize) -> Self {
         let items = ArrayQueue::new(capacity);
-        Self { items, closed: AtomicBool::new(false), waiters: Mutex::default() }
+        Self { items, closed: AtomicBool::new(false), waiters: Lock::default() }
     }
 
     pub(super) fn capacity(&self) -> usize {

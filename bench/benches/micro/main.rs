@@ -8,6 +8,7 @@ mod containers;
 mod hook;
 mod limits;
 mod programs;
+mod streams;
 mod tables;
 
 use board::Board;
@@ -29,6 +30,7 @@ fn main() {
     chunks::run(&mut board, &operator);
     containers::run(&mut board, &operator);
     tables::run(&mut board, &operator);
+    streams::run(&mut board);
     limits::run(&mut board, &operator);
     programs::run(&mut board);
     board.print();

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 
 use crate::error::Outcome;
-use crate::lock::Mutex;
 use crate::plan::{Flow, Operator, Port, Step};
+use memweir::Lock;
 
 /// The first rows of a result, and how many there were. Read it after the plan has run.
 #[derive(Clone, Debug, Default)]
-pub struct Collected(Arc<Mutex<(Vec<RecordBatch>, usize)>>);
+pub struct Collected(Arc<Lock<(Vec<RecordBatch>, usize)>>);
 
 impl Collected {
     /// The rows that were kept. They are charged to the task until they are dropped.

@@ -55,7 +55,6 @@ mod collect;
 mod cte;
 mod error;
 mod join;
-mod lock;
 mod map;
 mod parquet;
 mod plan;

@@ -14,9 +14,9 @@ use memweir::spill::{AsyncOperator, Latch, OperatorContext};
 use memweir::{Driver, Task};
 
 use crate::error::{OperatorError, Outcome, Result};
-use crate::lock::Mutex;
 use crate::resources::Resources;
 use crate::rows::pieces;
+use memweir::Lock;
 
 pub(crate) type Operator = AsyncOperator<RecordBatch>;
 pub(crate) type Port = memweir::spill::Port<RecordBatch>;
@@ -62,7 +62,7 @@ type Pipeline = Vec<Vec<Arc<Step>>>;
 #[derive(Clone)]
 pub struct Plan {
     pub(crate) resources: Resources,
-    pipelines: Arc<Mutex<Vec<Pipeline>>>,
+    pipelines: Arc<Lock<Vec<Pipeline>>>,
 }
 
 impl Plan {
@@ -73,7 +73,7 @@ impl Plan {
 
     /// Starts a flow from batches that are in memory already.
     pub fn batches(&self, schema: SchemaRef, batches: Vec<RecordBatch>) -> Flow {
-        let batches = Arc::new(Mutex::new(batches.into_iter()));
+        let batches = Arc::new(Lock::new(batches.into_iter()));
         let streams = (0..self.resources.drivers()).map(|_| {
             let batches = Arc::clone(&batches);
             futures::stream::iter(std::iter::from_fn(move || batches.lock().next().map(Ok))).boxed()
@@ -89,7 +89,7 @@ impl Plan {
     ) -> Flow {
         let (drivers, resources, expected) =
             (streams.len().max(1), self.resources, Arc::clone(&schema));
-        let streams = Mutex::new(streams.into_iter());
+        let streams = Lock::new(streams.into_iter());
         let step = Step::new("input", 0, 0, move |context| {
             let (stream, schema) = (streams.lock().next(), Arc::clone(&expected));
             Operator::new(&context, async move |mut port: Port| {

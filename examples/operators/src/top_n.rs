@@ -8,10 +8,10 @@ use arrow::compute::take_record_batch;
 use memweir::spill::{OperatorContext, Record};
 
 use crate::error::{Outcome, Result};
-use crate::lock::Mutex;
 use crate::plan::{Flow, Operator, Port, Step};
 use crate::resources::Resources;
 use crate::rows::{Encoded, SortCodec, SortKey, live_bytes, send_records};
+use memweir::Lock;
 
 /// A key and a value, ordered by the key.
 type Row = (Box<[u8]>, Box<[u8]>);
@@ -20,7 +20,7 @@ type Row = (Box<[u8]>, Box<[u8]>);
 struct Leaders {
     codec: SortCodec,
     count: usize,
-    rows: Mutex<BinaryHeap<Row>>,
+    rows: Lock<BinaryHeap<Row>>,
 }
 
 impl Flow {
@@ -33,7 +33,7 @@ impl Flow {
         let leaders = Arc::new(Leaders {
             codec: SortCodec::new(&schema, order)?,
             count,
-            rows: Mutex::default(),
+            rows: Lock::default(),
         });
         let sink = Step::new("top_n", resources.scratch_bytes(), 0, {
             let leaders = Arc::clone(&leaders);

@@ -42,11 +42,11 @@ pub fn choose(
     let running = running_copies(copies, capacity_bytes / LEAST_COPY_BYTES.max(least_bytes));
     let share_bytes = capacity_bytes / running;
 
-    // A tenth of the share stays free for what operators cannot spill, such as indexes of blocks.
+    // A sixth of the share stays free, for restored partitions and for the heap to reuse its pages.
     let (mut drivers, mut planned_bytes) =
-        (threads.min(share_bytes / LEAST_DRIVER_BYTES).max(1), share_bytes);
+        (threads.div_ceil(running).min(share_bytes / LEAST_DRIVER_BYTES).max(1), share_bytes);
     let mut minimum_bytes = minimum_of(Resources::new(drivers, planned_bytes))?;
-    while minimum_bytes > share_bytes - share_bytes / 10 && planned_bytes > 0 {
+    while minimum_bytes > share_bytes - share_bytes / 6 && planned_bytes > 0 {
         // Buffers shrink to a half before a driver is given up.
         if drivers == 1 || planned_bytes > share_bytes / 2 {
             planned_bytes = planned_bytes / 4 * 3;

@@ -15,9 +15,9 @@ use super::sketch::DistinctSketch;
 use super::table::GroupTable;
 use super::{Shape, States};
 use crate::error::Outcome;
-use crate::lock::Mutex;
 use crate::plan::{Operator, Port};
 use crate::rows::{Encoded, live_bytes};
+use memweir::Lock;
 
 /// After a table that did not reduce, this many times its rows skip it before it is tried again.
 pub(super) const SKIP_FACTOR: usize = 32;
@@ -25,9 +25,9 @@ pub(super) const SKIP_FACTOR: usize = 32;
 /// What a revocation can reach.
 struct Sink {
     shape: Arc<Shape>,
-    table: Mutex<GroupTable>,
+    table: Lock<GroupTable>,
     partitioner: Partitioner,
-    partitioned: Mutex<Partitioned>,
+    partitioned: Lock<Partitioned>,
 }
 
 struct Partitioned {
@@ -42,9 +42,9 @@ pub(super) fn operator(
     done: LatchGuard,
 ) -> Operator {
     let sink = Arc::new(Sink {
-        table: Mutex::new(GroupTable::new(&shape)),
+        table: Lock::new(GroupTable::new(&shape)),
         partitioner: Partitioner::new(&context, shape.layout),
-        partitioned: Mutex::new(Partitioned { rows: 0, keys: DistinctSketch::new() }),
+        partitioned: Lock::new(Partitioned { rows: 0, keys: DistinctSketch::new() }),
         shape,
     });
     let spillable = Arc::clone(&sink);

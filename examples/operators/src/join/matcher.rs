@@ -9,7 +9,7 @@ use crate::error::{Outcome, Result};
 use crate::plan::Port;
 use crate::rows::{make_batch, send_pieces, widest_row_bytes};
 
-const ROWS_AHEAD: usize = 32;
+const ROWS_AHEAD: usize = 64;
 
 /// A probe row that may have a match in `table`.
 #[derive(Clone, Copy)]
@@ -56,11 +56,15 @@ impl<'a> Matches<'a> {
             kept += usize::from(link != END);
         }
         lookups.truncate(kept);
-        lookups.retain_mut(|lookup| {
-            lookup.link =
-                lookup.table.confirm(lookup.link, lookup.hash, key_at(lookup.row as usize));
-            lookup.link != END
-        });
+
+        kept = 0;
+        for at in 0..lookups.len() {
+            let lookup = lookups[at];
+            let link = lookup.table.confirm(lookup.link, lookup.hash, key_at(lookup.row as usize));
+            lookups[kept] = Lookup { link, ..lookup };
+            kept += usize::from(link != END);
+        }
+        lookups.truncate(kept);
         Self { found: lookups, next: 0 }
     }
 

@@ -11,7 +11,7 @@ use memweir::spill::{OperatorContext, Partition, PartitionQueue, Spillable};
 
 use super::table::JoinTable;
 use crate::error::Outcome;
-use crate::lock::Mutex;
+use memweir::Lock;
 
 /// By partition number. `None` where the partition is on disk.
 pub(super) type Tables = Arc<Vec<Option<Arc<JoinTable>>>>;
@@ -21,7 +21,7 @@ pub(super) struct JoinState {
     pub(super) build_has_rows: AtomicBool,
     pub(super) build_has_null: AtomicBool,
     probers: usize,
-    inner: Mutex<Inner>,
+    inner: Lock<Inner>,
 }
 
 struct Inner {
@@ -48,7 +48,7 @@ impl JoinState {
             build_has_rows,
             build_has_null,
             probers,
-            inner: Mutex::new(inner),
+            inner: Lock::new(inner),
         }
     }
 

@@ -15,11 +15,11 @@ use parquet::arrow::arrow_reader::{
 use super::table::{ParquetTable, read_footer};
 use super::{cannot_read, decode, files};
 use crate::error::{Outcome, Result, column_indices};
-use crate::lock::Mutex;
 use crate::map::{cast_batch, expanded};
 use crate::plan::{Flow, Operator, Plan, Port, Step};
 use crate::resources::Resources;
 use crate::rows::{live_bytes, make_batch, pieces};
+use memweir::Lock;
 
 impl Plan {
     /// Starts a flow from these columns of `table`, in no order.
@@ -42,7 +42,7 @@ impl Plan {
             table: table.clone(),
             schema: Arc::clone(&schema),
             resources,
-            cursor: Mutex::default(),
+            cursor: Lock::default(),
         });
         let name = table.root.file_name().unwrap_or(table.root.as_os_str()).to_string_lossy();
         let step = Step::new(format!("scan {name}"), minimum_bytes, 0, move |context| {
@@ -62,7 +62,7 @@ struct Scan {
     table: ParquetTable,
     schema: SchemaRef,
     resources: Resources,
-    cursor: Mutex<Cursor>,
+    cursor: Lock<Cursor>,
 }
 
 #[derive(Default)]

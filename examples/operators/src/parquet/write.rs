@@ -18,9 +18,9 @@ use parquet::file::writer::SerializedFileWriter;
 use tempfile::TempPath;
 
 use crate::error::{OperatorError, Outcome, Result};
-use crate::lock::Mutex;
 use crate::plan::{Flow, Operator, Port, Step};
 use crate::rows::live_bytes;
+use memweir::Lock;
 
 const LARGEST_ROW_GROUP_BYTES: usize = 64 << 20;
 const LARGEST_ROW_GROUP_ROWS: usize = 1 << 20;
@@ -41,7 +41,7 @@ struct Sink {
     path: PathBuf,
     schema: SchemaRef,
     /// With the number of rows in it. `None` once it is closed.
-    file: Mutex<Option<(SerializedFileWriter<File>, u64)>>,
+    file: Lock<Option<(SerializedFileWriter<File>, u64)>>,
     encoders: ArrowRowGroupWriterFactory,
     row_group_bytes: usize,
 }
@@ -105,7 +105,7 @@ impl Flow {
         let sink = Arc::new(Sink {
             path,
             schema: Arc::clone(&self.schema),
-            file: Mutex::new(Some((file, 0))),
+            file: Lock::new(Some((file, 0))),
             encoders,
             row_group_bytes,
         });

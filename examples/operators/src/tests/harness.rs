@@ -9,8 +9,8 @@ use memweir::{Error, Runtime, untracked};
 
 use super::data::{Row, rows_of};
 use crate::error::Result;
-use crate::lock::Mutex;
 use crate::{Flow, Plan, Resources};
+use memweir::Lock;
 
 pub fn seeded() -> Rng {
     let seed = match std::env::var("MEMWEIR_SEED") {
@@ -98,7 +98,7 @@ impl Setup {
     }
 
     pub fn try_run(&self, build: impl FnOnce(&Plan) -> Result<Flow>) -> Result<Run, Failure> {
-        let (plan, rows) = (self.plan(), Arc::new(Mutex::new(Vec::new())));
+        let (plan, rows) = (self.plan(), Arc::new(Lock::new(Vec::new())));
         let sink = Arc::clone(&rows);
         build(&plan).map_err(Error::from)?.for_each(move |batch| {
             untracked(|| sink.lock().extend(rows_of(&batch)));
