@@ -6,7 +6,7 @@
 use memweir_alloc::Allocator;
 
 const CACHE_LINE_BYTES: usize = 64;
-const PAGE_BYTES: usize = 4096;
+pub(crate) const PAGE_BYTES: usize = 4096;
 
 /// The most that a block of `size` is charged. It is never charged less than `size`.
 pub(crate) fn block_bytes(size: usize, align: usize) -> usize {

@@ -11,6 +11,9 @@ use memweir_tracker::MemoryError;
 
 use crate::charge;
 
+/// A larger array is left to fault in as it is used, so that sizing a table is never a long stall.
+const MAX_TOUCHED_BYTES: usize = 32 << 20;
+
 /// Unlike a `PodArray`, it never shows its bytes, so `T` may have padding.
 pub(super) struct Slots<T> {
     /// Aligned for `T`, and holding `len` valid values.
@@ -26,7 +29,15 @@ impl<T: Zeroable + Copy> Slots<T> {
 
     pub(super) fn try_zeroed(len: usize) -> Result<Self, MemoryError> {
         let layout = Layout::array::<T>(len).map_err(|_| MemoryError::CapacityOverflow)?;
-        Ok(Self { allocation: Allocator.allocate_zeroed(layout)?, len, items: PhantomData })
+        let mut slots =
+            Self { allocation: Allocator.allocate_zeroed(layout)?, len, items: PhantomData };
+        if layout.size() <= MAX_TOUCHED_BYTES {
+            // An insert reads its slot first, and a fresh page that is read before it is written
+            // faults twice.
+            let page_len = (charge::PAGE_BYTES / size_of::<T>()).max(1);
+            slots.iter_mut().step_by(page_len).for_each(|slot| *slot = T::zeroed());
+        }
+        Ok(slots)
     }
 
     /// The bytes charged for `len` slots.
