@@ -4,6 +4,8 @@
 //! bucket, so the table grows without reading a key, and it turns away nearly every other key
 //! before the caller's comparison has to.
 
+use std::hint::select_unpredictable;
+
 use bytemuck::Zeroable;
 use memweir_tracker::MemoryError;
 
@@ -114,15 +116,25 @@ impl HashIndex {
     /// Starts loading the slot where a lookup of `hash` begins. Call it some 16 rows ahead.
     #[inline]
     pub fn prefetch(&self, hash: u64) {
-        self.table.prefetch(Tag::of(hash).table_hash());
+        // `find` reads two slots, and the second may be on the next cache line.
+        let hash = Tag::of(hash).table_hash();
+        self.table.prefetch(hash);
+        self.table.prefetch(hash.wrapping_add(1));
     }
 
     /// The value stored under `hash` for which `eq` is true.
     #[inline]
     pub fn find(&self, hash: u64, mut eq: impl FnMut(u32) -> bool) -> Option<u32> {
         let tag = Tag::of(hash);
-        let found =
-            self.table.find(tag.table_hash(), |bucket| bucket.tag == tag && eq(bucket.value));
+        // Most probes end in one of two slots, and choosing between those takes no branch.
+        let [&first, &second] = self.table.first_slots(tag.table_hash())?;
+        let is_other = |bucket: IndexBucket| (bucket.tag != tag) & !bucket.is_vacant();
+        let bucket = select_unpredictable(is_other(first), second, first);
+        if !is_other(bucket) && (bucket.is_vacant() || eq(bucket.value)) {
+            return select_unpredictable(bucket.is_vacant(), None, Some(bucket.value));
+        }
+        let rest = tag.table_hash().wrapping_add(1 + u64::from(is_other(first)));
+        let found = self.table.find(rest, |bucket| bucket.tag == tag && eq(bucket.value));
         found.map(|bucket| bucket.value)
     }
 

@@ -143,3 +143,24 @@ fn a_presized_hash_index_costs_what_it_said_and_never_grows() {
     }
     assert_eq!(HashIndex::bytes_for(4096), 4096 * 2 * 8);
 }
+
+#[test]
+fn an_index_offers_each_value_of_a_hash_once() {
+    Trial::once(|trial| {
+        let (mut index, hash) = (HashIndex::new(), trial.rng.u64(..));
+        for len in 0..20 {
+            let mut offered = Vec::new();
+            let refuse = |value| {
+                offered.push(value);
+                false
+            };
+            assert_eq!(index.find(hash, refuse), None);
+            offered.sort_unstable();
+            assert!(offered.into_iter().eq(0..len));
+            assert!((0..len).all(|value| index.find(hash, |other| other == value) == Some(value)));
+            trial
+                .grow(usize::MAX, || index.try_find_or_insert(hash, |_| false, len).map(drop))
+                .unwrap();
+        }
+    });
+}
