@@ -1,13 +1,10 @@
 //! Asking the processor for a cache line before it is needed.
 //!
-//! A batch knows its next keys, so it requests their buckets a fixed number of rows ahead and has
+//! A batch knows its next keys, so it requests their buckets a block of rows at a time and has
 //! many cache misses in flight where a row-at-a-time loop has one or two.
 
 /// Like [`prefetch`], for any address, valid or not. This saves callers a branch.
 pub(crate) use memweir_alloc::prefetch as prefetch_address;
-
-/// How many rows ahead a batch prefetches: enough rows' work to cover one trip to memory.
-pub(crate) const ROWS_AHEAD: usize = 16;
 
 /// Starts loading the cache line that holds the first byte of `value`.
 ///

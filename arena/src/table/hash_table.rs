@@ -4,6 +4,7 @@
 //! gives its own hash back when the table grows. Growing builds a new array beside the old one,
 //! so a refusal leaves the table as it was.
 
+use std::hint::select_unpredictable;
 use std::{fmt, iter, mem};
 
 use bytemuck::Zeroable;
@@ -252,6 +253,33 @@ impl<B: Bucket> HashTable<B> {
             }
             slot = self.wrap(slot + 1);
         }
+    }
+
+    /// The slot where a lookup of `hash` begins, vacant or not.
+    #[inline(always)]
+    pub(super) fn first_slot(&self, hash: u64) -> Option<&B> {
+        self.slots.get(self.wrap(hash as usize))
+    }
+
+    /// The slot where a lookup of `hash` begins, if it matches or can take a new key, and whether
+    /// it is vacant. A vacant one is counted as used, so the caller must fill it.
+    #[inline(always)]
+    pub(super) fn claim(
+        &mut self,
+        hash: u64,
+        is_match: impl FnOnce(&B) -> bool,
+    ) -> Option<(&mut B, bool)> {
+        let slot = self.wrap(hash as usize);
+        let bucket = self.slots.get_mut(slot)?;
+        let is_new = bucket.is_vacant();
+        let len = self.len + usize::from(is_new);
+        // One test that nearly always passes, rather than a branch on whether the key is new. A
+        // table that holds another key here is not empty, so it fails against zero.
+        if len > select_unpredictable(is_new | is_match(bucket), self.capacity, 0) {
+            return None;
+        }
+        self.len = len;
+        Some((bucket, is_new))
     }
 
     /// The first two slots of a lookup of `hash`, vacant or not. Most keys are in one of them.

@@ -8,12 +8,14 @@
 //! Only `slots` holds unsafe code: a `Bucket` that breaks its contract gets wrong answers or an
 //! endless probe, never undefined behaviour.
 
+mod cursor;
 mod hash_table;
 mod merge;
 mod partitioned;
 mod peak;
 mod slots;
 
+pub(crate) use cursor::{Cursor, SEEK_ROWS};
 pub use hash_table::{Bucket, Entry, HashTable, VacantEntry};
 pub use merge::MergeJob;
 pub use partitioned::{PartitionedHashTable, SUB_TABLES};

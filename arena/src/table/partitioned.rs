@@ -84,7 +84,7 @@ impl<B: Bucket> PartitionedHashTable<B> {
     }
 
     #[inline(always)]
-    fn index_of(&self, hash: u64) -> usize {
+    pub(super) fn index_of(&self, hash: u64) -> usize {
         Self::sub_table_of(hash) & self.table_mask
     }
 

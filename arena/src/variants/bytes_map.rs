@@ -1,21 +1,19 @@
 //! A map from byte strings to plain values.
 //!
 //! It is [`KeyIds`], a hasher, and an array of values by id. Batches are hashed a block of rows at
-//! a time, into a buffer on the stack, and add the value to the prefetch pipeline.
+//! a time, into a buffer on the stack, and prefetch the values along with the keys.
 
 use std::fmt;
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use bytemuck::Pod;
 use memweir_tracker::MemoryError;
 
-use super::key_ids::Pipeline;
+use super::key_ids::NO_ID;
 use crate::prefetch::prefetch_address;
+use crate::table::SEEK_ROWS;
 use crate::{KeyHasher, KeyIds, PodArray};
-
-/// Enough rows that refilling the pipeline costs little, and few enough that their keys are still
-/// in cache after being hashed.
-const BLOCK_ROWS: usize = 1024;
 
 /// A map that copies its byte keys into an [`Arena`](crate::Arena) and keeps them in order of first
 /// appearance. It has the limits of [`KeyIds`].
@@ -90,12 +88,18 @@ impl<V: Pod> BytesMap<V> {
     /// The value of `key`, which starts as zero if the key is new, and whether it is.
     #[inline]
     pub fn try_upsert(&mut self, key: &[u8]) -> Result<(&mut V, bool), MemoryError> {
-        self.try_upsert_hashed(self.hasher.hash_bytes(key), key)
+        self.try_upsert_hashed(NO_ID, self.hasher.hash_bytes(key), key)
     }
 
     #[inline(always)]
-    fn try_upsert_hashed(&mut self, hash: u64, key: &[u8]) -> Result<(&mut V, bool), MemoryError> {
-        let id = self.ids.try_intern_with(hash, key, || self.values.try_reserve(1))? as usize;
+    fn try_upsert_hashed(
+        &mut self,
+        guess: u32,
+        hash: u64,
+        key: &[u8],
+    ) -> Result<(&mut V, bool), MemoryError> {
+        let id =
+            self.ids.try_intern_with(guess, hash, key, || self.values.try_reserve(1))? as usize;
         let is_new = id == self.values.len();
         if is_new {
             self.values.try_push(V::zeroed())?;
@@ -131,13 +135,14 @@ impl<V: Pod> BytesMap<V> {
         key_at: impl Fn(usize) -> &'k [u8],
         mut update: impl FnMut(usize, &mut V, bool),
     ) -> Result<(), MemoryError> {
-        let mut buffer = [0; BLOCK_ROWS];
+        let (mut buffer, mut guesses) = ([0; SEEK_ROWS], [NO_ID; SEEK_ROWS]);
         for block in blocks(rows) {
             let hashes = self.hash_block(block.clone(), &key_at, &mut buffer);
-            let mut pipeline = Pipeline::start(&self.ids, hashes);
-            for (step, (row, &hash)) in block.zip(hashes).enumerate() {
-                self.advance(&mut pipeline, step);
-                let (value, is_new) = self.try_upsert_hashed(hash, key_at(row))?;
+            let guesses = &mut guesses[..hashes.len()];
+            self.ids.guess_for_intern(hashes, guesses);
+            self.prefetch_values(guesses);
+            for (row, (&hash, &guess)) in block.zip(hashes.iter().zip(&*guesses)) {
+                let (value, is_new) = self.try_upsert_hashed(guess, hash, key_at(row))?;
                 update(row, value, is_new);
             }
         }
@@ -151,13 +156,15 @@ impl<V: Pod> BytesMap<V> {
         key_at: impl Fn(usize) -> &'k [u8],
         mut visit: impl FnMut(usize, Option<&'a V>),
     ) {
-        let mut buffer = [0; BLOCK_ROWS];
+        let (mut buffer, mut guesses) = ([0; SEEK_ROWS], [NO_ID; SEEK_ROWS]);
         for block in blocks(rows) {
             let hashes = self.hash_block(block.clone(), &key_at, &mut buffer);
-            let mut pipeline = Pipeline::start(&self.ids, hashes);
-            for (step, (row, &hash)) in block.zip(hashes).enumerate() {
-                self.advance(&mut pipeline, step);
-                visit(row, self.ids.find(hash, key_at(row)).map(|id| &self.values[id as usize]));
+            let guesses = &mut guesses[..hashes.len()];
+            self.ids.guess_ids(hashes, guesses);
+            self.prefetch_values(guesses);
+            for (row, (&hash, &guess)) in block.zip(hashes.iter().zip(&*guesses)) {
+                let id = self.ids.confirm(guess, hash, key_at(row));
+                visit(row, id.map(|id| &self.values[id as usize]));
             }
         }
     }
@@ -176,12 +183,14 @@ impl<V: Pod> BytesMap<V> {
         hashes
     }
 
-    #[inline(always)]
-    fn advance(&self, pipeline: &mut Pipeline<'_>, step: usize) {
-        if let Some(id) = pipeline.advance(&self.ids, step)
-            && size_of::<V>() > 0
-        {
-            prefetch_address(self.values.as_ptr().wrapping_add(id as usize).cast());
+    #[inline]
+    fn prefetch_values(&self, guesses: &[u32]) {
+        if size_of::<V>() > 0 {
+            for &guess in guesses {
+                // Prefetching an unmapped address would walk the page tables each time.
+                let id = select_unpredictable(guess == NO_ID, 0, guess);
+                prefetch_address(self.values.as_ptr().wrapping_add(id as usize).cast());
+            }
         }
     }
 
@@ -203,7 +212,7 @@ impl<V: Pod> BytesMap<V> {
 }
 
 fn blocks(rows: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..rows).step_by(BLOCK_ROWS).map(move |first| first..first + BLOCK_ROWS.min(rows - first))
+    (0..rows).step_by(SEEK_ROWS).map(move |first| first..first + SEEK_ROWS.min(rows - first))
 }
 
 impl<V: Pod> Default for BytesMap<V> {

@@ -5,11 +5,12 @@
 
 use std::fmt;
 use std::hash::{BuildHasher, Hash};
+use std::hint::select_unpredictable;
 
 use bytemuck::{Pod, Zeroable};
 use memweir_tracker::MemoryError;
 
-use crate::prefetch::ROWS_AHEAD;
+use crate::table::{Cursor, SEEK_ROWS};
 use crate::{Bucket, Entry, KeyHasher, MergeJob, PartitionedHashTable};
 
 /// A primitive integer, as the key of an [`IntMap`]. Short compound keys can be packed into one.
@@ -166,32 +167,88 @@ impl<K: IntKey, V: Pod> IntMap<K, V> {
         keys: &[K],
         mut update: impl FnMut(usize, &mut V, bool),
     ) -> Result<(), MemoryError> {
-        keys.iter().take(ROWS_AHEAD).for_each(|key| self.prefetch(Some(key)));
-        for (row, &key) in keys.iter().enumerate() {
-            self.prefetch(keys.get(row + ROWS_AHEAD));
+        // While the table fits in cache, one pass is faster than several.
+        let mut done = 0;
+        while !self.table.is_split() {
+            let Some(&key) = keys.get(done) else { return Ok(()) };
             let (value, is_new) = self.try_upsert(key)?;
-            update(row, value, is_new);
+            update(done, value, is_new);
+            done += 1;
+        }
+        self.try_upsert_blocks(&keys[done..], |row, value, is_new| {
+            update(done + row, value, is_new)
+        })
+    }
+
+    fn try_upsert_blocks(
+        &mut self,
+        keys: &[K],
+        mut update: impl FnMut(usize, &mut V, bool),
+    ) -> Result<(), MemoryError> {
+        let mut cursors = [Cursor::default(); SEEK_ROWS];
+        cursors.iter_mut().zip(keys).for_each(|(cursor, key)| self.aim(cursor, Some(key)));
+        for (first, block) in (0..).step_by(SEEK_ROWS).zip(keys.chunks(SEEK_ROWS)) {
+            self.seek(block, &mut cursors);
+            let mut has_grown = false;
+            for (row, (&key, next)) in (first..).zip(block.iter().zip(&mut cursors)) {
+                let cursor = *next;
+                self.aim(next, keys.get(row + SEEK_ROWS));
+                if !has_grown
+                    && key != K::zeroed()
+                    && let Some((bucket, is_new)) =
+                        self.table.claim_at(cursor, |bucket| bucket.key == key)
+                {
+                    bucket.key = key;
+                    update(row, &mut bucket.value, is_new);
+                } else {
+                    // Also where an earlier row took the slot, or there is no room for the key.
+                    let was_full = self.table.is_full_at(cursor);
+                    let (value, is_new) = self.try_upsert(key)?;
+                    update(row, value, is_new);
+                    has_grown |= was_full && is_new;
+                }
+            }
         }
         Ok(())
     }
 
     /// Calls `visit` with each row, in order, and the value of its key if any.
     pub fn get_batch<'a>(&'a self, keys: &[K], mut visit: impl FnMut(usize, Option<&'a V>)) {
-        keys.iter().take(ROWS_AHEAD).for_each(|key| self.prefetch(Some(key)));
-        for (row, &key) in keys.iter().enumerate() {
-            self.prefetch(keys.get(row + ROWS_AHEAD));
-            visit(row, self.get(key));
+        let (mut cursors, mut values) = ([Cursor::default(); SEEK_ROWS], [None; SEEK_ROWS]);
+        cursors.iter_mut().zip(keys).for_each(|(cursor, key)| self.aim(cursor, Some(key)));
+        for (first, block) in (0..).step_by(SEEK_ROWS).zip(keys.chunks(SEEK_ROWS)) {
+            self.seek(block, &mut cursors);
+            // A pass of its own, so that a branch on the value in `visit` waits for no lookup.
+            for ((value, &key), &cursor) in values.iter_mut().zip(block).zip(&cursors) {
+                *value = if key == K::zeroed() {
+                    self.value_of_zero.as_ref()
+                } else {
+                    self.table.bucket_at(cursor).and_then(|bucket| {
+                        select_unpredictable(bucket.is_vacant(), None, Some(&bucket.value))
+                    })
+                };
+            }
+            for (row, (&value, next)) in
+                (first..).zip(values[..block.len()].iter().zip(&mut cursors))
+            {
+                self.aim(next, keys.get(row + SEEK_ROWS));
+                visit(row, value);
+            }
         }
     }
 
-    /// The key is hashed again when its turn comes: two multiplications, and no buffer to keep.
+    /// Gives a cursor to its key of the next block, whose bucket loads while this block is visited.
     #[inline(always)]
-    fn prefetch(&self, key: Option<&K>) {
-        if self.table.is_split()
-            && let Some(&key) = key
-        {
-            self.table.prefetch(self.hash(key));
+    fn aim(&self, cursor: &mut Cursor, key: Option<&K>) {
+        if let Some(&key) = key {
+            *cursor = self.table.cursor(self.hash(key));
         }
+    }
+
+    /// Moves each cursor to the slot of its key, or the vacant one where that would go.
+    #[inline]
+    fn seek(&self, keys: &[K], cursors: &mut [Cursor; SEEK_ROWS]) {
+        self.table.seek(&mut cursors[..keys.len()], |row, bucket| bucket.key == keys[row]);
     }
 
     /// The keys and values, in no particular order.

@@ -4,8 +4,8 @@
 //! caller keeps its states in plain arrays indexed by id, so growing the table moves none of them.
 //!
 //! Finding a key in a large table takes up to three dependent cache misses: the bucket, the key's
-//! entry, and a long key's bytes. Batches run the three as a pipeline, each some rows ahead of the
-//! next.
+//! entry, and a long key's bytes. Batches make a pass over a block of rows for each, and prefetch
+//! what the next pass reads.
 
 use std::fmt;
 use std::hint::select_unpredictable;
@@ -14,11 +14,17 @@ use memweir_tracker::MemoryError;
 
 use super::hash_index::{IndexBucket, Tag};
 use super::key_store::{KeyStore, PackedKey};
-use crate::prefetch::ROWS_AHEAD;
-use crate::{Entry, PartitionedHashTable, PodArray};
+use crate::table::{Cursor, SEEK_ROWS};
+use crate::{Bucket, Entry, PartitionedHashTable, PodArray};
 
 /// A tag addresses 2^32 slots, and a table of that size fills to 75%.
 const MAX_KEYS: usize = 3 << 30;
+
+/// Above every id.
+pub(super) const NO_ID: u32 = u32::MAX;
+
+/// With fewer keys the table and the entries are in cache, and guessing costs more than it saves.
+const MIN_GUESSED_KEYS: usize = 8192;
 
 /// Numbers byte keys 0, 1, 2, ... in order of first appearance.
 ///
@@ -117,18 +123,24 @@ impl KeyIds {
     /// The id of `key`, which is the next one if the key is new.
     #[inline(always)]
     pub fn try_intern(&mut self, hash: u64, key: &[u8]) -> Result<u32, MemoryError> {
-        self.try_intern_with(hash, key, || Ok(()))
+        self.try_intern_with(NO_ID, hash, key, || Ok(()))
     }
 
-    /// Calls `make_room` before a new key is added, and adds nothing if that fails.
+    /// Tries `guess`, an id or `NO_ID`, before the table. Calls `make_room` before a new key is
+    /// added, and adds nothing if that fails.
     #[inline(always)]
     pub(super) fn try_intern_with(
         &mut self,
+        guess: u32,
         hash: u64,
         key: &[u8],
         make_room: impl FnOnce() -> Result<(), MemoryError>,
     ) -> Result<u32, MemoryError> {
-        let (tag, key) = (Tag::of(hash), PackedKey::new(key));
+        let key = PackedKey::new(key);
+        if guess != NO_ID && self.keys.matches(guess, &key) {
+            return Ok(guess);
+        }
+        let tag = Tag::of(hash);
         let entry = self.table.try_entry(tag.table_hash(), |bucket| {
             bucket.tag == tag && self.keys.matches(bucket.value, &key)
         });
@@ -157,18 +169,60 @@ impl KeyIds {
     ) -> Result<(), MemoryError> {
         ids.clear();
         ids.try_resize(hashes.len(), 0)?;
-        let mut pipeline = Pipeline::start(self, hashes);
-        for (row, (&hash, id)) in hashes.iter().zip(ids.iter_mut()).enumerate() {
-            pipeline.advance(self, row);
-            match self.try_intern(hash, key_at(row)) {
-                Ok(interned) => *id = interned,
-                Err(error) => {
-                    ids.truncate(row);
-                    return Err(error);
+        for (first, hashes) in (0..).step_by(SEEK_ROWS).zip(hashes.chunks(SEEK_ROWS)) {
+            let block = &mut ids[first..][..hashes.len()];
+            self.guess_for_intern(hashes, block);
+            for (at, (&hash, id)) in hashes.iter().zip(block).enumerate() {
+                match self.try_intern_with(*id, hash, key_at(first + at), || Ok(())) {
+                    Ok(interned) => *id = interned,
+                    Err(error) => {
+                        ids.truncate(first + at);
+                        return Err(error);
+                    }
                 }
             }
         }
         Ok(())
+    }
+
+    /// Like [`guess_ids`](Self::guess_ids), but gives only `NO_ID` while there are few keys.
+    #[inline]
+    pub(super) fn guess_for_intern(&self, hashes: &[u64], ids: &mut [u32]) {
+        if self.len() < MIN_GUESSED_KEYS { ids.fill(NO_ID) } else { self.guess_ids(hashes, ids) }
+    }
+
+    /// The id of `key`, given what [`guess_ids`](Self::guess_ids) said of it.
+    #[inline(always)]
+    pub(super) fn confirm(&self, guess: u32, hash: u64, key: &[u8]) -> Option<u32> {
+        if guess == NO_ID {
+            None
+        } else if self.keys.matches(guess, &PackedKey::new(key)) {
+            Some(guess)
+        } else {
+            self.find(hash, key)
+        }
+    }
+
+    /// For each row of a block, the first id with its tag, which is nearly always its key's, or
+    /// else `NO_ID`. It starts loading what it takes to compare the keys.
+    pub(super) fn guess_ids(&self, hashes: &[u64], ids: &mut [u32]) {
+        let mut cursors = [Cursor::default(); SEEK_ROWS];
+        let mut tags = [Tag::of(0); SEEK_ROWS];
+        let cursors = &mut cursors[..hashes.len()];
+        for ((cursor, tag), &hash) in cursors.iter_mut().zip(&mut tags).zip(hashes) {
+            *tag = Tag::of(hash);
+            *cursor = self.table.cursor(tag.table_hash());
+        }
+        self.table.seek(cursors, |row, bucket| bucket.tag == tags[row]);
+        for (id, &cursor) in ids.iter_mut().zip(&*cursors) {
+            *id = self.table.bucket_at(cursor).map_or(NO_ID, |bucket| {
+                self.keys.prefetch_entry(bucket.value);
+                select_unpredictable(bucket.is_vacant(), NO_ID, bucket.value)
+            });
+        }
+        if self.keys.has_long_keys() {
+            ids.iter().for_each(|&id| self.keys.prefetch_key(id));
+        }
     }
 
     /// Calls `visit` with each row of `hashes`, in order, and the id of `key_at(row)` if any.
@@ -178,10 +232,12 @@ impl KeyIds {
         key_at: impl Fn(usize) -> &'k [u8],
         mut visit: impl FnMut(usize, Option<u32>),
     ) {
-        let mut pipeline = Pipeline::start(self, hashes);
-        for (row, &hash) in hashes.iter().enumerate() {
-            pipeline.advance(self, row);
-            visit(row, self.find(hash, key_at(row)));
+        let mut guesses = [NO_ID; SEEK_ROWS];
+        for (first, hashes) in (0..).step_by(SEEK_ROWS).zip(hashes.chunks(SEEK_ROWS)) {
+            self.guess_ids(hashes, &mut guesses[..hashes.len()]);
+            for (row, (&hash, &guess)) in (first..).zip(hashes.iter().zip(&guesses)) {
+                visit(row, self.confirm(guess, hash, key_at(row)));
+            }
         }
     }
 
@@ -189,60 +245,6 @@ impl KeyIds {
     pub fn clear(&mut self) {
         self.table.clear();
         self.keys.clear();
-    }
-
-    /// The id that a lookup of `hash` will probably compare first, or 0. A guess is enough for a
-    /// prefetch, and unlike a probe it has no branch to mispredict.
-    #[inline(always)]
-    fn likely_id(&self, hash: u64) -> u32 {
-        let tag = Tag::of(hash);
-        let hash = tag.table_hash();
-        let Some([first, second]) = self.table.table_of(hash).first_slots(hash) else { return 0 };
-        let otherwise = select_unpredictable(second.tag == tag, second.value, 0);
-        select_unpredictable(first.tag == tag, first.value, otherwise)
-    }
-}
-
-/// The prefetches of one batch. It does nothing while the table fits in cache.
-pub(super) struct Pipeline<'h> {
-    hashes: &'h [u64],
-    /// The likely ids of the rows whose entries are on their way.
-    likely_ids: [u32; ROWS_AHEAD],
-}
-
-impl<'h> Pipeline<'h> {
-    #[inline]
-    pub(super) fn start(ids: &KeyIds, hashes: &'h [u64]) -> Self {
-        let mut likely_ids = [0; ROWS_AHEAD];
-        if ids.table.is_split() {
-            for &hash in hashes.iter().take(3 * ROWS_AHEAD) {
-                ids.table.prefetch(Tag::of(hash).table_hash());
-            }
-            for (row, &hash) in hashes.iter().take(2 * ROWS_AHEAD).enumerate() {
-                let likely_id = &mut likely_ids[row % ROWS_AHEAD];
-                ids.keys.prefetch_key(*likely_id);
-                *likely_id = ids.likely_id(hash);
-                ids.keys.prefetch_entry(*likely_id);
-            }
-        }
-        Self { hashes, likely_ids }
-    }
-
-    /// Moves each stage on by one row. Returns the likely id of a row that is still some way
-    /// ahead, for callers with an array of their own to prefetch.
-    #[inline(always)]
-    pub(super) fn advance(&mut self, ids: &KeyIds, row: usize) -> Option<u32> {
-        if !ids.table.is_split() {
-            return None;
-        }
-        if let Some(&hash) = self.hashes.get(row + 3 * ROWS_AHEAD) {
-            ids.table.prefetch(Tag::of(hash).table_hash());
-        }
-        let likely_id = &mut self.likely_ids[row % ROWS_AHEAD];
-        ids.keys.prefetch_key(*likely_id);
-        *likely_id = ids.likely_id(*self.hashes.get(row + 2 * ROWS_AHEAD)?);
-        ids.keys.prefetch_entry(*likely_id);
-        Some(*likely_id)
     }
 }
 

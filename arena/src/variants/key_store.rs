@@ -128,6 +128,12 @@ impl KeyStore {
         Ok(())
     }
 
+    /// Whether any key may be in the arena.
+    #[inline]
+    pub(super) fn has_long_keys(&self) -> bool {
+        self.arena.allocated_bytes() > 0
+    }
+
     /// Starts loading an entry. `id` may be out of range.
     #[inline(always)]
     pub(super) fn prefetch_entry(&self, id: u32) {

@@ -207,3 +207,35 @@ fn bytes_multi_map_behaves_like_a_map_of_vecs() {
         );
     });
 }
+
+#[test]
+fn batches_tell_apart_many_keys_that_share_hashes() {
+    Trial::once(|trial| {
+        let (mut groups, mut ids, mut twin) = (KeyIds::new(), PodArray::new(), HashMap::new());
+        while twin.len() < 12_000 {
+            let numbers: Vec<u64> =
+                (0..trial.size(2000)).map(|_| trial.rng.u64(..20_000)).collect();
+            let hashes: Vec<u64> = numbers.iter().map(|number| number / 3).collect();
+            let keys: Vec<String> = numbers
+                .iter()
+                .map(|&number| format!("{number:0$}", number as usize % 20))
+                .collect();
+            let key_at = |row: usize| keys[row].as_bytes();
+
+            let mut found = Vec::new();
+            groups.find_batch(&hashes, key_at, |row, id| found.push((row, id)));
+            assert!(
+                found
+                    .into_iter()
+                    .eq(numbers.iter().map(|number| twin.get(number).copied()).enumerate())
+            );
+
+            trial.grow(usize::MAX, || groups.try_intern_batch(&hashes, key_at, &mut ids)).unwrap();
+            assert_eq!(ids.len(), numbers.len());
+            for (&number, &id) in numbers.iter().zip(&ids) {
+                let next = twin.len() as u32;
+                assert_eq!(id, *twin.entry(number).or_insert(next));
+            }
+        }
+    });
+}

@@ -187,3 +187,26 @@ fn int_multi_map_behaves_like_a_map_of_vecs() {
         assert!(twin.is_empty());
     });
 }
+
+#[test]
+fn batches_see_their_own_earlier_rows_while_sub_tables_grow() {
+    Trial::once(|trial| {
+        let mut map = IntMap::with_hasher(trial.hasher());
+        // Tiny sub-tables, so that the rows of a block compete for slots and outgrow them.
+        trial.grow(usize::MAX, || map.try_take_sub_table(0)).unwrap();
+        let mut twin = BTreeMap::new();
+        for rows in [0, 1, 255, 256, 257, 513, 3000] {
+            let batch = keys(trial, rows);
+            let mut found = Vec::new();
+            map.get_batch(&batch, |row, count: Option<&Count>| {
+                found.push((row, count.map(|count| count[0])))
+            });
+            assert!(
+                found.into_iter().eq(batch.iter().map(|key| twin.get(key).copied()).enumerate())
+            );
+
+            count_into(&mut map, &mut twin, &batch, trial);
+            assert_eq!(counts(&map), twin);
+        }
+    });
+}
