@@ -90,10 +90,11 @@ unsafe fn into_data(outer: *mut u8, layout: Layout) -> *mut c_void {
 ///
 /// `data` came from `into_data`, and is live.
 unsafe fn from_data(data: *mut c_void) -> (*mut u8, Layout) {
+    let data = crate::hook::of_unknown_origin(data.cast());
     // SAFETY: `into_data` wrote the header, and stepped this far into the block.
     unsafe {
         let layout = data.cast::<Layout>().sub(1).read();
-        (data.cast::<u8>().sub(layout.align()), layout)
+        (data.sub(layout.align()), layout)
     }
 }
 

@@ -52,6 +52,21 @@ impl OwnerMap {
         }
     }
 
+    /// [`charge`](Self::charge) for a block that `owner` was charged `old_bytes` for until it was resized.
+    pub(crate) fn recharge(
+        &self,
+        block: *mut u8,
+        size: usize,
+        owner: Owner,
+        old_bytes: usize,
+        bytes: usize,
+    ) {
+        match self.entry(block, size, true) {
+            Some(entry) => entry.store(hook::recharge(owner, old_bytes, bytes).0 + 1, Relaxed),
+            None => hook::credit(owner, old_bytes),
+        }
+    }
+
     #[inline]
     pub(crate) fn owner(&self, block: *mut u8, size: usize) -> Option<Owner> {
         self.entry(block, size, false)?.load(Relaxed).checked_sub(1).map(Owner)

@@ -53,7 +53,9 @@ def generate(folder: Path, scale: str, shuffle: bool) -> Path:
             copy = f"COPY ({rows}) TO '{path}' (FORMAT parquet)"
             # In a process of its own, whose peak size the engines' processes would inherit.
             script = "import sys, duckdb; duckdb.sql(sys.argv[1])"
-            subprocess.run([sys.executable, "-c", script, copy], check=True)
+            subprocess.run(
+                [sys.executable, "-c", script, copy], check=True, stdout=subprocess.DEVNULL
+            )
     return shuffled
 
 

@@ -109,7 +109,8 @@ fn count_directly(owner: u32, bytes: isize) {
 
 /// Lets the calling thread batch its counting, unless too many threads do already.
 ///
-/// The caller arranges for [`detach_thread`] to run when the thread ends.
+/// Only the installed allocator may call it, and it arranges for [`detach_thread`] to run when the
+/// thread ends.
 pub fn attach_thread() -> Option<ThreadMeter> {
     with_thread(|thread| {
         let ledger = thread.ledger.get().or_else(|| Ledger::take(thread.owner.get()));
@@ -119,6 +120,8 @@ pub fn attach_thread() -> Option<ThreadMeter> {
 }
 
 /// Flushes the calling thread's batches. From here on it counts every block directly.
+///
+/// Only the allocator that attached the thread may call it, after its last use of the meter.
 pub fn detach_thread() {
     with_thread(|thread| thread.ledger.take().map(Ledger::give_back));
 }

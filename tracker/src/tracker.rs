@@ -55,7 +55,8 @@ impl Drop for Node {
 /// whenever it happens. A [`MemLimiter`](crate::MemLimiter) has all of these methods too.
 ///
 /// Figures are exact while no thread is in a scope. Otherwise each thread may hold back one batch:
-/// 1/256 of the tightest limit over the task, and between 1 KiB and 1 MiB.
+/// 1/256 of the tightest limit over the task, and between 1 KiB and 1 MiB. It may also have
+/// up to 4 KiB of small frees still to report.
 #[derive(Clone)]
 pub struct MemTracker {
     pub(crate) node: Arc<Node>,

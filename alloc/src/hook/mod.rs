@@ -74,6 +74,15 @@ impl Shape {
     }
 }
 
+/// The compiler knows what an allocator returns: the caller's bytes, and nothing around them. Where
+/// a free is inlined and its allocation is not, it could otherwise take the tag for undefined.
+#[inline(always)]
+pub(crate) fn of_unknown_origin(mut block: *mut u8) -> *mut u8 {
+    // SAFETY: it is no instruction, and leaves the pointer as it is.
+    unsafe { std::arch::asm!("/* {0} */", inout(reg) block, options(nostack, preserves_flags)) };
+    block
+}
+
 /// # Safety
 ///
 /// `block` is live, and `bytes` long.
@@ -156,10 +165,11 @@ impl<H: Heap> TrackingAllocator<H> {
         // SAFETY: the heap gave this block for `old`, and `new` has the same alignment.
         let moved = unsafe { self.heap.realloc(block, old, new.size()) };
         if !moved.is_null() {
-            if let Some(owner) = old_owner {
-                hook::credit(owner, self.heap.block_bytes(old));
+            let (old_bytes, new_bytes) = (self.heap.block_bytes(old), self.heap.block_bytes(new));
+            match old_owner {
+                Some(owner) => OWNERS.recharge(moved, new.size(), owner, old_bytes, new_bytes),
+                None => OWNERS.charge(moved, new.size(), new_bytes),
             }
-            OWNERS.charge(moved, new.size(), self.heap.block_bytes(new));
         }
         moved
     }
@@ -196,6 +206,7 @@ unsafe impl<H: Heap> GlobalAlloc for TrackingAllocator<H> {
 
     #[inline(always)]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        let block = of_unknown_origin(block);
         #[cfg(feature = "jemalloc")]
         if let Some(class) = Self::small_class(layout) {
             // SAFETY: the same layout gave the same class when the block was allocated.
@@ -207,6 +218,7 @@ unsafe impl<H: Heap> GlobalAlloc for TrackingAllocator<H> {
 
     #[inline]
     unsafe fn realloc(&self, block: *mut u8, old: Layout, new_size: usize) -> *mut u8 {
+        let block = of_unknown_origin(block);
         // SAFETY: `GlobalAlloc` requires the new size to make a valid layout.
         let new = unsafe { Layout::from_size_align_unchecked(new_size, old.align()) };
         #[cfg(feature = "jemalloc")]
