@@ -6,7 +6,9 @@ use std::task::{Context, Poll};
 
 use memweir_tracker::{MemTracker, MemoryError, Reservation};
 
+use super::forecast::Forecast;
 use super::loser_tree::LoserTree;
+use super::prefix::{LAST_PREFIX, Prefix, prefix_of};
 use crate::driver::{OperatorContext, Spillable};
 use crate::error::Error;
 use crate::lock::Mutex;
@@ -16,6 +18,9 @@ use crate::storage::Block;
 
 /// How many runs the workspace alone can merge.
 const LEAST_FAN_IN: usize = 4;
+
+/// With one buffer for each run, there is a spare one to read ahead in for every so many runs.
+const RUNS_PER_SPARE: usize = 16;
 /// What a run takes besides its blocks while it is merged: its cursor and its reads.
 const CURSOR_BYTES: usize = 2 << 10;
 
@@ -47,12 +52,9 @@ struct Pass {
     /// Cursors whose blocks have run out, and which must be refilled before the next comparison.
     empty: Vec<usize>,
     tree: Option<LoserTree>,
+    forecast: Forecast,
     _buffers: Option<Reservation>,
 }
-
-type Prefix = (u128, u64);
-const PREFIX_BYTES: usize = 24;
-const LAST_PREFIX: Prefix = (u128::MAX, u64::MAX);
 
 #[derive(Debug)]
 struct Cursor {
@@ -106,7 +108,7 @@ impl Merger {
             waiting.sort_by_key(|run| Reverse(run.rows()));
             waiting.iter().rev().map(block_bytes).collect()
         };
-        // Reading ahead is given up before an extra pass is made.
+        // Buffers for each run to read ahead in are given up before an extra pass is made.
         let all = [(sizes.len(), 3), (sizes.len(), 2)]
             .into_iter()
             .filter(|_| self.context.spill_enabled());
@@ -114,7 +116,10 @@ impl Merger {
         let fewer = fewer.take_while(|&runs| runs > LEAST_FAN_IN && self.context.spill_enabled());
         let mut granted = None;
         for (runs, blocks) in all.chain(fewer.map(|runs| (runs, 1))) {
-            let bytes = blocks * sizes[..runs].iter().sum::<usize>() + runs * CURSOR_BYTES;
+            let largest_bytes = sizes[..runs].iter().max().copied().unwrap_or(0);
+            let ahead_bytes = spare_buffers(runs, blocks) * largest_bytes;
+            let bytes =
+                blocks * sizes[..runs].iter().sum::<usize>() + ahead_bytes + runs * CURSOR_BYTES;
             // Nothing revokes the buffers, so they leave room for the copies of a huge record.
             let huge = sizes.iter().filter(|&&bytes| bytes > self.layout.block_bytes()).max();
             let spare_bytes = huge.map_or(0, |bytes| 4 * bytes);
@@ -168,6 +173,10 @@ impl Merger {
             prefixes: vec![LAST_PREFIX; count],
             empty: (0..count).collect(),
             tree: None,
+            forecast: Forecast::new(
+                count,
+                if room.is_some() { spare_buffers(count, blocks) } else { 0 },
+            ),
             _buffers: room,
         });
         Ok(depth)
@@ -221,6 +230,10 @@ impl Merger {
     }
 }
 
+fn spare_buffers(runs: usize, buffers_each: usize) -> usize {
+    if buffers_each == 1 { runs / RUNS_PER_SPARE } else { 0 }
+}
+
 impl Cursor {
     #[inline]
     fn key(&self) -> Option<&[u8]> {
@@ -229,18 +242,7 @@ impl Cursor {
 
     #[inline]
     fn prefix(&self) -> Prefix {
-        let Some(key) = self.key() else { return LAST_PREFIX };
-        let word = |start: usize| match (key.get(start..), key.last_chunk::<8>()) {
-            (Some(rest), _) if rest.len() >= 8 => {
-                rest.first_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes))
-            }
-            (None | Some([]), _) => 0,
-            (Some(rest), Some(last)) => u64::from_be_bytes(*last) << (8 * (8 - rest.len())),
-            (Some(rest), None) => {
-                rest.iter().zip((0..8).rev()).map(|(&byte, at)| u64::from(byte) << (8 * at)).sum()
-            }
-        };
-        (u128::from(word(0)) << 64 | u128::from(word(8)), word(PREFIX_BYTES - 8))
+        self.key().map_or(LAST_PREFIX, prefix_of)
     }
 }
 
@@ -261,7 +263,7 @@ fn key_precedes(left: &Cursor, right: &Cursor) -> bool {
 impl Pass {
     /// An error comes with its cursor. The cursors after that one are left for the next call.
     fn poll_refill(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<usize>, (usize, Error)>> {
-        let Self { cursors, prefixes, empty, tree, .. } = self;
+        let Self { cursors, prefixes, empty, tree, forecast, .. } = self;
         let had_empty = !empty.is_empty();
         // All are polled before any is waited for, so that the first reads overlap.
         let mut failure = Ok(());
@@ -269,7 +271,7 @@ impl Pass {
             if failure.is_err() {
                 return true;
             }
-            match cursors[index].reader.poll_next(cx) {
+            match forecast.poll_next(index, &mut cursors[index].reader, cx) {
                 Poll::Ready(Ok(block)) => {
                     (cursors[index].block, cursors[index].offset) = (block, 0);
                     prefixes[index] = cursors[index].prefix();
@@ -284,6 +286,7 @@ impl Pass {
         if !empty.is_empty() {
             return Poll::Pending;
         }
+        forecast.read_ahead(|run| cursors[run].reader.poll_next(cx));
 
         let precedes = |left, right| precedes(cursors, prefixes, left, right);
         if let Some(tree) = tree.as_mut().filter(|_| had_empty) {

@@ -1,8 +1,10 @@
 //! External sorting of records by the bytes of their keys: sorted runs, and their merge.
 
 mod buffer;
+mod forecast;
 mod loser_tree;
 mod merger;
+mod prefix;
 mod sorter;
 
 pub use merger::Merger;
