@@ -33,6 +33,16 @@ pub trait HeapControl: Send + Sync {
     /// Bytes of free chunks kept for reuse.
     fn cached_bytes(&self) -> usize;
 
+    /// The most that [`cached_bytes`](Self::cached_bytes) has been.
+    fn peak_cached_bytes(&self) -> usize {
+        self.cached_bytes()
+    }
+
+    /// Bytes of pages that the heap has freed and not returned to the kernel, if it can tell.
+    fn unused_bytes(&self) -> Option<usize> {
+        None
+    }
+
     /// Empties the caches, and returns the heap's unused pages to the kernel.
     fn release_all(&self);
 

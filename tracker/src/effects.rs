@@ -4,9 +4,10 @@
 
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::error::MemoryError;
+use crate::history::{EndedTask, Recorder};
 use crate::task::Task;
 use crate::text::Printable;
 
@@ -17,7 +18,7 @@ pub(crate) enum Event {
     Resumed { waited: Duration },
     AskedToSpill { tracker: Arc<str>, bytes: usize, reason: &'static str },
     Cancelled(MemoryError),
-    Ended { peak_bytes: usize, leftover_bytes: usize },
+    Ended(Box<EndedTask>),
 }
 
 #[derive(Default)]
@@ -35,6 +36,13 @@ impl Effects {
         self.events.push((task.id, Arc::clone(&task.label), event));
     }
 
+    /// Runs no host code, so it is done under the lock, in the order that decisions were made.
+    pub(crate) fn note_in(&self, history: &mut Recorder) {
+        for (id, label, event) in &self.events {
+            history.note_event(*id, label, event, Instant::now());
+        }
+    }
+
     pub(crate) fn carry_out(self) {
         self.wakers.into_iter().for_each(Waker::wake);
         for (id, label, event) in self.events {
@@ -50,9 +58,7 @@ impl Effects {
                     tracing::debug!(%task, id, %tracker, bytes, reason, "asked to spill");
                 }
                 Event::Cancelled(error) => tracing::warn!(%task, id, reason = %error, "cancelled"),
-                Event::Ended { peak_bytes, leftover_bytes } => {
-                    tracing::debug!(%task, id, peak_bytes, leftover_bytes, "ended");
-                }
+                Event::Ended(ended) => ended.audit(&label),
             }
         }
     }

@@ -31,6 +31,7 @@ mod collector;
 mod effects;
 mod error;
 mod group;
+mod history;
 pub mod hook;
 mod limiter;
 mod manager;
@@ -56,6 +57,9 @@ mod testing;
 pub use cache::{Cache, CacheRegistration, HeapControl};
 pub use error::{CancelReason, Cancellation, Holder, Limit, LimitReport, MemoryError};
 pub use group::{GroupSettings, SlotPolicy, WorkloadGroup};
+pub use history::{
+    Action, ActionKind, Counts, EndedCount, EndedTask, History, Sample, SpillCounter, TaskOutcome,
+};
 pub use limiter::{MemLimiter, TaskBuilder};
 pub use manager::MemoryManager;
 pub use process::{SystemMemory, TotalSource};
@@ -64,7 +68,8 @@ pub use revocable::Revocable;
 pub use scope::{Entered, untracked};
 pub use settings::{MemorySettings, SettingsError, Size};
 pub use snapshot::{
-    GroupSnapshot, KindTotal, Leftover, ProcessSnapshot, Snapshot, TaskSnapshot, TrackerSnapshot,
+    GroupSnapshot, KindTotal, Leftover, ProcessSnapshot, ResidentParts, Snapshot, TaskSnapshot,
+    TrackerSnapshot,
 };
 pub use task::{TaskKind, TaskState};
 pub use text::{Bytes, Printable};

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use crate::account::{AccountPin, UNLIMITED};
 use crate::error::{CancelReason, MemoryError};
 use crate::group::WorkloadGroup;
+use crate::history::TaskRecord;
 use crate::manager::MemoryManager;
 use crate::reservation::{Reservation, Reserve};
 use crate::scope::untracked;
@@ -206,6 +207,7 @@ impl TaskBuilder {
             || (manager.settings.spill && group.as_ref().is_none_or(|group| group.spill));
         let task = Arc::new(Task {
             id: manager.next_id(),
+            record: TaskRecord::new(&manager),
             manager,
             kind: self.kind,
             label: Arc::clone(&self.label),

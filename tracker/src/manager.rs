@@ -9,6 +9,7 @@ use crate::arbiter::{self, State};
 use crate::cache::{Caches, HeapControl};
 use crate::collector;
 use crate::effects::Effects;
+use crate::history::SpillTotals;
 use crate::process::{KernelProbe, Probe, SystemMemory, Watch};
 use crate::scope::untracked;
 use crate::settings::{MemorySettings, SettingsError, Size, require};
@@ -33,6 +34,7 @@ pub(crate) struct Shared {
     pub(crate) watch: Option<Watch>,
     pub(crate) caches: Caches,
     pub(crate) state: Mutex<State>,
+    pub(crate) spilled: Arc<SpillTotals>,
     /// Some waiter depends on memory being freed.
     pub(crate) contended: AtomicBool,
     pub(crate) collector: OnceLock<Thread>,
@@ -77,6 +79,7 @@ impl MemoryManager {
             watch: probe.map(|probe| Watch::new(probe, heap)),
             caches: Caches::default(),
             state: Mutex::default(),
+            spilled: Arc::default(),
             contended: AtomicBool::new(false),
             collector: OnceLock::new(),
             limit_bytes: AtomicUsize::new(UNLIMITED),
@@ -164,7 +167,10 @@ impl Shared {
     pub(crate) fn decide<R>(&self, change: impl FnOnce(&mut State, &mut Effects) -> R) -> R {
         untracked(|| {
             let mut effects = Effects::default();
-            let result = change(&mut self.state.lock(), &mut effects);
+            let mut state = self.state.lock();
+            let result = change(&mut state, &mut effects);
+            effects.note_in(&mut state.history);
+            drop(state);
             effects.carry_out();
             result
         })

@@ -8,6 +8,7 @@ use crate::account::ledger::Pending;
 use crate::account::{Account, AccountPin};
 use crate::effects::Event;
 use crate::group::{Group, SlotPolicy};
+use crate::history::EndedTask;
 use crate::manager::Shared;
 use crate::sync::atomic::Ordering::Relaxed;
 use crate::task::{Task, TaskKind};
@@ -16,14 +17,16 @@ use crate::task::{Task, TaskKind};
 pub(crate) struct Registry {
     pub(crate) queued: BTreeMap<u64, Arc<Task>>,
     pub(crate) running: BTreeMap<u64, Arc<Task>>,
-    pub(crate) ended: VecDeque<EndedTask>,
+    pub(crate) ended: VecDeque<Remains>,
     pub(crate) groups: Vec<Weak<Group>>,
     /// Slots in use, by the id of the group's account.
     slots: BTreeMap<u32, usize>,
 }
 
+/// An ended task that may still own bytes.
+///
 /// Holds no `Task`, which would keep the manager alive for as long as a block leaks.
-pub(crate) struct EndedTask {
+pub(crate) struct Remains {
     pub(crate) id: u64,
     pub(crate) kind: TaskKind,
     pub(crate) label: Arc<str>,
@@ -77,7 +80,7 @@ impl Registry {
             };
             self.reshare_if_dynamic(group);
         }
-        self.ended.push_back(EndedTask {
+        self.ended.push_back(Remains {
             id: task.id,
             kind: task.kind,
             label: Arc::clone(&task.label),
@@ -132,10 +135,14 @@ impl Shared {
         self.decide(|state, effects| {
             // Two for each one added, so that the list shrinks while tasks come and go.
             state.registry.forget_ended(2);
+            let has_started = state.registry.running.contains_key(&task.id);
             state.registry.end(task);
-            let (peak_bytes, leftover_bytes) =
-                (task.account.peak_bytes(), pending.used_bytes(&task.account));
-            effects.record(task, Event::Ended { peak_bytes, leftover_bytes });
+            if task.record.is_listed() {
+                let (leftover_bytes, now) = (pending.used_bytes(&task.account), Instant::now());
+                let end_time = state.history.uptime(now);
+                let ended = EndedTask::new(task, has_started, leftover_bytes, now, end_time);
+                effects.record(task, Event::Ended(Box::new(ended)));
+            }
         });
         self.arbitrate();
     }

@@ -5,12 +5,13 @@ use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::account::{AccountPin, UNLIMITED, batch_bytes_for};
 use crate::effects::{Effects, Event};
 use crate::error::{CancelReason, Cancellation, MemoryError};
 use crate::group::Group;
+use crate::history::TaskRecord;
 use crate::manager::Shared;
 use crate::sync::Mutex;
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -48,7 +49,7 @@ impl fmt::Display for TaskKind {
 }
 
 /// What a task is doing about memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum TaskState {
@@ -58,7 +59,7 @@ pub enum TaskState {
     Running,
     /// Waiting for a reservation.
     Paused,
-    /// Giving memory back on request.
+    /// Giving memory back on request, or has written to disk in the last second.
     Spilling,
     /// Cancelled, and not ended yet.
     Cancelled,
@@ -80,6 +81,7 @@ pub(crate) struct Task {
     /// The limit as it was set. An overcommitting task's account has none.
     pub(crate) limit_bytes: AtomicUsize,
     pub(crate) paused_nanos: AtomicU64,
+    pub(crate) record: TaskRecord,
     pub(crate) cancellation: Mutex<Option<(MemoryError, Instant)>>,
     pub(crate) trackers: Mutex<Vec<Weak<Node>>>,
     pub(crate) workers: Mutex<Vec<Weak<WorkerState>>>,

@@ -48,6 +48,7 @@ pub struct ChunkAllocator {
     cores: [Core; CORES],
     cores_seen: AtomicUsize,
     cached_bytes: AtomicUsize,
+    peak_cached_bytes: AtomicUsize,
     capacity_bytes: AtomicUsize,
     misses: AtomicU64,
 }
@@ -88,6 +89,7 @@ impl ChunkAllocator {
             cores: [const { [const { OnceLock::new() }; CLASSES] }; CORES],
             cores_seen: AtomicUsize::new(0),
             cached_bytes: AtomicUsize::new(0),
+            peak_cached_bytes: AtomicUsize::new(0),
             capacity_bytes: AtomicUsize::new(DEFAULT_CAPACITY_BYTES),
             misses: AtomicU64::new(0),
         }
@@ -102,6 +104,11 @@ impl ChunkAllocator {
     /// Bytes in the lists now.
     pub fn cached_bytes(&self) -> usize {
         self.cached_bytes.load(Relaxed)
+    }
+
+    /// The most that [`cached_bytes`](Self::cached_bytes) has been.
+    pub fn peak_cached_bytes(&self) -> usize {
+        self.peak_cached_bytes.load(Relaxed)
     }
 
     #[inline]
@@ -179,8 +186,8 @@ impl ChunkAllocator {
 
     #[inline]
     unsafe fn give_back_on(&self, core: usize, chunk: Chunk, size: usize) {
-        let fits =
-            self.cached_bytes.fetch_add(size, Relaxed) + size <= self.capacity_bytes.load(Relaxed);
+        let cached_bytes = self.cached_bytes.fetch_add(size, Relaxed) + size;
+        let fits = cached_bytes <= self.capacity_bytes.load(Relaxed);
         // SAFETY: the chunk is ours, and whoever gets it next unpoisons it.
         unsafe { poison(chunk.0.as_ptr(), size) };
         let kept = if fits { self.list(core, size).chunks.push(chunk) } else { Err(chunk) };
@@ -188,6 +195,8 @@ impl ChunkAllocator {
             self.cached_bytes.fetch_sub(size, Relaxed);
             // SAFETY: as for this function.
             unsafe { to_heap(chunk, size) };
+        } else if cached_bytes > self.peak_cached_bytes() {
+            self.peak_cached_bytes.fetch_max(cached_bytes, Relaxed);
         }
     }
 
@@ -318,7 +327,7 @@ mod tests {
         cache_on(&cache, 0, 5);
         assert_eq!(cache.cached_bytes(), 3 * SIZE);
         cache.set_capacity(SIZE);
-        assert_eq!(cache.cached_bytes(), 0);
+        assert_eq!((cache.cached_bytes(), cache.peak_cached_bytes()), (0, 3 * SIZE));
     }
 
     #[test]

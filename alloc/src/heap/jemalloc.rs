@@ -61,6 +61,16 @@ fn trigger(name: &CStr) {
     unsafe { ffi::mallctl(name.as_ptr(), null_mut(), null_mut(), null_mut(), 0) };
 }
 
+/// Reads a control whose value is a `size_t`.
+fn read_size(name: &CStr) -> Option<usize> {
+    let (mut value, mut length) = (0usize, size_of::<usize>());
+    // SAFETY: jemalloc writes at most `length` bytes to `value`.
+    let status = unsafe {
+        ffi::mallctl(name.as_ptr(), (&raw mut value).cast(), &raw mut length, null_mut(), 0)
+    };
+    (status == 0).then_some(value)
+}
+
 impl Heap for Jemalloc {
     #[inline]
     fn block_bytes(&self, layout: Layout) -> usize {
@@ -78,5 +88,14 @@ impl Heap for Jemalloc {
     /// jemalloc only decays when it is called, so an idle process would keep its pages for ever.
     fn decay() {
         trigger(c"arena.4096.decay");
+    }
+
+    fn unused_bytes() -> Option<usize> {
+        let mut epoch = 1u64;
+        // SAFETY: the control takes a `u64`. Writing one refreshes the statistics.
+        unsafe {
+            ffi::mallctl(c"epoch".as_ptr(), null_mut(), null_mut(), (&raw mut epoch).cast(), 8)
+        };
+        Some(read_size(c"stats.arenas.4096.pdirty")? * read_size(c"arenas.page")?)
     }
 }

@@ -37,6 +37,11 @@ pub trait Heap: GlobalAlloc + 'static {
 
     /// Returns the pages that have been unused for a while. Called about once a second.
     fn decay() {}
+
+    /// Bytes of pages that `purge` would return, if the heap can tell. Only snapshots ask.
+    fn unused_bytes() -> Option<usize> {
+        None
+    }
 }
 
 impl Heap for System {
@@ -56,10 +61,11 @@ impl Heap for System {
 struct Upkeep {
     purge: fn(),
     decay: fn(),
+    unused_bytes: fn() -> Option<usize>,
 }
 
 const fn upkeep_of<H: Heap>() -> &'static Upkeep {
-    const { &Upkeep { purge: H::purge, decay: H::decay } }
+    const { &Upkeep { purge: H::purge, decay: H::decay, unused_bytes: H::unused_bytes } }
 }
 
 /// The heap of the first hook to allocate, which is the global allocator's.
@@ -86,6 +92,14 @@ impl HeapControl for ProcessHeap {
 
     fn cached_bytes(&self) -> usize {
         ChunkAllocator::global().cached_bytes()
+    }
+
+    fn peak_cached_bytes(&self) -> usize {
+        ChunkAllocator::global().peak_cached_bytes()
+    }
+
+    fn unused_bytes(&self) -> Option<usize> {
+        (installed().unused_bytes)()
     }
 
     fn release_all(&self) {

@@ -28,6 +28,7 @@ pub(crate) use waiters::{Outcome, Purpose};
 
 use crate::account::{Account, Demand, Shortage};
 use crate::error::MemoryError;
+use crate::history::Recorder;
 use crate::manager::Shared;
 use crate::registry::Registry;
 use crate::reservation::Reservation;
@@ -48,6 +49,7 @@ pub(crate) struct State {
     /// By ticket, so oldest first.
     pub(crate) waiters: BTreeMap<u64, waiters::Waiter>,
     pub(crate) pause: Pause,
+    pub(crate) history: Recorder,
     /// Accounts whose `claimed_bytes` the last round set.
     claims: Vec<&'static Account>,
     /// The last whole round left a waiter that depends on memory being freed.

@@ -33,7 +33,7 @@ pub(crate) struct Waiter {
     pub(crate) outcome: Option<Outcome>,
     waker: Option<Waker>,
     /// Set once it really has to wait.
-    waiting_since: Option<Instant>,
+    pub(crate) waiting_since: Option<Instant>,
     /// When it came closest to fitting, and how close.
     closest: Option<(Instant, usize)>,
 }

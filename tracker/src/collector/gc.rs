@@ -29,6 +29,12 @@ pub(crate) struct Trigger {
     pub(crate) excess_bytes: usize,
 }
 
+impl Trigger {
+    pub(crate) fn reason(&self) -> &'static str {
+        if self.is_own_use { "resident memory is high" } else { "available memory is low" }
+    }
+}
+
 impl Marks {
     pub(crate) fn new(limit_bytes: usize, total_bytes: usize) -> Self {
         Self {

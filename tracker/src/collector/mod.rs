@@ -13,8 +13,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub(crate) use gc::Marks;
-use gc::{GcLevel, Trigger};
+use gc::Trigger;
+pub(crate) use gc::{GcLevel, Marks};
 
 use crate::account::Shortage;
 use crate::arbiter::Victims;
@@ -63,8 +63,11 @@ impl Collector {
     pub(crate) fn tick(&mut self, manager: &Shared, now: Instant) -> Duration {
         let next_timeout = cancel_overdue(manager, now);
         // Every new wait wakes this thread, and the kernel's figures are too dear to read as often.
-        if let Some(watch) = manager.watch.as_ref().filter(|_| now >= self.sample_at) {
-            self.interval = self.collect(manager, watch, now);
+        if now >= self.sample_at {
+            match &manager.watch {
+                Some(watch) => self.interval = self.collect(manager, watch, now),
+                None => manager.record_sample(now),
+            }
             self.sample_at = now + gc::URGENT;
         }
         if now >= self.upkeep_at {
@@ -84,9 +87,12 @@ impl Collector {
         let sampled_bytes = manager.root.flushed_bytes();
         let measure = || (watch.sample(manager), watch.available_bytes());
         let (mut resident_bytes, mut available_bytes) = measure();
-        if let Some(Trigger { level, goal_bytes, .. }) =
-            marks.trigger(resident_bytes, available_bytes)
-        {
+        // Before any remedy, so that the history shows the figure that set it off.
+        manager.record_sample(now);
+        let first_trigger = marks.trigger(resident_bytes, available_bytes);
+        let gc = first_trigger.map(|trigger| (trigger.level, trigger.reason()));
+        manager.state.lock().history.note_gc(gc, now);
+        if let Some(Trigger { level, goal_bytes, .. }) = first_trigger {
             manager.relieve(if level == GcLevel::Full { usize::MAX } else { goal_bytes });
             let freed_bytes = resident_bytes.saturating_sub(watch.resident_bytes());
             tracing::debug!(
@@ -103,12 +109,8 @@ impl Collector {
         let level = trigger.map(|trigger| trigger.level);
         if std::mem::replace(&mut self.level, level) != level {
             match trigger {
-                Some(Trigger { level, is_own_use, .. }) => {
-                    let reason = if is_own_use {
-                        "resident memory is high"
-                    } else {
-                        "available memory is low"
-                    };
+                Some(trigger) => {
+                    let (level, reason) = (trigger.level, trigger.reason());
                     tracing::warn!(?level, resident_bytes, available_bytes, reason, "gc started");
                 }
                 None => tracing::info!(resident_bytes, available_bytes, "gc ended"),

@@ -80,6 +80,10 @@ impl Watch {
         self.resident_bytes.load(Relaxed)
     }
 
+    pub(crate) fn code_bytes(&self) -> usize {
+        self.sampling.lock().code_bytes
+    }
+
     /// About what a purge would give back.
     pub(crate) fn idle_bytes(&self) -> usize {
         self.outside_bytes.load(Relaxed).saturating_sub(self.overhead_bytes.load(Relaxed))

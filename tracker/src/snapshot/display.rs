@@ -25,7 +25,7 @@ impl Display for Snapshot {
         }
         write!(f, "{:>10} {:>10}", "used", "peak")?;
         for total in self.totals.iter().filter(|total| total.tasks > 0) {
-            write!(f, "\n{:>10} {:>10}  {}", Bytes(total.used_bytes), "", total.kind)?;
+            write_row(f, total.used_bytes, total.peak_bytes, 0, &total.kind.to_string())?;
             self.tasks
                 .iter()
                 .filter(|task| task.kind == total.kind)
@@ -56,6 +56,9 @@ fn write_task(f: &mut Formatter<'_>, task: &TaskSnapshot) -> fmt::Result {
     }
     if task.reserved_bytes > 0 {
         write!(f, ", reserved {}", Bytes(task.reserved_bytes))?;
+    }
+    if task.spill_written_bytes > 0 {
+        write!(f, ", spilled {}", Bytes(task.spill_written_bytes as usize))?;
     }
     if task.state != TaskState::Running {
         write!(f, " [{:?}]", task.state)?;
