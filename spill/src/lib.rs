@@ -32,4 +32,4 @@ pub use profile::{OperatorProfile, Phase, TaskProfile};
 pub use record::{Record, Records};
 pub use sort::{Merger, Sorter};
 pub use storage::*;
-pub use task::{Stage, Task};
+pub use task::{OperatorWatch, Stage, Task};

@@ -2,9 +2,9 @@
 
 use std::fmt;
 use std::ops::Deref;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
-use memweir_tracker::{MemLimiter, MemTracker, untracked};
+use memweir_tracker::{MemLimiter, MemTracker, TaskOutcome, untracked};
 
 use crate::driver::OperatorContext;
 use crate::error::Error;
@@ -21,7 +21,7 @@ struct TaskState {
     limiter: MemLimiter,
     quota: Option<SpillQuota>,
     force_spill: bool,
-    stages: Mutex<Vec<Stage>>,
+    stages: Arc<Mutex<Vec<Stage>>>,
     failure: OnceLock<Error>,
 }
 
@@ -30,8 +30,13 @@ impl Task {
     /// input batch, however much memory is free.
     pub fn new(limiter: MemLimiter, quota: Option<SpillQuota>, force_spill: bool) -> Self {
         let force_spill = force_spill && limiter.spill_enabled();
-        let (stages, failure) = Default::default();
-        Self(untracked(|| Arc::new(TaskState { limiter, quota, force_spill, stages, failure })))
+        if let Some(quota) = &quota {
+            quota.report_to(limiter.spill_counter());
+        }
+        untracked(|| {
+            let (stages, failure) = Default::default();
+            Self(Arc::new(TaskState { limiter, quota, force_spill, stages, failure }))
+        })
     }
 
     /// Its limiter, which it also dereferences to.
@@ -67,6 +72,11 @@ impl Task {
         })
     }
 
+    /// Lets another thread read its operators' profiles without keeping it from ending.
+    pub fn watch_operators(&self) -> OperatorWatch {
+        OperatorWatch(Arc::downgrade(&self.0.stages))
+    }
+
     /// The first error of any of its drivers, or else its cancellation.
     pub fn failure(&self) -> Option<Error> {
         let cancellation = self.0.limiter.cancellation()?;
@@ -79,7 +89,11 @@ impl Task {
             .0
             .failure
             .get_or_init(|| self.0.limiter.cancellation().map_or(error, Error::Memory));
-        self.0.limiter.cancel(first);
+        let outcome = match first {
+            Error::Memory(error) => TaskOutcome::of(error),
+            _ => TaskOutcome::Failed,
+        };
+        self.0.limiter.cancel_as(outcome, first);
         first.clone()
     }
 
@@ -99,6 +113,23 @@ impl Deref for Task {
 impl fmt::Debug for Task {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Task").field(&self.0.limiter).finish()
+    }
+}
+
+/// A view of a [`Task`]'s operators, for as long as the task lives.
+#[derive(Clone, Debug)]
+pub struct OperatorWatch(Weak<Mutex<Vec<Stage>>>);
+
+impl OperatorWatch {
+    /// Whether the task is gone.
+    pub fn is_over(&self) -> bool {
+        self.0.strong_count() == 0
+    }
+
+    /// What each operator has done so far. It is empty once the task is gone.
+    pub fn profiles(&self) -> Vec<OperatorProfile> {
+        let Some(stages) = self.0.upgrade() else { return Vec::new() };
+        untracked(|| stages.lock().iter().map(Stage::profile).collect())
     }
 }
 
@@ -139,6 +170,7 @@ impl Stage {
             let spill = context.space().map(|space| space.stats()).unwrap_or_default();
             profile.add_driver(&context.counters(), spill);
         }
+        profile.spilled = profile.spilled();
         profile
     }
 }

@@ -1,5 +1,7 @@
 //! What each operator did. The driver and the toolkit count it, so operators need no code for it.
 
+mod tree;
+
 use std::time::Duration;
 
 use serde::{Serialize, Serializer};
@@ -24,7 +26,8 @@ pub(crate) fn seconds<S: Serializer>(time: &Duration, serializer: S) -> Result<S
     serializer.serialize_f64(time.as_secs_f64())
 }
 
-/// One operator, summed over the drivers that run it. Times serialise as seconds.
+/// One operator, summed over the drivers that run it. It displays as a tree, and its times
+/// serialise as seconds.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct OperatorProfile {
@@ -43,6 +46,8 @@ pub struct OperatorProfile {
     /// Time spent in its calls.
     #[serde(serialize_with = "seconds")]
     pub busy_time: Duration,
+    /// A copy of [`spilled`](Self::spilled), for the JSON.
+    pub(crate) spilled: bool,
     /// How often it was revoked.
     pub revocations: u64,
     /// Rows that it wrote to disk.
@@ -111,7 +116,7 @@ impl OperatorProfile {
     }
 }
 
-/// One task, while it runs or after. Times serialise as seconds.
+/// One task, while it runs or after. It displays as a tree, and its times serialise as seconds.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct TaskProfile {

@@ -107,7 +107,7 @@ impl Disk {
     }
 
     /// The directory's index and the offset in its file.
-    fn split(&self, Address(address): Address) -> (usize, u64) {
+    pub fn split(&self, Address(address): Address) -> (usize, u64) {
         let count = self.directories.len() as u64;
         ((address % count) as usize, address / count * PAGE_BYTES as u64)
     }

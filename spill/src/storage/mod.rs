@@ -22,6 +22,7 @@ mod extents;
 #[cfg_attr(not(feature = "fault-injection"), path = "no_faults.rs")]
 mod faults;
 mod file;
+mod holdings;
 mod inbox;
 mod index;
 mod io;

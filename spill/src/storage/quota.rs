@@ -4,10 +4,10 @@
 //! counters guard no other data, so they need no ordering.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
-use memweir_tracker::untracked;
+use memweir_tracker::{SpillCounter, untracked};
 
 use super::disk::{Address, Place};
 use super::store::Shared;
@@ -51,12 +51,14 @@ struct Inner {
     meter: Meter,
     written_bytes: AtomicU64,
     read_bytes: AtomicU64,
+    counter: OnceLock<SpillCounter>,
 }
 
 impl SpillQuota {
     pub(super) fn new(store: SpillStore, limit_bytes: Option<u64>) -> Self {
         let meter = Meter::new(QuotaScope::Query, limit_bytes.unwrap_or(u64::MAX));
-        let inner = Inner { store, meter, written_bytes: 0.into(), read_bytes: 0.into() };
+        let (written_bytes, read_bytes, counter) = Default::default();
+        let inner = Inner { store, meter, written_bytes, read_bytes, counter };
         Self(untracked(|| Arc::new(inner)))
     }
 
@@ -80,6 +82,11 @@ impl SpillQuota {
         self.0.read_bytes.load(Relaxed)
     }
 
+    /// Has its I/O counted for a task too. Only the first task counts.
+    pub(crate) fn report_to(&self, counter: &SpillCounter) {
+        self.0.counter.get_or_init(|| counter.clone());
+    }
+
     pub(super) fn store(&self) -> &Shared {
         self.0.store.shared()
     }
@@ -87,6 +94,9 @@ impl SpillQuota {
     pub(super) fn record(&self, stats: &SpillStats) {
         self.0.written_bytes.fetch_add(stats.written_bytes, Relaxed);
         self.0.read_bytes.fetch_add(stats.read_bytes, Relaxed);
+        if let Some(counter) = self.0.counter.get() {
+            counter.add(stats.written_bytes, stats.read_bytes);
+        }
     }
 
     /// Takes both quotas and file space for one block, all or nothing.

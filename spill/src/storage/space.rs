@@ -16,6 +16,7 @@ use memweir_tracker::untracked;
 use parking_lot::MutexGuard;
 
 use super::disk::Address;
+use super::holdings::Holdings;
 use super::index::Entry;
 use super::io::{self, Job, Purpose, Timing};
 use super::store::Shared;
@@ -44,6 +45,7 @@ struct State {
     waiters: Vec<(Until, Waker)>,
     error: Option<SpillError>,
     stats: SpillStats,
+    holdings: Holdings,
 }
 
 /// What becomes of a block's file space when its write ends.
@@ -97,7 +99,8 @@ impl SpillSpace {
 
     /// What has been written and read through this space so far.
     pub fn stats(&self) -> SpillStats {
-        self.0.state.lock().stats
+        let state = self.0.state.lock();
+        state.holdings.added_to(state.stats)
     }
 
     pub(super) fn store(&self) -> &Shared {
@@ -138,6 +141,7 @@ impl SpillSpace {
             let (address, place) = (self.0.quota.acquire(entry.disk_bytes() as u64))
                 .inspect_err(|error| state.error = Some(error.clone()))?;
             entry.address = address;
+            state.holdings.add(&store.disk, &entry, &place.file);
             state.writing.insert(address, Fate::Keep);
             state.stats.encode_time += encode_time;
             drop(state);
@@ -227,6 +231,7 @@ impl SpillSpace {
     /// Gives back the file space of blocks written through this space, as soon as that is safe.
     pub(super) fn release(&self, entries: &[Entry]) {
         let mut state = self.0.state.lock();
+        state.holdings.remove(&self.store().disk, entries);
         let written = entries.iter().filter(|entry| entry.raw_bytes > 0).filter(|entry| {
             state.writing.get_mut(&entry.address).map(|fate| *fate = Fate::Release).is_none()
         });

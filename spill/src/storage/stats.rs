@@ -25,6 +25,12 @@ pub struct SpillStats {
     pub read_bytes: u64,
     /// Bytes in those blocks as they were handed out.
     pub read_raw_bytes: u64,
+    /// The file space that its blocks hold now.
+    pub disk_bytes: u64,
+    /// The files that its blocks lie in now. Spaces share files, so adding keeps the larger count.
+    pub files: u64,
+    /// The files that its blocks have ever lain in, added in the same way.
+    pub total_files: u64,
     /// Time that writes spent with the kernel.
     #[serde(serialize_with = "seconds")]
     pub write_time: Duration,
@@ -50,6 +56,9 @@ impl AddAssign for SpillStats {
         self.read_blocks += other.read_blocks;
         self.read_bytes += other.read_bytes;
         self.read_raw_bytes += other.read_raw_bytes;
+        self.disk_bytes += other.disk_bytes;
+        self.files = self.files.max(other.files);
+        self.total_files = self.total_files.max(other.total_files);
         self.write_time += other.write_time;
         self.read_time += other.read_time;
         self.queue_time += other.queue_time;
