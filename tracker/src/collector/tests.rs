@@ -355,3 +355,16 @@ fn collections_are_events_with_their_reasons() {
         process.tick();
     });
 }
+
+#[test]
+fn the_history_shows_a_gc_that_a_purge_ends_and_the_figure_that_started_it() {
+    let mut process = Process::new();
+    process.machine.dirty_bytes.store(1500 * M, SeqCst);
+    (0..2).for_each(|_| _ = process.tick_after(Duration::from_millis(300)));
+
+    let history = process.manager.history();
+    let samples: Vec<_> =
+        history.samples.iter().map(|sample| (sample.resident_bytes, sample.minor_gc)).collect();
+    assert_eq!(samples, [(Some(1500 * M), true), (Some(0), false)]);
+    assert_eq!(history.actions[0].reason, "resident memory is high");
+}
