@@ -1,8 +1,11 @@
 #![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
+mod operator_index;
 mod runtime;
 mod settings;
+#[cfg(feature = "status")]
+pub mod status;
 mod task_builder;
 
 #[cfg(feature = "fault-injection")]
@@ -19,11 +22,13 @@ pub use memweir_arena::{Arena, BlockPool, HashTable, PartitionedHashTable, PodAr
 pub use memweir_spill as spill;
 pub use memweir_spill::{Driver, Error, Operator, Task};
 pub use memweir_tracker::{
-    Bytes, Cache, CacheRegistration, CancelReason, Cancellation, Entered, GroupSettings,
-    GroupSnapshot, Holder, KindTotal, Leftover, Limit, LimitReport, MemLimiter, MemTracker,
-    MemoryError, Printable, ProcessSnapshot, Reservation, Reserve, Revocable, SettingsError, Size,
-    SlotPolicy, Snapshot, SystemMemory, TaskKind, TaskSnapshot, TaskState, TotalSource, Tracked,
-    TrackedFutureExt, TrackerSnapshot, Worker, WorkloadGroup, carry_scope, untracked,
+    Action, ActionKind, Bytes, Cache, CacheRegistration, CancelReason, Cancellation, Counts,
+    EndedCount, EndedTask, Entered, GroupSettings, GroupSnapshot, History, Holder, KindTotal,
+    Leftover, Limit, LimitReport, MemLimiter, MemTracker, MemoryError, Printable, ProcessSnapshot,
+    Reservation, Reserve, ResidentParts, Revocable, Sample, SettingsError, Size, SlotPolicy,
+    Snapshot, SpillCounter, SystemMemory, TaskKind, TaskOutcome, TaskSnapshot, TaskState,
+    TotalSource, Tracked, TrackedFutureExt, TrackerSnapshot, Worker, WorkloadGroup, carry_scope,
+    untracked,
 };
 pub use runtime::{BuildError, Runtime, RuntimeBuilder};
 pub use settings::Settings;

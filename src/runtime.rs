@@ -1,17 +1,17 @@
 //! [`Runtime`]: one limit, one spill store, and the tasks that share them.
 
 use std::collections::BTreeMap;
-use std::hint::black_box;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use memweir_spill::{Compression, IoChoice, SpillError, SpillStore};
+use memweir_spill::{Compression, IoChoice, OperatorProfile, SpillError, SpillStore};
 use memweir_tracker::{
-    Cache, CacheRegistration, GroupSettings, MemoryManager, Printable, SettingsError, Size,
-    Snapshot, TaskKind, WorkloadGroup, untracked,
+    Cache, CacheRegistration, GroupSettings, History, MemoryManager, Printable, SettingsError,
+    Size, Snapshot, TaskKind, TaskSnapshot, WorkloadGroup, untracked,
 };
 
+use crate::operator_index::OperatorIndex;
 use crate::settings::Settings;
 use crate::task_builder::TaskBuilder;
 
@@ -55,6 +55,7 @@ struct Parts {
     store: Option<SpillStore>,
     groups: BTreeMap<String, WorkloadGroup>,
     force_spill: bool,
+    operators: Arc<OperatorIndex>,
 }
 
 impl Runtime {
@@ -70,7 +71,13 @@ impl Runtime {
 
     /// Describes a task of any kind. Its label appears in snapshots, errors and events.
     pub fn task(&self, kind: TaskKind, label: impl AsRef<str>) -> TaskBuilder {
-        TaskBuilder::new(self.0.manager.task(kind, label), self.0.store.clone(), self.0.force_spill)
+        let Parts { manager, store, force_spill, operators, .. } = &*self.0;
+        TaskBuilder::new(
+            manager.task(kind, label),
+            store.clone(),
+            *force_spill,
+            Arc::clone(operators),
+        )
     }
 
     /// The workload group that the settings gave this name.
@@ -122,6 +129,29 @@ impl Runtime {
     /// Who holds what, now.
     pub fn snapshot(&self) -> Snapshot {
         self.0.manager.snapshot()
+    }
+
+    /// A snapshot that lists only the tasks that `select` leaves in the list, in its order. Totals
+    /// still cover all of them. Among thousands of tasks it is much the cheaper.
+    pub fn snapshot_of(&self, select: impl FnOnce(&mut Vec<TaskSnapshot>)) -> Snapshot {
+        self.0.manager.snapshot_of(select)
+    }
+
+    /// Each queued or running task, oldest first: its state, its memory and what it has spilled.
+    pub fn active_tasks(&self) -> Vec<TaskSnapshot> {
+        // Id 0 is the chunk cache, which is listed like a task and is none.
+        self.snapshot_of(|tasks| tasks.retain(|task| task.id != 0)).tasks
+    }
+
+    /// What the operators of the running task with this id have done so far. It is empty for a task
+    /// that has no stages, or has ended.
+    pub fn operators(&self, task_id: u64) -> Vec<OperatorProfile> {
+        self.0.operators.profiles(task_id)
+    }
+
+    /// Memory over the last hour, the last things done about it, and the last tasks that ended.
+    pub fn history(&self) -> History {
+        self.0.manager.history()
     }
 
     /// Where tasks spill. `None` if `spill` is off.
@@ -195,7 +225,7 @@ impl RuntimeBuilder {
                 settings.memory(),
                 Some(memweir_alloc::heap_control(settings.chunk_cache)),
             )?;
-            if !settings.manual_counting && !hook_counts(&manager) {
+            if !settings.manual_counting && !manager.is_hook_installed() {
                 return Err(BuildError::HookMissing);
             }
             let groups = settings.groups.into_iter().map(|(name, group)| {
@@ -210,15 +240,8 @@ impl RuntimeBuilder {
                 store,
                 groups,
                 force_spill: settings.force_spill,
+                operators: Arc::default(),
             })))
         })
     }
-}
-
-/// Allocates in a scope, and sees whether that was counted.
-fn hook_counts(manager: &MemoryManager) -> bool {
-    manager.task(TaskKind::Global, "hook check").start().is_ok_and(|check| {
-        let _block = check.in_scope(|| black_box(Box::new(0u8)));
-        check.used_bytes() > 0
-    })
 }

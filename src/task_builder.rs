@@ -1,9 +1,12 @@
 //! Describes a task before it starts.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use memweir_spill::{SpillStore, Task};
 use memweir_tracker::{MemoryError, WorkloadGroup};
+
+use crate::operator_index::OperatorIndex;
 
 /// A task that has not started. [`Runtime::query`](crate::Runtime::query) makes one.
 #[derive(Debug)]
@@ -13,6 +16,7 @@ pub struct TaskBuilder {
     store: Option<SpillStore>,
     spill_quota_bytes: Option<u64>,
     force_spill: bool,
+    operators: Arc<OperatorIndex>,
 }
 
 impl TaskBuilder {
@@ -20,8 +24,9 @@ impl TaskBuilder {
         limiter: memweir_tracker::TaskBuilder,
         store: Option<SpillStore>,
         force_spill: bool,
+        operators: Arc<OperatorIndex>,
     ) -> Self {
-        Self { limiter, store, spill_quota_bytes: None, force_spill }
+        Self { limiter, store, spill_quota_bytes: None, force_spill, operators }
     }
 
     /// The most that the task may use and reserve.
@@ -72,7 +77,7 @@ impl TaskBuilder {
     /// Starts the task, and blocks while it is queued.
     pub fn start(self) -> Result<Task, MemoryError> {
         let quota = self.store.map(|store| store.quota(self.spill_quota_bytes));
-        Ok(Task::new(self.limiter.start()?, quota, self.force_spill))
+        Ok(self.operators.add(Task::new(self.limiter.start()?, quota, self.force_spill)))
     }
 
     /// Starts the task once its group has a slot for it and its minimum is free.
@@ -80,6 +85,7 @@ impl TaskBuilder {
     /// Fails if the task times out in the queue, or if its minimum could never fit.
     pub async fn start_async(self) -> Result<Task, MemoryError> {
         let quota = self.store.map(|store| store.quota(self.spill_quota_bytes));
-        Ok(Task::new(self.limiter.start_async().await?, quota, self.force_spill))
+        let limiter = self.limiter.start_async().await?;
+        Ok(self.operators.add(Task::new(limiter, quota, self.force_spill)))
     }
 }

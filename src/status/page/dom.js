@@ -1,0 +1,64 @@
+// Builds elements. A string only ever becomes a text node or an attribute's value, never markup.
+
+const byId = (id) => document.getElementById(id);
+const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
+
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value != null) element.setAttribute(name, value);
+  }
+  element.append(...present(children));
+  return element;
+}
+
+const html = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
+const svg = (tag, attributes = {}, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+// Updates in place, so that a refresh keeps focus, selection, scrolling and a click under way.
+function patch(parent, children) {
+  children.forEach((next, place) => {
+    const old = parent.childNodes[place];
+    if (!old) return parent.append(next);
+    if (old.nodeName !== next.nodeName) return old.replaceWith(next);
+    if (old.isEqualNode(next)) return;
+    if (old.nodeType === Node.TEXT_NODE) return void (old.data = next.data);
+    for (const name of old.getAttributeNames()) {
+      // Whether a <details> is open is the viewer's choice.
+      if (name !== "open" && !next.hasAttribute(name)) old.removeAttribute(name);
+    }
+    for (const { name, value } of next.attributes) old.setAttribute(name, value);
+    patch(old, [...next.childNodes]);
+  });
+  while (parent.childNodes.length > children.length) parent.lastChild.remove();
+}
+
+const show = (id, ...children) => patch(byId(id), [...html("div", {}, children).childNodes]);
+
+const faint = (...children) => html("p", { class: "faint" }, children);
+const badge = (name) => html("span", { class: `badge ${name}` }, words(name));
+const swatch = (tone) => html("span", { class: `swatch ${tone}` });
+const label = (text) => html("span", { class: "label", title: printable(text) }, abridged(printable(text)));
+
+// Each part is a tone and a size.
+function bar(whole, ...parts) {
+  const width = (size) => `width: ${Math.min(100, (100 * size) / (whole || 1))}%`;
+  return html("div", { class: "bar" }, parts.map(([tone, size]) => html("span", { class: tone, style: width(size) })));
+}
+
+// A column has a `title` and a `cell` function, and may have a `class`, a `hint` and a sort `key`.
+const textColumn = (title, cell, more) => ({ title, cell, ...more });
+const numberColumn = (title, cell, more) => ({ title, cell, class: "number", ...more });
+const fieldColumn = (title, key, format, hint) =>
+  numberColumn(title, (item) => orDash(format, item[key]), { key, hint });
+
+const headerOf = (column) => html("th", { class: column.class, title: column.hint }, column.title);
+const rowOf = (columns, item, attributes = {}) =>
+  html("tr", attributes, columns.map((column) =>
+    html("td", { class: column.class, "data-field": column.key }, column.cell(item))));
+
+function table(columns, items, { header = headerOf, row = (item) => rowOf(columns, item) } = {}) {
+  const head = html("thead", {}, html("tr", {}, columns.map(header)));
+  return html("div", { class: "scroll" }, html("table", {}, head, html("tbody", {}, items.map(row))));
+}
+

@@ -1,0 +1,123 @@
+// The table of tasks, which open into their operators and trackers.
+
+const NOTABLE_STATES = ["spilling", "paused", "queued", "cancelled"];
+
+// The chunk cache is listed like a task, and has this id.
+const CHUNK_CACHE = 0;
+
+const tasksIn = (report, state) => sum(report.totals, (total) => total[`${state}_tasks`]);
+
+// Without the chunk cache, which a runtime lists if it watches the process.
+const activeTasks = (report) => sum(report.totals, (total) => total.tasks) - (report.process ? 1 : 0);
+
+function largestHolder(task) {
+  const holders = task.trackers.filter((tracker) => tracker.used_bytes > 0);
+  return holders.sort((a, b) => b.used_bytes - a.used_bytes)[0];
+}
+
+function taskColumns(report, view) {
+  const toggle = (task) => html("button", { "aria-expanded": view.open.has(task.id) }, label(task.label));
+  const use = (task) => {
+    const tone = task.used_bytes > (task.limit_bytes ?? Infinity) ? "red" : "blue";
+    return [bytes(task.used_bytes), bar(task.limit_bytes ?? report.limit_bytes, [tone, task.used_bytes])];
+  };
+  const holder = (task) => {
+    const tracker = largestHolder(task);
+    return tracker ? label(tracker.label) : "–";
+  };
+  return present([
+    textColumn("Task", toggle, { key: "label" }),
+    textColumn("State", (task) => badge(task.state), { key: "state" }),
+    textColumn("Kind", (task) => words(task.kind), { key: "kind" }),
+    report.groups.length > 0 && textColumn("Group", (task) => orDash(label, task.group), { key: "group" }),
+    numberColumn("Used", use, { key: "used_bytes", hint: "Live bytes. The bar is against its own limit, else the runtime's" }),
+    textColumn("Top holder", holder, { hint: "The operator or tracker that holds the most now" }),
+    fieldColumn("Peak", "peak_bytes", bytes),
+    fieldColumn("Limit", "limit_bytes", bytes, "Its own limit"),
+    fieldColumn("Reserved", "reserved_bytes", bytes, "Promised to it and not allocated yet"),
+    fieldColumn("Revocable", "revocable_bytes", bytes, "What it could spill"),
+    fieldColumn("Spilled", "spill_written_bytes", bytes, "Written to disk so far"),
+    fieldColumn("Read back", "spill_read_bytes", bytes, "Read from disk so far"),
+    fieldColumn("Waited", "paused_time", duration, "Time paused or queued, added up over its threads"),
+    fieldColumn("Age", "elapsed_time", duration),
+  ]);
+}
+
+const OPERATOR_COLUMNS = [
+  textColumn("Operator", (operator) => label(operator.label), { key: "label" }),
+  fieldColumn("Used", "used_bytes", bytes),
+  fieldColumn("Peak", "peak_bytes", bytes),
+  fieldColumn("Rows in", "input_rows", count),
+  fieldColumn("Rows out", "output_rows", count),
+  fieldColumn("Busy", "busy_time", duration, "Time in its calls, added up over its drivers"),
+  fieldColumn("Drivers", "drivers", count),
+  fieldColumn("Revoked", "revocations", count, "How often it was told to give memory back"),
+  numberColumn("Spilled", (operator) => orDash(bytes, operator.spill.written_bytes), { key: "written_bytes" }),
+  numberColumn("On disk now", (operator) => orDash(bytes, operator.spill.disk_bytes)),
+];
+
+function spillNote({ spill, ...operator }) {
+  const moved = (verb, rows, blocks, raw, stored) =>
+    `${verb} ${counted(rows, "row")} in ${counted(blocks, "block")}, ${bytes(raw)} (${bytes(stored)} on disk).`;
+  const times = Object.entries({
+    partition: operator.partition_time, serialise: operator.serialise_time, sort: operator.sort_time,
+    recover: operator.recover_time, encode: spill.encode_time, decode: spill.decode_time,
+    write: spill.write_time, read: spill.read_time, "I/O queue": spill.queue_time,
+  }).filter(([, time]) => time > 0);
+  return present([
+    moved("Wrote", operator.written_rows, spill.written_blocks, spill.written_raw_bytes, spill.written_bytes),
+    spill.read_blocks > 0 && moved("Read", operator.read_rows, spill.read_blocks, spill.read_raw_bytes, spill.read_bytes),
+    `${counted(spill.files, "file")} now, ${count(spill.total_files)} in total.`,
+    operator.largest_partition_rows != null &&
+      `Partitions of ${count(operator.smallest_partition_rows)} to ${count(operator.largest_partition_rows)} rows, ` +
+      `recursion depth ${operator.recursion_depth}.`,
+    `Time: ${times.map(([name, time]) => `${name} ${duration(time)}`).join(", ")}.`,
+  ]).join(" ");
+}
+
+function operatorTable(operators) {
+  const note = (operator) =>
+    html("tr", { class: "note" }, html("td", { colspan: OPERATOR_COLUMNS.length }, spillNote(operator)));
+  const row = (operator) => [rowOf(OPERATOR_COLUMNS, operator, { class: "operator" }), operator.spilled && note(operator)];
+  return table(OPERATOR_COLUMNS, operators, { row });
+}
+
+function trackerTable(trackers) {
+  const flatten = (list, depth) => list.flatMap((tracker) => [{ ...tracker, depth }, ...flatten(tracker.trackers, depth + 1)]);
+  const name = (tracker) => html("span", { style: `padding-left: ${tracker.depth * 16}px` }, label(tracker.label));
+  const columns = [textColumn("Tracker", name), fieldColumn("Used", "used_bytes", bytes), fieldColumn("Peak", "peak_bytes", bytes)];
+  return table(columns, flatten(trackers, 0));
+}
+
+function taskDetails(task, operators) {
+  if (task.id === CHUNK_CACHE) return faint("Free chunks kept for reuse. They are the first thing given back.");
+  const title = faint(`Task ${task.id}: ${printable(task.label)}`);
+  if (operators.length > 0) {
+    return [title, operatorTable(operators), html("details", {}, html("summary", {}, "All trackers"), trackerTable(task.trackers))];
+  }
+  return [title, task.trackers.length > 0 ? trackerTable(task.trackers) : faint("It has no operators or trackers.")];
+}
+
+function showTasks(report, view) {
+  show("states", ["", ...NOTABLE_STATES].map((state) =>
+    html("button", { "data-state": state, "aria-pressed": state === view.state },
+      state ? [swatch(state), `${words(state)} ${count(tasksIn(report, state))}`] : "All")));
+
+  const columns = taskColumns(report, view);
+  const order = view.descending ? "descending" : "ascending";
+  const header = (column) => !column.key ? headerOf(column) :
+    html("th", { class: column.class, title: column.hint, "aria-sort": column.key === view.sort ? order : null },
+      html("button", { "data-sort": column.key }, column.title));
+  const row = (task) => [
+    rowOf(columns, task, { class: "task", "data-task": task.id }),
+    view.open.has(task.id) && report.operators[task.id] &&
+      html("tr", { class: "details" }, html("td", { colspan: columns.length }, taskDetails(task, report.operators[task.id]))),
+  ];
+  const { tasks, matching_tasks: matching } = report;
+  show("tasks",
+    table(columns, tasks, { header, row }),
+    matching === 0 && faint(view.find || view.state ? "No task matches." : "No task is running."),
+    matching > tasks.length &&
+      faint(`The first ${count(tasks.length)} of ${count(matching)}, in this order. `, html("button", { id: "more" }, "Show more")));
+}
+

@@ -1,0 +1,73 @@
+//! The audit event, as a host's subscriber gets it.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::sync::{Arc, Mutex};
+
+use memweir::spill::AsyncOperator;
+use memweir::{Driver, Error, Runtime, TrackingAllocator};
+use tracing::field::Field;
+use tracing::{Event, Metadata, Subscriber, span};
+
+#[global_allocator]
+static ALLOC: TrackingAllocator = TrackingAllocator::new();
+
+#[derive(Default)]
+struct AuditLog(Mutex<Vec<BTreeMap<&'static str, String>>>);
+
+impl Subscriber for AuditLog {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.target() == "memweir::audit"
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        let mut fields = BTreeMap::new();
+        event.record(&mut |field: &Field, value: &dyn Debug| {
+            fields.insert(field.name(), format!("{value:?}"));
+        });
+        self.0.lock().unwrap().push(fields);
+    }
+
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
+}
+
+#[test]
+fn each_task_has_one_event_when_its_last_handle_goes() {
+    let log = Arc::new(AuditLog::default());
+    tracing::subscriber::set_global_default(Arc::clone(&log)).unwrap();
+    let runtime = Runtime::builder().budget(8 << 20).build().unwrap();
+
+    let query = runtime.query("two\nlines").start().unwrap();
+    query.in_scope(|| drop(vec![1u8; 1 << 20]));
+    query.spill_counter().add(300, 200);
+    let limiter = query.limiter().clone();
+    drop(query);
+    assert!(log.0.lock().unwrap().is_empty() && runtime.active_tasks().len() == 1);
+    drop(limiter);
+
+    let query = runtime.query("bad").start().unwrap();
+    let mut driver = Driver::<Vec<u8>>::new(&query, Vec::len);
+    driver.add(&query.stage("scan"), |context| {
+        AsyncOperator::new(&context, async |_| Err(Error::operator("no such file")))
+    });
+    futures::executor::block_on(driver).unwrap_err();
+    drop(query);
+
+    let [finished, failed] = &log.0.lock().unwrap()[..] else { panic!("not one event each") };
+    let fields = ["task", "outcome", "peak_bytes", "spill_written_bytes", "spill_read_bytes"];
+    assert_eq!(
+        fields.map(|name| &finished[name]),
+        [r"two\nlines", "finished", "1048576", "300", "200"]
+    );
+    assert!(
+        failed["outcome"] == "failed" && failed["reason"].contains("no such file"),
+        "{failed:?}"
+    );
+    assert_eq!((runtime.active_tasks().len(), runtime.history().ended_tasks.len()), (0, 2));
+}
