@@ -1,5 +1,6 @@
 //! The command line.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
@@ -139,6 +140,9 @@ pub struct Options {
     /// Also write the profile as JSON
     #[arg(long, global = true, value_name = "FILE.json")]
     pub profile: Option<PathBuf>,
+    /// Serve a live status page during the run, like 9090 (loopback only) or 0.0.0.0:9090
+    #[arg(long, global = true, value_name = "ADDR", value_parser = parse_address)]
+    pub status: Option<SocketAddr>,
     /// Spill to this folder; repeat it to use several [default: a temporary folder on disk]
     #[arg(long, global = true, value_name = "DIR")]
     spill_dir: Vec<PathBuf>,
@@ -200,6 +204,15 @@ impl Options {
         };
         Runtime::builder().settings(settings).build()
     }
+}
+
+/// The page has no login, so it is reachable from other hosts only if an address says so.
+fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let port = text.strip_prefix("localhost:").or(text.strip_prefix(':')).unwrap_or(text);
+    let on_loopback = port.parse::<u16>().map(|port| (Ipv4Addr::LOCALHOST, port).into());
+    on_loopback
+        .or_else(|_| text.parse())
+        .map_err(|_| "write a port like 9090, or an IP address and a port like 0.0.0.0:9090")
 }
 
 fn parse_size(text: &str) -> Result<Size, &'static str> {

@@ -8,6 +8,7 @@ mod failure;
 mod job;
 mod report;
 mod sizing;
+mod status;
 mod tpch;
 
 use std::process::ExitCode;
@@ -48,6 +49,9 @@ fn run(args: Args) -> Result<()> {
         let Args { command, options } = args;
         // A bad limit or spill folder is reported before any data is generated.
         let runtime = options.runtime()?;
+        if let Some(address) = options.status {
+            status::serve(&runtime, address).await?;
+        }
         let job = tokio::select! {
             job = tokio::task::spawn_blocking(move || Job::open(command)) => job??,
             stopped = &mut stop => return Err(stopped.into()),

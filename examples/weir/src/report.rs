@@ -148,7 +148,16 @@ pub fn print_profile(profile: &Profile) {
         .for_each(|column| column.set_cell_alignment(CellAlignment::Right));
 
     let mut lines = vec![String::new(), table.trim_fmt(), String::new()];
+    // The table has all there is to say about an operator that stayed in memory.
+    let operators = profile.tasks.iter().take(1).flat_map(|task| &task.operators);
+    for operator in operators.filter(|operator| operator.spilled()) {
+        lines.extend(operator.to_string().lines().map(|line| format!(" {line}")));
+        lines.push(String::new());
+    }
     lines.push(format!(" time    {:.2} s on {} thread(s)", profile.elapsed_time, profile.threads));
+    if let Some(task) = profile.tasks.first().filter(|task| !task.paused_time.is_zero()) {
+        lines.push(format!(" paused  {:.2} s waiting for memory", task.paused_time.as_secs_f64()));
+    }
     if profile.tasks.len() > 1 {
         lines.push(format!(
             " copies  {} finished, {} at once; the table is the first one's",
