@@ -8,6 +8,7 @@ mod containers;
 mod hook;
 mod limits;
 mod programs;
+mod status;
 mod tables;
 
 use board::Board;
@@ -31,5 +32,6 @@ fn main() {
     tables::run(&mut board, &operator);
     limits::run(&mut board, &operator);
     programs::run(&mut board);
+    status::run(&mut board);
     board.print();
 }

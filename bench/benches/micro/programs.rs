@@ -7,7 +7,7 @@ use crate::board::{Board, Target, median, time_text, timed};
 const RUNS: usize = 11;
 
 /// Runs both in turn, and returns each one's median and the median of their ratios.
-fn alternate(mut measure: impl FnMut(bool) -> f64) -> (f64, f64, f64) {
+pub fn alternate(mut measure: impl FnMut(bool) -> f64) -> (f64, f64, f64) {
     let runs: Vec<_> = (0..RUNS).map(|_| (measure(true), measure(false))).collect();
     let of = |pick: fn(&(f64, f64)) -> f64| median(runs.iter().map(pick).collect());
     (of(|run| run.0), of(|run| run.1), of(|run| run.0 / run.1))
@@ -54,12 +54,16 @@ fn lines(board: &mut Board) {
     );
 }
 
-fn query(board: &mut Board) {
+pub fn build_weir() -> std::path::PathBuf {
     let build = Command::new(env!("CARGO"))
         .args(["build", "--release", "--package", "memweir-cli"])
         .status();
     assert!(build.is_ok_and(|status| status.success()));
-    let weir = std::path::Path::new(env!("CARGO_BIN_EXE_lines_plain")).with_file_name("weir");
+    std::path::Path::new(env!("CARGO_BIN_EXE_lines_plain")).with_file_name("weir")
+}
+
+fn query(board: &mut Board) {
+    let weir = build_weir();
     let time = |cache: &str| {
         let mut command = Command::new(&weir);
         command.args(["tpch", "--query", "agg", "--memory-limit", "64MiB", "--chunk-cache", cache]);
