@@ -204,7 +204,7 @@ impl Shared {
 
         let state = &mut *self.state.lock();
         let time = state.history.uptime(now);
-        // The sum walks every task, so it is taken once a sample and not at every tick.
+        // The sum walks every task, so it is only taken where a peak is likely.
         if state.history.timeline.note(time, &reading, self.spilled.written_bytes()) {
             for task in state.registry.running.values() {
                 kind_bytes[task.kind as usize] += task.account.flushed_bytes();

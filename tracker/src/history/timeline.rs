@@ -79,13 +79,15 @@ impl Timeline {
         &mut self.current
     }
 
-    /// Takes a reading and the total written so far, and says if it is its sample's first.
+    /// Takes a reading and the total written so far, and says if it is its sample's highest yet.
     pub(super) fn note(&mut self, time: Duration, reading: &Sample, written_bytes: u64) -> bool {
         let spill_written_bytes = written_bytes.saturating_sub(self.written_bytes);
-        self.at(time).absorb(&Sample { spill_written_bytes, ..*reading });
+        let sample = self.at(time);
+        let is_higher = reading.used_bytes > sample.used_bytes;
+        sample.absorb(&Sample { spill_written_bytes, ..*reading });
         self.written_bytes += spill_written_bytes;
         self.reading = *reading;
-        !std::mem::replace(&mut self.is_measured, true)
+        !std::mem::replace(&mut self.is_measured, true) || is_higher
     }
 
     fn latest(&self) -> Sample {

@@ -82,7 +82,7 @@ pub struct KindTotal {
     pub cancelled_tasks: usize,
     /// Their live bytes.
     pub used_bytes: usize,
-    /// The most that `used_bytes` has been seen to be. It is sampled four times a second, and is
+    /// The most that `used_bytes` has been seen to be. The collector samples it, and it is
     /// never under the peak of any one task.
     pub peak_bytes: usize,
 }
