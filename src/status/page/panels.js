@@ -55,7 +55,7 @@ function showKinds(report) {
     textColumn("Kind", (total) => words(total.kind)),
     fieldColumn("Tasks", "tasks", count),
     fieldColumn("Used", "used_bytes", bytes),
-    fieldColumn("Peak", "peak_bytes", bytes, "Sampled four times a second"),
+    fieldColumn("Peak", "peak_bytes", bytes, "Sampled, so a brief peak can be missed"),
   ], report.totals));
 }
 

@@ -31,7 +31,7 @@ function taskColumns(report, view) {
     textColumn("Kind", (task) => words(task.kind), { key: "kind" }),
     report.groups.length > 0 && textColumn("Group", (task) => orDash(label, task.group), { key: "group" }),
     numberColumn("Used", use, { key: "used_bytes", hint: "Live bytes. The bar is against its own limit, else the runtime's" }),
-    textColumn("Top holder", holder, { hint: "The operator or tracker that holds the most now" }),
+    textColumn("Top holder", holder, { class: "holder", hint: "The operator or tracker that holds the most now" }),
     fieldColumn("Peak", "peak_bytes", bytes),
     fieldColumn("Limit", "limit_bytes", bytes, "Its own limit"),
     fieldColumn("Reserved", "reserved_bytes", bytes, "Promised to it and not allocated yet"),
