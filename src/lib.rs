@@ -24,11 +24,11 @@ pub use memweir_spill::{Driver, Error, Operator, Task};
 pub use memweir_tracker::{
     Action, ActionKind, Bytes, Cache, CacheRegistration, CancelReason, Cancellation, Counts,
     EndedCount, EndedTask, Entered, GroupSettings, GroupSnapshot, History, Holder, KindTotal,
-    Leftover, Limit, LimitReport, MemLimiter, MemTracker, MemoryError, Printable, ProcessSnapshot,
-    Reservation, Reserve, ResidentParts, Revocable, Sample, SettingsError, Size, SlotPolicy,
-    Snapshot, SpillCounter, SystemMemory, TaskKind, TaskOutcome, TaskSnapshot, TaskState,
-    TotalSource, Tracked, TrackedFutureExt, TrackerSnapshot, Worker, WorkloadGroup, carry_scope,
-    untracked,
+    Leftover, Limit, LimitReport, Lock, MemLimiter, MemTracker, MemoryError, Printable,
+    ProcessSnapshot, Reservation, Reserve, ResidentParts, Revocable, Sample, SettingsError, Size,
+    SlotPolicy, Snapshot, SpillCounter, SystemMemory, TaskKind, TaskOutcome, TaskSnapshot,
+    TaskState, TotalSource, Tracked, TrackedFutureExt, TrackerSnapshot, Worker, WorkloadGroup,
+    carry_scope, untracked,
 };
 pub use runtime::{BuildError, Runtime, RuntimeBuilder};
 pub use settings::Settings;

@@ -1,22 +1,17 @@
 //! Finds a running task's operators by its id. It keeps no task from ending.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use memweir_spill::{OperatorProfile, OperatorWatch, Task};
-use memweir_tracker::untracked;
+use memweir_tracker::{Lock, untracked};
 
 #[derive(Debug, Default)]
-pub(crate) struct OperatorIndex(Mutex<HashMap<u64, OperatorWatch>>);
+pub(crate) struct OperatorIndex(Lock<HashMap<u64, OperatorWatch>>);
 
 impl OperatorIndex {
-    fn lock(&self) -> MutexGuard<'_, HashMap<u64, OperatorWatch>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub(crate) fn add(&self, task: Task) -> Task {
         untracked(|| {
-            let mut watches = self.lock();
+            let mut watches = self.0.lock();
             // Ended tasks go whenever the table would have to grow, so a start costs O(1) on average.
             if watches.len() == watches.capacity() {
                 watches.retain(|_, watch| !watch.is_over());
@@ -29,7 +24,7 @@ impl OperatorIndex {
     }
 
     pub(crate) fn profiles(&self, task_id: u64) -> Vec<OperatorProfile> {
-        let watch = self.lock().get(&task_id).cloned();
+        let watch = self.0.lock().get(&task_id).cloned();
         watch.map_or_else(Vec::new, |watch| watch.profiles())
     }
 }
@@ -51,7 +46,7 @@ mod tests {
         let running = start();
         running.stage("scan");
         (0..1000).for_each(|_| drop(start()));
-        assert!(index.lock().len() < 10);
+        assert!(index.0.lock().len() < 10);
         assert_eq!(index.profiles(running.id())[0].label, "scan");
     }
 }

@@ -34,6 +34,7 @@ mod group;
 mod history;
 pub mod hook;
 mod limiter;
+mod lock;
 mod manager;
 mod process;
 mod registry;
@@ -61,6 +62,7 @@ pub use history::{
     Action, ActionKind, Counts, EndedCount, EndedTask, History, Sample, SpillCounter, TaskOutcome,
 };
 pub use limiter::{MemLimiter, TaskBuilder};
+pub use lock::Lock;
 pub use manager::MemoryManager;
 pub use process::{SystemMemory, TotalSource};
 pub use reservation::{Reservation, Reserve};

@@ -9,6 +9,7 @@ mod hook;
 mod limits;
 mod programs;
 mod status;
+mod streams;
 mod tables;
 
 use board::Board;
@@ -30,6 +31,7 @@ fn main() {
     chunks::run(&mut board, &operator);
     containers::run(&mut board, &operator);
     tables::run(&mut board, &operator);
+    streams::run(&mut board);
     limits::run(&mut board, &operator);
     programs::run(&mut board);
     status::run(&mut board);

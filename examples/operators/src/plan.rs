@@ -2,7 +2,7 @@
 //!
 //! A pipeline is a chain from a source to an operator that takes all its input before it gives
 //! any. Pipelines run one after another, each on all drivers, so a plan's minimum is that of its
-//! largest pipeline.
+//! largest pipeline, and the bookkeeping of all.
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,14 +12,17 @@ use arrow::datatypes::SchemaRef;
 use futures::stream::{BoxStream, StreamExt};
 use memweir::spill::{AsyncOperator, Latch, OperatorContext};
 use memweir::{Driver, Task};
-use parking_lot::Mutex;
 
 use crate::error::{OperatorError, Outcome, Result};
 use crate::resources::Resources;
 use crate::rows::pieces;
+use memweir::Lock;
 
 pub(crate) type Operator = AsyncOperator<RecordBatch>;
 pub(crate) type Port = memweir::spill::Port<RecordBatch>;
+
+const INSTANCE_BYTES: usize = 8 << 10;
+const LIST_BYTES: usize = 48 << 10;
 
 /// One operator of a plan, which makes an instance for each driver.
 pub(crate) struct Step {
@@ -43,6 +46,13 @@ impl Step {
             instance: Box::new(instance),
         })
     }
+
+    /// What an instance takes that no minimum holds, before its pipeline runs and after: its
+    /// future, its trackers and, if it spills, the lists of where its blocks are.
+    fn bookkeeping_bytes(&self) -> usize {
+        INSTANCE_BYTES
+            + if self.workspace_bytes > 0 { LIST_BYTES + self.workspace_bytes / 32 } else { 0 }
+    }
 }
 
 /// The chain of each driver of one pipeline.
@@ -52,7 +62,7 @@ type Pipeline = Vec<Vec<Arc<Step>>>;
 #[derive(Clone)]
 pub struct Plan {
     pub(crate) resources: Resources,
-    pipelines: Arc<Mutex<Vec<Pipeline>>>,
+    pipelines: Arc<Lock<Vec<Pipeline>>>,
 }
 
 impl Plan {
@@ -63,7 +73,7 @@ impl Plan {
 
     /// Starts a flow from batches that are in memory already.
     pub fn batches(&self, schema: SchemaRef, batches: Vec<RecordBatch>) -> Flow {
-        let batches = Arc::new(Mutex::new(batches.into_iter()));
+        let batches = Arc::new(Lock::new(batches.into_iter()));
         let streams = (0..self.resources.drivers()).map(|_| {
             let batches = Arc::clone(&batches);
             futures::stream::iter(std::iter::from_fn(move || batches.lock().next().map(Ok))).boxed()
@@ -79,7 +89,7 @@ impl Plan {
     ) -> Flow {
         let (drivers, resources, expected) =
             (streams.len().max(1), self.resources, Arc::clone(&schema));
-        let streams = Mutex::new(streams.into_iter());
+        let streams = Lock::new(streams.into_iter());
         let step = Step::new("input", 0, 0, move |context| {
             let (stream, schema) = (streams.lock().next(), Arc::clone(&expected));
             Operator::new(&context, async move |mut port: Port| {
@@ -105,12 +115,17 @@ impl Plan {
         Flow { plan: self.clone(), schema, chains: vec![vec![step]; drivers] }
     }
 
-    /// The memory in which it can finish any input. Give it to the task as its minimum.
+    /// The memory in which it can finish. Give it to the task as its minimum.
+    ///
+    /// The [crate's docs](crate#memory) say what a very large row or input takes besides.
     pub fn minimum_bytes(&self) -> usize {
         let bytes = |pipeline: &Pipeline| {
             pipeline.iter().flatten().map(|step| step.minimum_bytes + step.workspace_bytes).sum()
         };
-        self.pipelines.lock().iter().map(bytes).max().unwrap_or(0)
+        let pipelines = self.pipelines.lock();
+        let steps = pipelines.iter().flatten().flatten();
+        pipelines.iter().map(bytes).max().unwrap_or(0)
+            + steps.map(|step| step.bookkeeping_bytes()).sum::<usize>()
     }
 
     /// The futures that run it. Spawn them all; each ends with the task's first error, if any.

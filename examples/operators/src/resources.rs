@@ -1,7 +1,7 @@
 //! How many drivers a plan has, and the sizes that follow from its memory.
 
 use memweir::containers::KeyHasher;
-use memweir::spill::{Partitioner, Record, SpillLayout};
+use memweir::spill::{Partition, Partitioner, Record, Sorter, SpillLayout};
 
 use crate::error::Outcome;
 
@@ -56,9 +56,20 @@ impl Resources {
         SpillLayout::new(self.driver_bytes / share, max_partitions)
     }
 
+    /// Buffers that are held and not used cost a join partitions in memory, so it takes blocks of
+    /// over 64 KiB only where memory is plentiful.
+    pub(crate) fn join_layout(&self) -> SpillLayout {
+        SpillLayout::new((self.driver_bytes / 8).min((self.driver_bytes / 64).max(4 << 20)), 64)
+    }
+
     /// The layout of a single sequence of blocks.
     pub(crate) fn sequence_layout(&self) -> SpillLayout {
         self.layout(256, 1)
+    }
+
+    /// How long a sorted run may get: a driver's share, or what its minimum holds.
+    pub(crate) fn run_bytes(&self, share: usize, layout: SpillLayout) -> usize {
+        (self.driver_bytes / share).max(Sorter::minimum_bytes(layout) / 2)
     }
 
     #[inline(always)]
@@ -76,4 +87,19 @@ impl Resources {
         let hashes: Vec<u64> = (0..rows).map(|row| self.hash(record_at(row).key)).collect();
         partitioner.push(&hashes, record_at).await
     }
+}
+
+/// The layout in which a partition of `layout` is split into about `parts`. Its blocks are at most
+/// twice as large, so that two of them still fit in what is held for a reader.
+pub(crate) fn split_layout(layout: SpillLayout, parts: usize) -> SpillLayout {
+    let narrowed = layout.narrowed(parts.max(4));
+    let block_bytes = narrowed.block_bytes().min(2 * layout.block_bytes());
+    SpillLayout::new(narrowed.partitions() * block_bytes, narrowed.partitions())
+}
+
+/// The longest row of `partition` if it outgrew the blocks of `layout` and its splits, or else zero.
+pub(crate) fn huge_row_bytes(partition: &Partition, layout: SpillLayout) -> usize {
+    Some(partition.largest_block_bytes())
+        .filter(|&bytes| bytes > 2 * layout.block_bytes())
+        .unwrap_or(0)
 }

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
 use memweir::spill::OperatorContext;
-use parking_lot::Mutex;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
@@ -20,6 +19,7 @@ use crate::map::{cast_batch, expanded};
 use crate::plan::{Flow, Operator, Plan, Port, Step};
 use crate::resources::Resources;
 use crate::rows::{live_bytes, make_batch, pieces};
+use memweir::Lock;
 
 impl Plan {
     /// Starts a flow from these columns of `table`, in no order.
@@ -34,15 +34,15 @@ impl Plan {
         let page_bytes = sizes.clone().map(|size| size.0).sum::<usize>()
             + sizes.map(|size| size.1).max().unwrap_or(0);
         let resources = self.resources;
-        let minimum_bytes = page_bytes
-            + 2 * resources.batch_bytes()
-            + table.footer_bytes.div_ceil(resources.drivers());
+        let drivers = resources.drivers().min(table.row_groups).max(1);
+        // Any driver may be the one that opens a file, while others still read the one before.
+        let minimum_bytes = page_bytes + resources.scratch_bytes() + table.footer_bytes;
 
         let scan = Arc::new(Scan {
             table: table.clone(),
             schema: Arc::clone(&schema),
             resources,
-            cursor: Mutex::default(),
+            cursor: Lock::default(),
         });
         let name = table.root.file_name().unwrap_or(table.root.as_os_str()).to_string_lossy();
         let step = Step::new(format!("scan {name}"), minimum_bytes, 0, move |context| {
@@ -54,7 +54,7 @@ impl Plan {
                 Ok(())
             })
         });
-        Ok(self.source(schema, resources.drivers().min(table.row_groups).max(1), step))
+        Ok(self.source(schema, drivers, step))
     }
 }
 
@@ -62,7 +62,7 @@ struct Scan {
     table: ParquetTable,
     schema: SchemaRef,
     resources: Resources,
-    cursor: Mutex<Cursor>,
+    cursor: Lock<Cursor>,
 }
 
 #[derive(Default)]

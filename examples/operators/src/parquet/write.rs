@@ -9,7 +9,6 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use memweir::spill::OperatorContext;
-use parking_lot::Mutex;
 use parquet::arrow::arrow_writer::{ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves};
 use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
 use parquet::basic::Compression;
@@ -21,12 +20,16 @@ use tempfile::TempPath;
 use crate::error::{OperatorError, Outcome, Result};
 use crate::plan::{Flow, Operator, Port, Step};
 use crate::rows::live_bytes;
+use memweir::Lock;
 
 const LARGEST_ROW_GROUP_BYTES: usize = 64 << 20;
 const LARGEST_ROW_GROUP_ROWS: usize = 1 << 20;
 
-/// What an encoder holds for a column before it has seen a value.
-const COLUMN_BYTES: usize = 96 << 10;
+/// Each chunk leaves its description in memory until the end, so chunks must not be tiny.
+const LEAST_CHUNK_BYTES: usize = 16 << 10;
+
+/// What an encoder holds for a column, however few values it has seen.
+const COLUMN_BYTES: usize = 128 << 10;
 
 /// A file that is being written under a temporary name. Dropping it leaves nothing behind.
 pub struct ParquetOutput {
@@ -38,7 +41,7 @@ struct Sink {
     path: PathBuf,
     schema: SchemaRef,
     /// With the number of rows in it. `None` once it is closed.
-    file: Mutex<Option<(SerializedFileWriter<File>, u64)>>,
+    file: Lock<Option<(SerializedFileWriter<File>, u64)>>,
     encoders: ArrowRowGroupWriterFactory,
     row_group_bytes: usize,
 }
@@ -59,8 +62,8 @@ impl Flow {
     /// [`commit`](ParquetOutput::commit); until then a file at `path` stays as it is.
     ///
     /// Each driver encodes row groups of its own, and ends one when it fills the driver's minimum:
-    /// an eighth of its memory, and about 100 KiB for each column. The rows of a sorted flow stay
-    /// in order.
+    /// an eighth of its memory, and about 150 KiB for each column. The footer takes about 1 KiB
+    /// for each column of each row group besides. The rows of a sorted flow stay in order.
     pub fn write_parquet(self, path: impl AsRef<Path>) -> Result<ParquetOutput> {
         let (given, resources) = (path.as_ref(), self.resources());
         // Following a link replaces the file that it points to, and keeps the link.
@@ -85,6 +88,7 @@ impl Flow {
             .map_err(|error| failed(given, error))?
             .num_columns();
         let row_group_bytes = (resources.driver_bytes() / 8)
+            .max(columns * LEAST_CHUNK_BYTES)
             .clamp(resources.scratch_bytes(), LARGEST_ROW_GROUP_BYTES);
         let page_bytes = (row_group_bytes / (8 * columns.max(1))).clamp(8 << 10, 1 << 20);
         let properties = WriterProperties::builder()
@@ -101,7 +105,7 @@ impl Flow {
         let sink = Arc::new(Sink {
             path,
             schema: Arc::clone(&self.schema),
-            file: Mutex::new(Some((file, 0))),
+            file: Lock::new(Some((file, 0))),
             encoders,
             row_group_bytes,
         });
@@ -135,9 +139,12 @@ impl Sink {
                     .encoders
                     .create_column_writers(0)
                     .map_err(|error| failed(&self.path, error))?;
-                empty_bytes = held_bytes(&encoders);
             }
             self.encode(&batch, &mut encoders).map_err(|error| failed(&self.path, error))?;
+            if rows == 0 {
+                // Some encoders take their buffers only with the first value.
+                empty_bytes = held_bytes(&encoders).min(encoders.len() * COLUMN_BYTES);
+            }
             rows += batch.num_rows();
             if held_bytes(&encoders) >= empty_bytes + self.row_group_bytes
                 || rows >= LARGEST_ROW_GROUP_ROWS
