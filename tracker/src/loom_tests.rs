@@ -38,7 +38,7 @@ fn query(manager: &MemoryManager) -> MemLimiter {
 }
 
 fn with_ledger<R>(work: impl FnOnce() -> R) -> R {
-    assert!(hook::attach_thread());
+    assert!(hook::attach_thread().is_some());
     let result = work();
     hook::detach_thread();
     result
