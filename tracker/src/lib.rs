@@ -31,6 +31,7 @@ mod collector;
 mod effects;
 mod error;
 mod group;
+mod history;
 pub mod hook;
 mod limiter;
 mod lock;
@@ -57,6 +58,9 @@ mod testing;
 pub use cache::{Cache, CacheRegistration, HeapControl};
 pub use error::{CancelReason, Cancellation, Holder, Limit, LimitReport, MemoryError};
 pub use group::{GroupSettings, SlotPolicy, WorkloadGroup};
+pub use history::{
+    Action, ActionKind, Counts, EndedCount, EndedTask, History, Sample, SpillCounter, TaskOutcome,
+};
 pub use limiter::{MemLimiter, TaskBuilder};
 pub use lock::Lock;
 pub use manager::MemoryManager;
@@ -66,7 +70,8 @@ pub use revocable::Revocable;
 pub use scope::{Entered, untracked};
 pub use settings::{MemorySettings, SettingsError, Size};
 pub use snapshot::{
-    GroupSnapshot, KindTotal, Leftover, ProcessSnapshot, Snapshot, TaskSnapshot, TrackerSnapshot,
+    GroupSnapshot, KindTotal, Leftover, ProcessSnapshot, ResidentParts, Snapshot, TaskSnapshot,
+    TrackerSnapshot,
 };
 pub use task::{TaskKind, TaskState};
 pub use text::{Bytes, Printable};

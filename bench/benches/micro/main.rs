@@ -8,6 +8,7 @@ mod containers;
 mod hook;
 mod limits;
 mod programs;
+mod status;
 mod streams;
 mod tables;
 
@@ -33,5 +34,6 @@ fn main() {
     streams::run(&mut board);
     limits::run(&mut board, &operator);
     programs::run(&mut board);
+    status::run(&mut board);
     board.print();
 }

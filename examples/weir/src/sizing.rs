@@ -3,6 +3,7 @@
 use anyhow::{Result, bail};
 use memweir::{Bytes, Runtime};
 use memweir_operators::Resources;
+use procfs::process::MMapPath;
 
 /// With less, a driver's partitions are so few that it needs extra passes, and another is no gain.
 const LEAST_DRIVER_BYTES: usize = 16 << 20;
@@ -10,8 +11,18 @@ const LEAST_DRIVER_BYTES: usize = 16 << 20;
 /// A copy that would get less than this waits for another to end.
 const LEAST_COPY_BYTES: usize = 32 << 20;
 
-/// Code and stacks that become resident only once the query runs.
-const START_UP_BYTES: usize = 4 << 20;
+/// Code and stacks that become resident only once the query runs. No query reaches more than half
+/// of the code that start-up has left alone.
+fn start_up_bytes() -> Result<usize> {
+    let process = procfs::process::Process::myself()?;
+    let files = process
+        .maps()?
+        .into_iter()
+        .filter(|map| map.inode != 0 && matches!(map.pathname, MMapPath::Path(_)));
+    let mapped_bytes: u64 = files.map(|map| map.address.1 - map.address.0).sum();
+    let resident_bytes = process.status()?.rssfile.unwrap_or(0) << 10;
+    Ok((mapped_bytes.saturating_sub(resident_bytes) as usize / 2).max(4 << 20))
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sizing {
@@ -28,12 +39,13 @@ pub fn choose(
     copies: usize,
     minimum_of: impl Fn(Resources) -> Result<usize>,
 ) -> Result<Sizing> {
-    let capacity_bytes = runtime.capacity_bytes().saturating_sub(START_UP_BYTES);
+    let start_up_bytes = start_up_bytes()?;
+    let capacity_bytes = runtime.capacity_bytes().saturating_sub(start_up_bytes);
     let least_bytes = minimum_of(Resources::new(1, 0))?;
     if least_bytes > capacity_bytes {
         // Rounded up with room to spare, because the process's own size varies a little.
         let needed_mib =
-            runtime.limit_needed_for(least_bytes + START_UP_BYTES).div_ceil(1 << 20) + 1;
+            runtime.limit_needed_for(least_bytes + start_up_bytes).div_ceil(1 << 20) + 1;
         bail!(
             "a memory limit of {} is too small for this query, which needs --memory-limit {needed_mib}MiB or more",
             Bytes(runtime.limit_bytes())
