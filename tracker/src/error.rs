@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::text::{Bytes, Printable};
+use crate::text::{Brief, Bytes, Printable};
 
 /// A refused allocation or reservation. Nothing was changed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -124,7 +124,7 @@ impl LimitReport {
     /// The report without its closing advice, for a host whose settings have other names.
     pub fn facts(&self) -> impl fmt::Display {
         fmt::from_fn(|f| {
-            write!(f, "task \"{}\" ", Printable(&self.task))?;
+            write!(f, "task \"{}\" ", Brief(&self.task))?;
             match self.requested_bytes {
                 0 => f.write_str("went past")?,
                 bytes => write!(f, "asked for {}, which does not fit in", Bytes(bytes))?,
@@ -138,7 +138,7 @@ impl LimitReport {
             f.write_str(")")?;
             for (rank, holder) in self.top_holders.iter().enumerate() {
                 let lead = if rank == 0 { "; top holders:" } else { "," };
-                write!(f, "{lead} {} {}", Printable(&holder.label), Bytes(holder.held_bytes))?;
+                write!(f, "{lead} {} {}", Brief(&holder.label), Bytes(holder.held_bytes))?;
             }
             Ok(())
         })
@@ -176,7 +176,7 @@ pub struct Cancellation {
 
 impl fmt::Display for Cancellation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "task \"{}\" was cancelled", Printable(&self.task))?;
+        write!(f, "task \"{}\" was cancelled", Brief(&self.task))?;
         match &self.reason {
             CancelReason::Memory(report) => write!(f, " to free memory: {report}"),
             CancelReason::TimedOut(timeout) => write!(f, " after {timeout:?}; raise its `timeout`"),

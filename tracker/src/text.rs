@@ -30,3 +30,21 @@ impl fmt::Display for Printable<'_> {
         })
     }
 }
+
+/// Displays a label without its middle, if it is long. One that is a whole SQL statement would bury a message's point.
+pub(crate) struct Brief<'a>(pub(crate) &'a str);
+
+impl fmt::Display for Brief<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const START_BYTES: usize = 64;
+        // A holder's label ends in its tracker's, which must stay.
+        const END_BYTES: usize = 32;
+        let text = self.0;
+        if text.len() <= START_BYTES + END_BYTES {
+            return Printable(text).fmt(f);
+        }
+        let start = &text[..text.floor_char_boundary(START_BYTES)];
+        let end = &text[text.ceil_char_boundary(text.len() - END_BYTES)..];
+        write!(f, "{}…{}", Printable(start), Printable(end))
+    }
+}

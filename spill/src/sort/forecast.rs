@@ -55,6 +55,10 @@ impl Forecast {
         {
             self.due.push(Reverse((prefix_of(last.key), run, *blocks)));
         }
+        // Forecasts that were overtaken pile up while the spare buffers wait on other runs.
+        if self.due.len() > 2 * self.runs.len() {
+            self.due.retain(|&Reverse((_, run, blocks_then))| self.runs[run].0 == blocks_then);
+        }
         Poll::Ready(Ok(block))
     }
 

@@ -179,10 +179,15 @@ impl MemLimiter {
     /// [`cancel`](Self::cancel) for a task that has failed, so that the history and the audit event
     /// give `outcome` and not [`TaskOutcome::Cancelled`]. An earlier cancellation stands.
     pub fn cancel_as(&self, outcome: TaskOutcome, why: impl fmt::Display) {
-        if !self.node.task.is_cancelled() {
-            self.node.task.record.failure.get_or_init(|| outcome);
-        }
-        self.cancel(why);
+        let (task, why) = (&self.node.task, crate::untracked(|| why.to_string()));
+        // Every cancellation is made under this lock, so none can come between the two.
+        task.manager.decide(|_, effects| {
+            if !task.is_cancelled() {
+                task.record.failure.get_or_init(|| outcome);
+                task.cancel_because(crate::CancelReason::Requested(why), Instant::now(), effects);
+            }
+        });
+        task.manager.arbitrate();
     }
 }
 

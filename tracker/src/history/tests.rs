@@ -51,6 +51,8 @@ fn successes_do_not_push_out_a_failure_and_long_labels_are_cut() {
     let History { ended_tasks, counts, .. } = manager.history();
     assert_eq!(ended_tasks.len(), KEPT_ENDED_TASKS + 1);
     assert_eq!(ended_tasks[KEPT_ENDED_TASKS].label, "€".repeat(341) + "…");
+    let reason = ended_tasks[KEPT_ENDED_TASKS].reason.as_deref().unwrap();
+    assert!(reason.ends_with("was cancelled: why"), "{reason}");
     assert_eq!(counts.ended.iter().map(|count| count.tasks).collect::<Vec<_>>(), [1, 1000]);
 }
 
