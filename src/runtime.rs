@@ -154,6 +154,11 @@ impl Runtime {
         self.0.manager.history()
     }
 
+    /// Whether [`Settings::force_spill`] is on.
+    pub fn forces_spill(&self) -> bool {
+        self.0.force_spill
+    }
+
     /// Where tasks spill. `None` if `spill` is off.
     pub fn spill_store(&self) -> Option<&SpillStore> {
         self.0.store.as_ref()

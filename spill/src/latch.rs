@@ -65,6 +65,11 @@ impl Latch {
         LatchGuard { latch: self.clone(), has_arrived: false }
     }
 
+    /// Whether every guard is gone.
+    pub fn is_open(&self) -> bool {
+        self.0.lock().guards == 0
+    }
+
     /// Is ready once every guard is gone.
     pub fn poll_open(&self, cx: &mut Context<'_>) -> Poll<()> {
         let mut state = self.0.lock();

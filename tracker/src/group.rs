@@ -165,6 +165,11 @@ impl WorkloadGroup {
         self.group.account.limit()
     }
 
+    /// Whether its own switch lets its tasks spill.
+    pub fn spill_enabled(&self) -> bool {
+        self.group.spill
+    }
+
     /// Changes its limit. A lower one acts at its tasks' next safe points.
     pub fn set_limit(&self, limit: impl Into<Size>) -> Result<(), SettingsError> {
         let limit = limit.into();

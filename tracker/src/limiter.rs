@@ -85,6 +85,11 @@ impl MemLimiter {
         self.task().check_cancelled().err()
     }
 
+    /// The task's own scope, in a handle that does not keep the task from ending.
+    pub fn detached(&self) -> MemTracker {
+        MemTracker { node: Arc::clone(&self.0.node), _running: None }
+    }
+
     /// Declares one of several threads of work in this task. See [`Worker`].
     pub fn worker(&self) -> Worker {
         Worker::new(self.task())

@@ -1,6 +1,7 @@
 //! Operators that take one batch at a time and keep nothing.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
@@ -36,6 +37,32 @@ impl Flow {
         self.transform("filter", schema, move |batch| {
             Ok(vec![filter_record_batch(batch, &predicate(batch)?)?])
         })
+    }
+
+    /// Shows each batch to `look`, and passes it on. Drivers call it side by side. The last one to
+    /// reach the end of its input calls it once more, with `None`.
+    pub fn inspect(
+        self,
+        label: &str,
+        look: impl Fn(Option<&RecordBatch>) -> Result<(), ArrowError> + Send + Sync + 'static,
+    ) -> Flow {
+        let (schema, shared) =
+            (Arc::clone(&self.schema), Arc::new((look, AtomicUsize::new(self.drivers()))));
+        let step = Step::new(label, 0, 0, move |context| {
+            let shared = Arc::clone(&shared);
+            Operator::new(&context, async move |mut port: Port| {
+                let (look, running) = &*shared;
+                while let Some(batch) = port.recv().await {
+                    look(Some(&batch)).map_err(OperatorError::Arrow)?;
+                    port.send(batch).await;
+                }
+                if running.fetch_sub(1, Ordering::AcqRel) == 1 {
+                    look(None).map_err(OperatorError::Arrow)?;
+                }
+                Ok(())
+            })
+        });
+        self.then(schema, step)
     }
 
     /// Keeps these columns, in this order.

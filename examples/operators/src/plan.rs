@@ -5,18 +5,18 @@
 //! largest pipeline, and the bookkeeping of all.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use futures::stream::{BoxStream, StreamExt};
-use memweir::spill::{AsyncOperator, Latch, OperatorContext};
-use memweir::{Driver, Task};
+use memweir::spill::{AsyncOperator, Latch, OperatorContext, Stage};
+use memweir::{Driver, Lock, Task};
 
 use crate::error::{OperatorError, Outcome, Result};
 use crate::resources::Resources;
 use crate::rows::pieces;
-use memweir::Lock;
+use crate::section::Section;
 
 pub(crate) type Operator = AsyncOperator<RecordBatch>;
 pub(crate) type Port = memweir::spill::Port<RecordBatch>;
@@ -27,6 +27,7 @@ const LIST_BYTES: usize = 48 << 10;
 /// One operator of a plan, which makes an instance for each driver.
 pub(crate) struct Step {
     label: String,
+    section: OnceLock<Option<Section>>,
     minimum_bytes: usize,
     workspace_bytes: usize,
     instance: Box<dyn Fn(OperatorContext) -> Operator + Send + Sync>,
@@ -41,10 +42,18 @@ impl Step {
     ) -> Arc<Self> {
         Arc::new(Self {
             label: label.into(),
+            section: OnceLock::new(),
             minimum_bytes,
             workspace_bytes,
             instance: Box::new(instance),
         })
+    }
+
+    fn stage(&self, task: &Task) -> Stage {
+        match self.section.get() {
+            Some(Some(section)) => section.add_stage(task, &self.label),
+            _ => task.stage(&self.label),
+        }
     }
 
     /// What an instance takes that no minimum holds, before its pipeline runs and after: its
@@ -63,12 +72,33 @@ type Pipeline = Vec<Vec<Arc<Step>>>;
 pub struct Plan {
     pub(crate) resources: Resources,
     pipelines: Arc<Lock<Vec<Pipeline>>>,
+    /// The one that new steps join.
+    section: Arc<Lock<Option<Section>>>,
 }
 
 impl Plan {
     /// A plan with no pipelines yet.
     pub fn new(resources: Resources) -> Self {
-        Self { resources, pipelines: Arc::default() }
+        Self { resources, pipelines: Arc::default(), section: Arc::default() }
+    }
+
+    /// Makes the operators that `add` adds part of `section`, but for those of a section inside it.
+    pub fn in_section<R>(&self, section: &Section, add: impl FnOnce() -> R) -> R {
+        let outer = self.section.lock().replace(section.clone());
+        let result = add();
+        *self.section.lock() = outer;
+        result
+    }
+
+    /// Keeps a place for a pipeline, after all that have one.
+    pub(crate) fn next_turn(&self) -> usize {
+        let mut pipelines = self.pipelines.lock();
+        pipelines.push(Pipeline::new());
+        pipelines.len() - 1
+    }
+
+    fn adopt(&self, step: &Step) {
+        step.section.get_or_init(|| self.section.lock().clone());
     }
 
     /// Starts a flow from batches that are in memory already.
@@ -112,6 +142,7 @@ impl Plan {
     }
 
     pub(crate) fn source(&self, schema: SchemaRef, drivers: usize, step: Arc<Step>) -> Flow {
+        self.adopt(&step);
         Flow { plan: self.clone(), schema, chains: vec![vec![step]; drivers] }
     }
 
@@ -137,7 +168,7 @@ impl Plan {
             let last = pipeline.first().and_then(|chain| chain.last());
             for step in pipeline.iter().flat_map(|chain| &chain[..chain.len() - 1]).chain(last) {
                 if !stages.iter().any(|(known, _)| Arc::ptr_eq(known, step)) {
-                    stages.push((Arc::clone(step), task.stage(&step.label)));
+                    stages.push((Arc::clone(step), step.stage(task)));
                 }
             }
             for chain in &pipeline {
@@ -188,20 +219,28 @@ impl Flow {
     }
 
     pub(crate) fn then(mut self, schema: SchemaRef, step: Arc<Step>) -> Flow {
+        self.plan.adopt(&step);
         self.chains.iter_mut().for_each(|chain| chain.push(Arc::clone(&step)));
         Flow { schema, ..self }
     }
 
     /// Ends the pipeline in `sink`. It runs after those that were ended before it.
     pub(crate) fn end(self, sink: Arc<Step>) -> Plan {
+        let turn = self.plan.next_turn();
+        self.end_in(turn, sink)
+    }
+
+    pub(crate) fn end_in(self, turn: usize, sink: Arc<Step>) -> Plan {
         let schema = Arc::clone(&self.schema);
         let Flow { plan, chains, .. } = self.then(schema, sink);
-        plan.pipelines.lock().push(chains);
+        if let Some(pipeline) = plan.pipelines.lock().get_mut(turn) {
+            *pipeline = chains;
+        }
         plan
     }
 
-    pub(crate) fn require_same_plan(&self, other: &Flow) -> Result<()> {
-        let same = Arc::ptr_eq(&self.plan.pipelines, &other.plan.pipelines);
+    pub(crate) fn require_plan(&self, plan: &Plan) -> Result<()> {
+        let same = Arc::ptr_eq(&self.plan.pipelines, &plan.pipelines);
         same.then_some(())
             .ok_or(OperatorError::InvalidPlan("the two flows belong to different plans"))
     }

@@ -51,7 +51,7 @@ impl Flow {
         other: Flow,
         keep: fn(&BooleanArray, &BooleanArray) -> Result<BooleanArray, ArrowError>,
     ) -> Result<Flow> {
-        self.require_same_plan(&other)?;
+        self.require_plan(&other.plan)?;
         let width = self.schema.fields().len();
         if other.schema.fields().len() != width {
             return Err(OperatorError::InvalidPlan(

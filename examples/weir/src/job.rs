@@ -67,7 +67,7 @@ impl Job {
                     let mut keys: Vec<_> = on.iter().map(|(_, key)| key).collect();
                     keys.sort_unstable();
                     keys.dedup();
-                    let build = if memweir_operators::JoinType::gives_pairs(join_type) {
+                    let build = if join_type.gives_pairs() {
                         scan_all(plan, &right)?
                     } else {
                         plan.scan(&right, &keys)?

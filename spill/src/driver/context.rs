@@ -235,6 +235,11 @@ impl OperatorContext {
         result
     }
 
+    /// Adds to the profile's output rows, for an operator that no driver runs.
+    pub fn count_output(&self, rows: usize) {
+        self.counters().output_rows += rows as u64;
+    }
+
     pub(crate) fn counters(&self) -> MutexGuard<'_, OperatorProfile> {
         self.0.counters.lock()
     }

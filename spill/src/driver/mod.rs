@@ -35,7 +35,7 @@ const ABANDONED: Error =
 /// A future that moves batches of type `B` through a chain of operators. Spawn it on any executor.
 ///
 /// If it fails, panics or is dropped unfinished, it cancels its task, and the task's other drivers
-/// end with the same error.
+/// end with the same error. To end it early without that, see [`stop_on`](Self::stop_on).
 ///
 /// ```
 /// use memweir_spill::{AsyncOperator, Driver, Task};
@@ -71,6 +71,7 @@ pub struct Driver<B> {
     worker: Option<Worker>,
     task: Task,
     gates: Vec<Latch>,
+    stops: Vec<Latch>,
     rows: fn(&B) -> usize,
     /// The slot whose turn it is. `None` until every operator has its minimum.
     current: Option<usize>,
@@ -89,6 +90,7 @@ impl<B> Driver<B> {
             worker: Some(task.worker()),
             task: task.clone(),
             gates: Vec::new(),
+            stops: Vec::new(),
             rows,
             current: None,
         }
@@ -113,6 +115,16 @@ impl<B> Driver<B> {
         self
     }
 
+    /// Ends the driver as soon as `latch` opens, with no error and no harm to its task. It is for
+    /// work whose result nobody wants any more, as under a `LIMIT`.
+    ///
+    /// Give the same latch to all drivers that share state, and discard what they give after it
+    /// has opened.
+    pub fn stop_on(&mut self, latch: &Latch) -> &mut Self {
+        self.stops.push(latch.clone());
+        self
+    }
+
     /// Keeps `latch` closed until this driver has ended and given its memory back.
     pub fn hold(&mut self, latch: &Latch) -> &mut Self {
         self.finished.push(latch.guard());
@@ -129,6 +141,10 @@ impl<B> Driver<B> {
         let start = Instant::now();
         while !self.slots.is_empty() {
             self.task.failure().map_or(Ok(()), Err)?;
+            if self.stops.iter().any(|stop| stop.poll_open(cx).is_ready()) {
+                self.departed.extend(self.slots.drain(..).map(|slot| slot.context().clone()));
+                break;
+            }
             if let Some(blocked) = self.guarded_turn(cx)? {
                 // State that is shared with other drivers may have changed since its last call.
                 self.slots.iter().for_each(Slot::publish);
@@ -169,12 +185,18 @@ impl<B> Driver<B> {
     fn guarded_turn(&mut self, cx: &mut Context<'_>) -> Result<Option<Blocked>, Error> {
         let _latches = Postponed::begin();
         match panic::catch_unwind(AssertUnwindSafe(|| self.turn(cx))) {
+            // A stop may have taken its input, or a peer, away in the middle of the turn.
+            Ok(Err(_)) if self.is_stopped() => Ok(None),
             Ok(result) => result.map_err(|error| self.task.fail(error)),
             Err(payload) => {
                 self.task.fail(ABANDONED);
                 panic::resume_unwind(payload)
             }
         }
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.stops.iter().any(Latch::is_open)
     }
 
     fn turn(&mut self, cx: &mut Context<'_>) -> Result<Option<Blocked>, Error> {
@@ -258,7 +280,7 @@ impl<B> Future for Driver<B> {
 
 impl<B> Drop for Driver<B> {
     fn drop(&mut self) {
-        if !self.slots.is_empty() {
+        if !self.slots.is_empty() && !self.is_stopped() {
             self.task.fail(ABANDONED);
         }
     }

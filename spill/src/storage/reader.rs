@@ -37,11 +37,16 @@ pub struct SpillReader {
 }
 
 impl SpillReader {
-    pub(super) fn new(segments: Vec<Arc<Segment>>, space: &SpillSpace, read_ahead: usize) -> Self {
+    pub(super) fn new(
+        segments: Vec<Arc<Segment>>,
+        first_entry: usize,
+        space: &SpillSpace,
+        read_ahead: usize,
+    ) -> Self {
         Self {
             segments: segments.into(),
-            next_entry: 0,
-            ahead: (0, 0),
+            next_entry: first_entry,
+            ahead: (0, first_entry),
             requested: 0,
             window: read_ahead.saturating_add(1),
             inbox: untracked(|| Arc::new(Inbox::new(space.clone()))),

@@ -82,13 +82,32 @@ impl SpillStream {
     ///
     /// From its first poll, it fetches up to `read_ahead_blocks` beyond the one asked for.
     pub fn reader(&self, space: &SpillSpace, read_ahead_blocks: usize) -> SpillReader {
-        SpillReader::new(self.segments.clone(), space, read_ahead_blocks)
+        SpillReader::new(self.segments.clone(), 0, space, read_ahead_blocks)
+    }
+
+    /// As [`reader`](Self::reader), but leaves out the blocks before number `first_block`. With it,
+    /// a reader can follow a stream that is still growing.
+    pub fn reader_from(
+        &self,
+        first_block: usize,
+        space: &SpillSpace,
+        read_ahead_blocks: usize,
+    ) -> SpillReader {
+        // Counted from the end, so that following a stream does not walk all of it each time.
+        let (wanted, mut found) = (self.blocks.saturating_sub(first_block), 0);
+        let mut first_segment = self.segments.len();
+        while found < wanted {
+            first_segment -= 1;
+            found += self.segments[first_segment].entries.len();
+        }
+        let segments = self.segments[first_segment..].to_vec();
+        SpillReader::new(segments, found - wanted, space, read_ahead_blocks)
     }
 
     /// As [`reader`](Self::reader), but gives each block's file space back once it has been read,
     /// unless another reader still needs it.
     pub fn into_reader(self, space: &SpillSpace, read_ahead_blocks: usize) -> SpillReader {
-        SpillReader::new(self.segments, space, read_ahead_blocks)
+        SpillReader::new(self.segments, 0, space, read_ahead_blocks)
     }
 }
 

@@ -26,6 +26,20 @@ fn handles_cross_threads() {
 }
 
 #[test]
+fn a_reader_can_start_at_any_block_of_a_growing_stream() {
+    let fixture = Fixture::new(Mode::Ring);
+    let (space, blocks) = (fixture.space(), patterns(&mut rng(), 9, 100));
+    let mut stream = write(&space, &blocks[..4]).unwrap();
+    // A live reader makes the stream go on in another segment.
+    let early = stream.reader_from(1, &space, 2);
+    blocks[4..].iter().for_each(|bytes| stream.append(&space, block(bytes)).unwrap());
+    assert_reads(early, &blocks[1..4]);
+    for first in 0..=10 {
+        assert_reads(stream.reader_from(first, &space, 2), &blocks[first.min(9)..]);
+    }
+}
+
+#[test]
 fn blocks_of_any_size_come_back_with_their_boundaries() {
     let mut rng = rng();
     let sizes = [0, 1, 4095, 4096, 4097, 0, 64 * KIB, MIB, MIB + 1, 9 * MIB + 5, 17, 0];

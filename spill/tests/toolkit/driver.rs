@@ -49,6 +49,27 @@ fn a_task_that_may_not_spill_is_never_revoked() {
 }
 
 #[test]
+fn a_stopped_driver_gives_its_memory_back_and_spares_its_task() {
+    for is_polled_again in [true, false] {
+        let (rig, log, stop) = (Rig::new(MIB), Log::default(), Latch::new());
+        let (task, wanted) = (rig.task(), stop.guard());
+        let mut driver = probed(&task, Probe::new(&log), 1000, 2, false);
+        driver.stop_on(&stop);
+        poll_until(&mut driver, || log.count("push") == 2);
+
+        drop(wanted);
+        if is_polled_again {
+            block_on(&mut driver).unwrap();
+            assert_eq!(task.profile().operators[1].used_bytes, 0);
+        }
+        drop(driver);
+        assert_eq!(log.count("end"), 0);
+        block_on(probed(&task, Probe::new(&log), 1000, 2, true)).unwrap();
+        rig.assert_clean(task);
+    }
+}
+
+#[test]
 fn a_gated_driver_takes_its_minimum_and_workspace_only_once_its_gate_opens() {
     let (rig, log, gate) = (Rig::new(MIB), Log::default(), Latch::new());
     let task = rig.task();

@@ -1,13 +1,13 @@
 //! Looks one batch of probe rows up, and builds the output.
 
-use arrow::array::{ArrayRef, BooleanArray, RecordBatch, UInt32Array, new_null_array};
+use arrow::array::{ArrayRef, BooleanArray, RecordBatch, UInt32Array};
 use arrow::compute::{filter, take};
+use memweir::spill::Record;
 
-use super::Shape;
 use super::table::{END, JoinTable, Link};
-use crate::error::{Outcome, Result};
-use crate::plan::Port;
-use crate::rows::{make_batch, send_pieces, widest_row_bytes};
+use super::{JoinSide, Shape};
+use crate::error::Result;
+use crate::rows::{make_batch, widest_row_bytes};
 
 const ROWS_AHEAD: usize = 64;
 
@@ -27,10 +27,23 @@ impl<'a> Lookup<'a> {
     }
 }
 
-/// The probe rows that have a match, and how far their pairs have been given out.
+/// The probe rows whose keys are in a table, and how far their pairs have been visited.
 pub(super) struct Matches<'a> {
     found: Vec<Lookup<'a>>,
     next: usize,
+    /// For each probe row, whether a pair of it has met the join's condition.
+    has_met: Vec<bool>,
+}
+
+/// A batch of pairs with equal keys.
+#[derive(Default)]
+struct Pairs<'a> {
+    rows: Vec<u32>,
+    /// Empty if the build side carries no columns.
+    records: Vec<Record<'a>>,
+    /// Filled only where a build row's mark depends on the condition.
+    places: Vec<(&'a JoinTable, u32)>,
+    repeats_a_row: bool,
 }
 
 impl<'a> Matches<'a> {
@@ -65,40 +78,106 @@ impl<'a> Matches<'a> {
             kept += usize::from(link != END);
         }
         lookups.truncate(kept);
-        Self { found: lookups, next: 0 }
+        Self { found: lookups, next: 0, has_met: Vec::new() }
     }
 
-    pub(super) fn rows(&self) -> impl Iterator<Item = usize> {
-        self.found.iter().map(|lookup| lookup.row as usize)
+    /// Whether each of the batch's `rows` has a match. Ask once all pairs have been visited.
+    pub(super) fn into_matched(mut self, shape: &Shape, rows: usize) -> Vec<bool> {
+        self.has_met.resize(rows, false);
+        if shape.condition.is_none() {
+            self.found.iter().for_each(|lookup| self.has_met[lookup.row as usize] = true);
+        }
+        self.has_met
     }
 
     pub(super) fn has_more_pairs(&self, shape: &Shape) -> bool {
-        shape.join_type.gives_pairs() && self.next < self.found.len()
+        shape.visits_pairs() && self.next < self.found.len()
     }
 
-    /// The next batch of pairs. `columns` are the probe side's output columns.
+    /// Visits the next batch of pairs, and returns those that are part of the result. `columns` are
+    /// the ones that the probe side carries.
     pub(super) fn next_pairs(
         &mut self,
         shape: &Shape,
         columns: &[ArrayRef],
-    ) -> Result<RecordBatch> {
+    ) -> Result<Option<RecordBatch>> {
+        let gives_pairs = shape.join_type.gives_pairs();
+        if !gives_pairs && shape.condition.is_none() {
+            self.mark_all();
+            return Ok(None);
+        }
+        let Pairs { rows, records, places, repeats_a_row } = self.gather(shape, columns);
+        let (mut rows, mut build) = (UInt32Array::from(rows), shape.build.decode(&records)?);
+        if let Some(condition) = &shape.condition {
+            let inputs = condition.columns.iter().map(|&(side, at)| match side {
+                JoinSide::Left => take(&columns[at], &rows, None),
+                JoinSide::Right => Ok(build[at].clone()),
+            });
+            let met = condition.test(inputs.collect::<Result<_, _>>()?, rows.len())?;
+            self.note_met(&met, rows.values(), &places);
+            if !gives_pairs {
+                return Ok(None);
+            }
+            rows =
+                met.values().set_indices().map(|pair| rows.value(pair)).collect::<Vec<_>>().into();
+            let shown = build[..shape.build.shown_count()].iter();
+            build = shown.map(|column| filter(column, &met)).collect::<Result<_, _>>()?;
+        }
+
+        // With no row repeated, as many rows as the batch has are the batch itself.
+        let shown = &columns[..shape.probe.shown_count()];
+        let is_whole = !repeats_a_row && shown.iter().all(|column| column.len() == rows.len());
+        let mut output = match is_whole {
+            true => shown.to_vec(),
+            false => {
+                shown.iter().map(|column| take(column, &rows, None)).collect::<Result<_, _>>()?
+            }
+        };
+        output.extend(build);
+        make_batch(&shape.schema, output, rows.len()).map(Some)
+    }
+
+    /// Marks every build row whose key was found.
+    fn mark_all(&mut self) {
+        for &Lookup { table, mut link, .. } in &self.found[self.next..] {
+            // Whoever marked a key's first row marks the rest, so a hot key is walked once.
+            if !table.is_marked(table.follow(link).0) {
+                while link != END {
+                    let place;
+                    (place, link) = table.follow(link);
+                    table.mark(place);
+                }
+            }
+        }
+        self.next = self.found.len();
+    }
+
+    fn gather(&mut self, shape: &Shape, columns: &[ArrayRef]) -> Pairs<'a> {
         let (most_rows, most_bytes) = (shape.resources.batch_rows(), shape.resources.batch_bytes());
-        let (is_marked, has_build_columns) =
-            (shape.join_type.keeps_unmatched_build(), shape.build.output_count() > 0);
-        let (mut rows, mut records) = (Vec::with_capacity(most_rows), Vec::new());
+        let (is_marked, has_condition) = (shape.join_type.marks_build(), shape.condition.is_some());
+        let has_records = shape.build.carries_columns();
+        let needs_one_pair = !is_marked && !shape.join_type.gives_pairs();
+        let mut pairs = Pairs { rows: Vec::with_capacity(most_rows), ..Pairs::default() };
         let (mut bytes, mut repeat_bytes) = (0, None);
-        while let Some(lookup) =
-            self.found.get_mut(self.next).filter(|_| rows.len() < most_rows && bytes < most_bytes)
+        while pairs.rows.len() < most_rows
+            && bytes < most_bytes
+            && let Some(lookup) = self.found.get_mut(self.next)
         {
+            if needs_one_pair && self.has_met.get(lookup.row as usize) == Some(&true) {
+                self.next += 1;
+                continue;
+            }
             let (place, link) = lookup.table.follow(lookup.link);
-            rows.push(lookup.row);
-            if has_build_columns {
+            pairs.rows.push(lookup.row);
+            if has_records {
                 let record = lookup.table.record(place);
                 bytes += record.key.len() + record.value.len();
-                records.push(record);
+                pairs.records.push(record);
             }
-            if is_marked {
-                lookup.table.mark(place);
+            match (is_marked, has_condition) {
+                (true, true) => pairs.places.push((lookup.table, place)),
+                (true, false) => lookup.table.mark(place),
+                (false, _) => {}
             }
             lookup.link = link;
             if link == END {
@@ -108,56 +187,18 @@ impl<'a> Matches<'a> {
                 bytes += *repeat_bytes.get_or_insert_with(|| widest_row_bytes(columns));
             }
         }
-
-        // With no row repeated, as many rows as the batch has are the batch itself.
-        let is_whole =
-            repeat_bytes.is_none() && columns.iter().all(|column| column.len() == rows.len());
-        let indices = UInt32Array::from(rows);
-        let mut output = match is_whole {
-            true => columns.to_vec(),
-            false => columns
-                .iter()
-                .map(|column| take(column, &indices, None))
-                .collect::<Result<_, _>>()?,
-        };
-        output.extend(shape.build.decode(&records)?);
-        make_batch(&shape.schema, output, indices.len())
-    }
-}
-
-/// One side's columns of rows that have no partner.
-pub(super) enum Alone {
-    Probe(Vec<ArrayRef>),
-    Build(Vec<ArrayRef>),
-}
-
-impl Alone {
-    /// The chosen probe rows, and how many they are.
-    pub(super) fn chosen(columns: &[ArrayRef], chosen: Vec<bool>) -> Result<(Self, usize)> {
-        let chosen = BooleanArray::from(chosen);
-        let columns = columns.iter().map(|column| filter(column, &chosen));
-        Ok((Self::Probe(columns.collect::<Result<_, _>>()?), chosen.true_count()))
+        Pairs { repeats_a_row: repeat_bytes.is_some(), ..pairs }
     }
 
-    /// Sends the rows on with NULL in the other side's columns. Those can be far wider than these,
-    /// so they are made for a few rows at a time.
-    pub(super) async fn send(self, rows: usize, port: &mut Port, shape: &Shape) -> Outcome {
-        let (probe_fields, build_fields) =
-            shape.schema.fields().split_at(shape.probe.output_count());
-        let (columns, null_fields, step) = match &self {
-            Self::Probe(columns) => (columns, build_fields, shape.padded_rows[1]),
-            Self::Build(columns) => (columns, probe_fields, shape.padded_rows[0]),
-        };
-        for start in (0..rows).step_by(step) {
-            let rows = step.min(rows - start);
-            let own = columns.iter().map(|column| column.slice(start, rows));
-            let nulls = null_fields.iter().map(|field| new_null_array(field.data_type(), rows));
-            let output = match self {
-                Self::Probe(_) => own.chain(nulls).collect(),
-                Self::Build(_) => nulls.chain(own).collect(),
-            };
-            send_pieces(port, make_batch(&shape.schema, output, rows)?, &shape.resources).await;
+    fn note_met(&mut self, met: &BooleanArray, rows: &[u32], places: &[(&JoinTable, u32)]) {
+        // Rows are visited in order, so the last is the highest.
+        let seen_rows = rows.last().map_or(0, |&row| row as usize + 1);
+        self.has_met.resize(self.has_met.len().max(seen_rows), false);
+        for pair in met.values().set_indices() {
+            self.has_met[rows[pair] as usize] = true;
+            if let Some(&(table, place)) = places.get(pair) {
+                table.mark(place);
+            }
         }
-        Ok(())
     }
 }

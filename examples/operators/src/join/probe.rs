@@ -8,7 +8,8 @@ use arrow::array::RecordBatch;
 use arrow::buffer::NullBuffer;
 use memweir::spill::{LatchGuard, OperatorContext, Partitioner, Partitioning, Phase, Record};
 
-use super::matcher::{Alone, Lookup, Matches};
+use super::alone::Alone;
+use super::matcher::{Lookup, Matches};
 use super::state::JoinState;
 use super::table::JoinTable;
 use super::{JoinType, Shape};
@@ -26,7 +27,7 @@ pub(super) struct Prober {
 struct Probed {
     /// The last of its pairs.
     pairs: Option<RecordBatch>,
-    alone: Option<(Alone, usize)>,
+    alone: Option<Alone>,
     /// The rows whose partitions are on disk, and their hashes.
     deferred: Vec<usize>,
     hashes: Vec<u64>,
@@ -52,7 +53,7 @@ pub(super) fn operator(
         context.wait_for(&probed.arrive()).await;
 
         while let Some(table) = state.take_table() {
-            prober.send_unmatched_build(&table).await?;
+            prober.send_build_alone(&table).await?;
         }
         while let Some((build, probe)) = state.take_spilled() {
             prober.join_spilled(build, probe).await?;
@@ -117,8 +118,8 @@ impl Prober {
             if let Some(pairs) = pairs {
                 send_pieces(&mut self.port, pairs, &self.shape.resources).await;
             }
-            if let Some((alone, rows)) = alone {
-                alone.send(rows, &mut self.port, &self.shape).await?;
+            if let Some(alone) = alone {
+                alone.send(&mut self.port, &self.shape).await?;
             }
         }
         state.add_spilled_probe(partitioner.finish()?);
@@ -143,41 +144,50 @@ impl Prober {
             route(shape, &tables, partitioner.partitioning(), keys, valid.as_ref());
         let mut matches = Matches::find(lookups, |row| keys.get(row));
 
-        let (columns, mut pairs, mut alone) = (shape.probe.output(batch), None, None);
+        let (columns, mut pairs, mut alone) = (shape.probe.carried(batch), None, None);
+        let mut is_first = true;
         while matches.has_more_pairs(shape) {
-            if let Some(pairs) = pairs.take() {
+            // Even pairs that give nothing stop here, so that a long loop hears of a cancellation.
+            if !std::mem::take(&mut is_first) {
                 drop(_room);
-                send_pieces(port, pairs, &shape.resources).await;
+                if let Some(pairs) = pairs.take() {
+                    send_pieces(port, pairs, &shape.resources).await;
+                }
                 _room = context.reserve(|| estimate).await?;
             }
-            pairs = Some(matches.next_pairs(shape, &columns)?);
+            pairs = matches.next_pairs(shape, &columns)?;
         }
-        let is_semi = shape.join_type == JoinType::Semi;
-        if is_semi || shape.join_type.keeps_unmatched_probe() {
+        if shape.join_type.marks_probe() {
             // `NULL NOT IN (...)` is unknown, unless the list is empty.
             let drops_nulls =
                 shape.join_type == JoinType::NotIn && state.build_has_rows.load(Relaxed);
-            let mut chosen = match valid.filter(|_| drops_nulls) {
+            let mut is_settled = match valid.filter(|_| drops_nulls) {
                 Some(valid) => valid.iter().collect(),
-                None => vec![!is_semi; keys.len()],
+                None => vec![true; batch.num_rows()],
             };
-            matches.rows().for_each(|row| chosen[row] = is_semi);
-            deferred.iter().for_each(|&row| chosen[row] = false);
-            alone = Some(Alone::chosen(&columns, chosen)?);
+            deferred.iter().for_each(|&row| is_settled[row] = false);
+            let matched = matches.into_matched(shape, batch.num_rows());
+            alone = Some(Alone::of_probe(shape, &columns, matched, |row| is_settled[row])?);
         }
         Ok(Probed { pairs, alone, deferred, hashes })
     }
 
-    pub(super) async fn send_unmatched_build(&mut self, table: &JoinTable) -> Outcome {
+    /// Gives out the rows of `table` that go out without a partner.
+    pub(super) async fn send_build_alone(&mut self, table: &JoinTable) -> Outcome {
         let Self { port, context, shape } = self;
-        if !shape.join_type.keeps_unmatched_build() {
-            return Ok(());
-        }
-        for (records, bytes) in batches_of(table.unmatched(), &shape.resources) {
-            let room = context.reserve(|| 2 * bytes).await?;
-            let columns = context.timed(Phase::Recover, || shape.build.decode(&records))?;
-            drop(room);
-            Alone::Build(columns).send(records.len(), port, shape).await?;
+        for is_matched in [false, true] {
+            if !shape.join_type.gives_build_alone(is_matched) {
+                continue;
+            }
+            let records = table.verdicts().filter(|&(_, verdict)| verdict == is_matched);
+            for (records, bytes) in batches_of(records.map(|(record, _)| record), &shape.resources)
+            {
+                let room = context.reserve(|| 2 * bytes).await?;
+                let columns = context.timed(Phase::Recover, || shape.build.decode(&records))?;
+                let alone = Alone::of_build(shape, columns, vec![is_matched; records.len()]);
+                drop(room);
+                alone.send(port, shape).await?;
+            }
         }
         Ok(())
     }

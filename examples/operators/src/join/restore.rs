@@ -3,8 +3,8 @@
 use memweir::spill::{Block, Partition, PartitionReader, Partitioner, Phase, SpillLayout};
 use memweir::{PodArray, Reservation};
 
-use super::JoinType;
-use super::matcher::{Alone, Lookup, Matches};
+use super::alone::Alone;
+use super::matcher::{Lookup, Matches};
 use super::probe::Prober;
 use super::table::JoinTable;
 use crate::error::Outcome;
@@ -38,7 +38,7 @@ impl Prober {
         let join_type = self.shape.join_type;
         let mut pairs = vec![(build, probe, true)];
         while let Some((build, probe, may_split)) = pairs.pop() {
-            if (probe.is_empty() && !join_type.keeps_unmatched_build())
+            if (probe.is_empty() && !join_type.marks_build())
                 || (build.is_empty() && !join_type.keeps_unmatched_probe())
             {
                 continue;
@@ -115,7 +115,7 @@ impl Prober {
 
     async fn join_in_chunks(&mut self, build: Partition, mut probe: Partition) -> Outcome {
         let mut seen = Seen::default();
-        if self.shape.join_type == JoinType::Semi || self.shape.join_type.keeps_unmatched_probe() {
+        if self.shape.join_type.marks_probe() {
             let words = probe.rows().div_ceil(64) as usize;
             let _room = self.context.reserve(|| seen.0.bytes_to_add(words)).await?;
             seen.0.try_resize(words, 0)?;
@@ -221,25 +221,31 @@ impl Prober {
                 let columns = context.timed(Phase::Recover, || shape.probe.decode(&records))?;
                 drop(room);
 
-                let is_semi = shape.join_type == JoinType::Semi;
-                if is_semi || shape.join_type.keeps_unmatched_probe() {
-                    let is_new = |row| !seen.get(first_row + row);
-                    let mut chosen: Vec<bool> =
-                        (0..records.len()).map(|row| !is_semi && is_last && is_new(row)).collect();
-                    matches.rows().for_each(|row| chosen[row] = is_semi && is_new(row));
-                    matches.rows().for_each(|row| seen.set(first_row + row));
-                    let (alone, rows) = Alone::chosen(&columns, chosen)?;
-                    alone.send(rows, port, shape).await?;
-                }
                 while matches.has_more_pairs(shape) {
                     let room = context.reserve(estimate).await?;
                     let pairs = matches.next_pairs(shape, &columns)?;
                     drop(room);
-                    send_pieces(port, pairs, &shape.resources).await;
+                    if let Some(pairs) = pairs {
+                        send_pieces(port, pairs, &shape.resources).await;
+                    }
+                }
+                if shape.join_type.marks_probe() {
+                    let mut matched = matches.into_matched(shape, records.len());
+                    for (row, is_matched) in (first_row..).zip(&mut matched) {
+                        *is_matched |= seen.get(row);
+                        if *is_matched {
+                            seen.set(row);
+                        }
+                    }
+                    if is_last {
+                        Alone::of_probe(shape, &columns, matched, |_| true)?
+                            .send(port, shape)
+                            .await?;
+                    }
                 }
                 first_row += records.len();
             }
         }
-        self.send_unmatched_build(table).await
+        self.send_build_alone(table).await
     }
 }

@@ -15,22 +15,37 @@ pub(super) const MATCHED: u8 = 1;
 /// Or: its key is NULL, and its key's bytes mean nothing.
 pub(super) const NULL_KEY: u8 = 2;
 
+/// What becomes of a row with a NULL in its key.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum NullKeys {
+    /// It is not stored.
+    Dropped,
+    /// It is stored under [`NULL_KEY`], and matches nothing.
+    Kept,
+    /// It is a row like any other.
+    Match,
+}
+
 pub(super) struct Side {
     key_columns: Vec<usize>,
     key_types: Vec<DataType>,
     keys: RowCodec,
-    output_columns: Vec<usize>,
+    null_keys: NullKeys,
+    /// Those of the result, then those that only the condition reads.
+    carried_columns: Vec<usize>,
+    shown_count: usize,
     placement: Placement,
     values: RowCodec,
 }
 
 impl Side {
-    /// `is_marked` is for a build side whose unmatched rows are kept.
+    /// `is_marked` is for a build side that must know which of its rows have a match.
     pub(super) fn new(
         schema: &SchemaRef,
         key_columns: Vec<usize>,
         common_types: &[DataType],
-        output_columns: Vec<usize>,
+        null_keys: NullKeys,
+        carried_columns: Vec<usize>,
         is_marked: bool,
     ) -> Result<Self> {
         // Every layout of a string encodes to the same bytes, so those need no cast.
@@ -42,29 +57,38 @@ impl Side {
         let key_types: Vec<DataType> = key_columns.iter().zip(common_types).map(key_type).collect();
         let key_fields: Vec<FieldRef> = key_types
             .iter()
-            .map(|key_type| Arc::new(Field::new("", key_type.clone(), false)))
+            .map(|key_type| {
+                Arc::new(Field::new("", key_type.clone(), null_keys == NullKeys::Match))
+            })
             .collect();
         let key_of = |column: usize| {
             let field = schema.field(column);
-            let is_exact = !(field.data_type().is_floating() || is_marked && field.is_nullable());
+            let may_be_lost = null_keys == NullKeys::Kept && field.is_nullable();
+            let is_exact = !(field.data_type().is_floating() || may_be_lost);
             key_columns.iter().zip(&key_types).position(|(&key, key_type)| {
                 key == column && is_exact && key_type == field.data_type()
             })
         };
-        let placement = Placement::new(output_columns.iter().copied(), key_of);
+        let placement = Placement::new(carried_columns.iter().copied(), key_of);
         let values =
             RowCodec::new(&pick(schema.fields(), &placement.value_columns), is_marked.into())?;
         Ok(Self {
             keys: RowCodec::new(&key_fields, 0)?,
             key_columns,
             key_types,
-            output_columns,
+            null_keys,
+            shown_count: carried_columns.len(),
+            carried_columns,
             placement,
             values,
         })
     }
 
-    /// Encodes the keys, and returns which rows have one with no NULL in it, unless all do.
+    pub(super) fn showing(self, shown_count: usize) -> Self {
+        Self { shown_count, ..self }
+    }
+
+    /// Encodes the keys, and returns which rows have one that can match, unless all do.
     pub(super) fn encode_keys(
         &self,
         batch: &RecordBatch,
@@ -76,7 +100,7 @@ impl Side {
             columns.push(canonical(&cast_exactly(batch.column(index), key_type)?));
         }
         self.keys.encode(&columns, batch.num_rows(), out)?;
-        Ok(valid.filter(|valid| valid.null_count() > 0))
+        Ok(valid.filter(|valid| valid.null_count() > 0 && self.null_keys != NullKeys::Match))
     }
 
     pub(super) fn encode_values(&self, batch: &RecordBatch, out: &mut Encoded) -> Result<()> {
@@ -87,14 +111,19 @@ impl Side {
         )
     }
 
-    pub(super) fn output(&self, batch: &RecordBatch) -> Vec<ArrayRef> {
-        pick(batch.columns(), &self.output_columns)
+    pub(super) fn carried(&self, batch: &RecordBatch) -> Vec<ArrayRef> {
+        pick(batch.columns(), &self.carried_columns)
     }
 
-    pub(super) fn output_count(&self) -> usize {
-        self.output_columns.len()
+    pub(super) fn carries_columns(&self) -> bool {
+        !self.carried_columns.is_empty()
     }
 
+    pub(super) fn shown_count(&self) -> usize {
+        self.shown_count
+    }
+
+    /// The carried columns of `records`.
     pub(super) fn decode(&self, records: &[Record<'_>]) -> Result<Vec<ArrayRef>> {
         let keys = match self.placement.uses_keys() {
             true => {

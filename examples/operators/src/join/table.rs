@@ -48,8 +48,8 @@ impl JoinTable {
     ) -> Option<usize> {
         let places = blocks << offset_bits(largest_block_bytes);
         let node_bytes =
-            if shape.join_type.gives_pairs() { Allocator::footprint(8 * rows as usize) } else { 0 };
-        let mark_bytes = if shape.join_type.keeps_unmatched_build() { places / 16 } else { 0 };
+            if shape.visits_pairs() { Allocator::footprint(8 * rows as usize) } else { 0 };
+        let mark_bytes = if shape.join_type.marks_build() { places / 16 } else { 0 };
         // The rows that wait to be inserted, and a list of blocks that may double.
         let list_bytes = 64 * INSERT_BATCH + 3 * blocks * size_of::<Block>();
         (places < NODE as usize)
@@ -73,8 +73,7 @@ impl JoinTable {
     ) -> Result<Self, MemoryError> {
         let offset_bits = offset_bits(blocks.iter().map(|block| block.len()).max().unwrap_or(0));
         let (mut index, mut nodes) = (HashIndex::try_with_capacity(rows)?, PodArray::new());
-        let (is_marked, keeps_duplicates) =
-            (shape.join_type.keeps_unmatched_build(), shape.join_type.gives_pairs());
+        let (is_marked, keeps_duplicates) = (shape.join_type.marks_build(), shape.visits_pairs());
 
         let mut pending = Vec::with_capacity(INSERT_BATCH);
         let mut entries = places(&blocks, offset_bits)
@@ -177,16 +176,14 @@ impl JoinTable {
     }
 
     #[inline]
-    fn is_marked(&self, place: u32) -> bool {
+    pub(super) fn is_marked(&self, place: u32) -> bool {
         self.matched[place as usize / 128].load(Relaxed) >> (place / 2 % 64) & 1 == 1
     }
 
-    /// The records of a marked side that nothing has matched, here or before they were spilled.
-    pub(super) fn unmatched(&self) -> impl Iterator<Item = Record<'_>> + Send {
-        let is_unmatched = |&(place, record): &(u32, Record<'_>)| {
-            record.value[0] != MATCHED && !self.is_marked(place)
-        };
-        places(&self.blocks, self.offset_bits).filter(is_unmatched).map(|(_, record)| record)
+    /// The records of a marked side, each with whether it was matched, here or before it was spilled.
+    pub(super) fn verdicts(&self) -> impl Iterator<Item = (Record<'_>, bool)> + Send {
+        places(&self.blocks, self.offset_bits)
+            .map(|(place, record)| (record, record.value[0] == MATCHED || self.is_marked(place)))
     }
 
     /// Drops the index, and moves the marks into the records.

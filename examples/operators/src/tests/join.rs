@@ -1,11 +1,14 @@
 //! Joins against the oracle.
 
-use arrow::array::RecordBatch;
+use std::sync::Arc;
+
+use arrow::array::{BooleanArray, RecordBatch};
+use memweir::{Lock, untracked};
 
 use super::data::*;
 use super::harness::*;
 use super::oracle::{self, JOIN_TYPES};
-use crate::{Join, JoinType};
+use crate::{Flow, Join, JoinSide, JoinType};
 
 /// Joins two tables of the same columns, and compares the result with the oracle's.
 #[track_caller]
@@ -42,6 +45,101 @@ fn every_type_agrees_with_the_oracle() {
         };
         check(&Setup::random(rng), &left, &right, keys, join_type);
     }
+}
+
+/// Joins where the left `id` is below the right one and the left `compared` is not NULL.
+#[track_caller]
+fn check_condition(
+    setup: &Setup,
+    [left, right]: [&RecordBatch; 2],
+    [key, compared]: [usize; 2],
+    join_type: JoinType,
+    nulls_match: bool,
+) -> Run {
+    println!("{join_type:?}, nulls match: {nulls_match}");
+    let name = |column: usize| left.schema_ref().field(column).name().as_str();
+    let columns =
+        [(JoinSide::Right, "id"), (JoinSide::Left, "id"), (JoinSide::Left, name(compared))];
+    let join = Join::new(join_type, &[(name(key), name(key))]).provided(&columns, |pairs| {
+        let is_below = arrow::compute::kernels::cmp::lt(pairs.column(1), pairs.column(0))?;
+        // A NULL over a set bit, which must count as false.
+        Ok(BooleanArray::new(is_below.values().clone(), pairs.column(2).logical_nulls()))
+    });
+    let join = if nulls_match { join.matching_nulls() } else { join };
+    let run = setup.run(|plan| input(plan, left).join(input(plan, right), &join));
+    let condition = |left: &Row, right: &Row| {
+        (nulls_match || left[key] != Value::Null)
+            && left[compared] != Value::Null
+            && left[ID] < right[ID]
+    };
+    let (width, [left, right]) = (left.num_columns(), [left, right].map(rows_of));
+    run.assert_rows(&oracle::join_where(&left, &right, width, &[key], join_type, condition));
+    run
+}
+
+#[test]
+fn every_type_heeds_a_condition_and_can_match_nulls() {
+    let rng = &mut seeded();
+    for join_type in JOIN_TYPES.into_iter().filter(|&join_type| join_type != JoinType::NotIn) {
+        for nulls_match in [false, true] {
+            let (left, right) = (table(rng, 300, 200), table(rng, 900, 200));
+            let key = [NUMBER, WORD, REAL][rng.usize(..3)];
+            check_condition(
+                &Setup::random(rng),
+                [&left, &right],
+                [key, NOTE],
+                join_type,
+                nulls_match,
+            );
+        }
+    }
+}
+
+#[test]
+fn a_condition_holds_across_the_chunks_of_a_hot_key() {
+    // Only the first left rows have a partner, and only in some chunks.
+    let left = keyed(2010, 9, |_| Some(1)).slice(1990, 20);
+    let right = keyed(2000, 600, |_| Some(1));
+    for join_type in JOIN_TYPES.into_iter().filter(|&join_type| join_type != JoinType::NotIn) {
+        assert!(check_condition(&TIGHT, [&left, &right], [1, 1], join_type, false).spilled());
+    }
+}
+
+#[test]
+fn a_condition_may_read_columns_that_the_result_lacks() {
+    let table = keyed(400, 9, |id| Some(id / 2));
+    let columns = [(JoinSide::Left, "id"), (JoinSide::Right, "id")];
+    let join = Join::new(JoinType::Left, &[("key", "key")])
+        .keeping(&["key"], &["key"])
+        .provided(&columns, |pairs| {
+            arrow::compute::kernels::cmp::lt(pairs.column(0), pairs.column(1))
+        });
+    let run = FORCED.run(|plan| input(plan, &table).join(input(plan, &table), &join));
+    let row = |id: i128| {
+        vec![Value::Int(id / 2), if id % 2 == 0 { Value::Int(id / 2) } else { Value::Null }]
+    };
+    run.assert_rows(&(0..400).map(row).collect::<Vec<_>>());
+}
+
+#[test]
+fn a_build_side_ends_before_the_left_side_starts() {
+    let (table, log) = (keyed(500, 9, Some), Arc::new(Lock::new(String::new())));
+    let logged = |flow: Flow, letter: char| {
+        let log = Arc::clone(&log);
+        flow.inspect("log", move |batch| {
+            let letter = if batch.is_some() { letter } else { letter.to_ascii_uppercase() };
+            untracked(|| log.lock().push(letter));
+            Ok(())
+        })
+    };
+    let run = ROOMY.run(|plan| {
+        let right = logged(input(plan, &table), 'r').build_side();
+        let left = logged(input(plan, &table), 'l').aggregate(&["key"], &[])?;
+        left.probe(right, &Join::new(JoinType::Semi, &[("key", "key")]))
+    });
+    let mut log: Vec<char> = log.lock().chars().collect();
+    log.dedup();
+    assert_eq!((log, run.rows.len()), (vec!['r', 'R', 'l', 'L'], 500));
 }
 
 #[test]

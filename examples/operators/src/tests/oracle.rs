@@ -6,9 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::data::{Row, Value};
 use crate::{Aggregate, JoinType, SortKey};
 
-pub const JOIN_TYPES: [JoinType; 7] = {
+pub const JOIN_TYPES: [JoinType; 11] = {
     use JoinType::*;
-    [Inner, Left, Right, Full, Semi, Anti, NotIn]
+    [Inner, Left, Right, Full, Semi, Anti, NotIn, Mark, RightSemi, RightAnti, RightMark]
 };
 
 /// One value for all that SQL calls equal.
@@ -61,29 +61,50 @@ pub fn join(
     keys: &[usize],
     join_type: JoinType,
 ) -> Vec<Row> {
+    let can_match = |left: &Row, _: &Row| !key(left, keys).contains(&Value::Null);
+    join_where(left, right, width, keys, join_type, can_match)
+}
+
+/// A pair matches if its keys are the same, NULLs included, and it meets `condition`.
+pub fn join_where(
+    left: &[Row],
+    right: &[Row],
+    width: usize,
+    keys: &[usize],
+    join_type: JoinType,
+    condition: impl Fn(&Row, &Row) -> bool,
+) -> Vec<Row> {
     use JoinType::*;
     let (nulls, mut output) = (vec![Value::Null; width], Vec::new());
     let has_null = |row: &Row| key(row, keys).contains(&Value::Null);
+    let marked =
+        |row: &Row, is_matched: bool| [&row[..], &[Value::Text(is_matched.to_string())]].concat();
     let (left_groups, right_groups) = (groups(left, keys), groups(right, keys));
     let right_has_null = right.iter().any(has_null);
     for row in left {
-        let partners = right_groups.get(&key(row, keys)).filter(|_| !has_null(row));
-        match (join_type, partners) {
-            (Inner | Left | Right | Full, Some(partners)) => {
-                output.extend(partners.iter().map(|partner| [&row[..], partner].concat()));
+        let partners = right_groups.get(&key(row, keys)).into_iter().flatten();
+        let mut partners = partners.filter(|partner| condition(row, partner)).peekable();
+        match (join_type, partners.peek().is_some()) {
+            (Inner | Left | Right | Full, true) => {
+                output.extend(partners.map(|partner| [&row[..], partner].concat()));
             }
-            (Left | Full, None) => output.push([&row[..], &nulls].concat()),
-            (Semi, Some(_)) | (Anti, None) => output.push(row.clone()),
-            (NotIn, None) if right.is_empty() || !(has_null(row) || right_has_null) => {
+            (Left | Full, false) => output.push([&row[..], &nulls].concat()),
+            (Semi, true) | (Anti, false) => output.push(row.clone()),
+            (Mark, is_matched) => output.push(marked(row, is_matched)),
+            (NotIn, false) if right.is_empty() || !(has_null(row) || right_has_null) => {
                 output.push(row.clone())
             }
             _ => {}
         }
     }
-    if matches!(join_type, Right | Full) {
-        let alone =
-            right.iter().filter(|row| has_null(row) || !left_groups.contains_key(&key(row, keys)));
-        output.extend(alone.map(|row| [&nulls[..], row].concat()));
+    for row in right {
+        let mut partners = left_groups.get(&key(row, keys)).into_iter().flatten();
+        match (join_type, partners.any(|partner| condition(partner, row))) {
+            (Right | Full, false) => output.push([&nulls[..], row].concat()),
+            (RightSemi, true) | (RightAnti, false) => output.push(row.clone()),
+            (RightMark, is_matched) => output.push(marked(row, is_matched)),
+            _ => {}
+        }
     }
     output
 }
