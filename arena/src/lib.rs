@@ -50,6 +50,7 @@ pub mod growth;
 mod hash;
 mod pod_array;
 mod prefetch;
+mod sieve;
 mod string_column;
 mod table;
 mod variants;
@@ -61,6 +62,7 @@ pub use hash::{KeyHasher, bytes_equal};
 pub use memweir_tracker::MemoryError;
 pub use pod_array::PodArray;
 pub use prefetch::prefetch;
+pub use sieve::KeySieve;
 pub use string_column::StringColumn;
 pub use table::{
     Bucket, Entry, HashTable, MergeJob, PartitionedHashTable, SUB_TABLES, VacantEntry,

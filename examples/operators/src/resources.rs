@@ -4,6 +4,7 @@ use memweir::containers::KeyHasher;
 use memweir::spill::{Partition, Partitioner, Record, Sorter, SpillLayout};
 
 use crate::error::Outcome;
+use crate::rows::Encoded;
 
 /// What a plan may expect to have. It sizes batches and spill buffers, and so the plan's minimum.
 /// It is no limit: operators take more while their task can get it, and spill when it cannot.
@@ -51,6 +52,11 @@ impl Resources {
         4 * self.batch_bytes()
     }
 
+    /// The largest sieve. It is a power of two.
+    pub(crate) fn sieve_bytes(&self) -> usize {
+        1 << (self.driver_bytes * self.drivers / 8).clamp(4 << 10, 16 << 20).ilog2()
+    }
+
     /// The layout whose open blocks take one part in `share` of a driver's memory.
     pub(crate) fn layout(&self, share: usize, max_partitions: usize) -> SpillLayout {
         SpillLayout::new(self.driver_bytes / share, max_partitions)
@@ -75,6 +81,20 @@ impl Resources {
     #[inline(always)]
     pub(crate) fn hash(&self, key: &[u8]) -> u64 {
         self.hasher.hash_bytes(key) & self.hash_mask
+    }
+
+    /// The hash of each row.
+    pub(crate) fn hashes(&self, keys: &Encoded) -> Vec<u64> {
+        // With its length known, a hash is two loads and two multiplications.
+        fn of_width<const WIDTH: usize>(resources: Resources, keys: &[u8]) -> Vec<u64> {
+            keys.as_chunks::<WIDTH>().0.iter().map(|key| resources.hash(key)).collect()
+        }
+        match keys.as_fixed() {
+            Some((4, keys)) => of_width::<4>(*self, keys),
+            Some((8, keys)) => of_width::<8>(*self, keys),
+            Some((16, keys)) => of_width::<16>(*self, keys),
+            _ => (0..keys.len()).map(|row| self.hash(keys.get(row))).collect(),
+        }
     }
 
     /// Partitions records by the hashes of their keys.

@@ -65,13 +65,11 @@ impl GroupTable {
 
     fn intern<'k>(
         &mut self,
-        resources: &Resources,
-        rows: usize,
+        hashes: &[u64],
         key_at: impl Fn(usize) -> &'k [u8],
     ) -> Result<(), MemoryError> {
-        let hashes: Vec<u64> = (0..rows).map(|row| resources.hash(key_at(row))).collect();
-        self.keys.try_intern_batch(&hashes, key_at, &mut self.ids)?;
-        self.rows += rows;
+        self.keys.try_intern_batch(hashes, key_at, &mut self.ids)?;
+        self.rows += hashes.len();
         self.states.resize(self.keys.len())
     }
 
@@ -86,7 +84,7 @@ impl GroupTable {
             self.rows += batch.num_rows();
             self.ids.try_resize(batch.num_rows(), 0)?;
         } else {
-            self.intern(&shape.resources, keys.len(), |row| keys.get(row))?;
+            self.intern(&shape.resources.hashes(keys), |row| keys.get(row))?;
         }
         Ok(self.states.update(&self.ids, batch)?)
     }
@@ -102,7 +100,8 @@ impl GroupTable {
         resources: &Resources,
         records: &[Record<'_>],
     ) -> Result<(), MemoryError> {
-        self.intern(resources, records.len(), |row| records[row].key)?;
+        let hashes: Vec<u64> = records.iter().map(|record| resources.hash(record.key)).collect();
+        self.intern(&hashes, |row| records[row].key)?;
         self.states.merge(&self.ids, records);
         Ok(())
     }

@@ -48,19 +48,25 @@ async fn partition_input(
         state.build_has_rows.fetch_or(keys.len() > 0, Relaxed);
         state.build_has_null.fetch_or(valid.is_some(), Relaxed);
 
-        let mut rows: Vec<usize> = (0..keys.len()).collect();
+        let (hashes, record) = (shape.resources.hashes(&keys), |row, values| Record {
+            key: keys.get(row),
+            value: Encoded::get(values, row),
+        });
         match valid {
-            Some(valid) if shape.join_type.keeps_unmatched_build() => {
-                (!valid.inner()).set_indices().for_each(|row| values.get_mut(row)[0] = NULL_KEY);
+            Some(valid) if !shape.join_type.keeps_unmatched_build() => {
+                let rows: Vec<usize> = valid.valid_indices().collect();
+                let hashes: Vec<u64> = rows.iter().map(|&row| hashes[row]).collect();
+                partitioner.push(&hashes, |at| record(rows[at], &values)).await?;
             }
-            Some(valid) => rows.retain(|&row| valid.is_valid(row)),
-            None => {}
+            valid => {
+                for row in
+                    valid.map(|valid| !valid.inner()).iter().flat_map(|nulls| nulls.set_indices())
+                {
+                    values.get_mut(row)[0] = NULL_KEY;
+                }
+                partitioner.push(&hashes, |row| record(row, &values)).await?;
+            }
         }
-        let hashes: Vec<u64> =
-            rows.iter().map(|&row| shape.resources.hash(keys.get(row))).collect();
-        partitioner
-            .push(&hashes, |at| Record { key: keys.get(rows[at]), value: values.get(rows[at]) })
-            .await?;
     }
     Ok(())
 }

@@ -1,5 +1,7 @@
 //! Looks one batch of probe rows up, and builds the output.
 
+use std::ops::Range;
+
 use arrow::array::{ArrayRef, BooleanArray, RecordBatch, UInt32Array};
 use arrow::compute::{filter, take};
 use memweir::spill::Record;
@@ -9,7 +11,8 @@ use super::{JoinSide, Shape};
 use crate::error::Result;
 use crate::rows::{make_batch, widest_row_bytes};
 
-const ROWS_AHEAD: usize = 64;
+/// Rows that go through a pass together.
+const STRIDE: usize = 32;
 
 /// A probe row that may have a match in `table`.
 #[derive(Clone, Copy)]
@@ -46,36 +49,52 @@ struct Pairs<'a> {
     repeats_a_row: bool,
 }
 
+/// Moves those of `rows` that have a link down to follow the first `kept`, and returns the new count.
+#[inline(always)]
+fn keep_found(lookups: &mut [Lookup<'_>], mut kept: usize, rows: Range<usize>) -> usize {
+    if kept == rows.start
+        && lookups[rows.clone()].iter().fold(true, |all, lookup| all & (lookup.link != END))
+    {
+        return rows.end;
+    }
+    for at in rows {
+        lookups[kept] = lookups[at];
+        kept += usize::from(lookups[at].link != END);
+    }
+    kept
+}
+
 impl<'a> Matches<'a> {
-    /// Each pass prefetches what is read later, so cache misses overlap.
+    /// Each pass is short and prefetches what the next one reads, so cache misses overlap.
     #[inline(never)]
     pub(super) fn find<'k>(
         mut lookups: Vec<Lookup<'a>>,
         key_at: impl Fn(usize) -> &'k [u8],
     ) -> Self {
-        let (mut kept, mut last) = (0, None);
-        for at in 0..lookups.len() {
-            if let Some(ahead) = lookups.get(at + ROWS_AHEAD) {
+        let mut kept = 0;
+        for start in (0..lookups.len()).step_by(STRIDE) {
+            let end = lookups.len().min(start + STRIDE);
+            for ahead in lookups[end..].iter().take(STRIDE) {
                 ahead.table.prefetch_bucket(ahead.hash);
             }
-            let lookup = lookups[at];
-            // Rows often come clustered by key, and one hash means one table and one candidate.
-            let link = match last {
-                Some((hash, link)) if hash == lookup.hash => link,
-                _ => lookup.table.candidate(lookup.hash),
-            };
-            last = Some((lookup.hash, link));
-            lookups[kept] = Lookup { link, ..lookup };
-            kept += usize::from(link != END);
+            for lookup in &mut lookups[start..end] {
+                lookup.link = lookup.table.candidate(lookup.hash);
+            }
+            kept = keep_found(&mut lookups, kept, start..end);
         }
         lookups.truncate(kept);
 
         kept = 0;
-        for at in 0..lookups.len() {
-            let lookup = lookups[at];
-            let link = lookup.table.confirm(lookup.link, lookup.hash, key_at(lookup.row as usize));
-            lookups[kept] = Lookup { link, ..lookup };
-            kept += usize::from(link != END);
+        for start in (0..lookups.len()).step_by(STRIDE) {
+            let end = lookups.len().min(start + STRIDE);
+            for ahead in lookups[end..].iter().take(STRIDE) {
+                ahead.table.prefetch_link(ahead.link);
+            }
+            for lookup in &mut lookups[start..end] {
+                lookup.link =
+                    lookup.table.confirm(lookup.link, lookup.hash, key_at(lookup.row as usize));
+            }
+            kept = keep_found(&mut lookups, kept, start..end);
         }
         lookups.truncate(kept);
         Self { found: lookups, next: 0, has_met: Vec::new() }

@@ -40,14 +40,22 @@ impl Flow {
     /// clashes. Semi, anti, mark and NOT IN joins give one side's columns alone. Keys of different
     /// integer widths, decimal scales, time units or string layouts are compared by value.
     ///
-    /// It is a hybrid hash join that builds on `right`. When revoked it writes whole build
+    /// It is a hybrid hash join that builds on `right`, and sifts the left rows by its keys where
+    /// those without a match are not wanted. When revoked it writes whole build
     /// partitions, also in mid-probe, and keeps the rest. A partition that does not fit when it is
     /// read back is split again. One that splitting does not shrink, as with one hot key, is joined
     /// in chunks, each against all of its probe rows. The minimum for each driver is an open block
     /// for each partition, 32 blocks for a chunk, and a few batches. In chunks, a join that can give
     /// left rows without a partner takes a bit for each of them besides. The largest row is as the
     /// [crate's docs](crate#memory) say.
-    pub fn join(self, right: Flow, join: &Join) -> Result<Flow> {
+    pub fn join(mut self, mut right: Flow, join: &Join) -> Result<Flow> {
+        if join.may_sift_left() {
+            for (left_key, right_key) in join.keys[0].iter().zip(&join.keys[1]) {
+                let sieve;
+                (right, sieve) = right.gather_keys(right_key)?;
+                self = self.sift(left_key, &sieve)?;
+            }
+        }
         self.probe(right.build_side(), join)
     }
 
@@ -57,7 +65,8 @@ impl Flow {
         BuildSide { turn: self.plan.next_turn(), flow: self }
     }
 
-    /// [`join`](Self::join) with a right side whose turn is fixed already.
+    /// [`join`](Self::join) with a right side whose turn is fixed already. It adds no
+    /// [`sift`](Self::sift), which its caller can put further down.
     pub fn probe(self, right: BuildSide, join: &Join) -> Result<Flow> {
         let BuildSide { flow: right, turn } = right;
         self.require_plan(&right.plan)?;

@@ -202,8 +202,13 @@ fn route<'a>(
     keys: &Encoded,
     valid: Option<&NullBuffer>,
 ) -> (Vec<Lookup<'a>>, Vec<usize>, Vec<u64>) {
-    let resources = shape.resources;
-    let hashes: Vec<u64> = keys.iter().map(|key| resources.hash(key)).collect();
+    let hashes = shape.resources.hashes(keys);
+    if valid.is_none()
+        && let Some(tables) = tables.iter().map(Option::as_deref).collect::<Option<Vec<_>>>()
+    {
+        let lookup = |(row, &hash)| Lookup::new(tables[partitioning.of(hash)], hash, row);
+        return (hashes.iter().enumerate().map(lookup).collect(), Vec::new(), Vec::new());
+    }
     let table_of = |row: usize| tables[partitioning.of(hashes[row])].as_deref();
 
     // Which of the two a row is cannot be predicted, so it is written to both and counted in one.

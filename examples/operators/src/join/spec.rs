@@ -59,6 +59,11 @@ impl JoinType {
         matches!(self, Self::Right | Self::Full | Self::RightAnti | Self::RightMark)
     }
 
+    /// Whether a left row that has no match makes no difference to the result.
+    pub fn ignores_unmatched_left(self) -> bool {
+        !self.keeps_unmatched_probe()
+    }
+
     /// Whether a probe row goes out without a partner.
     pub(super) fn gives_probe_alone(self, is_matched: bool) -> bool {
         match is_matched {
@@ -138,6 +143,10 @@ impl Join {
     /// Lets a NULL in a key equal a NULL, as `IS NOT DISTINCT FROM` does.
     pub fn matching_nulls(self) -> Self {
         Self { nulls_match: true, ..self }
+    }
+
+    pub(super) fn may_sift_left(&self) -> bool {
+        self.join_type.ignores_unmatched_left() && !self.nulls_match
     }
 }
 

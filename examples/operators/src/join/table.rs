@@ -127,17 +127,20 @@ impl JoinTable {
         self.index.prefetch(hash);
     }
 
-    /// The first link with this hash, which is nearly always the key's, with its record prefetched.
+    /// The first link with this hash, which is nearly always the key's.
     #[inline(always)]
     pub(super) fn candidate(&self, hash: u64) -> Link {
-        let link = self.index.find(hash, |_| true).unwrap_or(END);
+        self.index.find(hash, |_| true).unwrap_or(END)
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch_link(&self, link: Link) {
         if link < NODE {
             let (block, offset) = locate(&self.blocks, self.offset_bits, link);
             block.get(offset).map(prefetch);
         } else {
             self.nodes.get((link - NODE) as usize).map(prefetch);
         }
-        link
     }
 
     /// The link of `key`, given that it has a [`candidate`](Self::candidate).

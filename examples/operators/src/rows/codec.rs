@@ -116,7 +116,7 @@ impl RowCodec {
             }
         }
         if variable.is_empty() {
-            out.begin(std::iter::repeat_n(self.fixed_bytes, rows), self.fixed_bytes);
+            out.begin_fixed(rows, self.fixed_bytes);
         } else {
             // A null takes one byte for its length, if it has one.
             let mut room = vec![self.fixed_bytes + variable.len() - 1; rows];
@@ -179,6 +179,9 @@ fn null_rows(array: &dyn Array) -> Vec<usize> {
 
 /// Copies the first `KEPT` bytes of each `WIDTH`-byte value to its row.
 fn scatter<const WIDTH: usize, const KEPT: usize>(values: &[u8], offset: usize, out: &mut Encoded) {
+    if WIDTH == KEPT && out.as_fixed().is_some_and(|(width, _)| width == WIDTH) {
+        return out.bytes[..values.len()].copy_from_slice(values);
+    }
     let bytes = &mut out.bytes[..];
     for (value, &(start, _)) in values.as_chunks::<WIDTH>().0.iter().zip(&out.spans) {
         bytes[start + offset..][..KEPT].copy_from_slice(&value[..KEPT]);

@@ -6,6 +6,8 @@ pub(crate) struct Encoded {
     pub(super) bytes: Vec<u8>,
     /// Start and cursor.
     pub(super) spans: Vec<(usize, usize)>,
+    /// Set while all rows are full, and this long.
+    fixed_width: Option<usize>,
 }
 
 /// A buffer that one huge row blew up is not kept.
@@ -16,11 +18,31 @@ impl Encoded {
     /// Their contents are whatever was there before.
     pub(crate) fn begin(&mut self, room: impl Iterator<Item = usize>, filled: usize) {
         let mut total = 0;
+        self.fixed_width = None;
         self.spans.clear();
         self.spans.extend(room.map(|bytes| {
             total += bytes;
             (total - bytes, total - bytes + filled)
         }));
+        self.make_room(total);
+    }
+
+    /// [`begin`](Self::begin) for rows that are all `width` bytes, and count as written.
+    pub(crate) fn begin_fixed(&mut self, rows: usize, width: usize) {
+        // The spans of the last batch are right for this one.
+        let known_rows = if self.fixed_width == Some(width) { self.len().min(rows) } else { 0 };
+        self.spans.truncate(known_rows);
+        self.spans.extend((known_rows..rows).map(|row| (row * width, (row + 1) * width)));
+        self.fixed_width = Some(width);
+        self.make_room(rows * width);
+    }
+
+    /// The width and the bytes of all rows, if they were begun as fixed.
+    pub(crate) fn as_fixed(&self) -> Option<(usize, &[u8])> {
+        self.fixed_width.map(|width| (width, &self.bytes[..self.total_bytes()]))
+    }
+
+    fn make_room(&mut self, total: usize) {
         if self.bytes.len() < total || self.bytes.len() > total.max(KEPT_BYTES) {
             self.bytes = Vec::new();
             self.bytes = vec![0; total + total.min(KEPT_BYTES) / 8];
@@ -54,7 +76,7 @@ impl Encoded {
     #[inline(always)]
     pub(crate) fn push(&mut self, row: usize, value: &[u8]) {
         let cursor = &mut self.spans[row].1;
-        self.bytes[*cursor..*cursor + value.len()].copy_from_slice(value);
+        copy(&mut self.bytes[*cursor..*cursor + value.len()], value);
         *cursor += value.len();
     }
 
@@ -68,6 +90,24 @@ impl Encoded {
         }
         self.bytes[cursor] = value as u8;
         self.spans[row].1 = cursor + 1;
+    }
+}
+
+/// For a short value, a call to `memcpy` costs more than the copy. So both ends are copied as words.
+#[inline(always)]
+fn copy(to: &mut [u8], from: &[u8]) {
+    #[inline(always)]
+    fn ends<const WORD: usize>(to: &mut [u8], from: &[u8]) {
+        let last = from.len() - WORD;
+        to[..WORD].copy_from_slice(&from[..WORD]);
+        to[last..][..WORD].copy_from_slice(&from[last..][..WORD]);
+    }
+    match from.len() {
+        1 => to[0] = from[0],
+        2..4 => ends::<2>(to, from),
+        4..8 => ends::<4>(to, from),
+        8..=16 => ends::<8>(to, from),
+        _ => to.copy_from_slice(from),
     }
 }
 

@@ -14,6 +14,7 @@ mod order;
 mod parquet_read;
 mod parquet_write;
 mod payload;
+mod sieve;
 mod skew;
 
 #[global_allocator]

@@ -1,0 +1,180 @@
+//! Reads the query, registers the tables that it names, and delivers its result. Nothing here knows
+//! of memory limits.
+
+use std::collections::BTreeMap;
+use std::fs::{self, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use datafusion::arrow::util::pretty::pretty_format_batches_with_schema;
+use datafusion::common::TableReference;
+use datafusion::execution::SendableRecordBatchStream;
+use datafusion::parquet::arrow::ArrowWriter;
+use datafusion::parquet::basic::Compression;
+use datafusion::parquet::file::properties::WriterProperties;
+use datafusion::prelude::{ParquetReadOptions, SessionContext};
+use datafusion::sql::parser::{DFParser, Statement};
+use datafusion::sql::sqlparser::ast::Statement as Sql;
+use futures::TryStreamExt;
+use memweir::{Bytes, Printable};
+use url::Url;
+
+const PRINTED_ROWS: usize = 40;
+
+/// The writer holds a whole row group.
+const ROW_GROUP_BYTES: usize = 4 << 20;
+
+pub struct Job {
+    /// One query, and any statements around it, such as those that make a view and drop it.
+    statements: Vec<Statement>,
+    tables: BTreeMap<String, PathBuf>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Output<'a> {
+    File(&'a Path),
+    Print,
+    Discard,
+}
+
+fn gives_result(statement: &Statement) -> bool {
+    matches!(statement, Statement::Explain(_))
+        || matches!(statement, Statement::Statement(sql) if matches!(**sql, Sql::Query(_)))
+}
+
+impl Job {
+    pub fn open(data: &Path, query: &Path) -> Result<Self> {
+        let bytes = fs::read(query).with_context(|| format!("cannot read {}", query.display()))?;
+        // A byte order mark says that it is UTF-16, or is dropped.
+        let (sql, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
+        ensure!(!is_damaged, "{} is not UTF-8 text", query.display());
+        let statements = Vec::from(DFParser::parse_sql(&sql)?);
+        let queries = statements.iter().filter(|statement| gives_result(statement)).count();
+        ensure!(queries == 1, "{} must hold one query, and holds {queries}", query.display());
+
+        let tables =
+            list_tables(data).with_context(|| format!("cannot read {}", data.display()))?;
+        Ok(Self { statements, tables })
+    }
+
+    /// Returns how many rows the result has.
+    pub async fn run(&self, context: SessionContext, output: Output<'_>) -> Result<usize> {
+        let mut rows = 0;
+        for statement in &self.statements {
+            let unknown = self.register_tables(&context, statement).await?;
+            let plan = context.state().statement_to_plan(statement.clone()).await;
+            let plan = plan.map_err(|error| match unknown {
+                true => {
+                    anyhow!("{error}; the tables are: {:?}", Vec::from_iter(self.tables.keys()))
+                }
+                false => error.into(),
+            })?;
+            let batches = context.execute_logical_plan(plan).await?.execute_stream().await?;
+            match (gives_result(statement), output) {
+                (true, Output::File(path)) => rows = write(batches, path).await?,
+                (true, Output::Print) => rows = print(batches).await?,
+                _ => batches.try_for_each(async |_| Ok(())).await?,
+            }
+        }
+        Ok(rows)
+    }
+
+    /// Says whether the statement names a table that the folder lacks.
+    async fn register_tables(
+        &self,
+        context: &SessionContext,
+        statement: &Statement,
+    ) -> Result<bool> {
+        let mut has_unknown = false;
+        for table in context.state().resolve_table_references(statement)? {
+            match self.tables.get(&table.table().to_lowercase()) {
+                _ if context.table_exist(table.clone())? => {}
+                Some(path) => register(context, table, path)
+                    .await
+                    .with_context(|| format!("cannot read {}", path.display()))?,
+                None => has_unknown = true,
+            }
+        }
+        Ok(has_unknown)
+    }
+}
+
+fn list_tables(data: &Path) -> io::Result<BTreeMap<String, PathBuf>> {
+    let mut tables = BTreeMap::new();
+    for entry in fs::read_dir(data.canonicalize()?)? {
+        let path = entry?.path();
+        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        let table = name.strip_suffix(".parquet").or(path.is_dir().then_some(&name));
+        if let Some(table) = table.filter(|table| !table.starts_with(['.', '_'])) {
+            tables.insert(table.to_owned(), path);
+        }
+    }
+    Ok(tables)
+}
+
+async fn register(context: &SessionContext, table: TableReference, path: &Path) -> Result<()> {
+    // As a URL, a path with brackets or a star in it is not taken for a pattern.
+    let (url, extension) = match path.is_dir() {
+        true => (Url::from_directory_path(path), ".parquet"),
+        false => (Url::from_file_path(path), ""),
+    };
+    let Ok(url) = url else { bail!("it has no URL") };
+    let options = ParquetReadOptions::default().file_extension(extension);
+    Ok(context.register_parquet(table, url, options).await?)
+}
+
+/// The file appears whole or not at all.
+async fn write(mut batches: SendableRecordBatchStream, path: &Path) -> Result<usize> {
+    let cannot_write = || format!("cannot write {}", path.display());
+    let folder = path.parent().unwrap_or(Path::new(""));
+    let partial =
+        tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
+    let partial = partial.with_context(cannot_write)?;
+    let properties = WriterProperties::builder()
+        .set_compression(Compression::SNAPPY)
+        .set_max_row_group_bytes(Some(ROW_GROUP_BYTES));
+    let mut writer =
+        ArrowWriter::try_new(partial.as_file(), batches.schema(), Some(properties.build()))?;
+    while let Some(batch) = batches.try_next().await? {
+        writer.write(&batch).with_context(cannot_write)?;
+    }
+    let rows = writer.close().with_context(cannot_write)?.file_metadata().num_rows();
+    partial.as_file().sync_all().with_context(cannot_write)?;
+    partial.persist(path).with_context(cannot_write)?;
+    Ok(rows as usize)
+}
+
+async fn print(mut batches: SendableRecordBatchStream) -> Result<usize> {
+    let (mut first, mut rows) = (Vec::new(), 0);
+    while let Some(batch) = batches.try_next().await? {
+        let printed = batch.num_rows().min(PRINTED_ROWS.saturating_sub(rows));
+        first.extend((printed > 0).then(|| batch.slice(0, printed)));
+        rows += batch.num_rows();
+    }
+    let table = pretty_format_batches_with_schema(batches.schema(), &first)?.to_string();
+    table.lines().try_for_each(|line| writeln!(io::stdout(), "{}", Printable(line)))?;
+    Ok(rows)
+}
+
+pub fn summary(rows: usize, start: Instant) -> Result<String> {
+    let peak_kib = procfs::process::Process::myself()?.status()?.vmhwm.unwrap_or(0);
+    let (seconds, peak) = (start.elapsed().as_secs_f64(), Bytes((peak_kib << 10) as usize));
+    Ok(format!("{rows} rows in {seconds:.3} s, peak resident {peak}"))
+}
+
+pub fn report(error: &anyhow::Error) -> ExitCode {
+    // DataFusion's errors repeat their causes in their own messages.
+    let mut message = String::from("error");
+    for cause in error.chain() {
+        let cause = cause.to_string();
+        if !message.contains(&cause) {
+            message = format!("{message}: {cause}");
+        }
+    }
+    message.lines().for_each(|line| eprintln!("{}", Printable(line)));
+    ExitCode::FAILURE
+}

@@ -1,0 +1,249 @@
+//! Both stages of an `AggregateExec` on memweir's aggregation, with DataFusion's result types.
+
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, ArrayRef, AsArray};
+use datafusion::arrow::compute::{cast, is_null, not, nullif, or_kleene};
+use datafusion::arrow::datatypes::{
+    DataType, Decimal128Type, Field, Int64Type, Schema, SchemaRef, UInt64Type,
+};
+use datafusion::common::cast::as_boolean_array;
+use datafusion::common::{Result, not_impl_err};
+use datafusion::functions_aggregate::average::Avg;
+use datafusion::functions_aggregate::count::Count;
+use datafusion::functions_aggregate::min_max::{Max, Min};
+use datafusion::functions_aggregate::sum::Sum;
+use datafusion::logical_expr::EmitTo;
+use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::expressions::Literal;
+use datafusion::physical_plan::udaf::AggregateFunctionExpr;
+use memweir_operators::Aggregate;
+
+use super::relation::{Evaluated, Relation, Term, View, place_in};
+use super::stateless::list;
+use super::{Expr, Inputs, Operation, Source};
+use crate::error::to_datafusion;
+
+#[derive(Debug)]
+pub(crate) struct Aggregation {
+    keys: Vec<Expr>,
+    measures: Vec<Measure>,
+}
+
+#[derive(Debug)]
+struct Measure {
+    kind: Kind,
+    function: Arc<AggregateFunctionExpr>,
+    argument: Expr,
+    /// Its `FILTER` clause.
+    filter: Option<Expr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    CountRows,
+    Count,
+    CountDistinct,
+    Min,
+    Max,
+    Sum,
+    FloatAverage,
+    /// A sum and a count, which DataFusion's own accumulator divides.
+    DecimalAverage,
+}
+
+impl Aggregation {
+    /// `first` is the stage that takes the rows. `None` if memweir lacks one of its functions.
+    pub(crate) fn of(first: &AggregateExec) -> Option<Self> {
+        let schema = first.input().schema();
+        let measures = first.aggr_expr().iter().zip(first.filter_expr());
+        Some(Self {
+            keys: first.group_expr().is_single().then(|| first.group_expr().input_exprs())?,
+            measures: measures
+                .map(|(function, filter)| Measure::of(function, filter.clone(), &schema))
+                .collect::<Option<_>>()?,
+        })
+    }
+
+    pub(crate) fn counts_distinct(&self) -> bool {
+        self.measures.iter().any(|measure| measure.kind == Kind::CountDistinct)
+    }
+}
+
+impl Measure {
+    fn of(
+        function: &Arc<AggregateFunctionExpr>,
+        filter: Option<Expr>,
+        input: &Schema,
+    ) -> Option<Self> {
+        use DataType::{Decimal128, Float64, Int64, UInt64};
+        let [argument] = <[Expr; 1]>::try_from(function.expressions()).ok()?;
+        // By its type, since a host may have registered a function of its own under the same name.
+        let udf = function.fun().inner();
+        let is_constant =
+            argument.downcast_ref::<Literal>().is_some_and(|one| !one.value().is_null());
+        let kind = match (argument.data_type(input).ok()?, function.is_distinct()) {
+            _ if !function.order_bys().is_empty() => return None,
+            (_, true) if udf.is::<Count>() => Kind::CountDistinct,
+            _ if udf.is::<Count>() && is_constant && filter.is_none() => Kind::CountRows,
+            _ if udf.is::<Count>() => Kind::Count,
+            _ if udf.is::<Min>() => Kind::Min,
+            _ if udf.is::<Max>() => Kind::Max,
+            (Int64 | UInt64 | Float64 | Decimal128(..), false) if udf.is::<Sum>() => Kind::Sum,
+            (Float64, false) if udf.is::<Avg>() => Kind::FloatAverage,
+            (Decimal128(..), false)
+                if udf.is::<Avg>() && function.groups_accumulator_supported() =>
+            {
+                Kind::DecimalAverage
+            }
+            _ => return None,
+        };
+        Some(Self { kind, function: Arc::clone(function), argument, filter })
+    }
+
+    /// What memweir's functions read. A row that the filter drops is NULL in it.
+    fn input(&self, schema: &Schema) -> Result<Option<Term>> {
+        let term = Term::of(&self.argument, schema)?;
+        let term = match self.kind {
+            Kind::CountRows => return Ok(None),
+            Kind::CountDistinct => term.for_equality()?,
+            Kind::Min | Kind::Max => term.for_order()?,
+            _ => term,
+        };
+        let Some(filter) = self.filter.clone() else { return Ok(Some(term)) };
+        if matches!(term.data_type, DataType::Union(..) | DataType::RunEndEncoded(..)) {
+            return not_impl_err!("{} has no NULLs of its own", term.data_type);
+        }
+        let data_type = term.data_type.clone();
+        let filtered = term.nullable(true).converted(data_type, move |values, batch| {
+            let kept = filter.evaluate(batch)?.into_array(batch.num_rows())?;
+            let kept = as_boolean_array(&kept)?;
+            Ok(nullif(&values, &or_kleene(&not(kept)?, &is_null(kept)?)?)?)
+        });
+        Ok(Some(filtered))
+    }
+
+    /// memweir's functions for it, on `input`.
+    fn functions(&self, input: Option<&Field>) -> Vec<Aggregate> {
+        let Some(input) = input else { return vec![Aggregate::CountRows] };
+        let column = input.name().clone();
+        let count = match input.is_nullable() || input.data_type().is_null() {
+            true => Aggregate::Count(column.clone()),
+            false => Aggregate::CountRows,
+        };
+        match self.kind {
+            Kind::CountRows | Kind::Count => vec![count],
+            Kind::CountDistinct => vec![Aggregate::CountDistinct(column)],
+            Kind::Min => vec![Aggregate::Min(column)],
+            Kind::Max => vec![Aggregate::Max(column)],
+            Kind::Sum => vec![Aggregate::Sum(column)],
+            Kind::FloatAverage => vec![Aggregate::Avg(column)],
+            Kind::DecimalAverage => vec![Aggregate::Sum(column), count],
+        }
+    }
+
+    /// DataFusion's result, from those of memweir's functions, which are in `columns`.
+    fn output(&self, columns: &[usize], results: &Schema) -> Term {
+        let term = Term::column(columns[0], results);
+        let wanted = self.function.field().data_type().clone();
+        match self.kind {
+            Kind::Min | Kind::Max => term.unranked(&wanted),
+            Kind::Sum if !wanted.is_floating() => {
+                term.converted(wanted.clone(), move |sums, _| Ok(narrow_sums(&sums, &wanted)))
+            }
+            Kind::DecimalAverage => {
+                let (function, counts) = (Arc::clone(&self.function), columns[1]);
+                term.converted(wanted, move |sums, batch| {
+                    average(&function, &sums, batch.column(counts))
+                })
+            }
+            _ => term,
+        }
+    }
+}
+
+/// DataFusion's sums of integers wrap, and it does not check a decimal's precision.
+fn narrow_sums(sums: &ArrayRef, to: &DataType) -> ArrayRef {
+    let sums = sums.as_primitive::<Decimal128Type>();
+    match to {
+        DataType::Int64 => Arc::new(sums.unary::<_, Int64Type>(|sum| sum as i64)),
+        DataType::UInt64 => Arc::new(sums.unary::<_, UInt64Type>(|sum| sum as u64)),
+        _ => Arc::new(sums.clone().with_data_type(to.clone())),
+    }
+}
+
+fn average(
+    function: &AggregateFunctionExpr,
+    sums: &ArrayRef,
+    counts: &ArrayRef,
+) -> Result<ArrayRef> {
+    let counts = nullif(counts, &is_null(sums)?)?;
+    let fields = function.state_fields()?;
+    let states = [&counts, sums].into_iter().zip(&fields);
+    let states = states.map(|(state, field)| cast(state, field.data_type()));
+    let mut accumulator = function.create_groups_accumulator()?;
+    let groups: Vec<usize> = (0..sums.len()).collect();
+    accumulator.merge_batch(&states.collect::<Result<Vec<_>, _>>()?, &groups, groups.len())?;
+    accumulator.evaluate(EmitTo::All)
+}
+
+impl fmt::Display for Aggregation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let functions = list(self.measures.iter().map(|measure| measure.function.name()));
+        write!(f, "gby={}, aggr={functions}", list(&self.keys))
+    }
+}
+
+impl Operation for Aggregation {
+    fn name(&self) -> &'static str {
+        "MemweirAggregateExec"
+    }
+
+    fn expressions(&self) -> Vec<Expr> {
+        let measures = self.measures.iter();
+        let read = measures.flat_map(|measure| measure.filter.iter().chain([&measure.argument]));
+        self.keys.iter().chain(read).cloned().collect()
+    }
+
+    fn sources(&self, column: usize) -> Vec<Source> {
+        Vec::from_iter(self.keys.get(column).and_then(|key| Source::of(0, key)))
+    }
+
+    fn compile(&self, inputs: Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {
+        let (input, mut terms) = (inputs(0, Vec::new())?, Vec::new());
+        for key in &self.keys {
+            terms.push(Term::of(key, input.schema())?.for_equality()?);
+        }
+        for measure in &self.measures {
+            terms.extend(measure.input(input.schema())?);
+        }
+        let evaluated = input.evaluate(terms);
+        let names = evaluated.names();
+        let keys: Vec<&str> = names[..self.keys.len()].iter().map(String::as_str).collect();
+        let mut arguments = evaluated.columns[keys.len()..].iter();
+        // Measures share what they can, as an average does a sum and a count.
+        let (mut functions, mut columns) = (Vec::new(), Vec::new());
+        for measure in &self.measures {
+            let argument = (measure.kind != Kind::CountRows).then(|| arguments.next()).flatten();
+            let own = measure.functions(argument.map(|&at| evaluated.flow.schema().field(at)));
+            let column = |function| keys.len() + place_in(&mut functions, function);
+            columns.push(own.into_iter().map(column).collect::<Vec<_>>());
+        }
+        let flow = evaluated.flow.aggregate(&keys, &functions).map_err(to_datafusion)?;
+
+        // A key may come twice, and so may its name.
+        let numbers: Vec<String> =
+            (0..flow.schema().fields().len()).map(|at| at.to_string()).collect();
+        let flow = flow.rename(&numbers.iter().map(String::as_str).collect::<Vec<_>>());
+        let flow = flow.map_err(to_datafusion)?;
+        let results = Arc::clone(flow.schema());
+        let keys = (0..keys.len())
+            .map(|at| Term::column(at, &results).unranked(schema.field(at).data_type()));
+        let measures =
+            self.measures.iter().zip(&columns).map(|(measure, own)| measure.output(own, &results));
+        let relation = Relation::new(flow, &results, View::of_all(&results).columns)?;
+        let Evaluated { flow, columns } = relation.evaluate(keys.chain(measures).collect());
+        Relation::new(flow, schema, columns)
+    }
+}

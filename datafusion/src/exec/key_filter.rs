@@ -1,0 +1,119 @@
+//! Tells the scans under a join's probe side which keys its build side has, so that they skip row
+//! groups and pages.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{ArrayRef, RecordBatch};
+use datafusion::common::{Result, ScalarValue};
+use datafusion::functions_aggregate::min_max::{MaxAccumulator, MinAccumulator};
+use datafusion::logical_expr::{Accumulator, Operator};
+use datafusion::physical_expr::utils::conjunction;
+use datafusion::physical_plan::expressions::{BinaryExpr, DynamicFilterPhysicalExpr, lit};
+use memweir::{Lock, untracked};
+use memweir_operators::Flow;
+
+use super::Expr;
+use crate::error::to_arrow;
+
+/// A build side of up to this many rows is listed. DataFusion prunes by no longer a list by default.
+const MOST_LISTED_ROWS: usize = 20;
+
+pub(super) struct KeyFilter {
+    filter: Arc<DynamicFilterPhysicalExpr>,
+    keys: Vec<Key>,
+}
+
+/// One key: how the probe side computes it, and its column in the build side's flow.
+pub(super) struct Key {
+    pub(super) probe: Expr,
+    pub(super) column: usize,
+}
+
+/// What the build side has shown of one key so far.
+#[derive(Default)]
+struct Seen {
+    /// The least and the greatest value of each batch are merged into these.
+    bounds: Option<[ScalarValue; 2]>,
+    rows: usize,
+    listed: Vec<ScalarValue>,
+}
+
+impl Seen {
+    fn of(values: &ArrayRef) -> Result<Self> {
+        let mut least = MinAccumulator::try_new(values.data_type())?;
+        let mut greatest = MaxAccumulator::try_new(values.data_type())?;
+        least.update_batch(std::slice::from_ref(values))?;
+        greatest.update_batch(std::slice::from_ref(values))?;
+        let bounds = Some([least.evaluate()?, greatest.evaluate()?]);
+        let listed_rows = if values.len() <= MOST_LISTED_ROWS { values.len() } else { 0 };
+        let listed = (0..listed_rows).map(|row| ScalarValue::try_from_array(values, row));
+        Ok(Self {
+            bounds: bounds.filter(|[least, _]| !least.is_null()),
+            rows: values.len(),
+            listed: listed.collect::<Result<_>>()?,
+        })
+    }
+
+    fn merge(&mut self, other: Self) {
+        self.rows += other.rows;
+        if self.rows <= MOST_LISTED_ROWS {
+            self.listed.extend(other.listed.into_iter().filter(|value| !value.is_null()));
+        }
+        self.bounds = match (self.bounds.take(), other.bounds) {
+            (Some([least, greatest]), Some([other_least, other_greatest])) => Some([
+                if other_least < least { other_least } else { least },
+                if other_greatest > greatest { other_greatest } else { greatest },
+            ]),
+            (one, other) => one.or(other),
+        };
+    }
+
+    /// True for every value of `probe` that the build side has.
+    fn condition(&self, probe: &Expr) -> Expr {
+        let Some([least, greatest]) = self.bounds.clone() else { return lit(false) };
+        let compare = |operator, bound| {
+            Arc::new(BinaryExpr::new(Arc::clone(probe), operator, lit(bound))) as Expr
+        };
+        let mut parts = vec![compare(Operator::GtEq, least), compare(Operator::LtEq, greatest)];
+        if self.rows <= MOST_LISTED_ROWS {
+            let listed = self.listed.iter().map(|value| compare(Operator::Eq, value.clone()));
+            let either = |one, other| Arc::new(BinaryExpr::new(one, Operator::Or, other)) as Expr;
+            parts.extend(listed.reduce(either));
+        }
+        conjunction(parts)
+    }
+}
+
+impl KeyFilter {
+    pub(super) fn new(filter: Arc<DynamicFilterPhysicalExpr>, keys: Vec<Key>) -> Self {
+        Self { filter, keys }
+    }
+
+    /// Fills the filter in once all of `build` has passed.
+    pub(super) fn watch(self, build: Flow) -> Flow {
+        let seen: Lock<Vec<_>> = Lock::new(self.keys.iter().map(|_| Seen::default()).collect());
+        build.inspect("key bounds", move |batch| {
+            let outcome = match batch {
+                Some(batch) => self.observe(batch, &seen),
+                // The filter belongs to the plan, which outlives the query.
+                None => untracked(|| self.publish(&seen.lock())),
+            };
+            outcome.map_err(to_arrow)
+        })
+    }
+
+    fn observe(&self, batch: &RecordBatch, seen: &Lock<Vec<Seen>>) -> Result<()> {
+        for (at, key) in self.keys.iter().enumerate() {
+            let more = Seen::of(batch.column(key.column))?;
+            seen.lock()[at].merge(more);
+        }
+        Ok(())
+    }
+
+    fn publish(&self, seen: &[Seen]) -> Result<()> {
+        let conditions = self.keys.iter().zip(seen).map(|(key, seen)| seen.condition(&key.probe));
+        self.filter.update(conjunction(conditions))?;
+        self.filter.mark_complete();
+        Ok(())
+    }
+}

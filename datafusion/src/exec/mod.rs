@@ -1,0 +1,189 @@
+//! The plan nodes that memweir's operators run.
+//!
+//! Such nodes that lie directly under each other form a group, which runs as one set of drivers with
+//! no exchange between them. Only the top one is executed.
+
+mod aggregate;
+mod compile;
+mod float;
+mod join;
+mod key_filter;
+mod metrics;
+mod relation;
+mod run;
+mod sort;
+mod stateless;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub(crate) use aggregate::Aggregation;
+use compile::Compiler;
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{Result, exec_err};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_plan::execution_plan::apply_expression_roots;
+use datafusion::physical_plan::expressions::Column;
+use datafusion::physical_plan::metrics::MetricsSet;
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, PhysicalExpr, PlanProperties,
+};
+pub(crate) use join::HashJoin;
+use memweir::Lock;
+use memweir_operators::{Resources, Section, Sieve};
+use relation::Relation;
+pub(crate) use run::Run;
+pub(crate) use sort::Sort;
+pub(crate) use stateless::{Filter, Projection};
+
+use crate::query::Query;
+use crate::tracked::NodeName;
+
+type Expr = Arc<dyn PhysicalExpr>;
+
+/// Adds the child with this number to the plan, less rows that the sieves turn away. The order of the
+/// calls is the order that they run in.
+type Inputs<'a> = &'a dyn Fn(usize, Vec<Sifting>) -> Result<Relation>;
+
+/// A join further up has no use for rows whose value in `column` is NULL or not in `sieve`.
+#[derive(Clone)]
+pub(crate) struct Sifting {
+    column: usize,
+    sieve: Sieve,
+}
+
+/// A column of one of a node's children.
+#[derive(Clone, Copy)]
+pub(crate) struct Source {
+    child: usize,
+    column: usize,
+}
+
+impl Source {
+    /// The column of `child` that `expr` is, if it is one.
+    fn of(child: usize, expr: &Expr) -> Option<Self> {
+        Some(Self { child, column: expr.downcast_ref::<Column>()?.index() })
+    }
+}
+
+/// What a node does. It displays as its arguments in `EXPLAIN`.
+pub(crate) trait Operation: fmt::Debug + fmt::Display + Send + Sync {
+    fn name(&self) -> &'static str;
+
+    fn expressions(&self) -> Vec<Expr>;
+
+    /// The dynamic filter that it fills in for scans.
+    fn dynamic_filter(&self) -> Option<Expr> {
+        None
+    }
+
+    /// The columns where dropping the rows with some value drops only result rows that have it in
+    /// `column`, and changes no others.
+    fn sources(&self, column: usize) -> Vec<Source>;
+
+    /// Adds its operators to the plan. An error says that it cannot be run exactly.
+    fn compile(&self, inputs: Inputs<'_>, schema: &SchemaRef) -> Result<Relation>;
+}
+
+#[derive(Debug)]
+pub(crate) struct MemweirExec {
+    operation: Arc<dyn Operation>,
+    children: Vec<Arc<dyn ExecutionPlan>>,
+    /// They follow from the rows alone, however the children order and partition those.
+    properties: Arc<PlanProperties>,
+    name: NodeName,
+    /// That of its latest execution.
+    section: Lock<Option<Section>>,
+}
+
+impl MemweirExec {
+    pub(crate) fn new(
+        operation: Arc<dyn Operation>,
+        children: Vec<Arc<dyn ExecutionPlan>>,
+        properties: Arc<PlanProperties>,
+    ) -> Self {
+        let name = NodeName::labelled(operation.name());
+        Self { operation, children, properties, name, section: Lock::default() }
+    }
+
+    pub(crate) fn rebuilt(&self, children: Vec<Arc<dyn ExecutionPlan>>, name: NodeName) -> Self {
+        Self {
+            name,
+            ..Self::new(Arc::clone(&self.operation), children, Arc::clone(&self.properties))
+        }
+    }
+
+    /// The minimum of the group that it is the top of.
+    pub(crate) fn minimum_bytes(&self, resources: Resources) -> Result<usize> {
+        let compiler = Compiler::dry(resources);
+        compiler.node(self, Vec::new())?.for_each(|_| async {});
+        Ok(compiler.into_plan().minimum_bytes())
+    }
+
+    /// Whether memweir's operators take the types of its inputs.
+    pub(crate) fn can_run(&self) -> bool {
+        self.minimum_bytes(Resources::new(1, 0)).is_ok()
+    }
+}
+
+impl DisplayAs for MemweirExec {
+    fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match format {
+            DisplayFormatType::TreeRender => write!(f, "{}", self.operation),
+            _ => write!(f, "{}: {}", self.name(), self.operation),
+        }
+    }
+}
+
+impl ExecutionPlan for MemweirExec {
+    fn name(&self) -> &str {
+        self.operation.name()
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        self.children.iter().collect()
+    }
+
+    fn apply_expressions(
+        &self,
+        visit: &mut dyn FnMut(&Expr) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        let roots = self.operation.expressions().into_iter();
+        apply_expression_roots(roots.chain(self.operation.dynamic_filter()), visit)
+    }
+
+    fn dynamic_expressions_produced(&self) -> Vec<Expr> {
+        self.operation.dynamic_filter().into_iter().collect()
+    }
+
+    fn with_new_children(
+        self: Arc<Self>,
+        children: Vec<Arc<dyn ExecutionPlan>>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(Arc::new(self.rebuilt(children, NodeName::labelled(&self.name.label))))
+    }
+
+    fn metrics(&self) -> Option<MetricsSet> {
+        self.section.lock().as_ref().map(|section| metrics::of(&section.profiles()))
+    }
+
+    fn execute(
+        &self,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
+        let Some(query) = Query::of(&context) else {
+            return exec_err!("{} runs only under a MemweirQueryExec", self.name());
+        };
+        let partitions = self.properties.output_partitioning().partition_count();
+        let run = query.run(&self.name, partition, partitions, || {
+            Run::new(Compiler::live(query.resources, context), self, partitions).map(Arc::new)
+        })?;
+        Ok(run.stream(query, self.schema()))
+    }
+}

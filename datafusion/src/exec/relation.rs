@@ -1,0 +1,240 @@
+//! A flow of memweir's, seen as the output of one of DataFusion's nodes.
+//!
+//! A flow finds columns by name, and expands dictionaries. DataFusion goes by position, and its
+//! expressions need their exact types. So a flow's columns are numbered, and a relation knows which of
+//! them is which.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
+use datafusion::arrow::compute::{CastOptions, cast_with_options};
+use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::common::{Result, not_impl_err};
+use datafusion::physical_plan::expressions::Column;
+use futures::FutureExt;
+use futures::stream::BoxStream;
+use memweir_operators::{Flow, Plan};
+
+use super::{Expr, Sifting};
+use crate::error::{to_arrow, to_datafusion, to_memweir};
+
+pub(crate) struct Relation {
+    flow: Flow,
+    view: View,
+}
+
+/// Makes DataFusion's batch of a flow's.
+#[derive(Clone)]
+pub(super) struct View {
+    pub(super) schema: SchemaRef,
+    /// The flow's column for each field.
+    pub(super) columns: Vec<usize>,
+}
+
+impl View {
+    pub(super) fn of_all(schema: &SchemaRef) -> Self {
+        Self { schema: Arc::clone(schema), columns: (0..schema.fields().len()).collect() }
+    }
+
+    pub(super) fn apply(&self, batch: &RecordBatch) -> Result<RecordBatch> {
+        let exactly = CastOptions { safe: false, ..CastOptions::default() };
+        let columns = self.columns.iter().zip(self.schema.fields()).map(|(&at, field)| match batch
+            .column(at)
+        {
+            column if column.data_type() == field.data_type() => Ok(Arc::clone(column)),
+            column => cast_with_options(column, field.data_type(), &exactly),
+        });
+        let columns = columns.collect::<Result<_, _>>()?;
+        let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
+        Ok(RecordBatch::try_new_with_options(Arc::clone(&self.schema), columns, &options)?)
+    }
+}
+
+type Compute = Arc<dyn Fn(&RecordBatch) -> Result<ArrayRef> + Send + Sync>;
+
+/// A column that an operator wants of a relation.
+#[derive(Clone)]
+pub(super) struct Term {
+    pub(super) data_type: DataType,
+    is_nullable: bool,
+    /// Set if the relation has it already.
+    column: Option<usize>,
+    compute: Compute,
+}
+
+impl Term {
+    pub(super) fn of(expr: &Expr, input: &Schema) -> Result<Self> {
+        let (column, computed) =
+            (expr.downcast_ref::<Column>().map(Column::index), Arc::clone(expr));
+        Ok(Self {
+            data_type: expr.data_type(input)?,
+            is_nullable: expr.nullable(input)?,
+            column,
+            compute: Arc::new(move |batch| computed.evaluate(batch)?.into_array(batch.num_rows())),
+        })
+    }
+
+    pub(super) fn column(at: usize, input: &Schema) -> Self {
+        Self {
+            data_type: input.field(at).data_type().clone(),
+            is_nullable: input.field(at).is_nullable(),
+            column: Some(at),
+            compute: Arc::new(move |batch| Ok(Arc::clone(batch.column(at)))),
+        }
+    }
+
+    /// `convert` is given its values and their batch, and must not add NULLs unless it is [`nullable`].
+    ///
+    /// [`nullable`]: Self::nullable
+    pub(super) fn converted(
+        self,
+        data_type: DataType,
+        convert: impl Fn(ArrayRef, &RecordBatch) -> Result<ArrayRef> + Send + Sync + 'static,
+    ) -> Self {
+        let compute = Arc::new(move |batch: &RecordBatch| convert((self.compute)(batch)?, batch));
+        Self { data_type, is_nullable: self.is_nullable, column: None, compute }
+    }
+
+    pub(super) fn nullable(self, is_nullable: bool) -> Self {
+        Self { is_nullable, ..self }
+    }
+}
+
+/// A flow, and the column that each of some terms is in.
+pub(super) struct Evaluated {
+    pub(super) flow: Flow,
+    pub(super) columns: Vec<usize>,
+}
+
+impl Evaluated {
+    /// What the flow calls the column of each term.
+    pub(super) fn names(&self) -> Vec<String> {
+        self.columns.iter().map(|&at| self.flow.schema().field(at).name().clone()).collect()
+    }
+
+    /// Drops the flow's other columns, for an operator that stores all that it is given.
+    pub(super) fn narrowed(self) -> Result<Self> {
+        let names = self.names();
+        let (kept, columns) = distinct(&names);
+        if kept.len() == self.flow.schema().fields().len() {
+            return Ok(self);
+        }
+        Ok(Self { flow: self.flow.select(&kept).map_err(to_datafusion)?, columns })
+    }
+}
+
+/// Each of `names` once, and the place of each among those.
+pub(super) fn distinct(names: &[String]) -> (Vec<&str>, Vec<usize>) {
+    let mut distinct = Vec::new();
+    let places = names.iter().map(|name| place_in(&mut distinct, name.as_str())).collect();
+    (distinct, places)
+}
+
+/// Where `item` is in `list`, which it joins if it is new.
+pub(super) fn place_in<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+    list.iter().position(|known| *known == item).unwrap_or_else(|| {
+        list.push(item);
+        list.len() - 1
+    })
+}
+
+impl Relation {
+    /// The flow must not have two columns of one name.
+    pub(super) fn new(flow: Flow, schema: &SchemaRef, columns: Vec<usize>) -> Result<Self> {
+        match schema.fields().iter().find(|field| !is_restorable(field.data_type())) {
+            Some(field) => not_impl_err!("{} cannot be rebuilt from its values", field.data_type()),
+            None => Ok(Self { flow, view: View { schema: Arc::clone(schema), columns } }),
+        }
+    }
+
+    pub(super) fn read(
+        plan: &Plan,
+        schema: SchemaRef,
+        streams: Vec<BoxStream<'static, Result<RecordBatch, memweir::Error>>>,
+    ) -> Result<Self> {
+        let numbered = schema.fields().iter().enumerate().map(|(at, field)| {
+            Field::new(at.to_string(), field.data_type().clone(), field.is_nullable())
+        });
+        let flow = plan.streams(Arc::new(Schema::new(numbered.collect::<Vec<_>>())), streams);
+        Self::new(flow, &schema, View::of_all(&schema).columns)
+    }
+
+    pub(super) fn schema(&self) -> &SchemaRef {
+        &self.view.schema
+    }
+
+    pub(super) fn into_parts(self) -> (Flow, View) {
+        (self.flow, self.view)
+    }
+
+    pub(super) fn sift(mut self, siftings: &[Sifting]) -> Result<Self> {
+        for Sifting { column, sieve } in siftings {
+            let name = self.flow.schema().field(self.view.columns[*column]).name().clone();
+            self.flow = self.flow.sift(&name, sieve).map_err(to_datafusion)?;
+        }
+        Ok(self)
+    }
+
+    /// Adds an operator only if some term has to be computed.
+    pub(super) fn evaluate(self, terms: Vec<Term>) -> Evaluated {
+        let Self { flow, view } = self;
+        let present = terms.iter().map(|term| term.column.map(|column| view.columns[column]));
+        if let Some(columns) = present.collect() {
+            return Evaluated { flow, columns };
+        }
+        // A column that is wanted twice is carried once.
+        let (mut distinct, mut columns) = (Vec::<Term>::new(), Vec::new());
+        for term in terms {
+            let known =
+                term.column.and_then(|_| distinct.iter().position(|t| t.column == term.column));
+            columns.push(known.unwrap_or(distinct.len()));
+            distinct.extend(known.is_none().then_some(term));
+        }
+        let fields = distinct
+            .iter()
+            .enumerate()
+            .map(|(at, term)| Field::new(at.to_string(), term.data_type.clone(), term.is_nullable));
+        let flow = flow.map("expressions", fields.collect::<Vec<_>>(), move |batch| {
+            let batch = view.apply(batch).map_err(to_arrow)?;
+            distinct.iter().map(|term| (term.compute)(&batch).map_err(to_arrow)).collect()
+        });
+        Evaluated { flow, columns }
+    }
+
+    /// Ends the flow, and gives each of its batches to `consume` as DataFusion's.
+    pub(super) fn for_each<F: Future<Output = ()> + Send>(
+        self,
+        consume: impl Fn(RecordBatch) -> F + Send + Sync + 'static,
+    ) {
+        let Self { flow, view } = self;
+        flow.for_each(move |batch| {
+            let consumed = view.apply(&batch).map(&consume).map_err(to_memweir);
+            async { consumed?.map(Ok).await }
+        });
+    }
+}
+
+/// Whether a cast gives a column this type again once a flow has expanded it. A batch of a flow has
+/// fewer rows than 16-bit keys can number.
+fn is_restorable(data_type: &DataType) -> bool {
+    match data_type {
+        DataType::Dictionary(keys, values) => {
+            keys.primitive_width() >= Some(2) && !values.is_nested() && is_plain(values)
+        }
+        other => is_plain(other),
+    }
+}
+
+fn is_plain(data_type: &DataType) -> bool {
+    use DataType::*;
+    match data_type {
+        Dictionary(..) | RunEndEncoded(..) => false,
+        List(item) | LargeList(item) | ListView(item) | LargeListView(item) => {
+            is_plain(item.data_type())
+        }
+        FixedSizeList(item, _) | Map(item, _) => is_plain(item.data_type()),
+        Struct(fields) => fields.iter().all(|field| is_plain(field.data_type())),
+        Union(fields, _) => fields.iter().all(|(_, field)| is_plain(field.data_type())),
+        _ => true,
+    }
+}

@@ -1,0 +1,120 @@
+//! Filters and projections that lie between memweir's nodes, and so run in their drivers.
+
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{BooleanArray, RecordBatch};
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::arrow::error::ArrowError;
+use datafusion::common::Result;
+use datafusion::common::cast::as_boolean_array;
+use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::projection::ProjectionExec;
+
+use super::relation::{Evaluated, Relation, Term, View};
+use super::{Expr, Inputs, Operation, Source};
+use crate::error::to_arrow;
+
+/// `expr` as a test of a flow's batches.
+pub(super) fn predicate(
+    expr: &Expr,
+    view: View,
+) -> impl Fn(&RecordBatch) -> Result<BooleanArray, ArrowError> + use<> {
+    let expr = Arc::clone(expr);
+    let test = move |batch: &RecordBatch| {
+        let values = expr.evaluate(&view.apply(batch)?)?.into_array(batch.num_rows())?;
+        as_boolean_array(&values).cloned()
+    };
+    move |batch| test(batch).map_err(to_arrow)
+}
+
+/// Items between square brackets, as `EXPLAIN` lists them.
+pub(super) fn list(items: impl IntoIterator<Item: fmt::Display>) -> String {
+    format!("[{}]", items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", "))
+}
+
+#[derive(Debug)]
+pub(crate) struct Filter {
+    predicate: Expr,
+    projection: Option<Vec<usize>>,
+}
+
+impl From<&FilterExec> for Filter {
+    fn from(node: &FilterExec) -> Self {
+        let projection = node.projection().as_deref().map(<[usize]>::to_vec);
+        Self { predicate: Arc::clone(node.predicate()), projection }
+    }
+}
+
+impl fmt::Display for Filter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.predicate)?;
+        self.projection.iter().try_for_each(|columns| write!(f, ", projection={}", list(columns)))
+    }
+}
+
+impl Operation for Filter {
+    fn name(&self) -> &'static str {
+        "MemweirFilterExec"
+    }
+
+    fn expressions(&self) -> Vec<Expr> {
+        vec![Arc::clone(&self.predicate)]
+    }
+
+    fn sources(&self, column: usize) -> Vec<Source> {
+        vec![Source {
+            child: 0,
+            column: self.projection.as_ref().map_or(column, |kept| kept[column]),
+        }]
+    }
+
+    fn compile(&self, inputs: Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {
+        let (flow, view) = inputs(0, Vec::new())?.into_parts();
+        let columns = match &self.projection {
+            Some(kept) => kept.iter().map(|&column| view.columns[column]).collect(),
+            None => view.columns.clone(),
+        };
+        Relation::new(flow.filter(predicate(&self.predicate, view)), schema, columns)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Projection(Vec<Expr>);
+
+impl From<&ProjectionExec> for Projection {
+    fn from(node: &ProjectionExec) -> Self {
+        Self(node.expr().iter().map(|column| Arc::clone(&column.expr)).collect())
+    }
+}
+
+impl fmt::Display for Projection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "expr={}", list(&self.0))
+    }
+}
+
+impl Operation for Projection {
+    fn name(&self) -> &'static str {
+        "MemweirProjectionExec"
+    }
+
+    fn expressions(&self) -> Vec<Expr> {
+        self.0.clone()
+    }
+
+    fn sources(&self, column: usize) -> Vec<Source> {
+        Vec::from_iter(Source::of(0, &self.0[column]))
+    }
+
+    fn compile(&self, inputs: Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {
+        let input = inputs(0, Vec::new())?;
+        let terms =
+            self.0.iter().zip(schema.fields()).map(|(expr, field)| {
+                Ok(Term::of(expr, input.schema())?.nullable(field.is_nullable()))
+            });
+        let terms = terms.collect::<Result<_>>()?;
+        let Evaluated { flow, columns } = input.evaluate(terms);
+        Relation::new(flow, schema, columns)
+    }
+}

@@ -1,0 +1,47 @@
+//! A memory limit that holds, and joins that spill, for [DataFusion](datafusion).
+//!
+//! Install memweir's allocator, and pass each `SessionContext` through [`SessionMemory::install`]:
+//!
+//! ```
+//! use datafusion::prelude::SessionContext;
+//! use memweir_datafusion::SessionMemory;
+//!
+//! #[global_allocator]
+//! static ALLOC: memweir::TrackingAllocator = memweir::TrackingAllocator::new();
+//!
+//! #[tokio::main]
+//! async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//!     let runtime = memweir::Runtime::builder().memory_limit(512 << 20).build()?;
+//!     let context = SessionMemory::new(&runtime).install(SessionContext::new());
+//!
+//!     let pairs = "SELECT * FROM range(1000) a JOIN range(2000) b ON a.value = b.value * 2";
+//!     assert_eq!(context.sql(pairs).await?.count().await?, 500);
+//!     Ok(())
+//! }
+//! ```
+//!
+//! Each plan that the session executes is then one memweir query, with a tracker for each operator.
+//! Its hash joins are memweir's, and so are the sorts and aggregations that may not fit. DataFusion's
+//! other operators get a pool that goes by measured bytes, and spill to memweir's storage. A query
+//! that cannot go on fails alone, with `ResourcesExhausted`.
+//!
+//! Plans must be executed on tokio.
+
+#![forbid(unsafe_code)]
+
+mod error;
+mod exec;
+mod handout;
+mod object_store;
+mod pool;
+mod query;
+mod root;
+mod rule;
+mod session;
+mod sizing;
+mod spill_file;
+mod tracer;
+mod tracked;
+
+pub use session::SessionMemory;
+pub use tracer::ScopeTracer;

@@ -1,0 +1,148 @@
+//! Makes a scan reserve the byte ranges that it fetches, which for Parquet are a whole row group.
+
+use std::fmt;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use datafusion::execution::object_store::ObjectStoreRegistry;
+use datafusion::object_store::path::Path;
+use datafusion::object_store::{
+    CopyOptions, Error, GetOptions, GetResult, GetResultPayload, ListResult, MultipartUpload,
+    ObjectMeta, ObjectStore, PutMultipartOptions, PutOptions, PutPayload, PutResult, RenameOptions,
+    Result,
+};
+use futures::stream::BoxStream;
+use memweir::{MemTracker, carry_scope};
+use url::Url;
+
+type Store = Arc<dyn ObjectStore>;
+
+#[derive(Debug)]
+pub(crate) struct ReservingRegistry(Arc<dyn ObjectStoreRegistry>);
+
+impl ReservingRegistry {
+    pub(crate) fn around(registry: &Arc<dyn ObjectStoreRegistry>) -> Arc<dyn ObjectStoreRegistry> {
+        Arc::new(Self(Arc::clone(registry)))
+    }
+}
+
+impl ObjectStoreRegistry for ReservingRegistry {
+    fn register_store(&self, url: &Url, store: Store) -> Option<Store> {
+        self.0.register_store(url, store)
+    }
+
+    fn deregister_store(&self, url: &Url) -> datafusion::common::Result<Store> {
+        self.0.deregister_store(url)
+    }
+
+    fn get_store(&self, url: &Url) -> datafusion::common::Result<Store> {
+        let store = self.0.get_store(url)?;
+        Ok(Arc::new(ReservingStore { store, is_local: url.scheme() == "file" }))
+    }
+}
+
+#[derive(Debug)]
+struct ReservingStore {
+    store: Store,
+    is_local: bool,
+}
+
+impl fmt::Display for ReservingStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.store.fmt(f)
+    }
+}
+
+fn failure(source: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Error {
+    Error::Generic { store: "memweir", source: source.into() }
+}
+
+fn read(file: &File, range: &Range<u64>) -> std::io::Result<Bytes> {
+    let mut bytes = vec![0; (range.end - range.start) as usize];
+    file.read_exact_at(&mut bytes, range.start)?;
+    Ok(bytes.into())
+}
+
+#[async_trait]
+impl ObjectStore for ReservingStore {
+    async fn get_ranges(&self, location: &Path, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let Some(tracker) = MemTracker::current() else {
+            return self.store.get_ranges(location, ranges).await;
+        };
+        let lengths = ranges.iter().map(|range| range.end.saturating_sub(range.start));
+        let bytes = lengths.fold(0, u64::saturating_add);
+        let _room = tracker.reserve(bytes as usize).await.map_err(failure)?;
+
+        // The local store reads on a thread that no scope follows it to, so its file is read here.
+        if self.is_local
+            && let GetResult { payload: GetResultPayload::File(file, _), meta, .. } =
+                self.store.get_opts(location, GetOptions::default()).await?
+            && ranges.iter().all(|range| range.start <= range.end && range.end <= meta.size)
+        {
+            let (ranges, location) = (ranges.to_vec(), location.clone());
+            let read_all = move || {
+                let contents: Result<_, _> =
+                    ranges.iter().map(|range| read(&file, range)).collect();
+                contents.map_err(|error| failure(format!("cannot read {location}: {error}")))
+            };
+            return tokio::task::spawn_blocking(carry_scope(read_all)).await.map_err(failure)?;
+        }
+        self.store.get_ranges(location, ranges).await
+    }
+
+    async fn get_opts(&self, location: &Path, options: GetOptions) -> Result<GetResult> {
+        self.store.get_opts(location, options).await
+    }
+
+    async fn put_opts(
+        &self,
+        to: &Path,
+        data: PutPayload,
+        options: PutOptions,
+    ) -> Result<PutResult> {
+        self.store.put_opts(to, data, options).await
+    }
+
+    async fn put_multipart_opts(
+        &self,
+        to: &Path,
+        options: PutMultipartOptions,
+    ) -> Result<Box<dyn MultipartUpload>> {
+        self.store.put_multipart_opts(to, options).await
+    }
+
+    fn delete_stream(
+        &self,
+        locations: BoxStream<'static, Result<Path>>,
+    ) -> BoxStream<'static, Result<Path>> {
+        self.store.delete_stream(locations)
+    }
+
+    fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
+        self.store.list(prefix)
+    }
+
+    fn list_with_offset(
+        &self,
+        prefix: Option<&Path>,
+        offset: &Path,
+    ) -> BoxStream<'static, Result<ObjectMeta>> {
+        self.store.list_with_offset(prefix, offset)
+    }
+
+    async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
+        self.store.list_with_delimiter(prefix).await
+    }
+
+    async fn copy_opts(&self, from: &Path, to: &Path, options: CopyOptions) -> Result<()> {
+        self.store.copy_opts(from, to, options).await
+    }
+
+    async fn rename_opts(&self, from: &Path, to: &Path, options: RenameOptions) -> Result<()> {
+        self.store.rename_opts(from, to, options).await
+    }
+}

@@ -1,0 +1,209 @@
+//! DataFusion's spill files, as streams in memweir's storage.
+//!
+//! A file is whole blocks on disk, and a tail in memory. It can be read while it is written, as a
+//! repartition does, and more than once.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use datafusion::common::Result;
+use datafusion::execution::{AsyncSpillWriter, SpillFile, SpillWriter, TempFileFactory};
+use futures::executor::block_on;
+use futures::{Stream, TryStreamExt};
+use memweir::spill::{Block, OperatorContext, SpillError, SpillReader, SpillStream};
+use memweir::{Error, Lock, MemoryError, Reservation, Task, TrackedFutureExt};
+
+use crate::error::to_datafusion;
+
+/// A merge has a reader for each of many files, and DataFusion does not count their buffers.
+const BLOCK_BYTES: usize = 128 << 10;
+const READ_AHEAD_BLOCKS: usize = 1;
+const IN_FLIGHT_BYTES: usize = 6 * BLOCK_BYTES;
+
+/// Held from the query's start, since a file is written just when memory is short.
+pub(crate) const WORKSPACE_BYTES: usize = 8 * BLOCK_BYTES;
+
+/// Makes the files of one query. They share a tracker and the counters of one operator.
+#[derive(Debug)]
+pub(crate) struct SpillFiles(OperatorContext);
+
+impl SpillFiles {
+    /// Returns it with its workspace.
+    pub(crate) async fn new(task: &Task) -> Result<(Self, Reservation), MemoryError> {
+        let context = task.stage("DataFusion's spill files").context();
+        let workspace = context.workspace().hold_minimum(WORKSPACE_BYTES).await?;
+        Ok((Self(context), workspace))
+    }
+}
+
+impl TempFileFactory for SpillFiles {
+    fn create_temp_file(&self, _description: &str) -> Result<Arc<dyn SpillFile>> {
+        Ok(Arc::new(File { context: self.0.clone(), contents: Arc::default() }))
+    }
+}
+
+/// Also its own writer.
+#[derive(Clone)]
+struct File {
+    context: OperatorContext,
+    contents: Arc<Lock<Contents>>,
+}
+
+#[derive(Default)]
+struct Contents {
+    /// Each block is full, but for the last one of a finished file.
+    stream: SpillStream,
+    tail: Vec<u8>,
+    is_finished: bool,
+}
+
+impl File {
+    async fn append(&self, mut bytes: &[u8]) -> Result<(), Error> {
+        if self.contents.lock().is_finished {
+            return Err(Error::operator("a spill file was written after it was finished"));
+        }
+        while !bytes.is_empty() {
+            let room_bytes = BLOCK_BYTES - self.contents.lock().tail.len();
+            let part;
+            (part, bytes) = bytes.split_at(room_bytes.min(bytes.len()));
+            if part.len() == room_bytes {
+                self.write_block(part).await?;
+            } else {
+                self.context
+                    .tracker()
+                    .in_scope(|| self.contents.lock().tail.extend_from_slice(part));
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes the tail and `more` as one block.
+    async fn write_block(&self, more: &[u8]) -> Result<(), Error> {
+        let new_block =
+            || self.context.workspace().in_scope(|| Block::try_with_capacity(BLOCK_BYTES));
+        self.context.drain(IN_FLIGHT_BYTES).await?;
+        let mut block = match new_block() {
+            Ok(block) => block,
+            // Many writers got past the wait at once.
+            Err(_) => self.context.drain(0).await.and_then(|()| Ok(new_block()?))?,
+        };
+        let _entered = self.context.tracker().enter();
+        let Contents { stream, tail, .. } = &mut *self.contents.lock();
+        if !block.append([tail, more]) {
+            return Err(Error::operator("a spill file has two writers"));
+        }
+        tail.clear();
+        Ok(stream.append(self.context.space()?, block)?)
+    }
+
+    async fn close(&self) -> Result<(), Error> {
+        if !self.contents.lock().tail.is_empty() {
+            self.write_block(&[]).await?;
+        }
+        let mut contents = self.contents.lock();
+        (contents.tail, contents.is_finished) = (Vec::new(), true);
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl SpillFile for File {
+    fn size(&self) -> Option<u64> {
+        let contents = self.contents.lock();
+        Some(contents.stream.bytes() + contents.tail.len() as u64)
+    }
+
+    fn read_stream(&self) -> Result<Pin<Box<dyn Stream<Item = Result<Bytes>> + Send>>> {
+        let reader = Reader { file: self.clone(), position: 0, blocks: None };
+        let chunks = futures::stream::try_unfold(reader, |mut reader| {
+            let tracker = reader.file.context.tracker().clone();
+            async { Ok::<_, Error>(reader.next_chunk().await?.map(|chunk| (chunk, reader))) }
+                .tracked(&tracker)
+        });
+        Ok(Box::pin(chunks.map_err(to_datafusion)))
+    }
+
+    fn open_writer(&self) -> Result<Box<dyn SpillWriter>> {
+        Ok(Box::new(self.clone()))
+    }
+
+    async fn open_async_writer(&self) -> Result<Box<dyn AsyncSpillWriter>> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+#[async_trait]
+impl AsyncSpillWriter for File {
+    async fn write_all(&mut self, bytes: Bytes) -> Result<()> {
+        self.append(&bytes).await.map_err(to_datafusion)
+    }
+
+    async fn finish(&mut self) -> Result<()> {
+        self.close().await.map_err(to_datafusion)
+    }
+}
+
+/// It blocks only on the disk, which has threads of its own.
+impl io::Write for File {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        block_on(self.append(bytes)).map_err(|error| io::Error::other(to_datafusion(error)))?;
+        Ok(bytes.len())
+    }
+
+    /// Readers see the tail already.
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl SpillWriter for File {
+    fn finish(&mut self) -> Result<()> {
+        block_on(self.close()).map_err(to_datafusion)
+    }
+}
+
+struct Reader {
+    file: File,
+    /// How many bytes it has given.
+    position: u64,
+    /// Reads on from the block that `position` is in, as far as the file went when it was made.
+    blocks: Option<SpillReader>,
+}
+
+impl Reader {
+    async fn next_chunk(&mut self) -> Result<Option<Bytes>, Error> {
+        let context = &self.file.context;
+        let chunk = loop {
+            let Some(blocks) = &mut self.blocks else {
+                let Contents { stream, tail, .. } = &*self.file.contents.lock();
+                if let Some(offset) = self.position.checked_sub(stream.bytes()) {
+                    break Bytes::copy_from_slice(&tail[offset as usize..]);
+                }
+                let first_block = (self.position / BLOCK_BYTES as u64) as usize;
+                self.blocks =
+                    Some(stream.reader_from(first_block, context.space()?, READ_AHEAD_BLOCKS));
+                continue;
+            };
+            let block = match blocks.next_block().await {
+                Err(SpillError::Memory(_)) => {
+                    let _room = context.tracker().reserve(BLOCK_BYTES).await?;
+                    blocks.next_block().await
+                }
+                block => block,
+            };
+            match block? {
+                // The start of it may have been read while it was the tail.
+                Some(block) => {
+                    break Bytes::from_owner(block)
+                        .slice((self.position % BLOCK_BYTES as u64) as usize..);
+                }
+                None => self.blocks = None,
+            }
+        };
+        self.position += chunk.len() as u64;
+        Ok(Some(chunk).filter(|chunk| !chunk.is_empty()))
+    }
+}

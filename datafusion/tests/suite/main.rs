@@ -1,0 +1,14 @@
+//! DataFusion with memweir, against stock DataFusion with no limit.
+
+mod answers;
+mod lifecycle;
+mod plans;
+mod pool;
+mod spill_files;
+mod support;
+mod tables;
+mod tpch;
+mod tpch_queries;
+
+#[global_allocator]
+static ALLOC: memweir::TrackingAllocator = memweir::TrackingAllocator::new();

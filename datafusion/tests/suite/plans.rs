@@ -1,0 +1,161 @@
+//! What the rule keeps, what it leaves alone, and what `EXPLAIN` shows.
+
+use std::sync::Arc;
+
+use datafusion::physical_plan::{ExecutionPlanProperties, Partitioning, collect_partitioned};
+use datafusion::prelude::SessionContext;
+use memweir::Runtime;
+use memweir_datafusion::SessionMemory;
+
+use crate::support::*;
+use crate::tables;
+
+async fn sessions(rig: &Rig) -> [SessionContext; 2] {
+    let sessions = [rig.session(3), stock(3)];
+    for session in &sessions {
+        session
+            .sql("SET datafusion.optimizer.hash_join_single_partition_threshold = 0")
+            .await
+            .unwrap();
+    }
+    tables::register(&mut seeded(), sessions.each_ref());
+    sessions
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn each_row_is_in_the_partition_that_the_plan_promised() {
+    let [ours, stock] = &sessions(&Rig::forced()).await;
+    for sql in
+        ["SELECT a.k, b.id FROM a JOIN b ON a.k = b.k", "SELECT s, count(*) FROM a GROUP BY s"]
+    {
+        let mut results = Vec::new();
+        for session in [ours, stock] {
+            let plan = plan(session, sql).await;
+            assert!(
+                matches!(plan.output_partitioning(), Partitioning::Hash(_, 3)),
+                "{}",
+                text(&plan)
+            );
+            let partitions = collect_partitioned(plan, session.task_ctx()).await.unwrap();
+            let rows = partitions.iter().map(|batches| {
+                let mut rows: Vec<String> = batches.iter().flat_map(rows_of).collect();
+                rows.sort_unstable();
+                rows
+            });
+            results.push(rows.collect::<Vec<_>>());
+        }
+        assert_eq!(results[0], results[1], "{sql}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_order_that_came_through_a_join_is_kept() {
+    let sql = "SELECT s.id FROM b JOIN sorted s USING (k) ORDER BY s.id";
+    for (rig, our_joins) in [(Rig::forced(), 1), (Rig::new(256 * MIB), 0)] {
+        let (ours, stock) = (rig.session(1), stock(1));
+        tables::register(&mut seeded(), [&ours, &stock]);
+        let stock_plan = plan(&stock, sql).await;
+        assert_eq!(count(&stock_plan, "SortExec"), 0, "{}", text(&stock_plan));
+
+        let plan = assert_same(&ours, &stock, sql).await;
+        assert_eq!(plan.output_ordering(), stock_plan.output_ordering());
+        // A small build side is not worth a sort.
+        assert_eq!(
+            [count(&plan, "MemweirHashJoinExec"), count(&plan, "MemweirSortExec")],
+            [our_joins; 2]
+        );
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn nodes_that_cannot_be_run_exactly_stay() {
+    let rig = Rig::forced();
+    let [ours, stock] = &sessions(&rig).await;
+    let queries = [
+        ("AggregateExec", "SELECT k, median(id), count(*) FROM a GROUP BY k"),
+        ("AggregateExec", "SELECT k, flag, count(*) FROM a GROUP BY ROLLUP (k, flag)"),
+        ("AggregateExec", "SELECT list, count(*) FROM a GROUP BY list"),
+        ("AggregateExec", "SELECT k, first_value(id ORDER BY id DESC) FROM a GROUP BY k"),
+        ("SortExec", "SELECT id FROM a ORDER BY list, id"),
+        ("HashJoinExec", "SELECT a.id, b.id FROM a JOIN b ON a.list = b.list"),
+        (
+            "HashJoinExec",
+            "SELECT id FROM a WHERE flag OR k NOT IN (SELECT k FROM b WHERE id > 290)",
+        ),
+        (
+            "HashJoinExec",
+            "SELECT b.id, x.n FROM b JOIN (SELECT k, arrow_cast(s, 'Dictionary(Int8, Utf8)') AS n FROM a \
+          WHERE id < 50 LIMIT 99) x USING (k)",
+        ),
+        (
+            "HashJoinExec",
+            "WITH RECURSIVE r AS (SELECT CAST(0 AS BIGINT) AS n UNION ALL \
+          SELECT n + 1 FROM r JOIN b ON n = id WHERE n < 9) SELECT * FROM r",
+        ),
+    ];
+    for (name, sql) in queries {
+        let plan = assert_same(ours, stock, sql).await;
+        assert!(count(&plan, name) > 0, "{sql}\n{}", text(&plan));
+    }
+    rig.settle().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn sorts_and_aggregations_are_replaced_only_where_they_may_not_fit() {
+    let session = Rig::new(64 * MIB).session(2);
+    for (rows, ours) in [(1_000, 0), (100_000_000, 1)] {
+        let table = format!("(SELECT value * 7 % 1000003 AS n FROM range({rows}))");
+        let sorted = plan(&session, &format!("SELECT n FROM {table} ORDER BY n")).await;
+        let grouped = plan(&session, &format!("SELECT n, count(*) FROM {table} GROUP BY n")).await;
+        assert_eq!(
+            [count(&sorted, "MemweirSortExec"), count(&grouped, "MemweirAggregateExec")],
+            [ours; 2]
+        );
+        let first = plan(&session, &format!("SELECT n FROM {table} ORDER BY n LIMIT 5")).await;
+        assert_eq!(count(&first, "MemweirSortExec"), 0);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn nothing_is_replaced_where_nothing_may_spill() {
+    let rig = Rig { runtime: Runtime::builder().budget(64 * MIB).spill(false).build().unwrap() };
+    let [ours, stock] = &sessions(&rig).await;
+    let plan = assert_same(ours, stock, "SELECT a.id FROM a JOIN b USING (k)").await;
+    assert_eq!([count(&plan, "MemweirQueryExec"), count(&plan, "HashJoinExec")], [1, 1]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn installing_keeps_the_session_and_may_be_repeated() {
+    let rig = Rig::new(100 * MIB);
+    let (plain, stock) = (stock(16), stock(2));
+    tables::register(&mut seeded(), [&plain, &stock]);
+    let id = plain.session_id();
+    let once = SessionMemory::new(&rig.runtime).label("first").install(plain);
+    let twice = SessionMemory::new(&rig.runtime).label("second").install(once);
+    assert_eq!((twice.session_id(), twice.copied_config().target_partitions()), (id, 2));
+
+    let plan = assert_same(&twice, &stock, "SELECT a.id FROM a JOIN b USING (k)").await;
+    assert_eq!(count(&plan, "MemweirQueryExec"), 1);
+    assert_eq!(rig.settle().await.label, "second");
+
+    // As when a table provider gives a plan that it has optimized.
+    let state = twice.state();
+    let rule = state.physical_optimizers().last().unwrap();
+    assert_eq!(
+        text(&rule.optimize(Arc::clone(&plan), state.config_options()).unwrap()),
+        text(&plan)
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn explain_analyze_shows_the_counters() {
+    let [ours, _] = &sessions(&Rig::forced()).await;
+    let sql = "EXPLAIN ANALYZE SELECT a.k, count(*) FROM a JOIN b ON a.id = b.id GROUP BY a.k";
+    let report = rows(ours, sql).await.unwrap().concat();
+    let line = |name| report.lines().find(|line| line.contains(name)).expect(&report);
+    let join = line("MemweirHashJoinExec");
+    assert!(join.contains("output_rows=300") && join.contains("peak_mem_used="), "{join}");
+    for node in [join, line("MemweirAggregateExec")] {
+        assert!(node.contains("spilled_rows=") && !node.contains("spilled_rows=0"), "{node}");
+    }
+}
