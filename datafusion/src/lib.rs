@@ -29,6 +29,7 @@
 
 #![forbid(unsafe_code)]
 
+mod attempt;
 mod error;
 mod exec;
 mod handout;

@@ -21,6 +21,7 @@ use futures::{FutureExt, Stream, StreamExt, TryFutureExt};
 use memweir::{Lock, TaskOutcome, Worker};
 
 use crate::SessionMemory;
+use crate::attempt::{Attempt, OpenStream};
 use crate::error::{surface_exhaustion, to_datafusion};
 use crate::handout::Handout;
 use crate::query::Query;
@@ -33,12 +34,12 @@ type Admission = Shared<BoxFuture<'static, Result<Arc<Execution>, Arc<DataFusion
 pub(crate) struct QueryExec {
     pub(crate) input: Arc<dyn ExecutionPlan>,
     memory: Arc<SessionMemory>,
-    admissions: Lock<Handout<Admission>>,
+    attempts: Lock<Handout<Arc<Attempt<Admission>>>>,
 }
 
 impl QueryExec {
     pub(crate) fn new(input: Arc<dyn ExecutionPlan>, memory: Arc<SessionMemory>) -> Self {
-        Self { input, memory, admissions: Lock::default() }
+        Self { input, memory, attempts: Lock::default() }
     }
 
     fn admit(&self, host: Arc<TaskContext>) -> Result<Admission> {
@@ -220,10 +221,22 @@ impl ExecutionPlan for QueryExec {
             return self.input.execute(partition, context);
         }
         let partitions = self.input.output_partitioning().partition_count();
-        let admission =
-            self.admissions.lock().take(partition, partitions, || self.admit(context))?;
-        let queued =
+        let begin = || self.admit(context).map(Attempt::new);
+        let attempt = self.attempts.lock().take(partition, partitions, begin)?;
+        let (admission, open) = attempt.open()?;
+        let mut stream =
             Partition::Queued { admission, plan: Arc::clone(&self.input), number: partition };
-        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), queued)))
+        let (mut open, mut has_failed) = (Some(open), false);
+        let batches = futures::stream::poll_fn(move |cx| {
+            let next = ready!(stream.poll_next_unpin(cx));
+            match &next {
+                // It stays open until it is dropped, so other partitions report this error too.
+                Some(Err(_)) => has_failed = true,
+                None if !has_failed => open.take().into_iter().for_each(OpenStream::finish),
+                _ => {}
+            }
+            Poll::Ready(next)
+        });
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches)))
     }
 }

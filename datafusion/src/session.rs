@@ -9,7 +9,7 @@ use datafusion::prelude::SessionContext;
 use memweir::{Runtime, TaskBuilder, WorkloadGroup};
 
 use crate::object_store::ReservingRegistry;
-use crate::rule::{MemweirRule, RULE_NAME};
+use crate::rule::{FIRST_RULE_NAME, MemweirRule, NoteSorts, RULE_NAME};
 use crate::{ScopeTracer, sizing};
 
 /// The share of the runtime's capacity that DataFusion's cache of file metadata may take.
@@ -91,7 +91,8 @@ impl SessionMemory {
         execution.target_partitions =
             execution.target_partitions.min(sizing::most_partitions(self.ceiling_bytes()));
         let rules = &mut state.physical_optimizers().get_or_insert_default().rules;
-        rules.retain(|rule| rule.name() != RULE_NAME);
+        rules.retain(|rule| ![FIRST_RULE_NAME, RULE_NAME].contains(&rule.name()));
+        rules.insert(0, Arc::new(NoteSorts));
         rules.push(Arc::new(MemweirRule(Arc::new(self))));
         SessionContext::new_with_state(state.with_runtime_env(Arc::new(environment)).build())
     }

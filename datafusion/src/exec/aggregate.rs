@@ -107,8 +107,8 @@ impl Measure {
         let term = Term::of(&self.argument, schema)?;
         let term = match self.kind {
             Kind::CountRows => return Ok(None),
-            Kind::CountDistinct => term.for_equality()?,
-            Kind::Min | Kind::Max => term.for_order()?,
+            // DataFusion counts the two zeros apart.
+            Kind::CountDistinct | Kind::Min | Kind::Max => term.for_order()?,
             _ => term,
         };
         let Some(filter) = self.filter.clone() else { return Ok(Some(term)) };
@@ -208,6 +208,10 @@ impl Operation for Aggregation {
 
     fn sources(&self, column: usize) -> Vec<Source> {
         Vec::from_iter(self.keys.get(column).and_then(|key| Source::of(0, key)))
+    }
+
+    fn makes_groups(&self) -> bool {
+        true
     }
 
     fn compile(&self, inputs: Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {

@@ -43,12 +43,13 @@ impl Compiler {
             *node.section.lock() = Some(section.clone());
         }
         let (mut here, mut below) = (Vec::new(), vec![Vec::new(); node.children.len()]);
-        for Sifting { column, sieve } in siftings {
-            let sources = node.operation.sources(column);
-            for Source { child, column } in &sources {
-                below[*child].push(Sifting { column: *column, sieve: sieve.clone() });
+        for sifting in siftings {
+            let sources = node.operation.sources(sifting.column);
+            let by_whole_keys = sifting.by_whole_keys || node.operation.makes_groups();
+            for &Source { child, column } in &sources {
+                below[child].push(Sifting { column, by_whole_keys, ..sifting.clone() });
             }
-            here.extend(sources.is_empty().then_some(Sifting { column, sieve }));
+            here.extend(sources.is_empty().then_some(sifting));
         }
         let inputs = |number: usize, own: Vec<Sifting>| {
             self.child(&node.children[number], [&below[number][..], &own].concat())

@@ -57,7 +57,7 @@ fn rank_type(data_type: &DataType) -> Result<Option<DataType>> {
 }
 
 impl Term {
-    /// The same values, for sorting and for `min` and `max`.
+    /// The same values, for sorting and as the argument of a function.
     pub(super) fn for_order(self) -> Result<Self> {
         Ok(match rank_type(&self.data_type)? {
             Some(rank) => self.converted(rank, |values, _| Ok(to_rank(&values))),

@@ -12,7 +12,7 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::empty::EmptyExec;
 use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::joins::utils::{ColumnIndex, JoinFilter, build_join_schema};
-use memweir_operators::{self as ours, Join};
+use memweir_operators::{self as ours, Join, SortKey};
 
 use super::key_filter::{Key, KeyFilter};
 use super::relation::{Evaluated, Relation, Term, View, distinct};
@@ -29,6 +29,8 @@ pub(crate) struct HashJoin {
     outputs: Vec<ColumnIndex>,
     nulls_match: bool,
     is_not_in: bool,
+    /// It numbers the rows of each input, and sorts its result as DataFusion's join would give it.
+    keeps_order: bool,
     dynamic_filter: Option<Expr>,
     /// The keys by whose values the dynamic filter may drop probe rows.
     narrowing_keys: Vec<usize>,
@@ -42,7 +44,7 @@ impl HashJoin {
     }
 
     /// `None` if memweir has no such join.
-    pub(crate) fn of(node: &HashJoinExec) -> Option<Self> {
+    pub(crate) fn of(node: &HashJoinExec, keeps_order: bool) -> Option<Self> {
         let nulls_match = node.null_equality == NullEquality::NullEqualsNull;
         let is_plain_not_in = matches!(node.join_type, JoinType::LeftAnti | JoinType::RightAnti)
             && node.on.len() == 1
@@ -74,6 +76,7 @@ impl HashJoin {
             },
             nulls_match,
             is_not_in: node.null_aware,
+            keeps_order,
             dynamic_filter: node.dynamic_expressions_produced().pop(),
         })
     }
@@ -108,6 +111,12 @@ impl HashJoin {
         self.on.iter().map(move |(left, right)| if side == JoinSide::Left { left } else { right })
     }
 
+    /// Whether the last column that is kept of `side` has its rows' numbers.
+    fn is_numbered(&self, side: JoinSide) -> bool {
+        let pairs_rows = matches!(self.join_type, JoinType::Inner | JoinType::Right);
+        self.keeps_order && (side == JoinSide::Right || pairs_rows)
+    }
+
     fn input(
         &self,
         inputs: Inputs<'_>,
@@ -118,10 +127,11 @@ impl HashJoin {
         for key in self.keys(side) {
             terms.push(Term::of(key, input.schema())?.for_equality()?);
         }
-        let [outputs, filtered] = [&self.outputs[..], self.filter_columns()].map(|columns| {
+        let [mut outputs, filtered] = [&self.outputs[..], self.filter_columns()].map(|columns| {
             let own = columns.iter().filter(|column| column.side == side);
             own.map(|column| Term::column(column.index, input.schema())).collect::<Vec<_>>()
         });
+        outputs.extend(self.is_numbered(side).then(Term::row_numbers));
         let output_count = outputs.len();
         let evaluated = input.evaluate([terms, outputs, filtered].concat());
         let mut keys = evaluated.names();
@@ -159,7 +169,8 @@ impl fmt::Display for HashJoin {
             write!(f, ", filter={}", filter.expression())?;
         }
         f.write_str(if self.nulls_match { ", NullsEqual: true" } else { "" })?;
-        f.write_str(if self.is_not_in { ", null_aware" } else { "" })
+        f.write_str(if self.is_not_in { ", null_aware" } else { "" })?;
+        f.write_str(if self.keeps_order { ", keeps order" } else { "" })
     }
 }
 
@@ -210,7 +221,9 @@ impl Operation for HashJoin {
             let sieve;
             (build, sieve) = build.gather_keys(&build_names.keys[at]).map_err(to_datafusion)?;
             match Source::of(0, key) {
-                Some(Source { column, .. }) => of_columns.push(Sifting { column, sieve }),
+                Some(Source { column, .. }) => {
+                    of_columns.push(Sifting { column, sieve, by_whole_keys: false })
+                }
                 None => of_computed.push((at, sieve)),
             }
         }
@@ -240,9 +253,20 @@ impl Operation for HashJoin {
             let test = predicate(filter.expression(), View::of_all(filter.schema()));
             join = join.provided(&columns.collect::<Vec<_>>(), test);
         }
-        let flow = probe.probe(build, &join).map_err(to_datafusion)?;
-
         // The flow has the probe side's columns, the build side's, and the mark.
+        let mut flow = probe.probe(build, &join).map_err(to_datafusion)?;
+        if self.keeps_order {
+            let ends = [
+                (build_side.negate(), probe_kept.len()),
+                (build_side, probe_kept.len() + build_kept.len()),
+            ];
+            let numbers = ends.into_iter().filter(|&(side, _)| self.is_numbered(side));
+            let order =
+                numbers.map(|(_, end)| SortKey::ascending(flow.schema().field(end - 1).name()));
+            let order: Vec<_> = order.collect();
+            flow = flow.sort(&order).map_err(to_datafusion)?;
+        }
+
         let (mut of_probe, mut of_build) = (probe_places.into_iter(), build_places.into_iter());
         let columns = self.outputs.iter().filter_map(|column| match column.side {
             JoinSide::None => Some(probe_kept.len() + build_kept.len()),

@@ -51,6 +51,8 @@ type Inputs<'a> = &'a dyn Fn(usize, Vec<Sifting>) -> Result<Relation>;
 pub(crate) struct Sifting {
     column: usize,
     sieve: Sieve,
+    /// An aggregation lies between. Expressions above it could fail on a part of a group.
+    by_whole_keys: bool,
 }
 
 /// A column of one of a node's children.
@@ -81,6 +83,11 @@ pub(crate) trait Operation: fmt::Debug + fmt::Display + Send + Sync {
     /// The columns where dropping the rows with some value drops only result rows that have it in
     /// `column`, and changes no others.
     fn sources(&self, column: usize) -> Vec<Source>;
+
+    /// Whether a row of its result is made of all rows with some key.
+    fn makes_groups(&self) -> bool {
+        false
+    }
 
     /// Adds its operators to the plan. An error says that it cannot be run exactly.
     fn compile(&self, inputs: Inputs<'_>, schema: &SchemaRef) -> Result<Relation>;

@@ -5,9 +5,12 @@
 //! them is which.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use datafusion::arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
-use datafusion::arrow::compute::{CastOptions, cast_with_options};
+use datafusion::arrow::array::{
+    ArrayRef, RecordBatch, RecordBatchOptions, UInt64Array, new_empty_array,
+};
+use datafusion::arrow::compute::{CastOptions, cast, cast_with_options};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::{Result, not_impl_err};
 use datafusion::physical_plan::expressions::Column;
@@ -81,6 +84,17 @@ impl Term {
             column: Some(at),
             compute: Arc::new(move |batch| Ok(Arc::clone(batch.column(at)))),
         }
+    }
+
+    /// Counts up in the order that rows pass.
+    pub(super) fn row_numbers() -> Self {
+        let next = AtomicU64::new(0);
+        let compute = Arc::new(move |batch: &RecordBatch| {
+            let rows = batch.num_rows() as u64;
+            let first = next.fetch_add(rows, Ordering::Relaxed);
+            Ok(Arc::new(UInt64Array::from_iter_values(first..first + rows)) as ArrayRef)
+        });
+        Self { data_type: DataType::UInt64, is_nullable: false, column: None, compute }
     }
 
     /// `convert` is given its values and their batch, and must not add NULLs unless it is [`nullable`].
@@ -168,9 +182,10 @@ impl Relation {
     }
 
     pub(super) fn sift(mut self, siftings: &[Sifting]) -> Result<Self> {
-        for Sifting { column, sieve } in siftings {
+        for Sifting { column, sieve, by_whole_keys } in siftings {
             let name = self.flow.schema().field(self.view.columns[*column]).name().clone();
-            self.flow = self.flow.sift(&name, sieve).map_err(to_datafusion)?;
+            let sift = if *by_whole_keys { Flow::sift_whole_keys } else { Flow::sift };
+            self.flow = sift(self.flow, &name, sieve).map_err(to_datafusion)?;
         }
         Ok(self)
     }
@@ -207,7 +222,8 @@ impl Relation {
         consume: impl Fn(RecordBatch) -> F + Send + Sync + 'static,
     ) {
         let Self { flow, view } = self;
-        flow.for_each(move |batch| {
+        // DataFusion's exchanges can set a MiB aside for the strings of each batch, however few.
+        flow.coalesce().for_each(move |batch| {
             let consumed = view.apply(&batch).map(&consume).map_err(to_memweir);
             async { consumed?.map(Ok).await }
         });
@@ -219,7 +235,11 @@ impl Relation {
 fn is_restorable(data_type: &DataType) -> bool {
     match data_type {
         DataType::Dictionary(keys, values) => {
-            keys.primitive_width() >= Some(2) && !values.is_nested() && is_plain(values)
+            keys.primitive_width() >= Some(2)
+                && !values.is_nested()
+                && is_plain(values)
+                // `can_cast_types` accepts values that the cast then refuses.
+                && cast(&new_empty_array(values), data_type).is_ok()
         }
         other => is_plain(other),
     }

@@ -2,6 +2,7 @@
 
 mod promises;
 mod replace;
+mod sorts;
 
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use promises::Demand;
 use replace::Replacer;
+pub(crate) use sorts::{FIRST_RULE_NAME, NoteSorts};
 
 use crate::SessionMemory;
 use crate::exec::MemweirExec;
@@ -28,9 +30,11 @@ pub(crate) struct MemweirRule(pub(crate) Arc<SessionMemory>);
 
 impl PhysicalOptimizerRule for MemweirRule {
     fn optimize(&self, plan: Node, _: &ConfigOptions) -> Result<Node> {
+        let asks_for_order = sorts::asks_for_order();
         let mut plan = unwrap_all(plan)?;
         if self.0.may_spill() {
-            plan = Replacer::new(&self.0).rewrite(&plan, Demand::ALL)?;
+            let demand = Demand { order: asks_for_order, partitioning: true };
+            plan = Replacer::new(&self.0, asks_for_order).rewrite(&plan, demand)?;
         }
         // The first line of the plan is the query's.
         Ok(Arc::new(QueryExec::new(track(&plan, &mut 1)?, Arc::clone(&self.0))))

@@ -8,11 +8,13 @@ use std::sync::Arc;
 use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::physical_expr::{AcrossPartitions, LexOrdering};
+use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::execution_plan::{EvaluationType, SchedulingType};
 use datafusion::physical_plan::expressions::UnKnownColumn;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::union::InterleaveExec;
 use datafusion::physical_plan::{
     Distribution, ExecutionPlanProperties, Partitioning, PlanProperties,
 };
@@ -27,8 +29,8 @@ pub(super) struct Demand {
 }
 
 impl Demand {
-    pub(super) const ALL: Self = Self { order: true, partitioning: true };
     pub(super) const NONE: Self = Self { order: false, partitioning: false };
+    pub(super) const ORDER: Self = Self { order: true, partitioning: false };
 
     /// The demands on the children of `node`, when this is the one on it. A node that is not known
     /// to start afresh may have made its own promises out of theirs.
@@ -37,17 +39,22 @@ impl Demand {
         let (orderings, distributions) =
             (node.required_input_ordering(), node.input_distribution_requirements());
         let needs = orderings.iter().zip(distributions.per_child_distributions());
+        let aggregation = node.downcast_ref::<AggregateExec>();
+        // Such a function declares no need, and trusts an order that it found when it was planned.
+        let has_ordered_function = aggregation.is_some_and(|aggregation| {
+            aggregation.aggr_expr().iter().any(|function| !function.order_bys().is_empty())
+        });
         let demand = |((child, maintains_order), (ordering, distribution)): (
             (&Node, bool),
             (&Option<_>, &Distribution),
         )| {
             let has_one_partition = child.output_partitioning().partition_count() == 1;
-            let mixes_rows =
-                node.is::<SortExec>() || is_exchange && !maintains_order && !has_one_partition;
+            let mixes_rows = node.is::<SortExec>()
+                || !maintains_order && (aggregation.is_some() || is_exchange && !has_one_partition);
             Self {
-                // Which rows a limit keeps depends on their order.
-                order: ordering.is_some() || !mixes_rows && (self.order || node.fetch().is_some()),
+                order: ordering.is_some() || has_ordered_function || !mixes_rows && self.order,
                 partitioning: !is_exchange && self.partitioning
+                    || node.is::<InterleaveExec>()
                     || !matches!(distribution, Distribution::UnspecifiedDistribution),
             }
         };
@@ -70,9 +77,16 @@ pub(super) fn properties(old: &Node, order: Option<&LexOrdering>) -> Arc<PlanPro
     }
     facts.add_orderings(order.cloned());
     let partitioning = Partitioning::UnknownPartitioning(order.map_or(old_partitions, |_| 1));
-    let properties =
-        PlanProperties::new(facts, partitioning, old.pipeline_behavior(), old.boundedness());
-    // Its drivers run ahead of its consumer, and yield by themselves.
+    driven(PlanProperties::new(facts, partitioning, old.pipeline_behavior(), old.boundedness()))
+}
+
+/// The properties of one of memweir's nodes that gives the one partition of `old` in the same order.
+pub(super) fn same_properties(old: &Node) -> Arc<PlanProperties> {
+    driven(PlanProperties::clone(old.properties()))
+}
+
+/// Its drivers run ahead of its consumer, and yield by themselves.
+fn driven(properties: PlanProperties) -> Arc<PlanProperties> {
     let properties = properties.with_evaluation_type(EvaluationType::Eager);
     Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative))
 }

@@ -11,7 +11,7 @@ use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::joins::HashJoinExec;
-use datafusion::physical_plan::limit::LocalLimitExec;
+use datafusion::physical_plan::limit::{GlobalLimitExec, LocalLimitExec};
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::recursive_query::RecursiveQueryExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
@@ -42,8 +42,17 @@ pub(super) fn is_sealed(node: &Node) -> bool {
 struct Candidate<'a> {
     operation: Arc<dyn Operation>,
     inputs: Vec<&'a Node>,
-    order: Option<&'a LexOrdering>,
+    order: Order<'a>,
     fetch: Option<usize>,
+}
+
+/// The order that a candidate gives its rows in.
+#[derive(Clone, Copy)]
+enum Order<'a> {
+    Any,
+    By(&'a LexOrdering),
+    /// The one that the old node makes of its inputs' orders, whether its columns show that or not.
+    OfInputs,
 }
 
 /// What reads a node's rows, past any exchange, filter or projection.
@@ -57,14 +66,16 @@ enum Reader {
 pub(super) struct Replacer {
     /// How large the rows may be that are left to DataFusion. `None` leaves it none.
     fitting_bytes: Option<usize>,
+    /// If so, the plan may rely on an order by columns that it has dropped.
+    asks_for_order: bool,
     statistics: StatisticsContext,
 }
 
 impl Replacer {
-    pub(super) fn new(memory: &SessionMemory) -> Self {
+    pub(super) fn new(memory: &SessionMemory, asks_for_order: bool) -> Self {
         let fitting_bytes =
             (!memory.forces_spill()).then(|| memory.ceiling_bytes() / FITTING_SHARE);
-        Self { fitting_bytes, statistics: StatisticsContext::new() }
+        Self { fitting_bytes, asks_for_order, statistics: StatisticsContext::new() }
     }
 
     pub(super) fn rewrite(&self, node: &Node, demand: Demand) -> Result<Node> {
@@ -75,6 +86,9 @@ impl Replacer {
         if is_sealed(node) {
             return Ok(Arc::clone(node));
         }
+        // Which rows a limit keeps depends on their order.
+        let cuts_rows = node.fetch().is_some() || node.is::<GlobalLimitExec>();
+        let demand = Demand { order: demand.order || cuts_rows && self.asks_for_order, ..demand };
         if let Some(candidate) = self.candidate(node, demand, reader)
             && let Some(replacement) = self.replace(node, candidate, demand)?
         {
@@ -96,15 +110,19 @@ impl Replacer {
             return None;
         }
         if let Some(join) = node.downcast_ref::<HashJoinExec>() {
+            // The partitions of several are merged by columns that can be seen.
+            let is_whole = partitions(node) == 1 && node.maintains_input_order().contains(&true);
+            let has_order = node.output_ordering().is_some() || is_whole && self.asks_for_order;
+            let needs_order = demand.order && has_order;
             // DataFusion's join keeps its probe side's order, which would cost memweir's a sort.
-            if demand.order && node.output_ordering().is_some() && self.fits(join.left()) {
+            if needs_order && self.fits(join.left()) {
                 return None;
             }
-            let operation = Arc::new(HashJoin::of(join)?);
+            let keeps_order = needs_order && is_whole;
             return Some(Candidate {
-                operation,
+                operation: Arc::new(HashJoin::of(join, keeps_order)?),
                 inputs: node.children(),
-                order: None,
+                order: if keeps_order { Order::OfInputs } else { Order::Any },
                 fetch: node.fetch(),
             });
         }
@@ -122,7 +140,7 @@ impl Replacer {
             return (!holds_little).then_some(Candidate {
                 operation,
                 inputs,
-                order: None,
+                order: Order::Any,
                 fetch: None,
             });
         }
@@ -134,7 +152,7 @@ impl Replacer {
         (!holds_little).then(|| Candidate {
             operation: Arc::new(Sort(sort.expr().clone())),
             inputs: vec![sort.input()],
-            order: Some(sort.expr()),
+            order: Order::By(sort.expr()),
             fetch: node.fetch(),
         })
     }
@@ -152,7 +170,10 @@ impl Replacer {
             return Ok(None);
         }
         let reader = if old.is::<HashJoinExec>() { Reader::Join } else { Reader::Other };
-        let inputs = candidate.inputs.iter().map(|input| self.input(input, reader));
+        let inputs = candidate.inputs.iter().map(|input| match candidate.order {
+            Order::OfInputs => self.rewrite_for(input, Demand::ORDER, reader),
+            _ => self.input(input, reader),
+        });
         candidate.assemble(old, inputs.collect::<Result<_>>()?, demand)
     }
 
@@ -207,13 +228,15 @@ impl Replacer {
 impl Candidate<'_> {
     /// The new node over `inputs`, under whatever keeps the promises of `old`.
     fn assemble(&self, old: &Node, inputs: Vec<Node>, demand: Demand) -> Result<Option<Node>> {
-        let ours = |operation, inputs, order| {
-            MemweirExec::new(operation, inputs, promises::properties(old, order))
+        let properties = match self.order {
+            Order::Any => promises::properties(old, None),
+            Order::By(order) => promises::properties(old, Some(order)),
+            Order::OfInputs => promises::same_properties(old),
         };
-        let mut new = ours(Arc::clone(&self.operation), inputs, self.order);
-        if let Some(order) = old.output_ordering().filter(|_| demand.order && self.order.is_none())
-        {
-            new = ours(Arc::new(Sort(order.clone())), vec![Arc::new(new)], Some(order));
+        let mut new = MemweirExec::new(Arc::clone(&self.operation), inputs, properties);
+        if let (Order::Any, true, Some(order)) = (self.order, demand.order, old.output_ordering()) {
+            let (sort, sorted) = (Sort(order.clone()), promises::properties(old, Some(order)));
+            new = MemweirExec::new(Arc::new(sort), vec![Arc::new(new)], sorted);
         }
         if !new.can_run() {
             return Ok(None);

@@ -1,5 +1,9 @@
 //! Every node that is replaced gives DataFusion's own rows.
 
+use std::sync::Arc;
+
+use datafusion::arrow::array::*;
+
 use crate::support::*;
 use crate::tables;
 
@@ -88,7 +92,7 @@ async fn joins_among_other_nodes() {
          WHERE b.flag IS NOT TRUE) x JOIN b c ON x.n = c.id AND x.d <> c.d",
         "SELECT a.id, b.id, sum(b.id) OVER (PARTITION BY a.k ORDER BY a.id, b.id) FROM a JOIN b ON a.k = b.k",
         "SELECT a.k, median(b.id) FROM a JOIN b ON a.k = b.k GROUP BY a.k",
-        "SELECT count(*) FROM (SELECT a.id FROM a JOIN b USING (k) LIMIT 7) JOIN a USING (id)",
+        "SELECT count(*) FROM (SELECT a.id FROM a JOIN b USING (k) LIMIT 7) x JOIN a USING (id)",
         "SELECT a.id FROM a JOIN b USING (k) WHERE a.m > (SELECT avg(a.m) FROM a JOIN b USING (s))",
         "SELECT a.id FROM a JOIN b USING (k) UNION ALL SELECT b.id FROM a JOIN b USING (s)",
         "SELECT s.id FROM b JOIN sorted s USING (k) ORDER BY s.id",
@@ -136,6 +140,36 @@ async fn a_joins_keys_thin_out_the_nodes_under_it_and_change_no_row() {
     let plan = assert_same(&session, &stock, sql).await;
     let groups = find(&plan, "MemweirAggregateExec").unwrap().metrics().unwrap().output_rows();
     assert!(groups <= Some(3), "{groups:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_joins_keys_never_leave_a_group_with_some_of_its_rows() {
+    // The first rows all have a partner, so a sieve that rests would pass some of the later ones.
+    let sql = "SELECT count(*), sum(x.share) FROM range(100) few JOIN (\
+        SELECT k, 1000 / (count(*) / 500) AS share FROM (\
+            SELECT CASE WHEN value < 50000 THEN value % 100 ELSE 100 + value % 300 END AS k FROM range(200000)\
+        ) GROUP BY k) x ON few.value = x.k";
+    let session = Rig::new(256 * MIB).session(1);
+    session.sql("SET datafusion.optimizer.join_reordering = false").await.unwrap();
+    let plan = assert_same(&session, &stock(1), sql).await;
+    let groups = find(&plan, "MemweirAggregateExec").unwrap().metrics().unwrap().output_rows();
+    assert_eq!(groups, Some(100));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn dictionaries_that_no_cast_can_make_pass_through_a_join() {
+    let (session, stock) = (Rig::forced().session(2), stock(2));
+    let flags = DictionaryArray::new(
+        Int32Array::from_iter_values((0..50).map(|row| row % 2)),
+        Arc::new(BooleanArray::from(vec![true, false])),
+    );
+    let columns: [(_, ArrayRef); 2] =
+        [("value", Arc::new(Int64Array::from_iter_values(0..50))), ("flag", Arc::new(flags))];
+    let table = RecordBatch::try_from_iter(columns).unwrap();
+    for session in [&session, &stock] {
+        session.register_batch("flags", table.clone()).unwrap();
+    }
+    assert_same(&session, &stock, "SELECT * FROM flags JOIN range(9) USING (value)").await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -90,6 +90,19 @@ async fn partitions_may_be_run_one_after_another_and_again() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn dropping_the_only_partition_that_ran_ends_the_query_and_repeats_no_row() {
+    let rig = Rig::new(32 * MIB);
+    let session = rig.session(2);
+    let plan = plan(&session, LARGE_JOIN).await;
+    let mut first = plan.execute(0, session.task_ctx()).unwrap();
+    first.next().await.unwrap().unwrap();
+    drop(first);
+    assert_eq!(rig.settle().await.outcome, TaskOutcome::Cancelled);
+    let error = plan.execute(1, session.task_ctx()).err().unwrap();
+    assert!(error.to_string().contains("dropped unfinished"), "{error}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn what_an_operator_spawns_is_charged_to_it() {
     let rig = Arc::new(Rig::new(64 * MIB));
     let seen = Arc::clone(&rig);
@@ -167,7 +180,7 @@ async fn a_query_queues_until_its_minimum_is_free() {
 #[tokio::test(flavor = "multi_thread")]
 async fn datafusions_own_errors_come_through_as_they_are() {
     let rig = Rig::forced();
-    let under_a_join = "SELECT * FROM (SELECT 9 / (value - 5) AS value FROM range(9)) JOIN range(99) USING (value)";
+    let under_a_join = "SELECT * FROM (SELECT 9 / (value - 5) AS value FROM range(9)) a JOIN range(99) b USING (value)";
     let in_its_filter = "SELECT * FROM range(9) a JOIN range(9) b ON a.value = b.value AND 9 / (a.value - b.value) > 0";
     let in_an_aggregation = "SELECT sum(9 / (value - 5)) FROM range(9) GROUP BY value % 2";
     for sql in [under_a_join, in_its_filter, in_an_aggregation] {

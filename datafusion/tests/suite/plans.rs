@@ -60,11 +60,47 @@ async fn an_order_that_came_through_a_join_is_kept() {
         let plan = assert_same(&ours, &stock, sql).await;
         assert_eq!(plan.output_ordering(), stock_plan.output_ordering());
         // A small build side is not worth a sort.
-        assert_eq!(
-            [count(&plan, "MemweirHashJoinExec"), count(&plan, "MemweirSortExec")],
-            [our_joins; 2]
-        );
+        assert_eq!(count(&plan, "MemweirHashJoinExec"), our_joins);
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_order_that_no_node_shows_is_kept() {
+    let queries = [
+        "SELECT a.s FROM b JOIN a USING (k) ORDER BY a.id",
+        "SELECT a.s FROM b JOIN a USING (k) ORDER BY a.id DESC LIMIT 30",
+        "SELECT a.flag, a.s FROM b JOIN a USING (k) ORDER BY a.flag, a.id",
+        "SELECT x.s FROM b JOIN sorted x USING (k) ORDER BY x.id",
+        "SELECT x.s FROM b JOIN sorted x USING (k) ORDER BY x.id LIMIT 30",
+        "SELECT x.s FROM b JOIN sorted x USING (k) ORDER BY x.id OFFSET 30",
+        "SELECT x.s FROM b RIGHT JOIN sorted x USING (k) JOIN a ON a.id = x.id ORDER BY x.id",
+        "SELECT s FROM sorted WHERE k IN (SELECT k FROM b) ORDER BY id",
+        "SELECT x.s, y.s FROM (SELECT * FROM sorted WHERE id < 400) y JOIN sorted x USING (k) ORDER BY x.id, y.id",
+        "SELECT sum(id) FROM (SELECT x.id FROM b JOIN sorted x USING (k) ORDER BY x.id LIMIT 30)",
+        "SELECT sum(id) FROM (SELECT x.id FROM b JOIN sorted x USING (k) ORDER BY x.id OFFSET 30)",
+        "SELECT x.flag, first_value(x.s ORDER BY x.id), last_value(x.s ORDER BY x.id) \
+         FROM b JOIN sorted x USING (k) GROUP BY 1 ORDER BY 1",
+    ];
+    let (rng, rig) = (&mut seeded(), Rig::forced());
+    for partitions in [1, 3] {
+        let (ours, stock) = (rig.session(partitions), stock(partitions));
+        tables::register(rng, [&ours, &stock]);
+        for sql in queries {
+            let plan = assert_same(&ours, &stock, sql).await;
+            assert_eq!(count(&plan, "HashJoinExec"), 0, "{sql}\n{}", text(&plan));
+        }
+        // Nobody asked for the order that this one has.
+        let plan = text(&plan(&ours, "SELECT x.id FROM b JOIN sorted x USING (k) LIMIT 9").await);
+        assert!(!plan.contains("keeps order") && !plan.contains("Sort"), "{plan}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn partitions_that_are_interleaved_keep_their_hashing() {
+    let [ours, stock] = &sessions(&Rig::forced()).await;
+    let sql = "SELECT sum(n) FROM (SELECT k, count(*) AS n FROM a GROUP BY k \
+               UNION ALL SELECT k, count(*) AS n FROM b GROUP BY k) WHERE k + n > 9";
+    assert_eq!(count(&assert_same(ours, stock, sql).await, "MemweirAggregateExec"), 2);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -104,7 +140,7 @@ async fn nodes_that_cannot_be_run_exactly_stay() {
 async fn sorts_and_aggregations_are_replaced_only_where_they_may_not_fit() {
     let session = Rig::new(64 * MIB).session(2);
     for (rows, ours) in [(1_000, 0), (100_000_000, 1)] {
-        let table = format!("(SELECT value * 7 % 1000003 AS n FROM range({rows}))");
+        let table = format!("(SELECT value * 7 % 1000003 AS n FROM range(100000000) LIMIT {rows})");
         let sorted = plan(&session, &format!("SELECT n FROM {table} ORDER BY n")).await;
         let grouped = plan(&session, &format!("SELECT n, count(*) FROM {table} GROUP BY n")).await;
         assert_eq!(

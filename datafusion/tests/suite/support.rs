@@ -201,10 +201,15 @@ pub fn add_probe<F: Future<Output = Result<()>> + Send + 'static>(
 }
 
 /// Runs `body` as the one operator of a query.
-pub async fn as_operator<F: Future<Output = Result<()>> + Send + 'static>(
+pub fn as_operator<F, B>(
     context: &SessionContext,
-    body: impl FnOnce(Arc<TaskContext>) -> F + Send + 'static,
-) -> Result<()> {
+    body: B,
+) -> impl Future<Output = Result<()>> + use<F, B>
+where
+    B: FnOnce(Arc<TaskContext>) -> F + Send + 'static,
+    F: Future<Output = Result<()>> + Send + 'static,
+{
     add_probe(context, body);
-    rows(context, "SELECT * FROM probe").await.map(drop)
+    let context = context.clone();
+    async move { rows(&context, "SELECT * FROM probe").await.map(drop) }
 }

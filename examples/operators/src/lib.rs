@@ -51,6 +51,7 @@
 #![forbid(unsafe_code)]
 
 mod aggregate;
+mod coalesce;
 mod collect;
 mod cte;
 mod error;

@@ -1,8 +1,8 @@
 //! Drops rows early whose key a join's build side lacks.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use arrow::array::{ArrayRef, BooleanArray};
+use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::DataType;
@@ -41,6 +41,15 @@ enum State {
     },
     Complete(Arc<KeySieve>),
     GivenUp,
+}
+
+impl State {
+    fn complete(&self) -> Option<Arc<KeySieve>> {
+        match self {
+            Self::Complete(sieve) => Some(Arc::clone(sieve)),
+            _ => None,
+        }
+    }
 }
 
 /// One operator instance's way to revoke it.
@@ -147,6 +156,42 @@ impl Flow {
         });
         Ok(self.then(schema, step))
     }
+
+    /// Like [`sift`](Self::sift), but it drops all rows with a value or none of them, so that no group
+    /// of an aggregation further on is left with a part of its rows.
+    ///
+    /// The sieve cannot be revoked meanwhile, so one that is larger than two batches is not used.
+    pub fn sift_whole_keys(self, column: &str, sieve: &Sieve) -> Result<Flow> {
+        let (schema, resources) = (Arc::clone(&self.schema), self.resources());
+        let column = column_index(&schema, column)?;
+        if !have_like_words(schema.field(column).data_type(), &sieve.key_type) {
+            return Ok(self);
+        }
+        let most_bytes = 2 * resources.batch_bytes();
+        let (state, pinned) = (Arc::clone(&sieve.state), Arc::new(OnceLock::new()));
+        let step = Step::new("sift", 2 * most_bytes, 0, move |context| {
+            let (state, pinned) = (Arc::clone(&state), Arc::clone(&pinned));
+            Operator::new(&context.clone(), async move |mut port: Port| {
+                while let Some(mut batch) = port.recv().await {
+                    let sieve = pinned.get_or_init(|| {
+                        state
+                            .lock()
+                            .complete()
+                            .filter(|sieve| sieve.allocated_bytes() <= most_bytes)
+                    });
+                    if let Some(sieve) = sieve {
+                        let kept = members(sieve, batch.column(column), &resources);
+                        batch = keep(batch, kept, &context).await?;
+                    }
+                    if batch.num_rows() > 0 {
+                        port.send(batch).await;
+                    }
+                }
+                Ok(())
+            })
+        });
+        Ok(self.then(schema, step))
+    }
 }
 
 struct Gatherer {
@@ -235,28 +280,17 @@ async fn sift(
 ) -> Outcome {
     let (mut rest, mut batches_to_pass) = (0, 0);
     while let Some(mut batch) = port.recv().await {
-        let sieve = match &*holder.0.lock() {
-            State::Complete(sieve) if batches_to_pass == 0 => Some(Arc::clone(sieve)),
-            _ => None,
-        };
+        let sieve = holder.0.lock().complete().filter(|_| batches_to_pass == 0);
         batches_to_pass -= usize::from(batches_to_pass > 0);
         // The sieve is let go of before any wait, so that a revocation frees it.
-        let kept = sieve.map(|sieve| {
-            let words = words(batch.column(column), resources);
-            BooleanBuffer::collect_bool(words.len(), |row| sieve.may_contain(words[row]))
-        });
+        let kept = sieve.map(|sieve| members(&sieve, batch.column(column), resources));
         match kept {
             // Copying the rest would cost more than the join spends on so few.
             Some(kept) if kept.count_set_bits() > kept.len() / 8 * 7 => {
                 rest = (2 * rest + 1).min(LONGEST_REST);
                 batches_to_pass = rest;
             }
-            Some(kept) => {
-                let _room = context.reserve(|| live_bytes(batch.columns())).await?;
-                let kept = BooleanArray::new(kept, None);
-                (rest, batch) =
-                    (0, filter_record_batch(&batch, &kept).map_err(OperatorError::Arrow)?);
-            }
+            Some(kept) => (rest, batch) = (0, keep(batch, kept, context).await?),
             None => {}
         }
         if batch.num_rows() > 0 {
@@ -264,4 +298,23 @@ async fn sift(
         }
     }
     Ok(())
+}
+
+/// The rows that are not NULL, and whose value may be in `sieve`.
+fn members(sieve: &KeySieve, column: &ArrayRef, resources: &Resources) -> BooleanBuffer {
+    let words = words(column, resources);
+    let members = BooleanBuffer::collect_bool(words.len(), |row| sieve.may_contain(words[row]));
+    match column.nulls() {
+        Some(nulls) => &members & nulls.inner(),
+        None => members,
+    }
+}
+
+async fn keep(
+    batch: RecordBatch,
+    kept: BooleanBuffer,
+    context: &OperatorContext,
+) -> Outcome<RecordBatch> {
+    let _room = context.reserve(|| live_bytes(batch.columns())).await?;
+    Ok(filter_record_batch(&batch, &BooleanArray::new(kept, None)).map_err(OperatorError::Arrow)?)
 }

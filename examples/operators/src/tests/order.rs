@@ -112,3 +112,24 @@ fn window_agrees_with_the_oracle() {
         }
     }
 }
+
+#[test]
+fn small_batches_are_coalesced_in_order() {
+    let keys = ints(0..6000);
+    let words = cast(&keys, &DataType::Utf8View).unwrap();
+    let table = batch([("key", keys), ("word", words)]);
+    // Single rows, with a large batch among them.
+    let mut slices: Vec<_> = (0..1000).chain(5000..6000).map(|row| table.slice(row, 1)).collect();
+    slices.insert(1000, table.slice(1000, 4000));
+    let (setup, batches) =
+        (Setup { memory_bytes: 8 << 20, ..TIGHT }, Arc::new(AtomicUsize::new(0)));
+    let counter = Arc::clone(&batches);
+    let run = setup.run(|plan| {
+        Ok(plan.batches(table.schema(), slices).coalesce().inspect("count", move |_| {
+            counter.fetch_add(1, Ordering::Relaxed);
+            Ok(())
+        }))
+    });
+    assert_eq!(run.rows, rows_of(&table));
+    assert!(batches.load(Ordering::Relaxed) < 12, "{batches:?}");
+}

@@ -1,6 +1,8 @@
 //! Sieves thin a join's left side out, and never change its result.
 
-use arrow::array::RecordBatch;
+use std::sync::Arc;
+
+use arrow::array::{Int64Array, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, TimeUnit};
 
@@ -57,4 +59,18 @@ fn a_sieve_that_is_revoked_or_crowded_lets_every_row_pass() {
     for run in runs {
         assert_eq!((run.rows.len(), run.stage("hash_join probe").input_rows), (200, 2000));
     }
+}
+
+#[test]
+fn sifting_whole_keys_never_rests_and_drops_nulls() {
+    // The first batches lose no row, after which `sift` would let some of the others pass.
+    let values = (0..40_000).map(|row| (row < 30_000 || row % 2 == 0).then_some(row / 300));
+    let left = batch([("key", Arc::new(Int64Array::from_iter(values)) as _)]);
+    let right = keys(0..100, &DataType::Int64);
+    let run = PLENTY.run(|plan| {
+        let (right, sieve) = input(plan, &right).gather_keys("key")?;
+        right.for_each(|_| std::future::ready(Ok(())));
+        input(plan, &left).sift_whole_keys("key", &sieve)
+    });
+    assert_eq!(run.rows.len(), 30_000);
 }
