@@ -76,6 +76,8 @@ impl ObjectStore for ReservingStore {
         let lengths = ranges.iter().map(|range| range.end.saturating_sub(range.start));
         let bytes = lengths.fold(0, u64::saturating_add);
         let _room = tracker.reserve(bytes as usize).await.map_err(failure)?;
+        // However slow the store is, the query is not stuck.
+        let _busy = tracker.worker();
 
         // The local store reads on a thread that no scope follows it to, so its file is read here.
         if self.is_local

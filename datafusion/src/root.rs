@@ -90,7 +90,6 @@ impl Drop for Execution {
 /// One partition of a query that has been admitted.
 struct Active {
     stream: SendableRecordBatchStream,
-    /// A cancellation wakes it. It never parks: nothing tells when all of DataFusion's tasks wait.
     worker: Worker,
     execution: Arc<Execution>,
 }
@@ -105,11 +104,10 @@ impl Active {
     }
 
     fn poll_next(&mut self, cx: &Context<'_>) -> Poll<Option<Result<RecordBatch>>> {
-        let waker = self.worker.resume(cx.waker());
-        let next = match self.execution.query.check() {
-            Ok(()) => ready!(self.stream.poll_next_unpin(&mut Context::from_waker(&waker))),
-            Err(error) => Some(Err(error)),
-        };
+        let next = ready!(self.worker.poll(cx, |cx| match self.execution.query.check() {
+            Ok(()) => self.stream.poll_next_unpin(cx),
+            Err(error) => Poll::Ready(Some(Err(error))),
+        }));
         if next.is_none() {
             self.execution.unfinished.fetch_sub(1, Ordering::Relaxed);
         }

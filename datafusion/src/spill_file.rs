@@ -84,6 +84,8 @@ impl File {
     async fn write_block(&self, more: &[u8]) -> Result<(), Error> {
         let new_block =
             || self.context.workspace().in_scope(|| Block::try_with_capacity(BLOCK_BYTES));
+        // However slow the disk is, the query is not stuck.
+        let _busy = self.context.tracker().worker();
         self.context.drain(IN_FLIGHT_BYTES).await?;
         let mut block = match new_block() {
             Ok(block) => block,
@@ -187,10 +189,14 @@ impl Reader {
                     Some(stream.reader_from(first_block, context.space()?, READ_AHEAD_BLOCKS));
                 continue;
             };
-            let block = match blocks.next_block().await {
+            let mut next_block = async || {
+                let _busy = context.tracker().worker();
+                blocks.next_block().await
+            };
+            let block = match next_block().await {
                 Err(SpillError::Memory(_)) => {
                     let _room = context.tracker().reserve(BLOCK_BYTES).await?;
-                    blocks.next_block().await
+                    next_block().await
                 }
                 block => block,
             };

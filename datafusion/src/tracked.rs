@@ -124,8 +124,10 @@ impl ExecutionPlan for TrackedExec {
         let Some(query) = Query::of(&context) else { return self.node.execute(partition, context) };
         let instance = query.instance(&self.name)?;
         let stream = instance.tracker().in_scope(|| self.node.execute(partition, context))?;
-        let (schema, stream) =
-            (stream.schema(), TrackedStream { stream, instance, query, wait: None });
+        let (schema, stream) = (
+            stream.schema(),
+            TrackedStream { stream, instance, query, wait: None, is_in_batch: false },
+        );
         Ok(Box::pin(RecordBatchStreamAdapter::new(schema, stream)))
     }
 }
@@ -136,12 +138,17 @@ struct TrackedStream {
     query: Arc<Query>,
     /// The wait for memory, and whether it settles the pool's debt.
     wait: Option<(Reserve, bool)>,
+    /// Its last poll was pending. It may be spilling, and so must not be made to wait for memory.
+    is_in_batch: bool,
 }
 
 impl TrackedStream {
     /// DataFusion's pool cannot wait, so its operators wait here, between batches.
     fn poll_safe_point(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), MemoryError>> {
         let (tracker, pool) = (self.instance.tracker(), &self.query.pool);
+        if self.is_in_batch {
+            return Poll::Ready(tracker.checkpoint());
+        }
         let (wait, settles_debt) = match &mut self.wait {
             Some(wait) => wait,
             none => none.insert(match pool.debt_bytes() {
@@ -166,10 +173,11 @@ impl Stream for TrackedStream {
         // A task of DataFusion's that has outlived the query ends on this error.
         this.query.check()?;
         ready!(this.poll_safe_point(cx)).map_err(|refusal| this.query.explain(refusal))?;
-        let next = ready!(this.instance.tracker().in_scope(|| this.stream.poll_next_unpin(cx)));
-        if let Some(Ok(batch)) = &next {
+        let next = this.instance.tracker().in_scope(|| this.stream.poll_next_unpin(cx));
+        this.is_in_batch = next.is_pending();
+        if let Poll::Ready(Some(Ok(batch))) = &next {
             this.instance.count_output(batch.num_rows());
         }
-        Poll::Ready(next)
+        next
     }
 }

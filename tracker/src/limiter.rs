@@ -17,7 +17,6 @@ use crate::sync::atomic::Ordering::Relaxed;
 use crate::sync::atomic::{AtomicU64, AtomicUsize};
 use crate::task::{Task, TaskKind};
 use crate::tracker::{MemTracker, Node};
-use crate::worker::Worker;
 
 /// Ends its task when the last limiter handle drops it.
 pub(crate) struct Running {
@@ -88,11 +87,6 @@ impl MemLimiter {
     /// The task's own scope, in a handle that does not keep the task from ending.
     pub fn detached(&self) -> MemTracker {
         MemTracker { node: Arc::clone(&self.0.node), _running: None }
-    }
-
-    /// Declares one of several threads of work in this task. See [`Worker`].
-    pub fn worker(&self) -> Worker {
-        Worker::new(self.task())
     }
 }
 

@@ -12,6 +12,7 @@ use crate::scope::{self, Entered, untracked, with_thread};
 use crate::sync::atomic::AtomicUsize;
 use crate::sync::atomic::Ordering::Relaxed;
 use crate::task::{Task, push_weak};
+use crate::worker::Worker;
 
 /// One scope of a task: the task's own, or a tracker's.
 pub(crate) struct Node {
@@ -208,6 +209,11 @@ impl MemTracker {
             task.manager.enforce(&self.node);
         }
         task.check_cancelled()
+    }
+
+    /// Declares one of several threads of work in this scope's task. See [`Worker`].
+    pub fn worker(&self) -> Worker {
+        Worker::new(&self.node.task)
     }
 
     /// Registers memory of this scope that its owner can give back on request.

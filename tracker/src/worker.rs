@@ -2,7 +2,8 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::task::{Wake, Waker};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::{Duration, Instant};
 
 use crate::scope::untracked;
 use crate::sync::Mutex;
@@ -13,15 +14,23 @@ use crate::task::{Task, push_weak};
 const POLLED: u8 = 0;
 const WOKEN: u8 = 1;
 const PARKED: u8 = 2;
+const IDLE: u8 = 3;
+
+/// Far longer than an executor puts off a wake-up, or than a short read takes.
+const IDLE_GRACE: Duration = Duration::from_secs(2);
 
 pub(crate) struct WorkerState {
     state: AtomicU8,
     waker: Mutex<Option<Waker>>,
+    idle_since: Mutex<Option<Instant>>,
 }
 
 impl WorkerState {
-    pub(crate) fn is_parked(&self) -> bool {
-        self.state.load(SeqCst) == PARKED
+    pub(crate) fn is_parked(&self, now: Instant) -> bool {
+        match self.state.load(SeqCst) {
+            IDLE => self.idle_since.lock().is_some_and(|since| now >= since + IDLE_GRACE),
+            state => state == PARKED,
+        }
     }
 }
 
@@ -52,7 +61,11 @@ pub struct Worker {
 impl Worker {
     pub(crate) fn new(task: &Arc<Task>) -> Self {
         untracked(|| {
-            let state = WorkerState { state: AtomicU8::new(WOKEN), waker: Mutex::new(None) };
+            let state = WorkerState {
+                state: AtomicU8::new(WOKEN),
+                waker: Mutex::new(None),
+                idle_since: Mutex::new(None),
+            };
             let state = Arc::new(state);
             push_weak(&mut task.workers.lock(), &state);
             Self { state, task: Arc::clone(task) }
@@ -73,6 +86,29 @@ impl Worker {
             self.task.manager.notify();
         }
     }
+
+    /// Ends a poll that left the worker waiting for something unknown, as in another library's
+    /// future. It counts as parked once nothing has woken it for two seconds.
+    ///
+    /// Around I/O that may take longer, hold one more worker and never resume it.
+    pub fn idle(&self) {
+        *self.state.idle_since.lock() = Some(Instant::now());
+        // The collector looks again for as long as anyone waits.
+        let _ = self.state.state.compare_exchange(POLLED, IDLE, SeqCst, SeqCst);
+    }
+
+    /// Polls with `poll` between [`resume`](Self::resume) and, if that is pending, [`idle`](Self::idle).
+    pub fn poll<T>(
+        &self,
+        cx: &Context<'_>,
+        poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+    ) -> Poll<T> {
+        let outcome = poll(&mut Context::from_waker(&self.resume(cx.waker())));
+        if outcome.is_pending() {
+            self.idle();
+        }
+        outcome
+    }
 }
 
 impl Drop for Worker {
@@ -87,6 +123,6 @@ impl Drop for Worker {
 
 impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Worker").field("parked", &self.state.is_parked()).finish()
+        f.debug_struct("Worker").field("parked", &self.state.is_parked(Instant::now())).finish()
     }
 }

@@ -75,7 +75,7 @@ impl Run {
         let drivers = plan.into_drivers(&query.task()?);
         self.unfinished_drivers.store(drivers.len(), Ordering::Release);
         for mut driver in drivers {
-            driver.stop_on(&self.unwanted).stop_on(&query.ended);
+            driver.among_peers().stop_on(&self.unwanted).stop_on(&query.ended);
             let (sender, unfinished) = (sender.clone(), Arc::clone(&self.unfinished_drivers));
             executor.spawn(async move {
                 // A driver's error is its task's, where `next_batch` finds it.

@@ -164,6 +164,28 @@ async fn an_operator_that_cannot_spill_fails_its_query_at_once() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn queries_that_block_each_other_lose_one_and_the_other_finishes() {
+    let (rig, all_hold) = (Rig::new(128 * MIB), Arc::new(tokio::sync::Barrier::new(2)));
+    let queries = [(); 2].map(|()| {
+        let (session, all_hold) = (rig.session(2), Arc::clone(&all_hold));
+        add_probe(&session, async move |_| {
+            let tracker = memweir::MemTracker::current().unwrap();
+            let _first = tracker.try_reserve(30 * MIB).unwrap();
+            all_hold.wait().await;
+            let second = tracker.reserve(60 * MIB).await;
+            second.map(drop).map_err(|error| DataFusionError::External(error.into()))
+        });
+        let sql = "SELECT count(*) FROM probe JOIN range(9) USING (value)";
+        tokio::spawn(async move { rows(&session, sql).await })
+    });
+    let outcomes = futures::future::try_join_all(queries).await.unwrap();
+    let errors: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();
+    assert_eq!(errors.len(), 1, "{errors:?}");
+    assert_exhausted(&errors[0], "128.0 MiB");
+    rig.settle().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_query_queues_until_its_minimum_is_free() {
     let rig = Rig::new(32 * MIB);
     let (session, holder) =

@@ -67,12 +67,14 @@ async fn a_request_that_a_neighbour_can_make_room_for_waits_at_the_next_safe_poi
     let rig = Arc::new(Rig::new(64 * MIB));
     let neighbour = rig.runtime.query("neighbour").minimum(40 * MIB).start().unwrap();
     let session = install(SessionMemory::new(&rig.runtime), 1);
+    let input = plan(&session, "SELECT 1").await;
     let query = tokio::spawn(async move {
-        as_operator(&session, async |context| {
+        as_operator(&session, async move |context| {
             let declared = consumer(&context, false);
             assert!(declared.try_grow(65 * MIB).is_err(), "no wait could make room for this");
             declared.try_grow(40 * MIB)?;
-            tokio::task::yield_now().await;
+            // As when it asks its input for a batch.
+            datafusion::physical_plan::collect(input, context).await?;
             untracked(|| drop(declared));
             Ok(())
         })

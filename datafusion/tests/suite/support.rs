@@ -33,17 +33,22 @@ pub fn stock(partitions: usize) -> SessionContext {
     SessionContext::new_with_config(SessionConfig::new().with_target_partitions(partitions))
 }
 
+/// No test may pass only because a wait timed out.
+fn patient() -> memweir::RuntimeBuilder {
+    Runtime::builder().wait_timeout(Duration::from_secs(86_400))
+}
+
 pub struct Rig {
     pub runtime: Runtime,
 }
 
 impl Rig {
     pub fn new(budget_bytes: usize) -> Self {
-        Self { runtime: Runtime::builder().budget(budget_bytes).build().unwrap() }
+        Self { runtime: patient().budget(budget_bytes).build().unwrap() }
     }
 
     pub fn forced() -> Self {
-        Self { runtime: Runtime::builder().budget(32 * MIB).force_spill(true).build().unwrap() }
+        Self { runtime: patient().budget(32 * MIB).force_spill(true).build().unwrap() }
     }
 
     pub fn session(&self, partitions: usize) -> SessionContext {

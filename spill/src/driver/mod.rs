@@ -72,6 +72,7 @@ pub struct Driver<B> {
     task: Task,
     gates: Vec<Latch>,
     stops: Vec<Latch>,
+    is_among_peers: bool,
     rows: fn(&B) -> usize,
     /// The slot whose turn it is. `None` until every operator has its minimum.
     current: Option<usize>,
@@ -91,6 +92,7 @@ impl<B> Driver<B> {
             task: task.clone(),
             gates: Vec::new(),
             stops: Vec::new(),
+            is_among_peers: false,
             rows,
             current: None,
         }
@@ -125,6 +127,13 @@ impl<B> Driver<B> {
         self
     }
 
+    /// Says that its input comes from, and its output goes to, other workers of its task. A wait for
+    /// those then leaves it [idle](Worker::idle), so that a task that is stuck fails without a long wait.
+    pub fn among_peers(&mut self) -> &mut Self {
+        self.is_among_peers = true;
+        self
+    }
+
     /// Keeps `latch` closed until this driver has ended and given its memory back.
     pub fn hold(&mut self, latch: &Latch) -> &mut Self {
         self.finished.push(latch.guard());
@@ -151,11 +160,11 @@ impl<B> Driver<B> {
                 // Even a blocked driver must wake for a revocation.
                 if !self.slots.iter().any(|slot| slot.watch_for_request(cx)) {
                     // Blocks in flight are about to free memory, so the task is not stuck yet.
-                    if blocked == Blocked::Inside
+                    if (blocked == Blocked::Inside || self.is_among_peers)
                         && self.poll_io(cx).is_ready()
                         && let Some(worker) = &self.worker
                     {
-                        worker.park();
+                        if blocked == Blocked::Inside { worker.park() } else { worker.idle() }
                     }
                     return Poll::Pending;
                 }

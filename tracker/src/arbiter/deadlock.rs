@@ -69,7 +69,7 @@ impl Shared {
         now: Instant,
     ) -> Option<Stuck<'a>> {
         // Who stands still is read before any bytes are, since only then do those stay as they are.
-        let still = standing_still(state, blocked);
+        let still = standing_still(state, blocked, now);
         let mut tasks = self.holdings(state, blocked, &still, now);
 
         // The process's overhead is partly the moving tasks' unused pages, and goes with them.
@@ -130,8 +130,8 @@ fn is_asking(blocked: &[Blocked], task: &Task) -> bool {
 }
 
 /// The tasks that have a blocked waiter, and no part that can go on.
-fn standing_still(state: &State, blocked: &[Blocked]) -> BTreeSet<u64> {
-    let all_parked = |task: &Task| task.live_workers().iter().all(|worker| worker.is_parked());
+fn standing_still(state: &State, blocked: &[Blocked], now: Instant) -> BTreeSet<u64> {
+    let all_parked = |task: &Task| task.live_workers().iter().all(|worker| worker.is_parked(now));
     let tasks = blocked.iter().map(|waiter| &waiter.task);
     let mut still: BTreeSet<_> =
         tasks.filter(|task| all_parked(task)).map(|task| task.id).collect();

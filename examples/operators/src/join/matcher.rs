@@ -38,6 +38,40 @@ pub(super) struct Matches<'a> {
     has_met: Vec<bool>,
 }
 
+/// [`Matches`] without their tables, so that those can be revoked while pairs go downstream.
+pub(super) struct Paused {
+    /// The hash, row and link of each lookup that has pairs left. Only the first may have given some.
+    rest: Vec<(u64, u32, Link)>,
+    has_met: Vec<bool>,
+}
+
+impl Paused {
+    /// The hash of the row that it goes on with, whose table must stay.
+    pub(super) fn next_hash(&self) -> Option<u64> {
+        self.rest.first().map(|&(hash, ..)| hash)
+    }
+
+    /// Goes on in the tables that are left. Each row whose table is gone goes to `defer`, with its hash.
+    pub(super) fn resume<'a>(
+        self,
+        table_of: impl Fn(u64) -> Option<&'a JoinTable>,
+        mut defer: impl FnMut(usize, u64),
+    ) -> Matches<'a> {
+        let lookup = |(hash, row, link)| match table_of(hash) {
+            Some(table) => Some(Lookup { table, hash, row, link }),
+            None => {
+                defer(row as usize, hash);
+                None
+            }
+        };
+        Matches {
+            found: self.rest.into_iter().filter_map(lookup).collect(),
+            next: 0,
+            has_met: self.has_met,
+        }
+    }
+}
+
 /// A batch of pairs with equal keys.
 #[derive(Default)]
 struct Pairs<'a> {
@@ -107,6 +141,15 @@ impl<'a> Matches<'a> {
             self.found.iter().for_each(|lookup| self.has_met[lookup.row as usize] = true);
         }
         self.has_met
+    }
+
+    pub(super) fn pause(mut self, shape: &Shape, rows: usize) -> Paused {
+        let rest =
+            self.found.drain(self.next..).map(|lookup| (lookup.hash, lookup.row, lookup.link));
+        let rest = rest.collect();
+        let has_met =
+            if shape.join_type.marks_probe() { self.into_matched(shape, rows) } else { Vec::new() };
+        Paused { rest, has_met }
     }
 
     pub(super) fn has_more_pairs(&self, shape: &Shape) -> bool {

@@ -10,7 +10,7 @@ use memweir::spill::{LatchGuard, OperatorContext, Partitioner, Partitioning, Pha
 
 use super::alone::Alone;
 use super::matcher::{Lookup, Matches};
-use super::state::JoinState;
+use super::state::{JoinState, Pin};
 use super::table::JoinTable;
 use super::{JoinType, Shape};
 use crate::error::Outcome;
@@ -139,23 +139,42 @@ impl Prober {
         let mut _room = context.reserve(|| estimate).await?;
         let valid = context.timed(Phase::Serialise, || shape.probe.encode_keys(batch, keys))?;
 
-        let tables = state.snapshot();
-        let (lookups, deferred, hashes) =
-            route(shape, &tables, partitioner.partitioning(), keys, valid.as_ref());
+        let partitioning = partitioner.partitioning();
+        let (mut tables, mut pin) = (state.snapshot(), None);
+        let (lookups, mut deferred, mut hashes) =
+            route(shape, &tables, partitioning, keys, valid.as_ref());
         let mut matches = Matches::find(lookups, |row| keys.get(row));
 
         let (columns, mut pairs, mut alone) = (shape.probe.carried(batch), None, None);
-        let mut is_first = true;
         while matches.has_more_pairs(shape) {
-            // Even pairs that give nothing stop here, so that a long loop hears of a cancellation.
-            if !std::mem::take(&mut is_first) {
-                drop(_room);
-                if let Some(pairs) = pairs.take() {
-                    send_pieces(port, pairs, &shape.resources).await;
-                }
-                _room = context.reserve(|| estimate).await?;
-            }
             pairs = matches.next_pairs(shape, &columns)?;
+            if !matches.has_more_pairs(shape) {
+                break;
+            }
+            // A consumer can take any time, so only the table of the row in progress is kept for it.
+            let paused = matches.pause(shape, batch.num_rows());
+            let kept = paused.next_hash().map(|hash| partitioning.of(hash));
+            if pin.as_ref().map(Pin::number) != kept {
+                pin = kept.and_then(|number| Pin::new(&tables, number));
+            }
+            drop((tables, _room));
+            if state.retire(context)? {
+                context.drain(0).await?;
+            }
+            if let Some(pairs) = pairs.take() {
+                send_pieces(port, pairs, &shape.resources).await;
+            }
+            // Even pairs that give nothing stop here, so that a long loop hears of a cancellation.
+            _room = context.reserve(|| estimate).await?;
+            tables = state.snapshot();
+            let table_of = |hash| match (&pin, partitioning.of(hash)) {
+                (Some(pin), number) if pin.number() == number => Some(pin.table()),
+                (_, number) => tables[number].as_deref(),
+            };
+            matches = paused.resume(table_of, |row, hash| {
+                deferred.push(row);
+                hashes.push(hash);
+            });
         }
         if shape.join_type.marks_probe() {
             // `NULL NOT IN (...)` is unknown, unless the list is empty.

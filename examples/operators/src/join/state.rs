@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use memweir::spill::{OperatorContext, Partition, PartitionQueue, Spillable};
 
@@ -27,10 +28,42 @@ pub(super) struct JoinState {
 struct Inner {
     tables: Tables,
     table_bytes: usize,
-    /// Revoked, and still in some prober's snapshot.
+    /// Revoked, and still in some prober's snapshot or pin.
     retiring: Vec<(usize, Arc<JoinTable>)>,
     /// The build and probe rows on disk, by partition number.
     spilled: Vec<(Partition, Partition)>,
+}
+
+impl Inner {
+    /// While one revocation has yet to free anything, another would only pile on.
+    fn may_revoke(&self) -> bool {
+        self.retiring.iter().all(|(_, table)| table.pins.load(Relaxed) > 0)
+    }
+}
+
+/// Keeps one table for a prober that may wait for long, with no snapshot.
+pub(super) struct Pin(usize, Arc<JoinTable>);
+
+impl Pin {
+    pub(super) fn new(tables: &Tables, number: usize) -> Option<Self> {
+        let table = tables[number].clone()?;
+        table.pins.fetch_add(1, Relaxed);
+        Some(Self(number, table))
+    }
+
+    pub(super) fn number(&self) -> usize {
+        self.0
+    }
+
+    pub(super) fn table(&self) -> &JoinTable {
+        &self.1
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        self.1.pins.fetch_sub(1, Relaxed);
+    }
 }
 
 impl JoinState {
@@ -122,16 +155,16 @@ impl JoinState {
 impl Spillable for JoinState {
     fn revocable_bytes(&self) -> usize {
         let inner = self.inner.lock();
-        // While one revocation has yet to free anything, another would only pile on.
-        let table_bytes = if inner.retiring.is_empty() { inner.table_bytes } else { 0 };
+        let table_bytes = if inner.may_revoke() { inner.table_bytes } else { 0 };
         self.queue.revocable_bytes() + table_bytes.div_ceil(self.probers)
     }
 
     async fn spill(&self, context: &OperatorContext, bytes: usize) -> Outcome {
         let mut freed_bytes = self.queue.spill_last(context, bytes)?;
         {
-            let Inner { tables, table_bytes, retiring, .. } = &mut *self.inner.lock();
-            let may_add = retiring.is_empty();
+            let inner = &mut *self.inner.lock();
+            let may_add = inner.may_revoke();
+            let Inner { tables, table_bytes, retiring, .. } = inner;
             for (number, slot) in Arc::make_mut(tables).iter_mut().enumerate().rev() {
                 if let Some(table) =
                     slot.take_if(|table| may_add && freed_bytes < bytes && !table.is_empty())

@@ -3,8 +3,8 @@
 //! The index maps a key to a *link*. A link is the place of a record, or, for a key that has
 //! several, the number of a node that holds one place and the next link.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use memweir::containers::{HashIndex, bytes_equal, prefetch};
 use memweir::spill::{Block, Partition, Record, SpillLayout};
@@ -32,6 +32,8 @@ pub(super) struct JoinTable {
     /// A bit for every second place, which is enough because no record is shorter.
     matched: Vec<AtomicU64>,
     allocated_bytes: usize,
+    /// How many [`Pin`](super::state::Pin)s keep it.
+    pub(super) pins: AtomicUsize,
 }
 
 fn offset_bits(largest_block_bytes: usize) -> u32 {
@@ -111,7 +113,16 @@ impl JoinTable {
         let block_bytes: usize = blocks.iter().map(Block::capacity).sum();
         let allocated_bytes =
             block_bytes + index.allocated_bytes() + nodes.allocated_bytes() + 8 * mark_words;
-        Ok(Self { blocks, rows, offset_bits, index, nodes, matched, allocated_bytes })
+        Ok(Self {
+            blocks,
+            rows,
+            offset_bits,
+            index,
+            nodes,
+            matched,
+            allocated_bytes,
+            pins: AtomicUsize::new(0),
+        })
     }
 
     pub(super) fn is_empty(&self) -> bool {

@@ -1,5 +1,10 @@
 //! Sort, top-N and window against the oracle.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use arrow::compute::cast;
+use arrow::datatypes::DataType;
 use fastrand::Rng;
 
 use super::data::*;

@@ -85,6 +85,28 @@ fn a_task_at_its_own_limit_waits_while_it_has_a_busy_worker() {
 }
 
 #[test]
+fn an_idle_worker_counts_as_parked_only_after_a_while_with_no_wake_up() {
+    let manager = manager();
+    let task = manager.task(TaskKind::Query, "task").limit(10 * M).start().unwrap();
+    task.consume(10 * M);
+    let (worker, (_, waker)) = (task.worker(), Flag::with_waker());
+    let waiting = waits(&task, 1);
+    let late = worker.resume(&waker);
+    worker.idle();
+    late.wake();
+    manager.shared.arbitrate_at(after(10));
+    assert!(!waiting.is_woken());
+
+    worker.resume(&waker);
+    let before = std::time::Instant::now();
+    worker.idle();
+    manager.shared.arbitrate_at(before);
+    assert!(!waiting.is_woken());
+    manager.shared.arbitrate_at(after(10));
+    assert_eq!(waiting.outcome().unwrap_err().limit_report().unwrap().limit, Limit::Task);
+}
+
+#[test]
 fn tasks_queue_in_order_for_their_minimum_and_have_no_deadline() {
     let manager = manager();
     let start = |mib| manager.task(TaskKind::Query, "q").minimum(mib * M).start_async();
