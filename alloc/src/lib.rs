@@ -6,10 +6,12 @@
 //! - [`Allocator`] is the fallible interface behind every container. It checks limits first.
 //! - [`ChunkAllocator`] keeps free chunks per core for it.
 
+mod address_map;
 mod allocator;
 #[cfg(feature = "jemalloc")]
 #[doc(hidden)]
 pub mod c_malloc;
+mod cores;
 #[cfg(feature = "fault-injection")]
 pub mod faults;
 mod heap;

@@ -5,7 +5,7 @@ mod common;
 use std::alloc::Layout;
 use std::cell::RefCell;
 use std::hint::black_box;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Barrier, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use common::{M, manager, query};
@@ -95,6 +95,43 @@ fn the_pages_of_freed_small_blocks_serve_the_next_reservation() {
     drop(blocks);
     let _reserved = task.reserve_blocking(500 * M).unwrap();
     assert!(resident_mib() < at_start + 100);
+}
+
+#[test]
+#[cfg_attr(memweir_asan, ignore = "the sanitizer's own memory is resident too")]
+#[cfg_attr(not(feature = "jemalloc"), ignore = "glibc keeps an arena for each thread")]
+fn tiny_blocks_are_reused_and_their_pages_given_back_while_the_thread_that_made_them_sleeps() {
+    let _alone = alone();
+    let manager = watching(640);
+    let purged_mib = || {
+        heap_control(memweir_tracker::Size::Percent(5.0)).release_all();
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let line = status.lines().find(|line| line.starts_with("RssAnon")).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() >> 10
+    };
+    let (task, at_start) = (query(&manager), purged_mib());
+    let (blocks, barrier) = (Mutex::new(Vec::new()), Barrier::new(2));
+    let block = || Box::new([1u8; 124]);
+    let [full, refilled, at_end] = thread::scope(|scope| {
+        scope.spawn(|| {
+            task.in_scope(|| blocks.lock().unwrap().resize_with(M, block));
+            barrier.wait();
+            barrier.wait();
+        });
+        barrier.wait();
+        let (mut blocks, full) = (std::mem::take(&mut *blocks.lock().unwrap()), purged_mib());
+        let mut keep = [true, false].into_iter().cycle();
+        blocks.retain(|_| keep.next().unwrap());
+        task.in_scope(|| blocks.resize_with(M, block));
+        let refilled = purged_mib();
+        drop(blocks);
+        let at_end = purged_mib();
+        barrier.wait();
+        [full, refilled, at_end]
+    });
+    assert!((at_start + 128..at_start + 150).contains(&full), "{at_start} {full}");
+    assert!(refilled < full + 8 && at_end < at_start + 12, "{at_start} {full} {refilled} {at_end}");
+    assert_eq!(task.used_bytes(), 0);
 }
 
 #[test]

@@ -18,6 +18,12 @@ use crate::tracker::MemTracker;
 #[repr(transparent)]
 pub struct Owner(pub u32);
 
+/// The scope that the calling thread is in.
+#[inline(always)]
+pub fn owner() -> Owner {
+    Owner(current().0)
+}
+
 /// Charges a new block to the calling thread's scope.
 #[inline(always)]
 pub fn charge(bytes: usize) -> Owner {
@@ -73,6 +79,13 @@ impl ThreadMeter {
         self.0.charge(bytes);
     }
 
+    /// Like [`reuse`](Self::reuse), but does nothing if that would take a flush.
+    #[inline(always)]
+    #[must_use]
+    pub fn try_reuse(self, bytes: usize) -> bool {
+        self.0.try_charge(bytes)
+    }
+
     /// Asks to put off reporting a few frees. If it may, `report` is called before the thread's
     /// next flush. A thread outside any scope may not, since it might sleep and never flush.
     #[inline(always)]
@@ -84,7 +97,14 @@ impl ThreadMeter {
         is_in_scope
     }
 
-    /// Forgets a cached block that goes back to the heap.
+    /// Counts free blocks that came from the heap as cached.
+    #[inline]
+    pub fn stock(self, bytes: usize) {
+        self.0.add_cached(bytes as isize);
+    }
+
+    /// Forgets cached blocks that go back to the heap.
+    #[inline]
     pub fn discard(self, bytes: usize) {
         self.0.add_cached(-(bytes as isize));
     }

@@ -14,6 +14,7 @@ use crossbeam_queue::ArrayQueue;
 use memweir_tracker::{hook, untracked};
 
 use super::{HUGE_PAGE_BYTES, LEAST_CHUNK_BYTES, LEAST_MAPPING_BYTES, PAGE_ALIGN};
+use crate::cores::current_core;
 use crate::poison::{poison, unpoison};
 
 const CLASSES: usize = (LEAST_MAPPING_BYTES / LEAST_CHUNK_BYTES).ilog2() as usize + 1;
@@ -74,13 +75,6 @@ static GLOBAL: ChunkAllocator = ChunkAllocator::new();
 #[inline]
 fn class_of(size: usize) -> usize {
     (size / LEAST_CHUNK_BYTES).ilog2() as usize
-}
-
-/// A stale or failed answer only costs a little locality.
-#[inline]
-fn current_core() -> usize {
-    // SAFETY: it has no preconditions.
-    unsafe { libc::sched_getcpu() as usize % CORES }
 }
 
 impl ChunkAllocator {
@@ -152,7 +146,7 @@ impl ChunkAllocator {
     /// `size` is a power of two from 4 KiB to 64 MiB.
     #[inline]
     pub(super) fn take(&self, size: usize, zeroed: bool) -> Option<Chunk> {
-        let chunk = self.take_cached(current_core(), size).or_else(|| {
+        let chunk = self.take_cached(current_core() % CORES, size).or_else(|| {
             self.misses.fetch_add(1, Relaxed);
             from_heap(size)
         })?;
@@ -183,7 +177,7 @@ impl ChunkAllocator {
     #[inline]
     pub(super) unsafe fn give_back(&self, chunk: Chunk, size: usize) {
         // SAFETY: as for this function.
-        unsafe { self.give_back_on(current_core(), chunk, size) }
+        unsafe { self.give_back_on(current_core() % CORES, chunk, size) }
     }
 
     #[inline]

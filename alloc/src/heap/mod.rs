@@ -104,6 +104,8 @@ impl HeapControl for ProcessHeap {
 
     fn release_all(&self) {
         crate::hook::empty_thread_caches();
+        #[cfg(feature = "jemalloc")]
+        crate::hook::sweep_shelves();
         ChunkAllocator::global().release_all();
         (installed().purge)();
     }

@@ -4,7 +4,8 @@
 //!
 //! | Block | Owner | Served by |
 //! |---|---|---|
-//! | on jemalloc, under 4 KiB, aligned to 16 at most | its last 4 bytes | the thread's lists |
+//! | on jemalloc, under 4 KiB, aligned to 16 at most | its last 4 bytes | the thread's lists, then slabs or the heap |
+//! | on jemalloc, filling a size class from 512 bytes to 4 KiB | the owner map | the thread's lists, then the heap |
 //! | otherwise under 512 bytes | 4 bytes after its data | the heap |
 //! | otherwise, and from 512 bytes where a tag would need the next size class | the owner map | the heap |
 
@@ -15,6 +16,8 @@ mod thread;
 use std::alloc::{GlobalAlloc, Layout};
 
 use memweir_tracker::hook::{self, Owner};
+#[cfg(feature = "jemalloc")]
+pub(crate) use small::sweep_shelves;
 pub(crate) use thread::{empty_thread_caches, meter};
 
 use crate::heap::{DefaultHeap, Heap};
@@ -101,13 +104,28 @@ impl<H: Heap> TrackingAllocator<H> {
     /// Each thread has one set of lists, so only one heap may fill them.
     #[cfg(feature = "jemalloc")]
     #[inline(always)]
+    fn has_lists() -> bool {
+        std::any::TypeId::of::<H>() == std::any::TypeId::of::<crate::Jemalloc>()
+    }
+
+    #[cfg(feature = "jemalloc")]
+    #[inline(always)]
     fn small_class(layout: Layout) -> Option<small::Class> {
-        let is_jemalloc = std::any::TypeId::of::<H>() == std::any::TypeId::of::<crate::Jemalloc>();
-        if is_jemalloc { small::Class::of(layout) } else { None }
+        if Self::has_lists() { small::Class::of(layout) } else { None }
+    }
+
+    #[cfg(feature = "jemalloc")]
+    #[inline(always)]
+    fn filled_class(layout: Layout) -> Option<small::Class> {
+        if Self::has_lists() { small::Class::filled_by(layout) } else { None }
     }
 
     #[inline(never)]
     unsafe fn alloc_from_heap(&self, layout: Layout, zeroed: bool) -> *mut u8 {
+        #[cfg(feature = "jemalloc")]
+        if let Some(class) = Self::filled_class(layout).filter(|_| !zeroed) {
+            return class.alloc_untagged(&OWNERS, layout.size());
+        }
         thread::attach::<H>();
         let shape = Shape::of(layout);
         let (Shape::Tagged(outer) | Shape::Mapped(outer)) = shape;
@@ -129,6 +147,13 @@ impl<H: Heap> TrackingAllocator<H> {
 
     #[inline(never)]
     unsafe fn dealloc_to_heap(&self, block: *mut u8, layout: Layout) {
+        #[cfg(feature = "jemalloc")]
+        if let Some(class) = Self::filled_class(layout)
+            && let Some(owner) = OWNERS.owner(block, layout.size())
+        {
+            // SAFETY: a list or jemalloc gave the block, and the layout fills this class.
+            return unsafe { class.dealloc_untagged(block, owner) };
+        }
         thread::attach::<H>();
         let shape = Shape::of(layout);
         let (Shape::Tagged(outer) | Shape::Mapped(outer)) = shape;

@@ -28,7 +28,7 @@ pub(crate) fn meter() -> Option<ThreadMeter> {
 pub(crate) fn empty_thread_caches() {
     crate::allocator::empty_thread_chunks();
     #[cfg(feature = "jemalloc")]
-    super::small::empty_lists();
+    super::small::give_all_back();
 }
 
 #[inline(always)]

@@ -1,7 +1,7 @@
 //! Every free reaches its owner, wherever and whenever it happens.
 
 use std::alloc::{self, Layout};
-use std::sync::mpsc;
+use std::sync::{Mutex, mpsc};
 use std::thread;
 
 use crate::common::{M, manager, query, seed};
@@ -79,6 +79,61 @@ fn random_layouts_keep_their_bytes_and_alignment_and_every_total_returns_to_zero
     }
     assert!(tasks.iter().all(|task| task.used_bytes() == 0 && task.peak_bytes() > 0));
     assert_eq!(manager.used_bytes(), 0);
+}
+
+#[test]
+fn small_blocks_that_changed_hands_among_one_task_s_are_credited_to_theirs_in_a_bulk_free() {
+    type Replace = fn(&mut Vec<u8>);
+    let by_reuse: Replace = |block| {
+        *block = Vec::new();
+        block.reserve_exact(20);
+    };
+    let by_realloc: Replace = |block| block.reserve_exact(21);
+    for replace in [by_reuse, by_realloc] {
+        let manager = manager(100);
+        let (many, few) = (query(&manager), query(&manager));
+        let mut blocks = Vec::with_capacity(20_000);
+        many.in_scope(|| blocks.resize_with(20_000, || Vec::<u8>::with_capacity(20)));
+        few.in_scope(|| blocks.iter_mut().step_by(1000).for_each(replace));
+        assert!(few.used_bytes() >= 20 * 20);
+        drop(blocks);
+        assert_eq!((many.used_bytes(), few.used_bytes()), (0, 0));
+    }
+}
+
+#[test]
+fn small_blocks_that_threads_swap_in_bulk_keep_their_bytes_and_every_total_returns_to_zero() {
+    let mut random = fastrand::Rng::with_seed(seed());
+    let manager = manager(1000);
+    let tasks = [(); 3].map(|()| query(&manager));
+    let shared = [(); 8].map(|()| Mutex::new(Vec::<Vec<u8>>::new()));
+    let is_intact = |block: &Vec<u8>| block[1..] == block[..block.len() - 1];
+    let swap_some = |mut random: fastrand::Rng| {
+        for _ in 0..40 {
+            let _entered = tasks.get(random.usize(..=tasks.len())).map(|task| task.enter());
+            let (count, most_bytes) = (random.usize(..2000), 4 << random.u32(..7));
+            let new = (0..count).map(|_| vec![random.u8(..); random.usize(1..=most_bytes)]);
+            let mut blocks: Vec<_> = new.collect();
+            let mut slot = shared[random.usize(..shared.len())].lock().unwrap();
+            // A few stay for longer, so that slabs are left partly in use.
+            blocks.extend(slot.extract_if(.., |_| random.u8(..16) == 0));
+            let mut old = std::mem::replace(&mut *slot, blocks);
+            drop(slot);
+            if random.bool() {
+                random.shuffle(&mut old);
+            }
+            assert!(old.into_iter().all(|block| is_intact(&block)));
+        }
+    };
+    for _ in 0..3 {
+        thread::scope(|scope| {
+            for random in [(); 4].map(|()| random.fork()) {
+                scope.spawn(|| swap_some(random));
+            }
+        });
+    }
+    assert!(shared.into_iter().all(|slot| slot.into_inner().unwrap().iter().all(is_intact)));
+    assert_eq!(tasks.each_ref().map(|task| task.used_bytes()), [0; 3]);
 }
 
 #[test]

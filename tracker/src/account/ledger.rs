@@ -109,6 +109,17 @@ impl Ledger {
         }
     }
 
+    /// Like [`charge`](Self::charge), but does nothing if the batch has no room.
+    #[inline(always)]
+    pub(crate) fn try_charge(&self, bytes: usize) -> bool {
+        let own_bytes = self.own_bytes.load(Relaxed).wrapping_add(bytes as isize);
+        let fits = own_bytes <= self.own_batch_bytes.load(Relaxed);
+        if fits {
+            self.own_bytes.store(own_bytes, Relaxed);
+        }
+        fits
+    }
+
     /// Counts a freed block of any owner as cached.
     #[inline(always)]
     pub(crate) fn credit(&self, owner: u32, bytes: usize) {

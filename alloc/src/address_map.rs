@@ -1,0 +1,82 @@
+//! A table with an entry for each unit of the address space.
+//!
+//! It has two levels and takes no lock. Only the pages of entries that were written are resident.
+
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::{AtomicPtr, AtomicU32};
+
+/// A leaf covers 1 GiB.
+const LEAF_BITS: u32 = 30;
+/// Covers 48 bits. Linux maps nothing higher unless a program asks for it by address.
+const LEAVES: usize = 1 << (48 - LEAF_BITS);
+
+/// # Safety
+///
+/// Zeroed bytes are a valid value, and its alignment is at most a page.
+pub(crate) unsafe trait Entry: Sync {}
+
+// SAFETY: zero is a number.
+unsafe impl Entry for AtomicU32 {}
+// SAFETY: zero is the null pointer.
+unsafe impl<T> Entry for AtomicPtr<T> {}
+
+/// Entries start as zero. Addresses that differ only in their low `UNIT_BITS` share one.
+pub(crate) struct AddressMap<T, const UNIT_BITS: u32> {
+    leaves: [AtomicPtr<T>; LEAVES],
+}
+
+impl<T: Entry, const UNIT_BITS: u32> AddressMap<T, UNIT_BITS> {
+    pub(crate) const fn new() -> Self {
+        Self { leaves: [const { AtomicPtr::new(null_mut()) }; LEAVES] }
+    }
+
+    /// The entry for `address`, which is there once it has been created.
+    #[inline]
+    fn get(&self, address: *mut u8) -> Option<&T> {
+        let leaf = self.leaves.get(address.addr() >> LEAF_BITS)?.load(Acquire);
+        let index = (address.addr() % (1 << LEAF_BITS)) >> UNIT_BITS;
+        // SAFETY: a leaf is a zeroed mapping with an entry for every index, and is never unmapped
+        // once installed.
+        (!leaf.is_null()).then(|| unsafe { &*leaf.add(index) })
+    }
+
+    /// # Safety
+    ///
+    /// The entry for `address` was created before this call.
+    #[cfg(feature = "jemalloc")]
+    #[inline(always)]
+    pub(crate) unsafe fn get_existing(&self, address: *mut u8) -> &T {
+        // SAFETY: a leaf is never removed.
+        unsafe { self.get(address).unwrap_unchecked() }
+    }
+
+    /// The entry for `address`, unless the kernel has no room left for the table.
+    #[inline]
+    pub(crate) fn get_or_create(&self, address: *mut u8) -> Option<&T> {
+        self.get(address).or_else(|| {
+            install_leaf(
+                self.leaves.get(address.addr() >> LEAF_BITS)?,
+                size_of::<T>() << (LEAF_BITS - UNIT_BITS),
+            );
+            self.get(address)
+        })
+    }
+}
+
+#[cold]
+fn install_leaf<T>(slot: &AtomicPtr<T>, bytes: usize) {
+    let (access, flags) =
+        (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    // SAFETY: a new anonymous mapping, at an address of the kernel's choosing.
+    let leaf = unsafe { libc::mmap(null_mut(), bytes, access, flags, -1, 0) };
+    if leaf == libc::MAP_FAILED {
+        return;
+    }
+    // SAFETY: the mapping just made. Huge pages would make all of a sparse table resident.
+    unsafe { libc::madvise(leaf, bytes, libc::MADV_NOHUGEPAGE) };
+    if slot.compare_exchange(null_mut(), leaf.cast(), AcqRel, Acquire).is_err() {
+        // SAFETY: another thread's leaf won, so nobody else has seen this one.
+        unsafe { libc::munmap(leaf, bytes) };
+    }
+}

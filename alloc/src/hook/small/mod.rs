@@ -1,0 +1,303 @@
+//! Small blocks, which end in a tag that names their owner.
+//!
+//! A block comes from the thread's list for its class, and goes back there. Behind the lists are
+//! slabs for the smallest classes, and jemalloc for the others. A free block that the thread keeps
+//! has no owner and counts as cached.
+
+mod class;
+mod list;
+mod outbox;
+mod slabs;
+mod waiting;
+
+use std::alloc::GlobalAlloc;
+use std::ptr::null_mut;
+
+pub(super) use class::Class;
+use list::List;
+use memweir_tracker::hook::{self, Owner, ThreadMeter};
+use outbox::Outbox;
+pub(crate) use slabs::sweep_shelves;
+
+use super::{tag, thread};
+use crate::heap::Jemalloc;
+use crate::owner_map::OwnerMap;
+use crate::poison::{poison, unpoison};
+
+/// # Safety
+///
+/// One of the calling thread's lists has a block, or room for one.
+#[inline(always)]
+unsafe fn meter() -> ThreadMeter {
+    // SAFETY: the lists are opened after the meter is set, and emptied and closed before it goes.
+    unsafe { thread::meter().unwrap_unchecked() }
+}
+
+impl Class {
+    /// Every call that it makes is its last step, so that it needs no stack frame.
+    #[inline(always)]
+    pub(super) fn alloc(self) -> *mut u8 {
+        // SAFETY: the list had the block, and so it has a tag, aligned because its size is.
+        unsafe {
+            let Some(block) = List::of(self).pop(self) else { return self.alloc_past_list() };
+            let meter = meter();
+            if tag(block, self.bytes()).read() == meter.owner() && meter.try_reuse(self.bytes()) {
+                return block;
+            }
+            self.reuse_slowly(block, meter)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `block` has just come off the list.
+    #[cold]
+    #[inline(never)]
+    unsafe fn reuse_slowly(self, block: *mut u8, meter: ThreadMeter) -> *mut u8 {
+        // SAFETY: as for this function.
+        unsafe { self.retag(block, meter.owner()) };
+        meter.reuse(self.bytes());
+        block
+    }
+
+    /// # Safety
+    ///
+    /// The caller has `block`, which is of this class.
+    #[inline(always)]
+    unsafe fn retag(self, block: *mut u8, owner: Owner) {
+        // SAFETY: as for this function.
+        unsafe {
+            tag(block, self.bytes()).write(owner);
+            if self.has_slabs() {
+                slabs::note_owner(block, owner);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn alloc_past_list(self) -> *mut u8 {
+        thread::attach::<Jemalloc>();
+        // SAFETY: the layout is not empty, and the new block is of this class.
+        unsafe {
+            let block =
+                if self.has_slabs() { self.refill() } else { Jemalloc.alloc(self.layout()) };
+            if !block.is_null() {
+                tag(block, self.bytes()).write(hook::charge(self.bytes()));
+            }
+            block
+        }
+    }
+
+    /// Takes blocks from a slab for the current scope, and lists all but the one that it returns.
+    #[inline(never)]
+    fn refill(self) -> *mut u8 {
+        let (list, owner) = (List::of(self), hook::owner());
+        let Some(mut blocks) = slabs::take(self, owner) else { return null_mut() };
+        let Some(first) = blocks.next() else { return null_mut() };
+        // SAFETY: the blocks are ours, and of this class.
+        unsafe {
+            unpoison(first, self.bytes());
+            match thread::meter().filter(|_| blocks.len() <= list.room()) {
+                Some(meter) => {
+                    meter.stock(blocks.len() * self.bytes());
+                    list.fill(self, blocks, owner);
+                }
+                // Nothing will tell this thread that it ends, so it may keep nothing.
+                None => {
+                    slabs::give_back(self, blocks);
+                    slabs::let_go(self);
+                }
+            }
+        }
+        first
+    }
+
+    /// A block whose user may overwrite the tag, so the owner moves to `owners`.
+    #[inline(always)]
+    pub(super) fn alloc_untagged(self, owners: &OwnerMap, size: usize) -> *mut u8 {
+        let block = self.alloc();
+        if !block.is_null() {
+            // SAFETY: the new block has a tag.
+            owners.enter(block, size, unsafe { tag(block, self.bytes()).read() }, self.bytes());
+        }
+        block
+    }
+
+    /// # Safety
+    ///
+    /// The class has no slabs. The caller gives up `block`, which jemalloc gave in this class, and
+    /// which is charged to `owner`.
+    #[inline(always)]
+    pub(super) unsafe fn dealloc_untagged(self, block: *mut u8, owner: Owner) {
+        // SAFETY: with a tag it is like any other of its class.
+        unsafe {
+            tag(block, self.bytes()).write(owner);
+            self.dealloc(block);
+        }
+    }
+
+    /// Moves a live block to the current scope.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns `block`, which `alloc` of this class returned.
+    #[inline]
+    pub(super) unsafe fn adopt(self, block: *mut u8) {
+        // SAFETY: as for this function, so it has a tag.
+        unsafe {
+            let owner = tag(block, self.bytes()).read();
+            if owner != hook::owner() {
+                self.retag(block, hook::recharge(owner, self.bytes(), self.bytes()));
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The caller gives up `block`, which `alloc` of this class returned.
+    #[inline(always)]
+    pub(super) unsafe fn dealloc(self, block: *mut u8) {
+        let list = List::of(self);
+        // SAFETY: as for this function, so it has a tag. A list with room has a meter.
+        unsafe {
+            if list.room() == 0 {
+                return self.dealloc_past_list(block);
+            }
+            let owner = tag(block, self.bytes()).read();
+            list.push(self, block);
+            meter().keep(owner, self.bytes());
+        }
+    }
+
+    /// A full list means that many blocks are being freed, and those are seldom in the processor's
+    /// cache. Blocks that were allocated together have one owner, which their slab knows.
+    #[inline(never)]
+    unsafe fn dealloc_past_list(self, block: *mut u8) {
+        // SAFETY: as for `dealloc`.
+        unsafe {
+            let Some(meter) = thread::meter().filter(|_| self.has_slabs()) else {
+                return self.dealloc_unkept(block);
+            };
+            match slabs::sole_owner(block) {
+                Some(owner) => self.send_back(block, owner, meter),
+                None => self.dealloc_by_tag(block, meter),
+            }
+        }
+    }
+
+    /// Where it may, this only prefetches the tag, and reads it some frees later.
+    #[inline(never)]
+    unsafe fn dealloc_by_tag(self, mut block: *mut u8, meter: ThreadMeter) {
+        let mut class = self;
+        if meter.may_put_off(free_waiting) {
+            let Some(older) = waiting::exchange(block, self) else { return };
+            (block, class) = (older.0.as_ptr(), older.1);
+        }
+        // SAFETY: this call or an earlier one was given the block, with this class.
+        unsafe { class.send_back(block, tag(block, class.bytes()).read(), meter) }
+    }
+
+    /// # Safety
+    ///
+    /// The class has slabs. The caller gives up `block`, which is of this class.
+    #[inline(always)]
+    unsafe fn send_back(self, block: *mut u8, owner: Owner, meter: ThreadMeter) {
+        // SAFETY: as for this function, and every class with slabs has an outbox.
+        let outbox = unsafe {
+            poison(block, self.bytes());
+            Outbox::of(self).unwrap_unchecked()
+        };
+        if outbox.push(self, block) {
+            return self.keep_and_empty(outbox, meter, owner);
+        }
+        meter.keep(owner, self.bytes());
+    }
+
+    #[inline(never)]
+    fn keep_and_empty(self, outbox: &Outbox, meter: ThreadMeter, owner: Owner) {
+        meter.keep(owner, self.bytes());
+        self.empty(outbox, meter);
+    }
+
+    #[inline(always)]
+    fn empty(self, outbox: &Outbox, meter: ThreadMeter) {
+        let blocks = outbox.take_all();
+        meter.discard(blocks.len() * self.bytes());
+        // SAFETY: only `send_back` fills an outbox, with poisoned blocks of its class.
+        unsafe { slabs::give_back(self, blocks) };
+    }
+
+    #[inline(never)]
+    unsafe fn dealloc_unkept(self, block: *mut u8) {
+        thread::attach::<Jemalloc>();
+        // SAFETY: as for `dealloc`.
+        unsafe {
+            hook::credit(tag(block, self.bytes()).read(), self.bytes());
+            self.give_back(block);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The caller gives up `block`, which is of this class.
+    #[inline(always)]
+    unsafe fn give_back(self, block: *mut u8) {
+        // SAFETY: the class says where the block came from.
+        unsafe {
+            if self.has_slabs() {
+                poison(block, self.bytes());
+                slabs::give_back(self, std::iter::once(block));
+            } else {
+                Jemalloc.dealloc(block, self.layout());
+            }
+        }
+    }
+}
+
+fn free_waiting() {
+    for (block, class) in waiting::take_all() {
+        // SAFETY: `dealloc_by_tag` was given it, with this class.
+        unsafe { class.dealloc_unkept(block.as_ptr()) };
+    }
+}
+
+/// Lets the calling thread's lists, which are empty, take blocks or not.
+pub(super) fn set_lists_open(is_open: bool) {
+    for class in Class::all() {
+        List::of(class).set_room(if is_open { list::capacity(class) } else { 0 });
+    }
+}
+
+/// Gives back the calling thread's free blocks and slabs.
+pub(super) fn give_all_back() {
+    let Some(meter) = thread::meter() else { return };
+    free_waiting();
+    for class in Class::all() {
+        // SAFETY: the list is that of this class, and so are its blocks.
+        unsafe {
+            while let Some(block) = List::of(class).pop(class) {
+                meter.discard(class.bytes());
+                class.give_back(block);
+            }
+        }
+        if let Some(outbox) = Outbox::of(class) {
+            class.empty(outbox, meter);
+            slabs::let_go(class);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_keeps_at_most_360_kib() {
+        let listed: usize = Class::all().map(|class| class.bytes() * list::capacity(class)).sum();
+        let outbox_bytes =
+            |class: Class| (outbox::MOST_BLOCKS * class.bytes()).min(outbox::MOST_BYTES);
+        let outgoing: usize = Class::all().take(Class::WITH_SLABS).map(outbox_bytes).sum();
+        let bytes = listed + outgoing;
+        assert!(bytes <= 360 << 10, "{bytes}");
+    }
+}

@@ -1,0 +1,112 @@
+//! Where the smallest blocks come from: slabs, which hand them out and take them back in batches.
+//!
+//! For each class a thread holds one slab to take from. Any thread gives blocks back to any slab,
+//! without a lock, and the one that brings the last returns the slab's pages to jemalloc. A slab
+//! with enough free blocks goes on a shelf of the current core, to be used before a new one.
+
+mod shelf;
+mod slab;
+
+use std::cell::Cell;
+use std::{iter, mem};
+
+use memweir_tracker::hook::Owner;
+use shelf::Shelf;
+use slab::{Returned, Run, Slab};
+pub(super) use slab::{note_owner, sole_owner};
+
+use super::Class;
+use crate::cores::current_core;
+
+/// Cores with higher numbers share shelves with these.
+const CORES: usize = 16;
+
+static SHELVES: [[Shelf; Class::WITH_SLABS]; CORES] =
+    [const { [const { Shelf::new() }; Class::WITH_SLABS] }; CORES];
+
+thread_local! {
+    static HELD: [Cell<Option<Slab>>; Class::WITH_SLABS] =
+        const { [const { Cell::new(None) }; Class::WITH_SLABS] };
+}
+
+/// The remainder changes nothing for a class with slabs, and rules out a panic.
+fn slot(class: Class) -> usize {
+    class.index() % Class::WITH_SLABS
+}
+
+/// From 1 to 64 poisoned blocks of a class with slabs, which the caller tags for `owner`. `None` if
+/// the heap is out of memory.
+#[inline]
+pub(super) fn take(class: Class, owner: Owner) -> Option<Run> {
+    loop {
+        let held = HELD.with(|held| held[slot(class)].get());
+        // SAFETY: this thread holds it.
+        if let Some(run) = held.and_then(|slab| unsafe { slab.take(owner) }) {
+            return Some(run);
+        }
+        let next = unshelve(class).or_else(|| Slab::create(class.bytes(), owner))?;
+        replace_held(class, Some(next));
+    }
+}
+
+/// Ends the calling thread's hold on a slab of this class, so that it can be freed or used elsewhere.
+pub(super) fn let_go(class: Class) {
+    replace_held(class, None);
+}
+
+/// # Safety
+///
+/// The caller gives up `blocks`, which are poisoned and came from [`take`] for this class.
+#[inline]
+pub(super) unsafe fn give_back(class: Class, blocks: impl Iterator<Item = *mut u8>) {
+    // SAFETY: as for this function.
+    unsafe {
+        let mut blocks = blocks.map(|block| Returned::of(block));
+        let Some(mut together) = blocks.next() else { return };
+        for next in blocks {
+            if let Err(apart) = together.merge(next) {
+                shelve(class, mem::replace(&mut together, apart).finish());
+            }
+        }
+        shelve(class, together.finish());
+    }
+}
+
+/// Frees the records that wait on a shelf although their pages have gone.
+pub(crate) fn sweep_shelves() {
+    for shelf in SHELVES.as_flattened() {
+        let taken = shelf.take_all();
+        // SAFETY: each has just come off a shelf, and goes back to that one if it is told to.
+        unsafe {
+            let held = iter::from_fn(|| taken.pop()).filter_map(|slab| slab.hold());
+            held.filter_map(|slab| slab.let_go()).for_each(|slab| shelf.push(slab));
+        }
+    }
+}
+
+fn replace_held(class: Class, slab: Option<Slab>) {
+    if let Some(old) = HELD.with(|held| held[slot(class)].replace(slab)) {
+        // SAFETY: this thread held it, for this class.
+        unsafe { shelve(class, old.let_go()) };
+    }
+}
+
+/// # Safety
+///
+/// The caller was told to shelve `slab`, which is of this class.
+#[inline]
+unsafe fn shelve(class: Class, slab: Option<Slab>) {
+    if let Some(slab) = slab {
+        // SAFETY: as for this function.
+        unsafe { SHELVES[current_core() % CORES][slot(class)].push(slab) }
+    }
+}
+
+/// Holds a slab from the current core's shelf, or else from another's.
+#[inline(never)]
+fn unshelve(class: Class) -> Option<Slab> {
+    let own = current_core() % CORES;
+    let shelves = (own..own + CORES).map(|core| &SHELVES[core % CORES][slot(class)]);
+    // SAFETY: each has just come off a shelf.
+    shelves.flat_map(|shelf| iter::from_fn(|| shelf.pop())).find_map(|slab| unsafe { slab.hold() })
+}
