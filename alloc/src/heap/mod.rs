@@ -111,6 +111,8 @@ impl HeapControl for ProcessHeap {
     }
 
     fn decay(&self) {
+        #[cfg(feature = "jemalloc")]
+        crate::hook::sweep_shelves();
         ChunkAllocator::global().decay();
         (installed().decay)();
     }

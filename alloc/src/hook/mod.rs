@@ -5,7 +5,7 @@
 //! | Block | Owner | Served by |
 //! |---|---|---|
 //! | on jemalloc, under 4 KiB, aligned to 16 at most | its last 4 bytes | the thread's lists, then slabs or the heap |
-//! | on jemalloc, filling a size class from 512 bytes to 4 KiB | the owner map | the thread's lists, then the heap |
+//! | on jemalloc, filling a size class from 512 bytes to 4 KiB | the owner map | the thread's lists unless zeroed, then the heap |
 //! | otherwise under 512 bytes | 4 bytes after its data | the heap |
 //! | otherwise, and from 512 bytes where a tag would need the next size class | the owner map | the heap |
 
@@ -200,9 +200,9 @@ impl<H: Heap> TrackingAllocator<H> {
     }
 }
 
-// SAFETY: every block comes from the heap, at least as large and as aligned as asked, and goes
-// back with the layout that it came with, since both follow from the caller's layout alone. The
-// owner lies outside the caller's bytes.
+// SAFETY: every block is at least as large and as aligned as asked, and goes back to the slab or the
+// heap that it came from with the same size, since all of that follows from the caller's layout
+// alone. While the caller has a block, its owner lies outside the caller's bytes.
 unsafe impl<H: Heap> GlobalAlloc for TrackingAllocator<H> {
     #[inline(always)]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {

@@ -48,13 +48,19 @@ fn attach_first_time<H: Heap>() {
         .is_some_and(|key| unsafe { libc::pthread_setspecific(key, std::ptr::dangling()) } == 0);
     METER.set(will_be_told.then(hook::attach_thread).flatten());
     #[cfg(feature = "jemalloc")]
-    super::small::set_lists_open(meter().is_some());
+    // SAFETY: the lists have had no meter so far.
+    unsafe {
+        super::small::set_lists_meter(meter())
+    };
 }
 
 extern "C" fn at_thread_exit(_: *mut c_void) {
     empty_thread_caches();
     #[cfg(feature = "jemalloc")]
-    super::small::set_lists_open(false);
+    // SAFETY: they have just been emptied, and nothing was freed since.
+    unsafe {
+        super::small::set_lists_meter(None)
+    };
     METER.set(None);
     hook::detach_thread();
 }

@@ -45,25 +45,25 @@ impl Class {
 
     #[inline(always)]
     pub(in crate::hook) fn of(layout: Layout) -> Option<Self> {
-        Self::ending_at(layout.size() + OWNER_BYTES - 1, layout)
+        Self::holding(layout, OWNER_BYTES)
     }
 
     /// The class that a layout fills so far that the tag does not fit, such as a power of two.
     #[inline(always)]
     pub(in crate::hook) fn filled_by(layout: Layout) -> Option<Self> {
-        Self::ending_at(layout.size().wrapping_sub(1), layout)
+        Self::holding(layout, 0)
             .filter(|class| class.bytes() >= LEAST_BLOCK_BYTES)
             .filter(|class| class.bytes() < layout.size() + OWNER_BYTES)
     }
 
     #[inline(always)]
-    fn ending_at(last_byte: usize, layout: Layout) -> Option<Self> {
+    fn holding(layout: Layout, more_bytes: usize) -> Option<Self> {
         // The hints keep these as separate branches, which is cheaper than combining them.
         if layout.align() > ALIGN {
             cold_path();
             return None;
         }
-        let class = *CLASSES.get(last_byte / STEP_BYTES)?;
+        let class = *CLASSES.get((layout.size() + more_bytes).wrapping_sub(1) / STEP_BYTES)?;
         if class.bytes == 0 {
             cold_path();
             return None;

@@ -5,21 +5,26 @@
 use std::cell::Cell;
 use std::ptr::null_mut;
 
-use memweir_tracker::hook::Owner;
+use memweir_tracker::hook::ThreadMeter;
 
-use super::Class;
-use crate::hook::tag;
+use super::{Class, Tag};
 use crate::poison::{poison, unpoison};
 
-pub(super) struct List {
-    head: Cell<*mut u8>,
-    /// How many more it may take. Zero, with no head, while the thread has no meter.
-    room: Cell<u32>,
+/// All that the fast paths use is in one place, and in arrays that an index reaches unscaled.
+struct Lists {
+    meter: Cell<Option<ThreadMeter>>,
+    heads: [Cell<*mut u8>; Class::COUNT],
+    /// How many more each may take. Zero, with no head, while there is no meter.
+    rooms: [Cell<u32>; Class::COUNT],
 }
 
 thread_local! {
-    static LISTS: [List; Class::COUNT] = const {
-        [const { List { head: Cell::new(null_mut()), room: Cell::new(0) } }; Class::COUNT]
+    static LISTS: Lists = const {
+        Lists {
+            meter: Cell::new(None),
+            heads: [const { Cell::new(null_mut()) }; Class::COUNT],
+            rooms: [const { Cell::new(0) }; Class::COUNT],
+        }
     };
 }
 
@@ -28,34 +33,65 @@ pub(super) fn capacity(class: Class) -> usize {
     (16384 / class.bytes()).min(64)
 }
 
+/// Lets the calling thread's lists take blocks for as long as they have a meter.
+///
+/// # Safety
+///
+/// They are empty.
+pub(in crate::hook) unsafe fn set_lists_meter(meter: Option<ThreadMeter>) {
+    LISTS.with(|lists| lists.meter.set(meter));
+    for class in Class::all() {
+        List::of(class).room.set(meter.map_or(0, |_| capacity(class) as u32));
+    }
+}
+
+/// The calling thread's list for one class.
+#[derive(Clone, Copy)]
+pub(super) struct List {
+    class: Class,
+    meter: &'static Cell<Option<ThreadMeter>>,
+    head: &'static Cell<*mut u8>,
+    room: &'static Cell<u32>,
+}
+
 impl List {
     /// The reference leaves `with`, because a larger closure would keep that from being inlined.
     #[inline(always)]
-    pub(super) fn of<'a>(class: Class) -> &'a Self {
+    pub(super) fn of(class: Class) -> Self {
         // SAFETY: there is a list for every index. The lists have no destructor, so they last as
-        // long as the thread, which a `&List` cannot leave.
-        unsafe { &*LISTS.with(|lists| lists.as_ptr()).add(class.index()) }
+        // long as the thread, which a reference to a `Cell` cannot leave.
+        unsafe {
+            let Lists { meter, heads, rooms } = &*LISTS.with(std::ptr::from_ref);
+            let index = class.index();
+            Self {
+                class,
+                meter,
+                head: heads.get_unchecked(index),
+                room: rooms.get_unchecked(index),
+            }
+        }
     }
 
     #[inline(always)]
-    pub(super) fn room(&self) -> usize {
+    pub(super) fn room(self) -> usize {
         self.room.get() as usize
-    }
-
-    /// Opens or closes an empty list.
-    pub(super) fn set_room(&self, blocks: usize) {
-        self.room.set(blocks as u32);
     }
 
     /// # Safety
     ///
-    /// The list is that of `class`.
+    /// The list has a block, or room for one.
     #[inline(always)]
-    pub(super) unsafe fn pop(&self, class: Class) -> Option<*mut u8> {
+    pub(super) unsafe fn meter(self) -> ThreadMeter {
+        // SAFETY: it has neither without a meter.
+        unsafe { self.meter.get().unwrap_unchecked() }
+    }
+
+    #[inline(always)]
+    pub(super) fn pop(self) -> Option<*mut u8> {
         let block = Some(self.head.get()).filter(|block| !block.is_null())?;
         // SAFETY: a listed block belongs to this thread, and its first word is the link.
         unsafe {
-            unpoison(block, class.bytes());
+            unpoison(block, self.class.bytes());
             self.head.set(block.cast::<*mut u8>().read());
         }
         self.room.set(self.room.get() + 1);
@@ -64,38 +100,32 @@ impl List {
 
     /// # Safety
     ///
-    /// The list is that of `class`, and has room. The caller gives up `block`, which is of that
-    /// class and has a tag.
+    /// The list has room. The caller gives up `block`, which is of its class and has a tag.
     #[inline(always)]
-    pub(super) unsafe fn push(&self, class: Class, block: *mut u8) {
+    pub(super) unsafe fn push(self, block: *mut u8) {
         self.room.set(self.room.get() - 1);
         // SAFETY: the block is ours now, and holds an aligned word before its tag.
         unsafe {
             block.cast::<*mut u8>().write(self.head.replace(block));
-            poison(block, class.bytes());
+            poison(block, self.class.bytes());
         }
     }
 
-    /// Tags `blocks` for `owner`, and lists them so that they come off in the same order.
+    /// Tags `blocks`, and lists them so that they come off in the same order.
     ///
     /// # Safety
     ///
-    /// The list is that of `class`, and has room. The caller gives up `blocks`, which are of that class.
+    /// The list has room for them all. The caller gives up `blocks`, which are of its class.
     #[inline(always)]
-    pub(super) unsafe fn fill(
-        &self,
-        class: Class,
-        mut blocks: impl ExactSizeIterator<Item = *mut u8>,
-        owner: Owner,
-    ) {
+    pub(super) unsafe fn fill(self, mut blocks: impl ExactSizeIterator<Item = *mut u8>, tag: Tag) {
         self.room.set(self.room.get() - blocks.len() as u32);
         let write = |block: *mut u8, link: *mut u8| {
-            // SAFETY: the block is ours now, and holds an aligned word and an aligned tag.
+            // SAFETY: the block is ours now, and holds an aligned word before its tag.
             unsafe {
-                unpoison(block, class.bytes());
+                unpoison(block, self.class.bytes());
                 block.cast::<*mut u8>().write(link);
-                tag(block, class.bytes()).write(owner);
-                poison(block, class.bytes());
+                tag.write(block, self.class);
+                poison(block, self.class.bytes());
             }
         };
         let Some(mut block) = blocks.next() else { return };

@@ -8,6 +8,7 @@ mod class;
 mod list;
 mod outbox;
 mod slabs;
+mod tag;
 mod waiting;
 
 use std::alloc::GlobalAlloc;
@@ -15,33 +16,30 @@ use std::ptr::null_mut;
 
 pub(super) use class::Class;
 use list::List;
+pub(super) use list::set_lists_meter;
 use memweir_tracker::hook::{self, Owner, ThreadMeter};
 use outbox::Outbox;
 pub(crate) use slabs::sweep_shelves;
+use tag::Tag;
 
-use super::{tag, thread};
+use super::thread;
 use crate::heap::Jemalloc;
 use crate::owner_map::OwnerMap;
 use crate::poison::{poison, unpoison};
-
-/// # Safety
-///
-/// One of the calling thread's lists has a block, or room for one.
-#[inline(always)]
-unsafe fn meter() -> ThreadMeter {
-    // SAFETY: the lists are opened after the meter is set, and emptied and closed before it goes.
-    unsafe { thread::meter().unwrap_unchecked() }
-}
 
 impl Class {
     /// Every call that it makes is its last step, so that it needs no stack frame.
     #[inline(always)]
     pub(super) fn alloc(self) -> *mut u8 {
-        // SAFETY: the list had the block, and so it has a tag, aligned because its size is.
+        let list = List::of(self);
+        let Some(block) = list.pop() else { return self.alloc_past_list() };
+        // SAFETY: the list had the block, and so it has a tag.
         unsafe {
-            let Some(block) = List::of(self).pop(self) else { return self.alloc_past_list() };
-            let meter = meter();
-            if tag(block, self.bytes()).read() == meter.owner() && meter.try_reuse(self.bytes()) {
+            let meter = list.meter();
+            if let Some(tag) = Tag::read(block, self).passed_to(meter.owner())
+                && meter.try_reuse(self.bytes())
+            {
+                tag.write(block, self);
                 return block;
             }
             self.reuse_slowly(block, meter)
@@ -62,45 +60,53 @@ impl Class {
 
     /// # Safety
     ///
-    /// The caller has `block`, which is of this class.
+    /// The caller has `block`, which is of this class and has a tag.
     #[inline(always)]
     unsafe fn retag(self, block: *mut u8, owner: Owner) {
-        // SAFETY: as for this function.
+        // SAFETY: as for this function. The class is tested too, so that no mark can lead to a slab
+        // that is not there.
         unsafe {
-            tag(block, self.bytes()).write(owner);
-            if self.has_slabs() {
-                slabs::note_owner(block, owner);
-            }
+            let tag = Tag::read(block, self).passed_to(owner).unwrap_or_else(|| {
+                if self.has_slabs() {
+                    slabs::forget_owner(block);
+                }
+                Tag::new(owner, false)
+            });
+            tag.write(block, self);
         }
     }
 
     #[inline(never)]
     fn alloc_past_list(self) -> *mut u8 {
         thread::attach::<Jemalloc>();
+        if self.has_slabs() {
+            return self.alloc_from_slab();
+        }
         // SAFETY: the layout is not empty, and the new block is of this class.
         unsafe {
-            let block =
-                if self.has_slabs() { self.refill() } else { Jemalloc.alloc(self.layout()) };
+            let block = Jemalloc.alloc(self.layout());
             if !block.is_null() {
-                tag(block, self.bytes()).write(hook::charge(self.bytes()));
+                Tag::new(hook::charge(self.bytes()), false).write(block, self);
             }
             block
         }
     }
 
-    /// Takes blocks from a slab for the current scope, and lists all but the one that it returns.
+    /// Takes several blocks, and lists all but the one that it returns.
     #[inline(never)]
-    fn refill(self) -> *mut u8 {
+    fn alloc_from_slab(self) -> *mut u8 {
         let (list, owner) = (List::of(self), hook::owner());
         let Some(mut blocks) = slabs::take(self, owner) else { return null_mut() };
         let Some(first) = blocks.next() else { return null_mut() };
         // SAFETY: the blocks are ours, and of this class.
         unsafe {
+            let tag = Tag::new(owner, slabs::sole_owner(first).is_some());
             unpoison(first, self.bytes());
+            tag.write(first, self);
             match thread::meter().filter(|_| blocks.len() <= list.room()) {
                 Some(meter) => {
                     meter.stock(blocks.len() * self.bytes());
-                    list.fill(self, blocks, owner);
+                    list.fill(blocks, tag);
                 }
                 // Nothing will tell this thread that it ends, so it may keep nothing.
                 None => {
@@ -109,6 +115,7 @@ impl Class {
                 }
             }
         }
+        hook::charge(self.bytes());
         first
     }
 
@@ -118,7 +125,7 @@ impl Class {
         let block = self.alloc();
         if !block.is_null() {
             // SAFETY: the new block has a tag.
-            owners.enter(block, size, unsafe { tag(block, self.bytes()).read() }, self.bytes());
+            owners.enter(block, size, unsafe { Tag::read(block, self).owner() }, self.bytes());
         }
         block
     }
@@ -131,7 +138,7 @@ impl Class {
     pub(super) unsafe fn dealloc_untagged(self, block: *mut u8, owner: Owner) {
         // SAFETY: with a tag it is like any other of its class.
         unsafe {
-            tag(block, self.bytes()).write(owner);
+            Tag::new(owner, false).write(block, self);
             self.dealloc(block);
         }
     }
@@ -145,7 +152,7 @@ impl Class {
     pub(super) unsafe fn adopt(self, block: *mut u8) {
         // SAFETY: as for this function, so it has a tag.
         unsafe {
-            let owner = tag(block, self.bytes()).read();
+            let owner = Tag::read(block, self).owner();
             if owner != hook::owner() {
                 self.retag(block, hook::recharge(owner, self.bytes(), self.bytes()));
             }
@@ -154,7 +161,7 @@ impl Class {
 
     /// # Safety
     ///
-    /// The caller gives up `block`, which `alloc` of this class returned.
+    /// The caller gives up `block`, which is of this class and has a tag.
     #[inline(always)]
     pub(super) unsafe fn dealloc(self, block: *mut u8) {
         let list = List::of(self);
@@ -163,9 +170,9 @@ impl Class {
             if list.room() == 0 {
                 return self.dealloc_past_list(block);
             }
-            let owner = tag(block, self.bytes()).read();
-            list.push(self, block);
-            meter().keep(owner, self.bytes());
+            let owner = Tag::read(block, self).owner();
+            list.push(block);
+            list.meter().keep(owner, self.bytes());
         }
     }
 
@@ -194,7 +201,7 @@ impl Class {
             (block, class) = (older.0.as_ptr(), older.1);
         }
         // SAFETY: this call or an earlier one was given the block, with this class.
-        unsafe { class.send_back(block, tag(block, class.bytes()).read(), meter) }
+        unsafe { class.send_back(block, Tag::read(block, class).owner(), meter) }
     }
 
     /// # Safety
@@ -232,7 +239,7 @@ impl Class {
         thread::attach::<Jemalloc>();
         // SAFETY: as for `dealloc`.
         unsafe {
-            hook::credit(tag(block, self.bytes()).read(), self.bytes());
+            hook::credit(Tag::read(block, self).owner(), self.bytes());
             self.give_back(block);
         }
     }
@@ -261,24 +268,15 @@ fn free_waiting() {
     }
 }
 
-/// Lets the calling thread's lists, which are empty, take blocks or not.
-pub(super) fn set_lists_open(is_open: bool) {
-    for class in Class::all() {
-        List::of(class).set_room(if is_open { list::capacity(class) } else { 0 });
-    }
-}
-
 /// Gives back the calling thread's free blocks and slabs.
 pub(super) fn give_all_back() {
     let Some(meter) = thread::meter() else { return };
     free_waiting();
     for class in Class::all() {
-        // SAFETY: the list is that of this class, and so are its blocks.
-        unsafe {
-            while let Some(block) = List::of(class).pop(class) {
-                meter.discard(class.bytes());
-                class.give_back(block);
-            }
+        while let Some(block) = List::of(class).pop() {
+            meter.discard(class.bytes());
+            // SAFETY: the list of this class had it.
+            unsafe { class.give_back(block) };
         }
         if let Some(outbox) = Outbox::of(class) {
             class.empty(outbox, meter);

@@ -39,6 +39,11 @@ impl Shelf {
         NonNull::new(top).map(Slab)
     }
 
+    /// Whether another thread is popping. In the child of a `fork` that can be so for ever.
+    pub(super) fn is_in_use(&self) -> bool {
+        self.is_popping.load(Relaxed)
+    }
+
     /// Moves every slab to a shelf of the caller's own.
     pub(super) fn take_all(&self) -> Self {
         let top = self.as_only_popper(|| self.top.swap(null_mut(), Acquire));

@@ -13,16 +13,18 @@
 use std::alloc::{GlobalAlloc, Layout};
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
 
 use memweir_tracker::hook::Owner;
 
 use crate::address_map::AddressMap;
 use crate::heap::Jemalloc;
+use crate::hook::small::Class;
 use crate::poison::{poison, unpoison};
 
 const PAGE_BYTES: usize = 4096;
-const MOST_BYTES: usize = 4 * PAGE_BYTES;
+/// One block that lives on keeps all of its slab resident.
+const MOST_BYTES: usize = 2 * PAGE_BYTES;
 const WORDS: usize = 4;
 const WORD_BLOCKS: usize = u64::BITS as usize;
 
@@ -35,9 +37,17 @@ const MIXED: u32 = u32::MAX;
 /// The record of the slab that each page is part of. Entries of other pages are stale.
 static RECORDS: AddressMap<AtomicPtr<Record>, { PAGE_BYTES.ilog2() }> = AddressMap::new();
 
+/// How many slabs have lost their pages while they were shelved, since the last sweep.
+static EMPTIED: AtomicUsize = AtomicUsize::new(0);
+
+/// Starts that count anew, if it has reached `least`.
+pub(super) fn take_emptied_count(least: usize) -> bool {
+    EMPTIED.try_update(Relaxed, Relaxed, |count| (count >= least).then_some(0)).is_ok()
+}
+
 pub(super) struct Record {
     state: AtomicU32,
-    /// What the tag of every block that is out says, until it becomes `MIXED` for good. Whatever
+    /// The owner of every block that is out, until it becomes `MIXED` for good. Whatever
     /// hands a block to another thread orders the store that its tag called for.
     owner: AtomicU32,
     block_bytes: u16,
@@ -92,15 +102,6 @@ fn pages_layout(block_bytes: usize) -> Layout {
     unsafe { Layout::from_size_align_unchecked(bytes, PAGE_BYTES) }
 }
 
-impl Record {
-    #[inline(always)]
-    fn admit(&self, owner: Owner) {
-        if ![owner.0, MIXED].contains(&self.owner.load(Relaxed)) {
-            self.owner.store(MIXED, Relaxed);
-        }
-    }
-}
-
 /// # Safety
 ///
 /// `block` came from [`Slab::take`], and stays out while the reference is used.
@@ -122,15 +123,15 @@ pub(in crate::hook::small) unsafe fn sole_owner(block: *mut u8) -> Option<Owner>
     (owner != MIXED).then_some(Owner(owner))
 }
 
-/// Must be told when the tag of a block that is out changes.
+/// Must be called when a block that is out passes to another owner than its slab knows.
 ///
 /// # Safety
 ///
 /// The caller has `block`, which came from a slab.
 #[inline(always)]
-pub(in crate::hook::small) unsafe fn note_owner(block: *mut u8, owner: Owner) {
+pub(in crate::hook::small) unsafe fn forget_owner(block: *mut u8) {
     // SAFETY: as for this function.
-    unsafe { record_of(block) }.admit(owner);
+    unsafe { record_of(block) }.owner.store(MIXED, Relaxed);
 }
 
 impl Slab {
@@ -143,8 +144,9 @@ impl Slab {
         Self(unsafe { NonNull::new_unchecked(RECORDS.get_existing(block).load(Relaxed)) })
     }
 
-    /// A new slab that the caller holds. `block_bytes` is a multiple of 16, and at most 256.
-    pub(super) fn create(block_bytes: usize, owner: Owner) -> Option<Self> {
+    /// A new slab that the caller holds.
+    pub(super) fn create(class: Class, owner: Owner) -> Option<Self> {
+        let block_bytes = class.bytes();
         let layout = pages_layout(block_bytes);
         let blocks = layout.size() / block_bytes;
         let free = std::array::from_fn(|word| {
@@ -211,7 +213,9 @@ impl Slab {
         // Acquires what the blocks' last users wrote. Only the holder clears bits, so some are set.
         let bits = record.free[word].swap(0, Acquire);
         record.state.fetch_add(bits.count_ones(), Relaxed);
-        record.admit(owner);
+        if record.owner.load(Relaxed) != owner.0 {
+            record.owner.store(MIXED, Relaxed);
+        }
         let block_bytes = usize::from(record.block_bytes);
         let first = record.pages.as_ptr().wrapping_add(word * WORD_BLOCKS * block_bytes);
         Some(Run { first, block_bytes, bits })
@@ -247,8 +251,10 @@ impl Slab {
                 unpoison(pages.as_ptr(), layout.size());
                 Jemalloc.dealloc(pages.as_ptr(), layout);
             }
-            if left == 0 {
-                self.free_record();
+            match left {
+                0 => self.free_record(),
+                SHELVED => _ = EMPTIED.fetch_add(1, Relaxed),
+                _ => {}
             }
             is_to_shelve(left).then_some(self)
         }
@@ -299,10 +305,14 @@ impl Returned {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::hook::small::Class;
     use crate::hook::small::slabs::Shelf;
 
     const OWNER: Owner = Owner(7);
+
+    fn new_slab(block_bytes: usize) -> Slab {
+        Slab::create(Class::all().find(|class| class.bytes() == block_bytes).unwrap(), OWNER)
+            .unwrap()
+    }
 
     /// # Safety
     ///
@@ -324,8 +334,8 @@ mod tests {
 
     #[test]
     fn a_slab_gives_each_of_its_blocks_once_and_again_after_it_came_back() {
-        for bytes in Class::all().filter(|class| class.has_slabs()).map(Class::bytes) {
-            let slab = Slab::create(bytes, OWNER).unwrap();
+        for class in Class::all().filter(|class| class.has_slabs()) {
+            let (slab, bytes) = (Slab::create(class, OWNER).unwrap(), class.bytes());
             // SAFETY: the slab is held throughout, and each block goes back once.
             unsafe {
                 let blocks = take_all(slab, OWNER);
@@ -343,7 +353,7 @@ mod tests {
 
     #[test]
     fn a_slab_is_shelved_once_from_a_sixteenth_free_and_is_gone_with_its_last_block() {
-        let (slab, shelf) = (Slab::create(64, OWNER).unwrap(), Shelf::new());
+        let (slab, shelf) = (new_slab(32), Shelf::new());
         // SAFETY: the slab is held for each take, and each block goes back once.
         unsafe {
             let blocks = take_all(slab, OWNER);
@@ -365,17 +375,17 @@ mod tests {
     #[test]
     fn a_slab_knows_the_owner_only_until_there_is_a_second() {
         for by_taking in [false, true] {
-            let slab = Slab::create(16, OWNER).unwrap();
+            let slab = new_slab(16);
             // SAFETY: the slab is held throughout, and each block goes back once.
             unsafe {
                 let mut blocks: Vec<_> = slab.take(OWNER).unwrap().collect();
-                note_owner(blocks[1], OWNER);
+                blocks.extend(slab.take(OWNER).unwrap());
                 assert_eq!(sole_owner(blocks[0]), Some(OWNER));
                 match by_taking {
                     true => blocks.extend(slab.take(Owner(8)).unwrap()),
-                    false => note_owner(blocks[1], Owner(8)),
+                    false => forget_owner(blocks[1]),
                 }
-                note_owner(blocks[1], OWNER);
+                blocks.extend(slab.take(OWNER).unwrap());
                 assert_eq!(sole_owner(blocks[0]), None);
                 give_back(&blocks);
                 assert!(slab.let_go().is_none());
