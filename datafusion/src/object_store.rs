@@ -1,4 +1,5 @@
 //! Makes a scan reserve the byte ranges that it fetches, which for Parquet are a whole row group.
+//! It also keeps a query that waits for a store from being taken for stuck.
 
 use std::fmt;
 use std::fs::File;
@@ -13,11 +14,14 @@ use datafusion::object_store::path::Path;
 use datafusion::object_store::{
     CopyOptions, Error, GetOptions, GetResult, GetResultPayload, ListResult, MultipartUpload,
     ObjectMeta, ObjectStore, PutMultipartOptions, PutOptions, PutPayload, PutResult, RenameOptions,
-    Result,
+    Result, UploadPart,
 };
+use futures::FutureExt;
 use futures::stream::BoxStream;
 use memweir::{MemTracker, carry_scope};
 use url::Url;
+
+use crate::tracer::busy_worker;
 
 type Store = Arc<dyn ObjectStore>;
 
@@ -67,6 +71,30 @@ fn read(file: &File, range: &Range<u64>) -> std::io::Result<Bytes> {
     Ok(bytes.into())
 }
 
+fn while_busy<F: Future>(io: F) -> impl Future<Output = F::Output> {
+    let busy = busy_worker();
+    io.inspect(move |_| drop(busy))
+}
+
+/// A part frees its buffer when it has been sent, so a query may be waiting for just that.
+#[derive(Debug)]
+struct Upload(Box<dyn MultipartUpload>);
+
+#[async_trait]
+impl MultipartUpload for Upload {
+    fn put_part(&mut self, data: PutPayload) -> UploadPart {
+        while_busy(self.0.put_part(data)).boxed()
+    }
+
+    async fn complete(&mut self) -> Result<PutResult> {
+        while_busy(self.0.complete()).await
+    }
+
+    async fn abort(&mut self) -> Result<()> {
+        self.0.abort().await
+    }
+}
+
 #[async_trait]
 impl ObjectStore for ReservingStore {
     async fn get_ranges(&self, location: &Path, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
@@ -76,8 +104,7 @@ impl ObjectStore for ReservingStore {
         let lengths = ranges.iter().map(|range| range.end.saturating_sub(range.start));
         let bytes = lengths.fold(0, u64::saturating_add);
         let _room = tracker.reserve(bytes as usize).await.map_err(failure)?;
-        // However slow the store is, the query is not stuck.
-        let _busy = tracker.worker();
+        let busy = tracker.worker();
 
         // The local store reads on a thread that no scope follows it to, so its file is read here.
         if self.is_local
@@ -87,6 +114,7 @@ impl ObjectStore for ReservingStore {
         {
             let (ranges, location) = (ranges.to_vec(), location.clone());
             let read_all = move || {
+                let _busy = busy;
                 let contents: Result<_, _> =
                     ranges.iter().map(|range| read(&file, range)).collect();
                 contents.map_err(|error| failure(format!("cannot read {location}: {error}")))
@@ -97,7 +125,7 @@ impl ObjectStore for ReservingStore {
     }
 
     async fn get_opts(&self, location: &Path, options: GetOptions) -> Result<GetResult> {
-        self.store.get_opts(location, options).await
+        while_busy(self.store.get_opts(location, options)).await
     }
 
     async fn put_opts(
@@ -106,7 +134,7 @@ impl ObjectStore for ReservingStore {
         data: PutPayload,
         options: PutOptions,
     ) -> Result<PutResult> {
-        self.store.put_opts(to, data, options).await
+        while_busy(self.store.put_opts(to, data, options)).await
     }
 
     async fn put_multipart_opts(
@@ -114,7 +142,7 @@ impl ObjectStore for ReservingStore {
         to: &Path,
         options: PutMultipartOptions,
     ) -> Result<Box<dyn MultipartUpload>> {
-        self.store.put_multipart_opts(to, options).await
+        Ok(Box::new(Upload(while_busy(self.store.put_multipart_opts(to, options)).await?)))
     }
 
     fn delete_stream(

@@ -68,6 +68,15 @@ impl QueryPool {
         self.is_in_debt.store(false, Relaxed);
     }
 
+    /// Waits until what was granted on credit fits.
+    pub(crate) async fn pay_debt(&self) -> Result<(), MemoryError> {
+        if let Some(bytes) = self.debt_bytes() {
+            drop(self.whole.reserve(bytes).await?);
+            self.settle();
+        }
+        Ok(())
+    }
+
     /// How far the declarations, with `more_bytes`, are ahead of what is measured or reserved.
     fn ahead_bytes(&self, state: &State, more_bytes: usize) -> usize {
         let promises = state.promises.values();

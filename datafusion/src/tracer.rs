@@ -6,7 +6,7 @@ use std::future::poll_fn;
 use datafusion::common::runtime::JoinSetTracer;
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use memweir::{MemTracker, TrackedFutureExt, carry_scope};
+use memweir::{MemTracker, TrackedFutureExt, Worker, carry_scope};
 
 type Output = Box<dyn Any + Send>;
 
@@ -22,18 +22,28 @@ pub struct ScopeTracer;
 impl JoinSetTracer for ScopeTracer {
     fn trace_future(&self, future: BoxFuture<'static, Output>) -> BoxFuture<'static, Output> {
         let Some(tracker) = MemTracker::current() else { return future };
-        let (worker, mut future) = (tracker.worker(), future);
-        poll_fn(move |cx| worker.poll(cx, |cx| future.poll_unpin(cx))).tracked(&tracker).boxed()
+        // In this order, so that what the future holds is freed while its worker still counts.
+        let mut work = (future, tracker.worker());
+        let polled = poll_fn(move |cx| {
+            let (future, worker) = &mut work;
+            worker.poll(cx, |cx| future.poll_unpin(cx))
+        });
+        polled.tracked(&tracker).boxed()
     }
 
     fn trace_block(
         &self,
         work: Box<dyn FnOnce() -> Output + Send>,
     ) -> Box<dyn FnOnce() -> Output + Send> {
-        let worker = MemTracker::current().as_ref().map(MemTracker::worker);
+        let worker = busy_worker();
         Box::new(carry_scope(move || {
             let _busy = worker;
             work()
         }))
     }
+}
+
+/// While it lives, the current query is not taken for stuck, however long its I/O takes.
+pub(crate) fn busy_worker() -> Option<Worker> {
+    MemTracker::current().as_ref().map(MemTracker::worker)
 }

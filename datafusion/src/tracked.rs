@@ -147,7 +147,8 @@ impl TrackedStream {
     fn poll_safe_point(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), MemoryError>> {
         let (tracker, pool) = (self.instance.tracker(), &self.query.pool);
         if self.is_in_batch {
-            return Poll::Ready(tracker.checkpoint());
+            // A debt is waited for at the next batch of its input, and must not cancel anyone here.
+            return Poll::Ready(pool.debt_bytes().map_or_else(|| tracker.checkpoint(), |_| Ok(())));
         }
         let (wait, settles_debt) = match &mut self.wait {
             Some(wait) => wait,

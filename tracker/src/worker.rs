@@ -116,6 +116,10 @@ impl Drop for Worker {
         // Copies of the waker may outlive this, so the state must be unlisted, not just dropped.
         let this = Arc::as_ptr(&self.state);
         self.task.workers.lock().retain(|worker| worker.as_ptr() != this);
+        // Whoever waits for this one's result is woken only later, so all get their time again.
+        for other in untracked(|| self.task.live_workers()) {
+            other.idle_since.lock().iter_mut().for_each(|since| *since = Instant::now());
+        }
         let _waker = self.state.waker.lock().take();
         self.task.manager.notify();
     }

@@ -24,7 +24,7 @@ pub(crate) fn meter() -> Option<ThreadMeter> {
     METER.get()
 }
 
-/// Gives back the free blocks that the calling thread keeps.
+/// Gives back the free blocks and the slabs that the calling thread keeps.
 pub(crate) fn empty_thread_caches() {
     crate::allocator::empty_thread_chunks();
     #[cfg(feature = "jemalloc")]

@@ -36,8 +36,14 @@ impl Compiler {
         self.plan
     }
 
+    pub(super) fn top(&self, node: &MemweirExec) -> Result<Relation> {
+        let relation = self.node(node, Vec::new())?;
+        // DataFusion's exchanges can set a MiB aside for the strings of each batch, however few.
+        Ok(if node.is_limited { relation } else { relation.coalesce() })
+    }
+
     /// Each of `siftings` goes as far down as it can, where it saves the most.
-    pub(super) fn node(&self, node: &MemweirExec, siftings: Vec<Sifting>) -> Result<Relation> {
+    fn node(&self, node: &MemweirExec, siftings: Vec<Sifting>) -> Result<Relation> {
         let section = Section::new(&node.name.label);
         if self.context.is_some() {
             *node.section.lock() = Some(section.clone());

@@ -99,6 +99,8 @@ pub(crate) struct MemweirExec {
     children: Vec<Arc<dyn ExecutionPlan>>,
     /// They follow from the rows alone, however the children order and partition those.
     properties: Arc<PlanProperties>,
+    /// A limit lies on top, which must get each row as soon as there is one.
+    is_limited: bool,
     name: NodeName,
     /// That of its latest execution.
     section: Lock<Option<Section>>,
@@ -111,12 +113,17 @@ impl MemweirExec {
         properties: Arc<PlanProperties>,
     ) -> Self {
         let name = NodeName::labelled(operation.name());
-        Self { operation, children, properties, name, section: Lock::default() }
+        Self { operation, children, properties, is_limited: false, name, section: Lock::default() }
+    }
+
+    pub(crate) fn limited(self, is_limited: bool) -> Self {
+        Self { is_limited, ..self }
     }
 
     pub(crate) fn rebuilt(&self, children: Vec<Arc<dyn ExecutionPlan>>, name: NodeName) -> Self {
         Self {
             name,
+            is_limited: self.is_limited,
             ..Self::new(Arc::clone(&self.operation), children, Arc::clone(&self.properties))
         }
     }
@@ -124,7 +131,7 @@ impl MemweirExec {
     /// The minimum of the group that it is the top of.
     pub(crate) fn minimum_bytes(&self, resources: Resources) -> Result<usize> {
         let compiler = Compiler::dry(resources);
-        compiler.node(self, Vec::new())?.for_each(|_| async {});
+        compiler.top(self)?.for_each(|_| async {});
         Ok(compiler.into_plan().minimum_bytes())
     }
 

@@ -190,6 +190,10 @@ impl Relation {
         Ok(self)
     }
 
+    pub(super) fn coalesce(self) -> Self {
+        Self { flow: self.flow.coalesce(), ..self }
+    }
+
     /// Adds an operator only if some term has to be computed.
     pub(super) fn evaluate(self, terms: Vec<Term>) -> Evaluated {
         let Self { flow, view } = self;
@@ -222,8 +226,7 @@ impl Relation {
         consume: impl Fn(RecordBatch) -> F + Send + Sync + 'static,
     ) {
         let Self { flow, view } = self;
-        // DataFusion's exchanges can set a MiB aside for the strings of each batch, however few.
-        flow.coalesce().for_each(move |batch| {
+        flow.for_each(move |batch| {
             let consumed = view.apply(&batch).map(&consume).map_err(to_memweir);
             async { consumed?.map(Ok).await }
         });

@@ -36,7 +36,7 @@ impl Run {
         // With room for a batch each, partitions that are no longer polled cannot take every wake-up.
         let (sender, batches) = async_channel::bounded(partitions);
         let output = sender.clone();
-        compiler.node(top, Vec::new())?.for_each(move |batch| {
+        compiler.top(top)?.for_each(move |batch| {
             let output = output.clone();
             // It fails only once the drivers have been told to stop.
             async move { drop(output.send(batch).await) }
@@ -59,6 +59,7 @@ impl Run {
 
     async fn next_batch(&self, query: &Query) -> Result<Option<RecordBatch>> {
         self.start(query)?;
+        query.pool.pay_debt().await.map_err(|refusal| query.explain(refusal))?;
         if let Ok(batch) = self.batches.recv().await {
             return Ok(Some(batch));
         }

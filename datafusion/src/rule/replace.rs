@@ -238,6 +238,7 @@ impl Candidate<'_> {
             let (sort, sorted) = (Sort(order.clone()), promises::properties(old, Some(order)));
             new = MemweirExec::new(Arc::new(sort), vec![Arc::new(new)], sorted);
         }
+        let new = new.limited(self.fetch.is_some());
         if !new.can_run() {
             return Ok(None);
         }

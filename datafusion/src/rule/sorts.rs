@@ -13,6 +13,7 @@ use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::sorts::sort::SortExec;
 
 use super::Node;
+use crate::root::QueryExec;
 
 pub(crate) const FIRST_RULE_NAME: &str = "memweir_note_sorts";
 
@@ -33,7 +34,10 @@ pub(crate) struct NoteSorts;
 impl PhysicalOptimizerRule for NoteSorts {
     fn optimize(&self, plan: Node, _: &ConfigOptions) -> Result<Node> {
         ASKS_FOR_ORDER.set(plan.exists(|node| {
-            Ok(node.is::<SortExec>() || node.required_input_ordering().iter().any(Option::is_some))
+            // A table provider may give a plan whose sorts are hidden already.
+            Ok(node.is::<SortExec>()
+                || node.is::<QueryExec>()
+                || node.required_input_ordering().iter().any(Option::is_some))
         })?);
         Ok(plan)
     }

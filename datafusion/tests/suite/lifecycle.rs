@@ -54,6 +54,12 @@ async fn a_limit_stops_one_join_and_the_query_goes_on() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_limit_gets_the_first_rows_of_a_join_at_once() {
+    let sql = "SELECT * FROM range(10) b JOIN range(1000000000000000) a USING (value) LIMIT 1";
+    assert_eq!(rows(&Rig::new(256 * MIB).session(2), sql).await.unwrap().len(), 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_stream_that_nobody_polls_is_still_revoked() {
     let rig = Rig::new(80 * MIB);
     let mut idle = rig.session(1).sql(LARGE_JOIN).await.unwrap().execute_stream().await.unwrap();

@@ -176,11 +176,13 @@ async fn installing_keeps_the_session_and_may_be_repeated() {
 
     // As when a table provider gives a plan that it has optimized.
     let state = twice.state();
-    let rule = state.physical_optimizers().last().unwrap();
-    assert_eq!(
-        text(&rule.optimize(Arc::clone(&plan), state.config_options()).unwrap()),
-        text(&plan)
-    );
+    let [first, .., last] = state.physical_optimizers() else { panic!("there are more rules") };
+    let ordered = "SELECT x.s FROM b JOIN sorted x USING (k) ORDER BY x.id LIMIT 30";
+    twice.sql("SET datafusion.execution.target_partitions = 1").await.unwrap();
+    for plan in [plan, crate::support::plan(&twice, ordered).await] {
+        let again = first.optimize(Arc::clone(&plan), state.config_options()).unwrap();
+        assert_eq!(text(&last.optimize(again, state.config_options()).unwrap()), text(&plan));
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch};
-use arrow::compute::concat_batches;
+use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
+use arrow::compute::{concat_batches, take};
 use arrow::datatypes::DataType;
 
 use crate::error::Result;
@@ -13,7 +13,7 @@ use crate::rows::{live_bytes, make_batch};
 
 impl Flow {
     /// Joins batches that have under a quarter of the usual size, and keeps the order of rows. It is for
-    /// a consumer that pays much for each batch.
+    /// a consumer that pays much for each batch, and wants them all.
     pub fn coalesce(self) -> Flow {
         let (schema, resources) = (Arc::clone(&self.schema), self.resources());
         let step = Step::new("coalesce", 3 * resources.batch_bytes(), 0, move |context| {
@@ -60,17 +60,17 @@ struct Held {
 impl Held {
     /// Returns all that it held, once that is no longer small.
     fn add(&mut self, batch: RecordBatch, resources: &Resources) -> Result<Option<RecordBatch>> {
-        self.push(with_own_strings(&batch)?);
+        self.push(copy_of(&batch)?);
         if self.rows < resources.batch_rows() / 2 && self.bytes < resources.batch_bytes() / 2 {
             return Ok(None);
         }
         let Some(joined) = self.take()? else { return Ok(None) };
-        // A slice of a list can keep more alive than its rows.
+        // Views inside a nested column can keep more alive than their rows.
         if !is_small(&joined, resources) || joined.get_array_memory_size() > resources.batch_bytes()
         {
             return Ok(Some(joined));
         }
-        self.push(with_own_strings(&joined)?);
+        self.push(copy_of(&joined)?);
         Ok(None)
     }
 
@@ -86,12 +86,13 @@ impl Held {
     }
 }
 
-/// A few views would otherwise keep whole pages of strings alive.
-fn with_own_strings(batch: &RecordBatch) -> Result<RecordBatch> {
+/// A slice, or a few views, would otherwise keep whole buffers alive.
+fn copy_of(batch: &RecordBatch) -> Result<RecordBatch> {
+    let all = UInt32Array::from_iter_values(0..batch.num_rows() as u32);
     let columns = batch.columns().iter().map(|column| match column.data_type() {
-        DataType::Utf8View => Arc::new(column.as_string_view().gc()) as ArrayRef,
-        DataType::BinaryView => Arc::new(column.as_binary_view().gc()),
-        _ => Arc::clone(column),
+        DataType::Utf8View => Ok(Arc::new(column.as_string_view().gc()) as ArrayRef),
+        DataType::BinaryView => Ok(Arc::new(column.as_binary_view().gc()) as ArrayRef),
+        _ => take(column, &all, None),
     });
-    make_batch(batch.schema_ref(), columns.collect(), batch.num_rows())
+    make_batch(batch.schema_ref(), columns.collect::<Result<_, _>>()?, batch.num_rows())
 }

@@ -18,6 +18,9 @@ use crate::rows::{fixed_values, for_each_value, is_bytes, live_bytes};
 /// The most batches that pass untested after one that the sieve did not thin out.
 const LONGEST_REST: usize = 64;
 
+/// A smaller batch says too little about the next ones.
+const LEAST_SAMPLE_ROWS: usize = 32;
+
 /// The values of one column, roughly, from [`Flow::gather_keys`].
 ///
 /// It only ever saves work. It lets every row pass until it is complete, and again once its memory
@@ -160,7 +163,7 @@ impl Flow {
     /// Like [`sift`](Self::sift), but it drops all rows with a value or none of them, so that no group
     /// of an aggregation further on is left with a part of its rows.
     ///
-    /// The sieve cannot be revoked meanwhile, so one that is larger than two batches is not used.
+    /// A sieve that it has begun to use cannot be revoked, so one that is larger than two batches is not used.
     pub fn sift_whole_keys(self, column: &str, sieve: &Sieve) -> Result<Flow> {
         let (schema, resources) = (Arc::clone(&self.schema), self.resources());
         let column = column_index(&schema, column)?;
@@ -170,11 +173,12 @@ impl Flow {
         let most_bytes = 2 * resources.batch_bytes();
         let (state, pinned) = (Arc::clone(&sieve.state), Arc::new(OnceLock::new()));
         let step = Step::new("sift", 2 * most_bytes, 0, move |context| {
-            let (state, pinned) = (Arc::clone(&state), Arc::clone(&pinned));
+            let (holder, pinned) = (Arc::new(Holder(Arc::clone(&state))), Arc::clone(&pinned));
+            let own = Arc::clone(&holder);
             Operator::new(&context.clone(), async move |mut port: Port| {
                 while let Some(mut batch) = port.recv().await {
                     let sieve = pinned.get_or_init(|| {
-                        state
+                        own.0
                             .lock()
                             .complete()
                             .filter(|sieve| sieve.allocated_bytes() <= most_bytes)
@@ -189,6 +193,7 @@ impl Flow {
                 }
                 Ok(())
             })
+            .with_spillable(holder)
         });
         Ok(self.then(schema, step))
     }
@@ -286,7 +291,10 @@ async fn sift(
         let kept = sieve.map(|sieve| members(&sieve, batch.column(column), resources));
         match kept {
             // Copying the rest would cost more than the join spends on so few.
-            Some(kept) if kept.count_set_bits() > kept.len() / 8 * 7 => {
+            Some(kept)
+                if kept.len() >= LEAST_SAMPLE_ROWS
+                    && kept.count_set_bits() > kept.len() / 8 * 7 =>
+            {
                 rest = (2 * rest + 1).min(LONGEST_REST);
                 batches_to_pass = rest;
             }

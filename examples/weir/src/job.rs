@@ -1,7 +1,7 @@
 //! A command with its inputs open, from which plans can be built.
 
 use anyhow::{Result, bail};
-use memweir_operators::{Aggregate, Flow, Join, OperatorError, ParquetTable, Plan};
+use memweir_operators::{Aggregate, Flow, Join, JoinType, OperatorError, ParquetTable, Plan};
 
 use crate::args::Command;
 use crate::tpch;
@@ -62,7 +62,7 @@ impl Job {
             }
             Command::Join { left, right, on, kind } => {
                 let (left, right, join_type) =
-                    (ParquetTable::open(left)?, ParquetTable::open(right)?, kind.into());
+                    (ParquetTable::open(left)?, ParquetTable::open(right)?, JoinType::from(kind));
                 let compose = move |plan: &Plan| {
                     let mut keys: Vec<_> = on.iter().map(|(_, key)| key).collect();
                     keys.sort_unstable();

@@ -98,8 +98,8 @@ fn every_type_heeds_a_condition_and_can_match_nulls() {
 #[test]
 fn a_condition_holds_across_the_chunks_of_a_hot_key() {
     // Only the first left rows have a partner, and only in some chunks.
-    let left = keyed(2010, 9, |_| Some(1)).slice(1990, 20);
-    let right = keyed(2000, 600, |_| Some(1));
+    let left = keyed(20_004, 9, |_| Some(1)).slice(19_996, 8);
+    let right = keyed(20_000, 9, |_| Some(1));
     for join_type in JOIN_TYPES.into_iter().filter(|&join_type| join_type != JoinType::NotIn) {
         assert!(check_condition(&TIGHT, [&left, &right], [1, 1], join_type, false).spilled());
     }
