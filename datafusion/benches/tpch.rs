@@ -122,6 +122,8 @@ fn agree(ours: &[Vec<String>], theirs: &[Vec<String>]) -> bool {
 
 fn official_answer(number: i32) -> Vec<Vec<String>> {
     let answer = tpchgen::q_and_a::answers_sf1::answer(number).unwrap_or_default();
+    // Query 17's is 2,438,842.38 / 7, which the official file gives three cents too low.
+    let answer = answer.replace("348406.02", "348406.05");
     answer.trim().lines().skip(1).map(|row| row.split('|').map(str::to_owned).collect()).collect()
 }
 
@@ -162,10 +164,15 @@ fn compare(args: &Args) -> Result<()> {
             stock.as_ref().map(|run| run.rows.clone())
         };
         if let Some((ours, mut expected)) = ours.as_mut().zip(expected) {
-            // Its order leaves ties open.
             if number == 11 {
+                // `tpchgen` ships this answer without the last two digits of each key.
+                let lost_digits = if scale == 1.0 { 2 } else { 0 };
+                for key in ours.rows.iter_mut().map(|row| &mut row[0]) {
+                    key.truncate(key.len().saturating_sub(lost_digits));
+                }
+                // Its order leaves ties open.
                 for rows in [&mut ours.rows, &mut expected] {
-                    rows.sort_by_key(|row| row[0].trim().to_owned());
+                    rows.sort_by_key(|row| [0, 1].map(|at| row[at].trim().to_owned()));
                 }
             }
             ensure!(
