@@ -60,6 +60,19 @@ impl Reservation {
         }
     }
 
+    pub(crate) fn try_optional(
+        node: &Arc<Node>,
+        bytes: usize,
+    ) -> Result<Option<Self>, MemoryError> {
+        let (manager, demand) = (&node.task.manager, Demand::Optional);
+        match Self::try_quickly(node, bytes, demand)? {
+            None if manager.shortage_after_relief(node, bytes, demand).is_none() => {
+                Self::try_quickly(node, bytes, demand)
+            }
+            outcome => Ok(outcome),
+        }
+    }
+
     /// How many bytes were reserved.
     pub fn bytes(&self) -> usize {
         self.promise.bytes

@@ -6,8 +6,8 @@ use std::task::{Context, Poll, Waker};
 
 use crate::scope::untracked;
 use crate::sync::Mutex;
-use crate::sync::atomic::AtomicUsize;
 use crate::sync::atomic::Ordering::SeqCst;
+use crate::sync::atomic::{AtomicBool, AtomicUsize};
 use crate::tracker::Node;
 
 pub(crate) struct RevocableState {
@@ -15,6 +15,7 @@ pub(crate) struct RevocableState {
     pub(crate) bytes: AtomicUsize,
     /// Zero while there is no request.
     pub(crate) requested_bytes: AtomicUsize,
+    pub(crate) is_last_resort: AtomicBool,
     pub(crate) waker: Mutex<Option<Waker>>,
 }
 
@@ -35,12 +36,19 @@ impl Revocable {
                 node: Arc::clone(node),
                 bytes: AtomicUsize::new(0),
                 requested_bytes: AtomicUsize::new(0),
+                is_last_resort: AtomicBool::new(false),
                 waker: Mutex::new(None),
             });
             let id = node.task.manager.next_id();
             node.task.manager.state.lock().revocables.insert(id, Arc::clone(&state));
             Self { state, id }
         })
+    }
+
+    /// Marks memory that saves more than it costs, such as a filter that keeps rows from being spilled.
+    /// It is asked for last, and never for an optional reservation or ahead of need.
+    pub fn set_last_resort(&self) {
+        self.state.is_last_resort.store(true, SeqCst);
     }
 
     /// Publishes how many bytes a revocation could free now.

@@ -120,10 +120,12 @@ impl Drop for Entered<'_> {
     }
 }
 
-/// Runs `work` in one of the accounts that need no pin.
+/// Runs `work` in an account that needs no pin, or that the caller has pinned.
+#[inline]
 pub(crate) fn in_fixed_scope<R>(owner: u32, work: impl FnOnce() -> R) -> R {
     struct Leave(u32);
     impl Drop for Leave {
+        #[inline]
         fn drop(&mut self) {
             with_thread(|thread| thread.remove(self.0));
         }

@@ -29,8 +29,8 @@ impl<F: Future> Future for Tracked<F> {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
         let this = self.project();
-        let _entered = this.tracker.enter();
-        this.future.as_pin_mut().map_or(Poll::Pending, |future| future.poll(cx))
+        this.tracker
+            .in_scope(|| this.future.as_pin_mut().map_or(Poll::Pending, |future| future.poll(cx)))
     }
 }
 

@@ -99,8 +99,8 @@ impl MemTracker {
     /// Runs `work` in the scope.
     #[inline]
     pub fn in_scope<R>(&self, work: impl FnOnce() -> R) -> R {
-        let _entered = self.enter();
-        work()
+        // There is no guard to forget, so this handle's own pin is enough.
+        scope::in_fixed_scope(self.node.account.id(), work)
     }
 
     /// Bytes of live blocks, at their real size in the heap, plus what was counted by hand.
@@ -185,6 +185,11 @@ impl MemTracker {
         bytes: usize,
     ) -> impl Future<Output = Result<Option<Reservation>, MemoryError>> + Send + use<> {
         Reserve::new(&self.node, bytes, Demand::Optional).or_none()
+    }
+
+    /// Like [`reserve_optional`](Self::reserve_optional), but it asks nobody to spill and never waits.
+    pub fn try_reserve_optional(&self, bytes: usize) -> Result<Option<Reservation>, MemoryError> {
+        Reservation::try_optional(&self.node, bytes)
     }
 
     /// Sets `bytes` aside for this scope for as long as the result lives, waiting like

@@ -134,6 +134,8 @@ pub fn run(board: &mut Board, scope: &MemTracker) {
     board.compare("malloc, and free by another thread", OPERATIONS, Target::AtMost(1.3), heaps);
     drop(entered);
 
+    let in_scope = looped("memweir", || black_box(scope).in_scope(|| black_box(())));
+    board.bound("entering and leaving a scope", 1, Duration::from_nanos(25), in_scope);
     let enter = looped("memweir", || drop(black_box(black_box(scope).enter())));
-    board.bound("entering and leaving a scope", 1, Duration::from_nanos(25), enter);
+    board.bound("  with a guard", 1, Duration::from_nanos(25), enter);
 }

@@ -59,6 +59,7 @@ mod join;
 mod map;
 mod parquet;
 mod plan;
+mod relay;
 mod resources;
 mod rows;
 mod section;

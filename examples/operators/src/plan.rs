@@ -143,7 +143,7 @@ impl Plan {
 
     pub(crate) fn source(&self, schema: SchemaRef, drivers: usize, step: Arc<Step>) -> Flow {
         self.adopt(&step);
-        Flow { plan: self.clone(), schema, chains: vec![vec![step]; drivers] }
+        Flow { plan: self.clone(), schema, chains: vec![vec![step]; drivers], helpers: Vec::new() }
     }
 
     /// The memory in which it can finish. Give it to the task as its minimum.
@@ -164,9 +164,10 @@ impl Plan {
         let (mut drivers, mut earlier) = (Vec::new(), Vec::new());
         for pipeline in std::mem::take(&mut *self.pipelines.lock()) {
             let (mut stages, finished) = (Vec::new(), Latch::new());
-            // The last step is common to all chains, and is listed after all that feed it.
-            let last = pipeline.first().and_then(|chain| chain.last());
-            for step in pipeline.iter().flat_map(|chain| &chain[..chain.len() - 1]).chain(last) {
+            // The last step is common to all chains but the helpers', and is listed after all that feed it.
+            let last = pipeline.last().and_then(|chain| chain.last());
+            let feeds = |step: &&Arc<Step>| last.is_some_and(|last| !Arc::ptr_eq(step, last));
+            for step in pipeline.iter().flatten().filter(feeds).chain(last) {
                 if !stages.iter().any(|(known, _)| Arc::ptr_eq(known, step)) {
                     stages.push((Arc::clone(step), step.stage(task)));
                 }
@@ -202,6 +203,8 @@ pub struct Flow {
     pub(crate) plan: Plan,
     pub(crate) schema: SchemaRef,
     chains: Pipeline,
+    /// Operators with a driver each, which run beside the chains and give no batches.
+    helpers: Vec<Arc<Step>>,
 }
 
 impl Flow {
@@ -224,6 +227,12 @@ impl Flow {
         Flow { schema, ..self }
     }
 
+    pub(crate) fn helped_by(mut self, helper: Arc<Step>) -> Flow {
+        self.plan.adopt(&helper);
+        self.helpers.push(helper);
+        self
+    }
+
     /// Ends the pipeline in `sink`. It runs after those that were ended before it.
     pub(crate) fn end(self, sink: Arc<Step>) -> Plan {
         let turn = self.plan.next_turn();
@@ -232,9 +241,9 @@ impl Flow {
 
     pub(crate) fn end_in(self, turn: usize, sink: Arc<Step>) -> Plan {
         let schema = Arc::clone(&self.schema);
-        let Flow { plan, chains, .. } = self.then(schema, sink);
+        let Flow { plan, chains, helpers, .. } = self.then(schema, sink);
         if let Some(pipeline) = plan.pipelines.lock().get_mut(turn) {
-            *pipeline = chains;
+            *pipeline = helpers.into_iter().map(|helper| vec![helper]).chain(chains).collect();
         }
         plan
     }
@@ -248,6 +257,7 @@ impl Flow {
     /// Adds the drivers of `other`, whose schema is the same.
     pub(crate) fn beside(mut self, other: Flow) -> Flow {
         self.chains.extend(other.chains);
+        self.helpers.extend(other.helpers);
         self
     }
 }

@@ -136,6 +136,7 @@ impl Flow {
                 gatherer.finish().await
             })
             .with_spillable(holder)
+            .with_last_resort()
         });
         Ok((self.then(schema, step), sieve))
     }
@@ -156,6 +157,7 @@ impl Flow {
                 sift(port, &own_context, &own, column, &resources).await
             })
             .with_spillable(holder)
+            .with_last_resort()
         });
         Ok(self.then(schema, step))
     }
@@ -194,6 +196,7 @@ impl Flow {
                 Ok(())
             })
             .with_spillable(holder)
+            .with_last_resort()
         });
         Ok(self.then(schema, step))
     }

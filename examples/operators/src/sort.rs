@@ -8,17 +8,21 @@ use memweir::spill::{
 
 use crate::error::{Outcome, Result};
 use crate::plan::{Flow, Operator, Port, Step};
-use crate::resources::Resources;
+use crate::relay::{Relay, Taker};
 use crate::rows::{Encoded, SortCodec, SortKey, live_bytes, send_records};
 
 /// Longer runs would sort more slowly than they would spare the merge.
 const LONGEST_RUN_BYTES: usize = 64 << 20;
 
+/// How far the merge may get ahead of the driver that decodes its blocks.
+const RELAY_BLOCKS: usize = 16;
+
 impl Flow {
     /// Sorts the rows. Ties come in any order.
     ///
     /// Every driver makes sorted runs, which stay in memory while there is room and are written
-    /// when revoked. One driver merges them, in several passes if it cannot get a buffer for each.
+    /// when revoked. One driver merges them, in several passes if it cannot get a buffer for each,
+    /// and another makes batches of the result.
     /// The minimum is a few blocks and batches for each driver. The largest row must fit twice in
     /// the merge, besides what the [crate's docs](crate#memory) say.
     pub fn sort(self, order: &[SortKey]) -> Result<Flow> {
@@ -51,23 +55,36 @@ impl Flow {
             }
         });
 
-        let source = Step::new(
-            "merge",
-            2 * resources.scratch_bytes(),
-            Merger::workspace_bytes(layout),
+        let relay_bytes = RELAY_BLOCKS * layout.block_bytes();
+        let relay = Relay::new(relay_bytes);
+        let merger = Step::new("merge", 0, Merger::workspace_bytes(layout) + relay_bytes, {
+            let relay = Arc::clone(&relay);
             move |context| {
                 let state = Arc::new(Merging {
                     runs: Arc::clone(&runs),
                     merger: Merger::new(&context, layout),
                 });
-                let (codec, merging) = (Arc::clone(&codec), Arc::clone(&state));
-                Operator::new(&context.clone(), async move |port: Port| {
-                    merge(port, &context, &codec, &merging, &resources).await
+                let (relay, merging) = (Arc::clone(&relay), Arc::clone(&state));
+                Operator::new(&context.clone(), async move |_: Port| {
+                    merge(&context, &merging, &relay).await
                 })
                 .with_spillable(state)
-            },
-        );
-        Ok(self.end(sink).source(schema, 1, source))
+            }
+        });
+        let source = Step::new("sort output", 2 * resources.scratch_bytes(), 0, move |context| {
+            let (codec, mut merged) = (Arc::clone(&codec), Taker::new(Arc::clone(&relay)));
+            Operator::new(&context.clone(), async move |mut port: Port| {
+                while let Some(block) = merged.next(&context).await {
+                    let records = block.records();
+                    send_records(&mut port, &context, &resources, records, |records| {
+                        codec.decode(records)
+                    })
+                    .await?;
+                }
+                Ok(())
+            })
+        });
+        Ok(self.end(sink).source(schema, 1, source).helped_by(merger))
     }
 }
 
@@ -109,21 +126,13 @@ impl Spillable for Merging {
     }
 }
 
-async fn merge(
-    mut port: Port,
-    context: &OperatorContext,
-    codec: &SortCodec,
-    state: &Merging,
-    resources: &Resources,
-) -> Outcome {
+async fn merge(context: &OperatorContext, state: &Merging, relay: &Relay) -> Outcome {
     // The list of runs grows with the input, so it must not use up what is held for decoding.
     let runs = std::iter::from_fn(|| state.runs.pop()).map(|(_, run)| run);
     context.side_tracker("runs").in_scope(|| state.merger.add(runs));
-    while let Some(block) = state.merger.next_block().await? {
-        send_records(&mut port, context, resources, block.records(), |records| {
-            codec.decode(records)
-        })
-        .await?;
-    }
+    while let Some(block) = state.merger.next_block().await?
+        && relay.give(block, context).await
+    {}
+    relay.complete();
     Ok(())
 }

@@ -93,6 +93,7 @@ pub struct AsyncOperator<B> {
     state: Option<Arc<dyn AnySpillable>>,
     minimum_bytes: usize,
     workspace_bytes: usize,
+    is_last_resort: bool,
 }
 
 impl<B> AsyncOperator<B> {
@@ -111,6 +112,7 @@ impl<B> AsyncOperator<B> {
             state: None,
             minimum_bytes: 0,
             workspace_bytes: 0,
+            is_last_resort: false,
         }
     }
 
@@ -122,6 +124,11 @@ impl<B> AsyncOperator<B> {
     /// Sets [`Operator::workspace_bytes`].
     pub fn with_workspace(self, workspace_bytes: usize) -> Self {
         Self { workspace_bytes, ..self }
+    }
+
+    /// Sets [`Operator::is_last_resort`].
+    pub fn with_last_resort(self) -> Self {
+        Self { is_last_resort: true, ..self }
     }
 
     /// Names the state that revocations spill.
@@ -163,6 +170,10 @@ impl<B: Send> Operator<B> for AsyncOperator<B> {
 
     fn revocable_bytes(&self) -> usize {
         self.state.as_ref().map_or(0, |state| state.bytes())
+    }
+
+    fn is_last_resort(&self) -> bool {
+        self.is_last_resort
     }
 
     fn start_revoke(&mut self, bytes: usize) -> Result<Revocation, Error> {

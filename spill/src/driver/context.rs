@@ -205,7 +205,8 @@ impl OperatorContext {
         self.park_if_pending(latch.poll_open(cx))
     }
 
-    async fn parked_on<F: Future + Unpin>(&self, mut wait: F) -> F::Output {
+    /// Waits for something that only another driver of the task can bring about.
+    pub async fn parked_on<F: Future + Unpin>(&self, mut wait: F) -> F::Output {
         poll_fn(|cx| self.park_if_pending(Pin::new(&mut wait).poll(cx))).await
     }
 

@@ -66,6 +66,11 @@ pub trait Operator<B>: Send {
         0
     }
 
+    /// Whether that memory is a [last resort](memweir_tracker::Revocable::set_last_resort).
+    fn is_last_resort(&self) -> bool {
+        false
+    }
+
     /// Starts to free at least `bytes`, or all that it can. The operator gets no other call until
     /// the returned I/O has ended. Both run in its workspace.
     fn start_revoke(&mut self, bytes: usize) -> Result<Revocation, Error> {

@@ -47,12 +47,16 @@ impl<B> Slot<B> {
             0 if operator.workspace_bytes() > 0 => context.workspace(),
             _ => context.tracker(),
         };
+        let revocable = holder.revocable();
+        if operator.is_last_resort() {
+            revocable.set_last_resort();
+        }
         Self {
             revocation: None,
             wait: None,
             input: None,
             operator,
-            revocable: holder.revocable(),
+            revocable,
             workspace: None,
             minimum: None,
             context,

@@ -38,6 +38,12 @@ impl SortBuffer {
         self.rows == 0
     }
 
+    /// Keeps only the room for entries. Growing that anew for each run would fragment the heap.
+    pub(super) fn emptied(mut self) -> Self {
+        self.entries.clear();
+        Self { entries: self.entries, ..Self::default() }
+    }
+
     pub(super) fn rows(&self) -> usize {
         self.rows
     }

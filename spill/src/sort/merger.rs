@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::future::poll_fn;
 use std::task::{Context, Poll};
 
+use memweir_arena::prefetch;
 use memweir_tracker::{MemTracker, MemoryError, Reservation};
 
 use super::forecast::Forecast;
@@ -320,6 +321,10 @@ impl Pass {
                 cursor.block = None;
                 empty.push(winner);
                 return (rows, false);
+            }
+            // There are more runs than the processor's own prefetcher can follow.
+            for ahead in [128, 192] {
+                block.get(cursor.offset + ahead).map(prefetch);
             }
             prefixes[winner] = cursor.prefix();
             tree.replay(|left, right| precedes(cursors, prefixes, left, right));

@@ -95,11 +95,30 @@ impl Sorter {
 
     async fn make_room(&self, block_bytes: usize, rows: usize) -> Result<Reservation, Error> {
         let estimate = || self.state.lock().buffer.bytes_to_add(block_bytes, rows);
+        // Waiting for another driver's run to be sorted would leave this one's core idle.
+        if self.has_a_run_to_write() {
+            match self.context.tracker().try_reserve_optional(estimate())? {
+                Some(room) => return Ok(room),
+                None => {
+                    let written = self.write_run(None).await?;
+                    self.state.lock().buffer = written.emptied();
+                }
+            }
+        }
         if let Some(room) = self.context.reserve_or_spill(estimate).await? {
             return Ok(room);
         }
         self.write_run(None).await?;
         self.context.reserve(estimate).await
+    }
+
+    /// Whether its buffer is worth a run, and all that it has left to spill.
+    fn has_a_run_to_write(&self) -> bool {
+        let State { buffer, resident_run_bytes, .. } = &*self.state.lock();
+        let least_bytes = (self.run_bytes / 4).max(Self::minimum_bytes(self.layout));
+        self.context.spill_enabled()
+            && *resident_run_bytes == 0
+            && buffer.block_bytes() >= least_bytes
     }
 
     /// Sorts what it has gathered into a run, in memory if there is room for the copy.
@@ -111,14 +130,15 @@ impl Sorter {
         let estimate =
             || self.state.lock().buffer.block_bytes() / 8 * 9 + self.layout.block_bytes();
         let room = self.context.reserve_or_spill_in(self.context.workspace(), estimate).await?;
-        self.write_run(room).await
+        self.write_run(room).await.map(drop)
     }
 
     /// The run stays in memory if it has `room`, and gets what more it turns out to need.
-    async fn write_run(&self, room: Option<Reservation>) -> Result<(), Error> {
+    /// Returns the buffer that it was made of.
+    async fn write_run(&self, room: Option<Reservation>) -> Result<SortBuffer, Error> {
         let mut buffer = std::mem::take(&mut self.state.lock().buffer);
         if buffer.is_empty() {
-            return Ok(());
+            return Ok(buffer);
         }
         self.context.timed(Phase::Sort, || buffer.sort())?;
         let (workspace, block_bytes) = (self.context.workspace(), self.layout.block_bytes());
@@ -161,7 +181,7 @@ impl Sorter {
         let mut state = self.state.lock();
         state.resident_run_bytes += run.resident_bytes();
         state.runs.push(run);
-        Ok(())
+        Ok(buffer)
     }
 
     /// Ends the last run, and returns them all. The sorter is empty afterwards.
@@ -200,6 +220,6 @@ impl Spillable for Sorter {
         }
         // The runs were charged to the workspace, which is whole again once they are written.
         context.drain(0).await?;
-        self.write_run(None).await
+        self.write_run(None).await.map(drop)
     }
 }

@@ -18,6 +18,9 @@ use super::io::{Job, Purpose, Timing};
 use super::store::Shared;
 use super::{Block, SpillError, SpillSpace, SpillStats};
 
+/// A longer step would leave the disk with too little to do.
+const REFILL_BLOCKS: usize = 4;
+
 /// Gives back the blocks of a [`SpillStream`](super::SpillStream) as they were appended.
 ///
 /// It can be dropped at any time. Reads in flight keep their buffers until they end, which
@@ -68,8 +71,8 @@ impl SpillReader {
         if self.segments.is_empty() {
             return Poll::Ready(Ok(None));
         }
-        // Refilling by halves wakes the I/O thread less often, and lets it merge neighbours.
-        if self.requested <= self.window.div_ceil(2) {
+        // Refilling in steps wakes the I/O thread less often, and lets it merge neighbours.
+        if self.window - self.requested >= (self.window / 2).min(REFILL_BLOCKS) {
             let refill = self.refill(cx.waker());
             // What stopped a read ahead is met again when its block is the next one.
             if self.requested == 0 {

@@ -59,7 +59,7 @@ impl Shared {
         };
         let (task, now) = (&node.task, Instant::now());
         self.decide(|state, effects| {
-            let revocation = self.plan_revocation(state, task, &shortage, now);
+            let revocation = self.plan_revocation(state, task, &shortage, false, now);
             // Reservations that are not allocated yet endanger nobody.
             let excess_bytes = (shortage.account.flushed_bytes())
                 .saturating_sub(shortage.limit_bytes + revocation.freeing_bytes());

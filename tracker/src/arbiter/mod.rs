@@ -152,7 +152,8 @@ impl Shared {
     #[cold]
     pub(crate) fn refuse(&self, node: &Node, bytes: usize, shortage: Shortage) -> MemoryError {
         self.decide(|state, effects| {
-            let revocation = self.plan_revocation(state, &node.task, &shortage, Instant::now());
+            let revocation =
+                self.plan_revocation(state, &node.task, &shortage, false, Instant::now());
             if revocation.covers_shortage() {
                 revocation.request("a request was refused", effects);
             }

@@ -14,6 +14,18 @@ use crate::task::{Task, TaskKind};
 
 type Holder = Arc<RevocableState>;
 
+fn is_ordinary(offer: &Offer<Holder>) -> bool {
+    !offer.holder.is_last_resort.load(SeqCst)
+}
+
+/// Drops the offers of last resort, unless the others come to less than `needed_bytes`.
+fn spare_last_resorts(offers: &mut Vec<Offer<Holder>>, needed_bytes: usize) {
+    let ordinary = offers.iter().filter(|offer| is_ordinary(offer));
+    if ordinary.map(|offer| offer.bytes).sum::<usize>() >= needed_bytes {
+        offers.retain(is_ordinary);
+    }
+}
+
 /// Requests that have been chosen and not yet made.
 pub(super) struct Revocation {
     asks: Vec<(Holder, usize)>,
@@ -101,11 +113,14 @@ impl Shared {
         state: &State,
         asker: &Task,
         shortage: &Shortage,
+        is_optional: bool,
         now: Instant,
     ) -> Revocation {
         let Shortage { account: level, limit_bytes, missing_bytes, is_share, .. } = *shortage;
-        let (offers, revoking_bytes) = state.offers(level, Some(asker));
+        let (mut offers, revoking_bytes) = state.offers(level, Some(asker));
         let coming_bytes = revoking_bytes + self.dying_bytes(state, level, now);
+        let needed_bytes = if is_optional { 0 } else { missing_bytes.saturating_sub(coming_bytes) };
+        spare_last_resorts(&mut offers, needed_bytes);
 
         // When something that cannot spill fills a task's limit, the rest would spill in crumbs
         // for ever. An operator that holds a minimum has said that it can work in that little.
@@ -141,7 +156,9 @@ impl Shared {
     ) {
         let least_bytes = policy::worthwhile_bytes(self.nominal_limit(level));
         if goal_bytes > 0 {
-            self.revoke(state, level, goal_bytes, least_bytes).request(reason, effects);
+            let mut revocation = self.revoke(state, level, goal_bytes, least_bytes);
+            revocation.asks.retain(|(holder, _)| !holder.is_last_resort.load(SeqCst));
+            revocation.request(reason, effects);
         }
     }
 
@@ -154,7 +171,9 @@ impl Shared {
     ) -> Revocation {
         let (mut offers, coming_bytes) = state.offers(level, None);
         offers.retain(|offer| offer.bytes >= least_bytes);
-        let asks = policy::choose_revocations(offers, goal_bytes.saturating_sub(coming_bytes));
+        let needed_bytes = goal_bytes.saturating_sub(coming_bytes);
+        spare_last_resorts(&mut offers, needed_bytes);
+        let asks = policy::choose_revocations(offers, needed_bytes);
         Revocation { asks, coming_bytes, missing_bytes: goal_bytes }
     }
 

@@ -191,7 +191,7 @@ impl Round<'_> {
             self.relieve_first(&shortage, true)?;
             return Ok(self.fail(node, bytes, shortage));
         }
-        self.make_room(node, bytes, &shortage, false)?;
+        self.make_room(node, bytes, &shortage, Demand::Minimum, false)?;
         self.full_levels.insert(shortage.account.id());
         self.contended = true;
         Ok(Verdict::Wait("its minimum is not free"))
@@ -221,7 +221,7 @@ impl Round<'_> {
             return Ok(if is_optional { declined } else { self.fail(node, bytes, shortage) });
         }
 
-        let room_is_coming = self.make_room(node, bytes, &shortage, !is_optional)?;
+        let room_is_coming = self.make_room(node, bytes, &shortage, demand, !is_optional)?;
         let waiter = self.state.waiters.get_mut(&ticket);
         let since =
             waiter.map_or(self.now, |waiter| waiter.progress_at(shortage.missing_bytes, self.now));
@@ -249,10 +249,16 @@ impl Round<'_> {
         node: &Node,
         bytes: usize,
         shortage: &Shortage,
+        demand: Demand,
         even_part: bool,
     ) -> Result<bool, NeedsRelief> {
-        let mut revocation =
-            self.manager.plan_revocation(self.state, &node.task, shortage, self.now);
+        let mut revocation = self.manager.plan_revocation(
+            self.state,
+            &node.task,
+            shortage,
+            demand == Demand::Optional,
+            self.now,
+        );
         let covered = revocation.covers_shortage();
         if !covered {
             // Spilling a running task would not end this wait, and it would only fill up again.

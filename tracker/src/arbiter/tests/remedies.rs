@@ -212,3 +212,20 @@ fn pauses_spills_and_cancellations_are_events_with_their_reasons() {
         asker.cancel("the user left");
     });
 }
+
+#[test]
+fn a_last_resort_is_asked_only_for_what_nobody_else_can_give() {
+    let manager = manager();
+    let (sorter, filter) = (query(&manager, "sorter", 30), query(&manager, "filter", 55));
+    let (ordinary, last) = (offer(&sorter, 30), offer(&filter, 55));
+    last.set_last_resort();
+    let asker = query(&manager, "asker", 0);
+    assert!(asker.try_reserve_optional(20 * M).unwrap().is_none());
+    assert!(at_once(asker.reserve_optional(50 * M)).unwrap().is_none());
+    assert_eq!((ordinary.request(), last.request()), (None, None));
+
+    let _small = waits(&asker, 40);
+    assert_eq!((ordinary.request(), last.request()), (Some(30 * M), None));
+    let _large = waits(&asker, 60);
+    assert!(last.request().is_some());
+}
