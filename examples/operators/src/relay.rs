@@ -2,13 +2,15 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use memweir::Lock;
 use memweir::spill::{Block, OperatorContext};
 
-/// Each side that had to wait is woken only once it has half of the capacity to work on.
+/// Each side that had to wait is woken once it has half of the capacity to work on, since a wake-up
+/// costs far more than a block.
 pub(crate) struct Relay {
     capacity_bytes: usize,
     state: Lock<State>,
@@ -19,6 +21,7 @@ struct State {
     blocks: VecDeque<Block>,
     /// With the block that the taker is working on.
     bytes: usize,
+    has_been_asked: bool,
     is_complete: bool,
     is_unwanted: bool,
     giver: Option<Waker>,
@@ -40,15 +43,45 @@ impl Relay {
             state.taker.take_if(|_| state.bytes >= self.capacity_bytes / 2)
         };
         wake_and_yield(taker).await;
-        let room = poll_fn(|cx| {
+        self.wait_until(|state| state.bytes < self.capacity_bytes, context).await
+    }
+
+    /// Returns once the taker has started, and so holds its minimum. Says whether a block is wanted.
+    pub(crate) async fn wait_for_taker(&self, context: &OperatorContext) -> bool {
+        self.wait_until(|state| state.has_been_asked, context).await
+    }
+
+    async fn wait_until(
+        &self,
+        is_ready: impl Fn(&State) -> bool,
+        context: &OperatorContext,
+    ) -> bool {
+        let ready = poll_fn(|cx| {
             let mut state = self.state.lock();
-            if state.is_unwanted || state.bytes < self.capacity_bytes {
+            if state.is_unwanted || is_ready(&state) {
                 return Poll::Ready(!state.is_unwanted);
             }
             state.giver = Some(cx.waker().clone());
             Poll::Pending
         });
-        context.parked_on(room).await
+        context.parked_on(ready).await
+    }
+
+    /// Runs `work`. Whenever that has to wait, perhaps for memory, the taker gets what there is.
+    pub(crate) async fn meanwhile<F: Future>(&self, work: F) -> F::Output {
+        let mut work = pin!(work);
+        poll_fn(|cx| {
+            let poll = work.as_mut().poll(cx);
+            if poll.is_pending() {
+                let mut state = self.state.lock();
+                let has_blocks = !state.blocks.is_empty();
+                let taker = state.taker.take_if(|_| has_blocks);
+                drop(state);
+                taker.into_iter().for_each(Waker::wake);
+            }
+            poll
+        })
+        .await
     }
 
     pub(crate) fn complete(&self) {
@@ -77,6 +110,7 @@ impl Taker {
         let giver = {
             let state = &mut *state.lock();
             state.bytes -= freed_bytes;
+            state.has_been_asked = true;
             state.giver.take_if(|_| state.bytes <= capacity_bytes / 2)
         };
         wake_and_yield(giver).await;

@@ -127,10 +127,14 @@ impl Spillable for Merging {
 }
 
 async fn merge(context: &OperatorContext, state: &Merging, relay: &Relay) -> Outcome {
-    // The list of runs grows with the input, so it must not use up what is held for decoding.
+    // The merge takes all the buffers that it can get, and nothing revokes them.
+    if !relay.wait_for_taker(context).await {
+        return Ok(());
+    }
+    // The list of runs grows with the input, so it must not use up the workspace.
     let runs = std::iter::from_fn(|| state.runs.pop()).map(|(_, run)| run);
     context.side_tracker("runs").in_scope(|| state.merger.add(runs));
-    while let Some(block) = state.merger.next_block().await?
+    while let Some(block) = relay.meanwhile(state.merger.next_block()).await?
         && relay.give(block, context).await
     {}
     relay.complete();

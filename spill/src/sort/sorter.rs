@@ -101,7 +101,10 @@ impl Sorter {
                 Some(room) => return Ok(room),
                 None => {
                     let written = self.write_run(None).await?;
-                    self.state.lock().buffer = written.emptied();
+                    let buffer = &mut self.state.lock().buffer;
+                    if buffer.is_empty() {
+                        *buffer = written.emptied();
+                    }
                 }
             }
         }

@@ -1,7 +1,7 @@
 //! Gives accounts the small ids that blocks carry, and decides when an id may be used again.
 //!
 //! Accounts are never deallocated, so any id can be looked up without a lock. An id is reused
-//! once nothing pins the account and its bytes are zero. Handles, entered scopes and child
+//! once nothing pins the account and its bytes are zero. Handles, guards of scopes and child
 //! accounts hold pins. Only a pin holder can add bytes, and it flushes them before it lets go, so
 //! from then on `used` is exactly the blocks whose free has not arrived yet.
 

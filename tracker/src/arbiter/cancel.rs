@@ -104,7 +104,7 @@ impl Shared {
         let freed_bytes = sampled_bytes.saturating_sub(self.root.flushed_bytes());
         let remaining = excess_bytes.saturating_sub(dying_bytes + freed_bytes);
         // Even a small spill is better than a cancellation.
-        let revocation = self.revoke(state, &self.root, remaining, 0);
+        let revocation = self.revoke(state, &self.root, remaining, |_| true);
         let remaining = remaining.saturating_sub(revocation.freeing_bytes());
         revocation.request("the collector is about to cancel", effects);
         if let Some(victim) = choose(state, &self.root, victims, Account::flushed_bytes, remaining)

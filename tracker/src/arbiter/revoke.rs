@@ -119,15 +119,23 @@ impl Shared {
         let Shortage { account: level, limit_bytes, missing_bytes, is_share, .. } = *shortage;
         let (mut offers, revoking_bytes) = state.offers(level, Some(asker));
         let coming_bytes = revoking_bytes + self.dying_bytes(state, level, now);
-        let needed_bytes = if is_optional { 0 } else { missing_bytes.saturating_sub(coming_bytes) };
-        spare_last_resorts(&mut offers, needed_bytes);
 
         // When something that cannot spill fills a task's limit, the rest would spill in crumbs
         // for ever. An operator that holds a minimum has said that it can work in that little.
-        let only_crumbs = std::ptr::eq(level, **asker.account)
-            && offers.iter().all(|offer| offer.holder.node.account.minimum_bytes() == 0)
-            && offers.iter().map(|offer| offer.bytes).sum::<usize>()
-                < policy::worthwhile_bytes(limit_bytes);
+        let are_crumbs = |offers: &mut dyn Iterator<Item = &Offer<Holder>>| {
+            let crumb_bytes = |offer: &Offer<Holder>| {
+                (offer.holder.node.account.minimum_bytes() == 0).then_some(offer.bytes)
+            };
+            std::ptr::eq(level, **asker.account)
+                && (offers.map(crumb_bytes).sum::<Option<usize>>())
+                    .is_some_and(|bytes| bytes < policy::worthwhile_bytes(limit_bytes))
+        };
+        if is_optional {
+            offers.retain(is_ordinary);
+        } else if !are_crumbs(&mut offers.iter().filter(|offer| is_ordinary(offer))) {
+            spare_last_resorts(&mut offers, missing_bytes.saturating_sub(coming_bytes));
+        }
+        let only_crumbs = are_crumbs(&mut offers.iter());
         let target_bytes = if is_share {
             policy::target_bytes(limit_bytes)
         } else {
@@ -156,9 +164,9 @@ impl Shared {
     ) {
         let least_bytes = policy::worthwhile_bytes(self.nominal_limit(level));
         if goal_bytes > 0 {
-            let mut revocation = self.revoke(state, level, goal_bytes, least_bytes);
-            revocation.asks.retain(|(holder, _)| !holder.is_last_resort.load(SeqCst));
-            revocation.request(reason, effects);
+            let is_worthwhile =
+                |offer: &Offer<Holder>| offer.bytes >= least_bytes && is_ordinary(offer);
+            self.revoke(state, level, goal_bytes, is_worthwhile).request(reason, effects);
         }
     }
 
@@ -167,10 +175,10 @@ impl Shared {
         state: &State,
         level: &Account,
         goal_bytes: usize,
-        least_bytes: usize,
+        may_ask: impl Fn(&Offer<Holder>) -> bool,
     ) -> Revocation {
         let (mut offers, coming_bytes) = state.offers(level, None);
-        offers.retain(|offer| offer.bytes >= least_bytes);
+        offers.retain(may_ask);
         let needed_bytes = goal_bytes.saturating_sub(coming_bytes);
         spare_last_resorts(&mut offers, needed_bytes);
         let asks = policy::choose_revocations(offers, needed_bytes);

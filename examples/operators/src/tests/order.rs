@@ -138,3 +138,15 @@ fn small_batches_are_coalesced_in_order() {
     assert_eq!(run.rows, rows_of(&table));
     assert!(batches.load(Ordering::Relaxed) < 12, "{batches:?}");
 }
+
+#[test]
+fn a_merge_leaves_the_operators_after_it_their_minimum() {
+    for rows in (1500..=12_000).step_by(1500) {
+        let table = keyed(rows, 200, Some);
+        let run = TIGHT.run(|plan| {
+            let sorted = input(plan, &table).sort(&[SortKey::ascending("id")])?;
+            sorted.aggregate(&["id"; 0], &[Aggregate::CountRows])
+        });
+        assert_eq!(run.rows, rows_of(&batch([("count", ints([rows as i64]))])));
+    }
+}

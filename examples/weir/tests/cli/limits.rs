@@ -61,7 +61,8 @@ fn input_larger_than_the_limit_finishes_within_it_or_fails_without_spill() {
 fn copies_take_turns_under_one_limit() {
     let sandbox = Sandbox::new();
     let (alone, _) = sandbox.succeed("tpch --scale 0.01 --query agg");
-    let limit_mib = least_limit_mib(&sandbox, "tpch --scale 0.01 --query agg") + 64;
+    // Two shares of 32 MiB, and the margin that grows with the limit.
+    let limit_mib = least_limit_mib(&sandbox, "tpch --scale 0.01 --query agg") + 64 + 8;
     let (first, profile) =
         succeed_within(&sandbox, "tpch --scale 0.01 --query agg --copies 8", limit_mib);
     assert_eq!(first, alone);

@@ -229,3 +229,14 @@ fn a_last_resort_is_asked_only_for_what_nobody_else_can_give() {
     let _large = waits(&asker, 60);
     assert!(last.request().is_some());
 }
+
+#[test]
+fn a_last_resort_is_asked_when_the_rest_are_crumbs() {
+    let manager = manager();
+    let task = manager.task(TaskKind::Query, "task").limit(90 * M).start().unwrap();
+    task.consume(90 * M);
+    let (crumb, last) = (offer(&task, 1), offer(&task, 50));
+    last.set_last_resort();
+    let _waiting = waits(&task, 1);
+    assert!(crumb.request().is_none() && last.request().is_some());
+}
