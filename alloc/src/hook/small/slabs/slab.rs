@@ -28,6 +28,10 @@ const MOST_BYTES: usize = 2 * PAGE_BYTES;
 const WORDS: usize = 4;
 const WORD_BLOCKS: usize = u64::BITS as usize;
 
+/// The error of rounding adds up to less than one over all blocks of a slab.
+const RECIPROCAL_BITS: u32 = 16;
+const _: () = assert!(MOST_BYTES < 1 << RECIPROCAL_BITS);
+
 const HELD: u32 = 1 << 30;
 const SHELVED: u32 = 1 << 31;
 
@@ -53,6 +57,8 @@ pub(super) struct Record {
     block_bytes: u16,
     /// With at most this many blocks out, the slab has enough free ones to be worth shelving.
     shelve_at: u16,
+    /// One over `block_bytes`, rounded up, since a division would cost as much as the rest of a free.
+    reciprocal: u32,
     pages: NonNull<u8>,
     free: [AtomicU64; WORDS],
     /// The next on its shelf.
@@ -166,6 +172,7 @@ impl Slab {
                 owner: AtomicU32::new(owner.0),
                 block_bytes: block_bytes as u16,
                 shelve_at: (blocks - blocks / 16) as u16,
+                reciprocal: (1u32 << RECIPROCAL_BITS).div_ceil(block_bytes as u32),
                 pages,
                 free,
                 next: AtomicPtr::default(),
@@ -275,7 +282,7 @@ impl Returned {
         // SAFETY: as for this function.
         let (slab, record) = unsafe { (Slab::of(block), record_of(block)) };
         let offset = (block.addr() - record.pages.addr().get()) as u32;
-        let index = offset.checked_div(record.block_bytes.into()).unwrap_or(0);
+        let index = offset.wrapping_mul(record.reciprocal) >> RECIPROCAL_BITS;
         Self { slab, word: index / u64::BITS, count: 1, bits: 1 << (index % u64::BITS) }
     }
 
