@@ -30,6 +30,8 @@ async fn each_row_is_in_the_partition_that_the_plan_promised() {
     {
         let mut results = Vec::new();
         for session in [ours, stock] {
+            // DataFusion does not repartition a table that has one partition and fits in a batch.
+            session.sql("SET datafusion.execution.batch_size = 100").await.unwrap();
             let plan = plan(session, sql).await;
             assert!(
                 matches!(plan.output_partitioning(), Partitioning::Hash(_, 3)),
