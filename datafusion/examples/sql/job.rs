@@ -52,6 +52,8 @@ impl Job {
         // A byte order mark says that it is UTF-16, or is dropped.
         let (sql, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
         ensure!(!is_damaged, "{} is not UTF-8 text", query.display());
+        // To the parser, only a line feed ends a comment.
+        let sql = sql.replace("\r\n", "\n").replace('\r', "\n");
         let statements = Vec::from(DFParser::parse_sql(&sql)?);
         let queries = statements.iter().filter(|statement| gives_result(statement)).count();
         ensure!(queries == 1, "{} must hold one query, and holds {queries}", query.display());

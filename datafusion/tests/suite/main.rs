@@ -4,6 +4,7 @@ mod answers;
 mod lifecycle;
 mod plans;
 mod pool;
+mod query_file;
 mod spill_files;
 mod support;
 mod tables;
