@@ -2,6 +2,10 @@
 //!
 //! Both functions do nothing unless the build has `--cfg memweir_asan`.
 
+/// The sanitizer has one mark for each so many bytes, and changes it without a lock.
+#[cfg(feature = "jemalloc")]
+pub(crate) const GRANULE_BYTES: usize = 8;
+
 #[cfg(memweir_asan)]
 unsafe extern "C" {
     fn __asan_poison_memory_region(start: *const u8, len: usize);

@@ -1,20 +1,24 @@
-//! The sizes of small blocks. They are jemalloc's own from 16 bytes, and a block's real size.
+//! The sizes of small blocks, which are their real sizes.
+//!
+//! Those from slabs lie closer together than jemalloc's, which wins back most of what the tag costs.
+//! The larger ones are jemalloc's own.
 
 use std::alloc::Layout;
 use std::hint::cold_path;
 
 use crate::hook::OWNER_BYTES;
 use crate::owner_map::LEAST_BLOCK_BYTES;
+use crate::poison::{GRANULE_BYTES, poison, unpoison};
 
 /// The least has room for a list's link beside the tag.
-const CLASS_BYTES: [u16; 28] = [
-    16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896, 1024,
-    1280, 1536, 1792, 2048, 2560, 3072, 3584, 4096,
+const CLASS_BYTES: [u16; 34] = [
+    12, 16, 24, 32, 40, 48, 56, 64, 72, 80, 96, 112, 128, 144, 160, 192, 224, 256, 320, 384, 448,
+    512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048, 2560, 3072, 3584, 4096,
 ];
 const LARGEST_BYTES: usize = 4096;
-const STEP_BYTES: usize = 8;
-/// Every class is a multiple of this, and so is the address of every block.
-const ALIGN: usize = 16;
+const STEPS: usize = LARGEST_BYTES / OWNER_BYTES;
+/// A block is aligned to each of these that divides its class.
+const ALIGNS: [usize; 3] = [4, 8, 16];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::hook) struct Class {
@@ -22,48 +26,56 @@ pub(in crate::hook) struct Class {
     index: u16,
 }
 
-/// The class for each 8 bytes that a block's tag can end in. From 512 bytes, the step just past a
-/// class has none: there the tag alone would cost a quarter more, so the owner map is used.
-static CLASSES: [Class; LARGEST_BYTES / STEP_BYTES] = {
-    let mut classes = [Class { bytes: 0, index: 0 }; LARGEST_BYTES / STEP_BYTES];
+/// For each alignment, the class for each place that a block's tag can have. From 512 bytes, the
+/// place just past a class has none: there the tag would cost a quarter more, so the owner map is used.
+static CLASSES: [[Class; STEPS]; ALIGNS.len()] =
+    [classes_for(ALIGNS[0]), classes_for(ALIGNS[1]), classes_for(ALIGNS[2])];
+
+const fn classes_for(align: usize) -> [Class; STEPS] {
+    let mut classes = [Class { bytes: 0, index: 0 }; STEPS];
     let (mut step, mut index) = (0, 0);
-    while step < classes.len() {
-        let is_past = step * STEP_BYTES == CLASS_BYTES[index] as usize;
-        index += is_past as usize;
-        if !is_past || step * STEP_BYTES < LEAST_BLOCK_BYTES {
-            classes[step] = Class { bytes: CLASS_BYTES[index], index: index as u16 };
+    while step < STEPS {
+        let (place, bytes) = (step * OWNER_BYTES, CLASS_BYTES[index]);
+        if place < bytes as usize && (bytes as usize).is_multiple_of(align) {
+            classes[step] = Class { bytes, index: index as u16 };
+            step += 1;
+        } else {
+            step += (place >= LEAST_BLOCK_BYTES) as usize;
+            index += 1;
         }
-        step += 1;
     }
     classes
-};
+}
 
 impl Class {
     pub(super) const COUNT: usize = CLASS_BYTES.len();
     /// So many of the smallest, up to 256 bytes, come from slabs.
-    pub(super) const WITH_SLABS: usize = 12;
+    pub(super) const WITH_SLABS: usize = 18;
 
     #[inline(always)]
     pub(in crate::hook) fn of(layout: Layout) -> Option<Self> {
-        Self::holding(layout, OWNER_BYTES)
+        Self::ending_at(layout.size() + OWNER_BYTES - 1, layout.align())
     }
 
     /// The class that a layout fills so far that the tag does not fit, such as a power of two.
     #[inline(always)]
     pub(in crate::hook) fn filled_by(layout: Layout) -> Option<Self> {
-        Self::holding(layout, 0)
+        Self::ending_at(layout.size().wrapping_sub(1), layout.align())
             .filter(|class| class.bytes() >= LEAST_BLOCK_BYTES)
             .filter(|class| class.bytes() < layout.size() + OWNER_BYTES)
     }
 
     #[inline(always)]
-    fn holding(layout: Layout, more_bytes: usize) -> Option<Self> {
+    fn ending_at(last_byte: usize, align: usize) -> Option<Self> {
         // The hints keep these as separate branches, which is cheaper than combining them.
-        if layout.align() > ALIGN {
+        if align > ALIGNS[2] {
             cold_path();
             return None;
         }
-        let class = *CLASSES.get((layout.size() + more_bytes).wrapping_sub(1) / STEP_BYTES)?;
+        let Some(&class) = CLASSES[align / ALIGNS[1]].get(last_byte / OWNER_BYTES) else {
+            cold_path();
+            return None;
+        };
         if class.bytes == 0 {
             cold_path();
             return None;
@@ -91,11 +103,33 @@ impl Class {
         self.index() < Self::WITH_SLABS
     }
 
-    /// jemalloc aligns a block of 16 bytes or more to 16 unasked.
+    /// For a class without slabs. jemalloc aligns such a block to 16 unasked.
     #[inline(always)]
     pub(super) fn layout(self) -> Layout {
         // SAFETY: a small size and a power of two.
         unsafe { Layout::from_size_align_unchecked(self.bytes(), 1) }
+    }
+
+    /// Spares a granule that the block shares with a neighbour, which another thread may be using.
+    ///
+    /// # Safety
+    ///
+    /// The caller has `block`, which is of this class, and unpoisons it before its next use.
+    #[inline(always)]
+    pub(super) unsafe fn poison(self, block: *mut u8) {
+        let start = block.map_addr(|start| start.next_multiple_of(GRANULE_BYTES));
+        // SAFETY: a part of the caller's block.
+        unsafe { poison(start, self.bytes() / GRANULE_BYTES * GRANULE_BYTES) }
+    }
+
+    /// # Safety
+    ///
+    /// The caller has `block`, which is of this class.
+    #[inline(always)]
+    pub(super) unsafe fn unpoison(self, block: *mut u8) {
+        let start = block.map_addr(|start| start / GRANULE_BYTES * GRANULE_BYTES);
+        // SAFETY: the caller's block, and a few bytes of a neighbour that then go unwatched.
+        unsafe { unpoison(start, self.bytes().next_multiple_of(GRANULE_BYTES)) }
     }
 }
 
@@ -104,22 +138,34 @@ mod tests {
     use super::*;
     use crate::heap::{Heap, Jemalloc};
 
+    fn layouts() -> impl Iterator<Item = Layout> {
+        let of = |align| (1..=LARGEST_BYTES).map(move |size| Layout::from_size_align(size, align));
+        [1, 2, 4, 8, 16].into_iter().flat_map(of).map(Result::unwrap)
+    }
+
+    fn real_bytes(size: usize) -> usize {
+        Jemalloc.block_bytes(Layout::from_size_align(size, 16).unwrap())
+    }
+
     #[test]
-    fn a_class_is_the_size_that_jemalloc_really_gives() {
-        let real_bytes =
-            |size: usize| Jemalloc.block_bytes(Layout::from_size_align(size, ALIGN).unwrap());
-        for size in 1..=LARGEST_BYTES {
-            let layout = Layout::from_size_align(size, 1).unwrap();
-            if let Some(class) = Class::filled_by(layout) {
-                assert_eq!((class.bytes(), Class::of(layout)), (real_bytes(size), None));
-            }
-            match Class::of(layout) {
-                Some(class) => {
-                    assert_eq!(class.bytes(), real_bytes(size + OWNER_BYTES));
-                    assert!(size < LEAST_BLOCK_BYTES || class.bytes() == real_bytes(size));
-                }
-                None => assert!(size + OWNER_BYTES > LEAST_BLOCK_BYTES, "{size}"),
-            }
+    fn a_layout_gets_the_least_aligned_class_that_has_room_for_the_tag() {
+        for layout in layouts() {
+            let (size, align) = (layout.size(), layout.align());
+            let least = Class::all()
+                .find(|class| class.bytes() >= size + OWNER_BYTES && class.bytes() % align == 0);
+            let tag_is_dear = size + OWNER_BYTES > LEAST_BLOCK_BYTES
+                && real_bytes(size + OWNER_BYTES) > real_bytes(size);
+            assert_eq!(Class::of(layout), least.filter(|_| !tag_is_dear), "{layout:?}");
+            let filled_bytes = Class::filled_by(layout).map(Class::bytes);
+            assert_eq!(filled_bytes, tag_is_dear.then(|| real_bytes(size)), "{layout:?}");
+        }
+    }
+
+    #[test]
+    fn a_class_without_slabs_is_a_size_that_jemalloc_really_gives() {
+        for class in Class::all() {
+            assert_eq!(class.has_slabs(), class.bytes() <= 256);
+            assert!(class.has_slabs() || class.bytes() == real_bytes(class.bytes()));
         }
     }
 }

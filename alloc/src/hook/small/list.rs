@@ -8,7 +8,6 @@ use std::ptr::null_mut;
 use memweir_tracker::hook::ThreadMeter;
 
 use super::{Class, Tag};
-use crate::poison::{poison, unpoison};
 
 /// All that the fast paths use is in one place, and in arrays that an index reaches unscaled.
 struct Lists {
@@ -28,9 +27,9 @@ thread_local! {
     };
 }
 
-/// At most 64 blocks and 16 KiB.
+/// At most 64 blocks and 14 KiB, which is room for all that a slab gives at once.
 pub(super) fn capacity(class: Class) -> usize {
-    (16384 / class.bytes()).min(64)
+    (14336 / class.bytes()).min(64)
 }
 
 /// Lets the calling thread's lists take blocks for as long as they have a meter.
@@ -91,8 +90,8 @@ impl List {
         let block = Some(self.head.get()).filter(|block| !block.is_null())?;
         // SAFETY: a listed block belongs to this thread, and its first word is the link.
         unsafe {
-            unpoison(block, self.class.bytes());
-            self.head.set(block.cast::<*mut u8>().read());
+            self.class.unpoison(block);
+            self.head.set(block.cast::<*mut u8>().read_unaligned());
         }
         self.room.set(self.room.get() + 1);
         Some(block)
@@ -104,10 +103,10 @@ impl List {
     #[inline(always)]
     pub(super) unsafe fn push(self, block: *mut u8) {
         self.room.set(self.room.get() - 1);
-        // SAFETY: the block is ours now, and holds an aligned word before its tag.
+        // SAFETY: the block is ours now, and holds a word before its tag.
         unsafe {
-            block.cast::<*mut u8>().write(self.head.replace(block));
-            poison(block, self.class.bytes());
+            block.cast::<*mut u8>().write_unaligned(self.head.replace(block));
+            self.class.poison(block);
         }
     }
 
@@ -120,12 +119,12 @@ impl List {
     pub(super) unsafe fn fill(self, mut blocks: impl ExactSizeIterator<Item = *mut u8>, tag: Tag) {
         self.room.set(self.room.get() - blocks.len() as u32);
         let write = |block: *mut u8, link: *mut u8| {
-            // SAFETY: the block is ours now, and holds an aligned word before its tag.
+            // SAFETY: the block is ours now, and holds a word before its tag.
             unsafe {
-                unpoison(block, self.class.bytes());
-                block.cast::<*mut u8>().write(link);
+                self.class.unpoison(block);
+                block.cast::<*mut u8>().write_unaligned(link);
                 tag.write(block, self.class);
-                poison(block, self.class.bytes());
+                self.class.poison(block);
             }
         };
         let Some(mut block) = blocks.next() else { return };

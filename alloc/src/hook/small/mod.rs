@@ -25,7 +25,6 @@ use tag::Tag;
 use super::thread;
 use crate::heap::Jemalloc;
 use crate::owner_map::OwnerMap;
-use crate::poison::{poison, unpoison};
 
 impl Class {
     /// Every call that it makes is its last step, so that it needs no stack frame.
@@ -101,7 +100,7 @@ impl Class {
         // SAFETY: the blocks are ours, and of this class.
         unsafe {
             let tag = Tag::new(owner, slabs::sole_owner(first).is_some());
-            unpoison(first, self.bytes());
+            self.unpoison(first);
             tag.write(first, self);
             match thread::meter().filter(|_| blocks.len() <= list.room()) {
                 Some(meter) => {
@@ -211,7 +210,7 @@ impl Class {
     unsafe fn send_back(self, block: *mut u8, owner: Owner, meter: ThreadMeter) {
         // SAFETY: as for this function, and every class with slabs has an outbox.
         let outbox = unsafe {
-            poison(block, self.bytes());
+            self.poison(block);
             Outbox::of(self).unwrap_unchecked()
         };
         if outbox.push(self, block) {
@@ -252,7 +251,7 @@ impl Class {
         // SAFETY: the class says where the block came from.
         unsafe {
             if self.has_slabs() {
-                poison(block, self.bytes());
+                self.poison(block);
                 slabs::give_back(self, std::iter::once(block));
             } else {
                 Jemalloc.dealloc(block, self.layout());

@@ -25,7 +25,7 @@ use crate::poison::{poison, unpoison};
 const PAGE_BYTES: usize = 4096;
 /// One block that lives on keeps all of its slab resident.
 const MOST_BYTES: usize = 2 * PAGE_BYTES;
-const WORDS: usize = 4;
+const WORDS: usize = 6;
 const WORD_BLOCKS: usize = u64::BITS as usize;
 
 /// The error of rounding adds up to less than one over all blocks of a slab.
@@ -103,7 +103,8 @@ pub(super) struct Returned {
 }
 
 fn pages_layout(block_bytes: usize) -> Layout {
-    let bytes = (WORDS * WORD_BLOCKS * block_bytes).min(MOST_BYTES);
+    let bytes =
+        if MOST_BYTES / block_bytes <= WORDS * WORD_BLOCKS { MOST_BYTES } else { PAGE_BYTES };
     // SAFETY: a small size and a power of two.
     unsafe { Layout::from_size_align_unchecked(bytes, PAGE_BYTES) }
 }
