@@ -19,6 +19,7 @@ use list::List;
 pub(super) use list::set_lists_meter;
 use memweir_tracker::hook::{self, Owner, ThreadMeter};
 use outbox::Outbox;
+use slabs::Returned;
 pub(crate) use slabs::sweep_shelves;
 use tag::Tag;
 
@@ -99,7 +100,7 @@ impl Class {
         let Some(first) = blocks.next() else { return null_mut() };
         // SAFETY: the blocks are ours, and of this class.
         unsafe {
-            let tag = Tag::new(owner, slabs::sole_owner(first).is_some());
+            let tag = Tag::new(owner, Returned::of(first, self).sole_owner().is_some());
             self.unpoison(first);
             tag.write(first, self);
             match thread::meter().filter(|_| blocks.len() <= list.room()) {
@@ -167,7 +168,7 @@ impl Class {
         // SAFETY: as for this function, so it has a tag. A list with room has a meter.
         unsafe {
             if list.room() == 0 {
-                return self.dealloc_past_list(block);
+                return self.dealloc_past_list(block, thread::meter(), Outbox::of_thread());
             }
             let owner = Tag::read(block, self).owner();
             list.push(block);
@@ -177,15 +178,21 @@ impl Class {
 
     /// A full list means that many blocks are being freed, and those are seldom in the processor's
     /// cache. Blocks that were allocated together have one owner, which their slab knows.
+    ///
+    /// The caller finds the thread-locals: in a library that is a call, and would need a stack frame.
     #[inline(never)]
-    unsafe fn dealloc_past_list(self, block: *mut u8) {
+    unsafe fn dealloc_past_list(self, block: *mut u8, meter: Option<ThreadMeter>, outbox: &Outbox) {
         // SAFETY: as for `dealloc`.
         unsafe {
-            let Some(meter) = thread::meter().filter(|_| self.has_slabs()) else {
+            let Some(meter) = meter.filter(|_| self.has_slabs()) else {
                 return self.dealloc_unkept(block);
             };
-            match slabs::sole_owner(block) {
-                Some(owner) => self.send_back(block, owner, meter),
+            let returned = Returned::of(block, self);
+            match returned.sole_owner() {
+                Some(owner) => {
+                    self.poison(block);
+                    send_back(returned, owner, meter, outbox)
+                }
                 None => self.dealloc_by_tag(block, meter),
             }
         }
@@ -200,37 +207,11 @@ impl Class {
             (block, class) = (older.0.as_ptr(), older.1);
         }
         // SAFETY: this call or an earlier one was given the block, with this class.
-        unsafe { class.send_back(block, Tag::read(block, class).owner(), meter) }
-    }
-
-    /// # Safety
-    ///
-    /// The class has slabs. The caller gives up `block`, which is of this class.
-    #[inline(always)]
-    unsafe fn send_back(self, block: *mut u8, owner: Owner, meter: ThreadMeter) {
-        // SAFETY: as for this function, and every class with slabs has an outbox.
-        let outbox = unsafe {
-            self.poison(block);
-            Outbox::of(self).unwrap_unchecked()
-        };
-        if outbox.push(self, block) {
-            return self.keep_and_empty(outbox, meter, owner);
+        unsafe {
+            let owner = Tag::read(block, class).owner();
+            class.poison(block);
+            send_back(Returned::of(block, class), owner, meter, Outbox::of_thread())
         }
-        meter.keep(owner, self.bytes());
-    }
-
-    #[inline(never)]
-    fn keep_and_empty(self, outbox: &Outbox, meter: ThreadMeter, owner: Owner) {
-        meter.keep(owner, self.bytes());
-        self.empty(outbox, meter);
-    }
-
-    #[inline(always)]
-    fn empty(self, outbox: &Outbox, meter: ThreadMeter) {
-        let blocks = outbox.take_all();
-        meter.discard(blocks.len() * self.bytes());
-        // SAFETY: only `send_back` fills an outbox, with poisoned blocks of its class.
-        unsafe { slabs::give_back(self, blocks) };
     }
 
     #[inline(never)]
@@ -252,12 +233,38 @@ impl Class {
         unsafe {
             if self.has_slabs() {
                 self.poison(block);
-                slabs::give_back(self, std::iter::once(block));
+                slabs::finish(Returned::of(block, self));
             } else {
                 Jemalloc.dealloc(block, self.layout());
             }
         }
     }
+}
+
+/// # Safety
+///
+/// The caller gives up `block`, which is one block and is poisoned.
+#[inline(always)]
+unsafe fn send_back(block: Returned, owner: Owner, meter: ThreadMeter, outbox: &Outbox) {
+    let bytes = block.class().bytes();
+    if outbox.push(block) {
+        return keep_and_empty(meter, owner, bytes);
+    }
+    meter.keep(owner, bytes);
+}
+
+#[inline(never)]
+fn keep_and_empty(meter: ThreadMeter, owner: Owner, bytes: usize) {
+    meter.keep(owner, bytes);
+    empty_outbox(meter);
+}
+
+#[inline(always)]
+fn empty_outbox(meter: ThreadMeter) {
+    let (blocks, bytes) = Outbox::of_thread().take_all();
+    meter.discard(bytes);
+    // SAFETY: only `send_back` fills the outbox, and each entry leaves it once.
+    blocks.for_each(|blocks| unsafe { slabs::finish(blocks) });
 }
 
 fn free_waiting() {
@@ -277,11 +284,9 @@ pub(super) fn give_all_back() {
             // SAFETY: the list of this class had it.
             unsafe { class.give_back(block) };
         }
-        if let Some(outbox) = Outbox::of(class) {
-            class.empty(outbox, meter);
-            slabs::let_go(class);
-        }
     }
+    empty_outbox(meter);
+    Class::all().filter(|class| class.has_slabs()).for_each(slabs::let_go);
 }
 
 #[cfg(test)]
@@ -291,10 +296,7 @@ mod tests {
     #[test]
     fn a_thread_keeps_at_most_360_kib() {
         let listed: usize = Class::all().map(|class| class.bytes() * list::capacity(class)).sum();
-        let outbox_bytes =
-            |class: Class| (outbox::MOST_BLOCKS * class.bytes()).min(outbox::MOST_BYTES);
-        let outgoing: usize = Class::all().take(Class::WITH_SLABS).map(outbox_bytes).sum();
-        let bytes = listed + outgoing;
+        let bytes = listed + outbox::MOST_BYTES + 256;
         assert!(bytes <= 360 << 10, "{bytes}");
     }
 }

@@ -1,48 +1,64 @@
-//! Each thread's freed blocks that found its list full, and wait to go back to their slabs together.
+//! Each thread's freed blocks that found their list full, and wait to go back to their slabs together.
 //!
-//! Such blocks are seldom in the processor's cache, so an outbox never touches them.
+//! Such blocks are seldom in the processor's cache, so the outbox never touches them.
 
 use std::cell::Cell;
-use std::ptr::null_mut;
 
 use super::Class;
+use super::slabs::Returned;
 
-pub(super) const MOST_BLOCKS: usize = 32;
-pub(super) const MOST_BYTES: usize = 2048;
+const ENTRIES: usize = 32;
+pub(super) const MOST_BYTES: usize = 16 << 10;
 
 pub(super) struct Outbox {
+    bytes: Cell<usize>,
     len: Cell<usize>,
-    blocks: Cell<[*mut u8; MOST_BLOCKS]>,
+    /// For each class, where its last block went. The next is often a neighbour.
+    newest: [Cell<u8>; Class::COUNT.next_power_of_two()],
+    entries: [Cell<Option<Returned>>; ENTRIES],
 }
 
 thread_local! {
-    static OUTBOXES: [Outbox; Class::WITH_SLABS] = const {
-        [const { Outbox { len: Cell::new(0), blocks: Cell::new([null_mut(); MOST_BLOCKS]) } };
-            Class::WITH_SLABS]
+    static OUTBOX: Outbox = const {
+        Outbox {
+            bytes: Cell::new(0),
+            len: Cell::new(0),
+            newest: [const { Cell::new(0) }; _],
+            entries: [const { Cell::new(None) }; ENTRIES],
+        }
     };
 }
 
 impl Outbox {
-    /// Only a class with slabs has one.
     #[inline(always)]
-    pub(super) fn of<'a>(class: Class) -> Option<&'a Self> {
-        // SAFETY: the outboxes have no destructor, so they last as long as the thread, which an
+    pub(super) fn of_thread<'a>() -> &'a Self {
+        // SAFETY: the outbox has no destructor, so it lasts as long as the thread, which an
         // `&Outbox` cannot leave.
-        unsafe { &*OUTBOXES.with(std::ptr::from_ref) }.get(class.index())
+        unsafe { &*OUTBOX.with(std::ptr::from_ref) }
     }
 
-    /// Adds a block, and says whether the outbox must be emptied before the next.
+    /// Adds one block, and says whether the outbox must be emptied before the next.
     #[inline(always)]
     #[must_use]
-    pub(super) fn push(&self, class: Class, block: *mut u8) -> bool {
-        let len = self.len.get() + 1;
-        self.blocks.as_array_of_cells()[(len - 1) % MOST_BLOCKS].set(block);
-        self.len.set(len);
-        len == MOST_BLOCKS || (len + 1) * class.bytes() > MOST_BYTES
+    pub(super) fn push(&self, block: Returned) -> bool {
+        let class = block.class();
+        let newest = &self.newest[class.index() % self.newest.len()];
+        self.bytes.set(self.bytes.get() + class.bytes());
+        let entry = &self.entries[usize::from(newest.get()) % ENTRIES];
+        if let Some(merged) = entry.get().and_then(|others| others.merged(block)) {
+            entry.set(Some(merged));
+        } else {
+            block.prefetch();
+            let place = self.len.replace(self.len.get() + 1) % ENTRIES;
+            self.entries[place].set(Some(block));
+            newest.set(place as u8);
+        }
+        self.len.get() == ENTRIES || self.bytes.get() >= MOST_BYTES
     }
 
+    /// Its blocks, and their bytes.
     #[inline(always)]
-    pub(super) fn take_all(&self) -> impl ExactSizeIterator<Item = *mut u8> + use<> {
-        self.blocks.get().into_iter().take(self.len.take())
+    pub(super) fn take_all(&self) -> (impl Iterator<Item = Returned>, usize) {
+        (self.entries.iter().take(self.len.take()).filter_map(Cell::take), self.bytes.take())
     }
 }

@@ -8,12 +8,12 @@ mod shelf;
 mod slab;
 
 use std::cell::Cell;
-use std::{iter, mem};
+use std::iter;
 
 use memweir_tracker::hook::Owner;
 use shelf::Shelf;
-use slab::{Returned, Run, Slab};
-pub(super) use slab::{forget_owner, sole_owner};
+pub(super) use slab::{Returned, forget_owner};
+use slab::{Run, Slab};
 
 use super::Class;
 use crate::cores::current_core;
@@ -63,20 +63,19 @@ pub(super) fn let_go(class: Class) {
 
 /// # Safety
 ///
-/// The caller gives up `blocks`, which are poisoned and came from [`take`] for this class.
-#[inline]
-pub(super) unsafe fn give_back(class: Class, blocks: impl Iterator<Item = *mut u8>) {
+/// The caller gives up `run`, which [`take`] gave for this class.
+pub(super) unsafe fn give_back(class: Class, run: Run) {
     // SAFETY: as for this function.
-    unsafe {
-        let mut blocks = blocks.map(|block| Returned::of(block));
-        let Some(mut together) = blocks.next() else { return };
-        for next in blocks {
-            if let Err(apart) = together.merge(next) {
-                shelve(class, mem::replace(&mut together, apart).finish());
-            }
-        }
-        shelve(class, together.finish());
-    }
+    run.for_each(|block| unsafe { finish(Returned::of(block, class)) });
+}
+
+/// # Safety
+///
+/// The caller gives up `blocks`, which are poisoned.
+#[inline]
+pub(super) unsafe fn finish(blocks: Returned) {
+    // SAFETY: as for this function.
+    unsafe { shelve(blocks.class(), blocks.finish()) }
 }
 
 /// Frees the records that wait on a shelf although their pages have gone.

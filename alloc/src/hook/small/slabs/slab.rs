@@ -2,8 +2,8 @@
 //!
 //! The record lies outside the pages, and has one state word that says who still needs the slab:
 //!
-//! - the number of blocks that are out. It is lowered only after their bits are set, so it is
-//!   never too low for a thread that has a block to give back;
+//! - the number of words of the bitmap that have a block out. It is lowered only after a word's last
+//!   bit is set, so it is never zero for a thread that has a block to give back;
 //! - `HELD`, while one thread takes blocks from it;
 //! - `SHELVED`, while a shelf links to the record.
 //!
@@ -11,9 +11,10 @@
 //! or, if it is shelved, when it comes off the shelf.
 
 use std::alloc::{GlobalAlloc, Layout};
+use std::mem::offset_of;
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
 
 use memweir_tracker::hook::Owner;
 
@@ -21,6 +22,7 @@ use crate::address_map::AddressMap;
 use crate::heap::Jemalloc;
 use crate::hook::small::Class;
 use crate::poison::{poison, unpoison};
+use crate::prefetch::prefetch;
 
 const PAGE_BYTES: usize = 4096;
 /// One block that lives on keeps all of its slab resident.
@@ -49,16 +51,20 @@ pub(super) fn take_emptied_count(least: usize) -> bool {
     EMPTIED.try_update(Relaxed, Relaxed, |count| (count >= least).then_some(0)).is_ok()
 }
 
+/// What every free reads lies together, at the start.
+#[repr(C)]
 pub(super) struct Record {
     state: AtomicU32,
     /// The owner of every block that is out, until it becomes `MIXED` for good. Whatever
     /// hands a block to another thread orders the store that its tag called for.
     owner: AtomicU32,
     block_bytes: u16,
-    /// With at most this many blocks out, the slab has enough free ones to be worth shelving.
-    shelve_at: u16,
+    blocks: u16,
     /// One over `block_bytes`, rounded up, since a division would cost as much as the rest of a free.
-    reciprocal: u32,
+    reciprocal: u16,
+    /// How many blocks are free, while the slab is neither held nor shelved. It is kept without an
+    /// atomic addition: a lost count only moves the free at which the slab is shelved.
+    about_free: AtomicU16,
     pages: NonNull<u8>,
     free: [AtomicU64; WORDS],
     /// The next on its shelf.
@@ -95,11 +101,20 @@ impl Iterator for Run {
 impl ExactSizeIterator for Run {}
 
 /// Blocks on their way back to one word of one slab.
-pub(super) struct Returned {
+#[derive(Clone, Copy)]
+pub(in crate::hook::small) struct Returned {
     slab: Slab,
-    word: u32,
-    count: u32,
     bits: u64,
+    word: u16,
+    count: u16,
+    class: Class,
+}
+
+/// A word of the bitmap of a slab of so many blocks, when none of them is out.
+#[inline(always)]
+fn all_free(blocks: u16, word: usize) -> u64 {
+    let count = usize::from(blocks).saturating_sub(word * WORD_BLOCKS);
+    !u64::MAX.unbounded_shl(count as u32)
 }
 
 fn pages_layout(block_bytes: usize) -> Layout {
@@ -109,27 +124,6 @@ fn pages_layout(block_bytes: usize) -> Layout {
     unsafe { Layout::from_size_align_unchecked(bytes, PAGE_BYTES) }
 }
 
-/// # Safety
-///
-/// `block` came from [`Slab::take`], and stays out while the reference is used.
-#[inline(always)]
-unsafe fn record_of<'a>(block: *mut u8) -> &'a Record {
-    // SAFETY: `create` entered the block's page, and a block that is out keeps the record.
-    unsafe { Slab::of(block).0.as_ref() }
-}
-
-/// The owner of `block`, if that is known without reading its tag.
-///
-/// # Safety
-///
-/// The caller has `block`, which came from a slab.
-#[inline(always)]
-pub(in crate::hook::small) unsafe fn sole_owner(block: *mut u8) -> Option<Owner> {
-    // SAFETY: as for this function.
-    let owner = unsafe { record_of(block) }.owner.load(Relaxed);
-    (owner != MIXED).then_some(Owner(owner))
-}
-
 /// Must be called when a block that is out passes to another owner than its slab knows.
 ///
 /// # Safety
@@ -137,8 +131,27 @@ pub(in crate::hook::small) unsafe fn sole_owner(block: *mut u8) -> Option<Owner>
 /// The caller has `block`, which came from a slab.
 #[inline(always)]
 pub(in crate::hook::small) unsafe fn forget_owner(block: *mut u8) {
-    // SAFETY: as for this function.
-    unsafe { record_of(block) }.owner.store(MIXED, Relaxed);
+    // SAFETY: as for this function, and a block that is out keeps the record.
+    unsafe { Slab::of(block).0.as_ref() }.owner.store(MIXED, Relaxed);
+}
+
+impl Record {
+    /// Notes how many blocks are free, and says whether that is enough to be worth shelving.
+    #[inline(always)]
+    fn note_free(&self, blocks: u16) -> bool {
+        self.about_free.store(blocks, Relaxed);
+        blocks >= self.blocks / 16
+    }
+
+    /// Marks the slab as shelved if it is due with so many more free blocks. If a holder lets go
+    /// before they arrive, they are overlooked and later ones decide.
+    #[inline(always)]
+    fn claim_shelving(&self, more_blocks: u16) -> bool {
+        let shelved = |state| (state & (HELD | SHELVED) == 0).then_some(state | SHELVED);
+        shelved(self.state.load(Relaxed)).is_some()
+            && self.note_free(self.about_free.load(Relaxed).saturating_add(more_blocks))
+            && self.state.try_update(Acquire, Relaxed, shelved).is_ok()
+    }
 }
 
 impl Slab {
@@ -155,11 +168,7 @@ impl Slab {
     pub(super) fn create(class: Class, owner: Owner) -> Option<Self> {
         let block_bytes = class.bytes();
         let layout = pages_layout(block_bytes);
-        let blocks = layout.size() / block_bytes;
-        let free = std::array::from_fn(|word| {
-            let count = blocks.saturating_sub(word * WORD_BLOCKS).min(WORD_BLOCKS);
-            AtomicU64::new(((1u128 << count) - 1) as u64)
-        });
+        let blocks = (layout.size() / block_bytes) as u16;
         // SAFETY: neither layout is empty. The record is written before anything leads to it, and
         // on failure nothing has been handed out.
         unsafe {
@@ -172,10 +181,11 @@ impl Slab {
                 state: AtomicU32::new(HELD),
                 owner: AtomicU32::new(owner.0),
                 block_bytes: block_bytes as u16,
-                shelve_at: (blocks - blocks / 16) as u16,
-                reciprocal: (1u32 << RECIPROCAL_BITS).div_ceil(block_bytes as u32),
+                blocks,
+                reciprocal: (1u32 << RECIPROCAL_BITS).div_ceil(block_bytes as u32) as u16,
+                about_free: AtomicU16::new(0),
                 pages,
-                free,
+                free: std::array::from_fn(|word| AtomicU64::new(all_free(blocks, word))),
                 next: AtomicPtr::default(),
             });
             poison(pages.as_ptr(), layout.size());
@@ -220,7 +230,9 @@ impl Slab {
         let word = record.free.iter().position(|bits| bits.load(Relaxed) != 0)?;
         // Acquires what the blocks' last users wrote. Only the holder clears bits, so some are set.
         let bits = record.free[word].swap(0, Acquire);
-        record.state.fetch_add(bits.count_ones(), Relaxed);
+        if bits == all_free(record.blocks, word) {
+            record.state.fetch_add(1, Relaxed);
+        }
         if record.owner.load(Relaxed) != owner.0 {
             record.owner.store(MIXED, Relaxed);
         }
@@ -236,24 +248,29 @@ impl Slab {
     /// The caller holds the slab.
     #[must_use]
     pub(super) unsafe fn let_go(self) -> Option<Self> {
+        // SAFETY: `HELD` keeps the record.
+        let record = unsafe { self.0.as_ref() };
+        let free = record.free.iter().map(|bits| bits.load(Relaxed).count_ones() as u16).sum();
+        let is_to_shelve = record.note_free(free) && free < record.blocks;
+        if is_to_shelve {
+            record.state.fetch_or(SHELVED, Relaxed);
+        }
         // SAFETY: as for this function.
-        unsafe { self.lower(HELD) }
+        unsafe { self.lower(HELD) };
+        is_to_shelve.then_some(self)
     }
 
     /// # Safety
     ///
     /// `share` is a part of the state that is the caller's to give up.
-    #[inline]
-    unsafe fn lower(self, share: u32) -> Option<Self> {
+    #[inline(never)]
+    unsafe fn lower(self, share: u32) {
         // SAFETY: the caller's share keeps the record until the state changes. Only copies are used
         // after that, unless the new state leaves the record to this thread.
         unsafe {
-            let Record { block_bytes, shelve_at, pages, .. } = *self.0.as_ptr();
-            let is_to_shelve = |state: u32| (1..=shelve_at.into()).contains(&state);
+            let Record { block_bytes, pages, .. } = *self.0.as_ptr();
             // Releases this thread's use of the slab to whoever frees it, and acquires the others'.
-            let left = (*self.0.as_ptr()).state.update(AcqRel, Relaxed, |old| {
-                if is_to_shelve(old - share) { (old - share) | SHELVED } else { old - share }
-            }) - share;
+            let left = (*self.0.as_ptr()).state.fetch_sub(share, AcqRel) - share;
             if left & !SHELVED == 0 {
                 let layout = pages_layout(block_bytes.into());
                 unpoison(pages.as_ptr(), layout.size());
@@ -264,7 +281,6 @@ impl Slab {
                 SHELVED => _ = EMPTIED.fetch_add(1, Relaxed),
                 _ => {}
             }
-            is_to_shelve(left).then_some(self)
         }
     }
 
@@ -277,35 +293,71 @@ impl Slab {
 impl Returned {
     /// # Safety
     ///
-    /// The caller gives up `block`, which is poisoned and came from [`Slab::take`].
+    /// The caller has `block`, which is of this class and came from [`Slab::take`].
     #[inline(always)]
-    pub(super) unsafe fn of(block: *mut u8) -> Self {
-        // SAFETY: as for this function.
-        let (slab, record) = unsafe { (Slab::of(block), record_of(block)) };
+    pub(in crate::hook::small) unsafe fn of(block: *mut u8, class: Class) -> Self {
+        // SAFETY: as for this function, and a block that is out keeps the record.
+        let (slab, record) = unsafe {
+            let slab = Slab::of(block);
+            (slab, slab.0.as_ref())
+        };
         let offset = (block.addr() - record.pages.addr().get()) as u32;
-        let index = offset.wrapping_mul(record.reciprocal) >> RECIPROCAL_BITS;
-        Self { slab, word: index / u64::BITS, count: 1, bits: 1 << (index % u64::BITS) }
+        let index = offset.wrapping_mul(record.reciprocal.into()) >> RECIPROCAL_BITS;
+        let (word, bits) = ((index / u64::BITS) as u16, 1 << (index % u64::BITS));
+        Self { slab, bits, word, count: 1, class }
     }
 
-    /// Adds `other`, unless it goes to another word.
     #[inline(always)]
-    pub(super) fn merge(&mut self, other: Self) -> Result<(), Self> {
-        if (self.slab, self.word) != (other.slab, other.word) {
-            return Err(other);
-        }
-        self.bits |= other.bits;
-        self.count += other.count;
-        Ok(())
+    pub(in crate::hook::small) fn class(self) -> Class {
+        self.class
+    }
+
+    /// The blocks' owner, if that is known without reading a tag.
+    ///
+    /// # Safety
+    ///
+    /// They are still out.
+    #[inline(always)]
+    pub(in crate::hook::small) unsafe fn sole_owner(self) -> Option<Owner> {
+        // SAFETY: a block that is out keeps the record.
+        let owner = unsafe { self.slab.0.as_ref() }.owner.load(Relaxed);
+        (owner != MIXED).then_some(Owner(owner))
+    }
+
+    /// Both together, unless they go to different words.
+    #[inline(always)]
+    pub(in crate::hook::small) fn merged(self, other: Self) -> Option<Self> {
+        let (bits, count) = (self.bits | other.bits, self.count + other.count);
+        (self.slab == other.slab && self.word == other.word).then_some(Self { bits, count, ..self })
+    }
+
+    /// An atomic operation that misses the processor's cache holds up all that follow it.
+    #[inline(always)]
+    pub(in crate::hook::small) fn prefetch(self) {
+        let words = self.slab.0.as_ptr().wrapping_byte_add(offset_of!(Record, free));
+        prefetch(words.cast::<u64>().wrapping_add(self.word.into()).cast());
     }
 
     /// Marks the blocks as free. The caller must shelve the slab if it gets it back.
+    ///
+    /// # Safety
+    ///
+    /// The caller gives up the blocks, which are poisoned.
     #[inline]
     #[must_use]
-    pub(super) fn finish(self) -> Option<Slab> {
-        // SAFETY: the blocks are still counted as out, and so are the share to give up.
+    pub(super) unsafe fn finish(self) -> Option<Slab> {
+        let (record, word) = (self.slab.0.as_ptr(), usize::from(self.word));
+        // SAFETY: the blocks keep the record until their bits are set. After that only the thread
+        // that set a word's last bit uses it, and that word is its share.
         unsafe {
-            (*self.slab.0.as_ptr()).free[self.word as usize % WORDS].fetch_or(self.bits, Release);
-            self.slab.lower(self.count)
+            let is_to_shelve = (*record).claim_shelving(self.count);
+            let all_free = all_free((*record).blocks, word);
+            // The bits are clear, so adding sets them, and x86 can return the old word only for that.
+            // Whoever sets the last bit passes the others' uses of the slab on to `lower`.
+            if (*record).free[word % WORDS].fetch_add(self.bits, AcqRel) | self.bits == all_free {
+                self.slab.lower(1);
+            }
+            is_to_shelve.then_some(self.slab)
         }
     }
 }
@@ -317,9 +369,12 @@ mod tests {
 
     const OWNER: Owner = Owner(7);
 
+    fn class_of(block_bytes: usize) -> Class {
+        Class::all().find(|class| class.bytes() == block_bytes).unwrap()
+    }
+
     fn new_slab(block_bytes: usize) -> Slab {
-        Slab::create(Class::all().find(|class| class.bytes() == block_bytes).unwrap(), OWNER)
-            .unwrap()
+        Slab::create(class_of(block_bytes), OWNER).unwrap()
     }
 
     /// # Safety
@@ -337,7 +392,15 @@ mod tests {
     /// The blocks are out.
     unsafe fn give_back(blocks: &[*mut u8]) -> usize {
         // SAFETY: as for this function.
-        blocks.iter().filter_map(|&block| unsafe { Returned::of(block) }.finish()).count()
+        blocks.iter().filter_map(|&block| unsafe { returned(block).finish() }).count()
+    }
+
+    /// # Safety
+    ///
+    /// The block is out.
+    unsafe fn returned(block: *mut u8) -> Returned {
+        // SAFETY: as for this function.
+        unsafe { Returned::of(block, class_of(Slab::of(block).0.as_ref().block_bytes.into())) }
     }
 
     #[test]
@@ -388,13 +451,13 @@ mod tests {
             unsafe {
                 let mut blocks: Vec<_> = slab.take(OWNER).unwrap().collect();
                 blocks.extend(slab.take(OWNER).unwrap());
-                assert_eq!(sole_owner(blocks[0]), Some(OWNER));
+                assert_eq!(returned(blocks[0]).sole_owner(), Some(OWNER));
                 match by_taking {
                     true => blocks.extend(slab.take(Owner(8)).unwrap()),
                     false => forget_owner(blocks[1]),
                 }
                 blocks.extend(slab.take(OWNER).unwrap());
-                assert_eq!(sole_owner(blocks[0]), None);
+                assert_eq!(returned(blocks[0]).sole_owner(), None);
                 give_back(&blocks);
                 assert!(slab.let_go().is_none());
             }
