@@ -7,7 +7,9 @@
 use std::marker::PhantomData;
 
 use crate::account::ledger::{self, Ledger};
-use crate::account::{Account, Demand, PROCESS, UNCOUNTED, account, live_accounts};
+use crate::account::{
+    Account, Demand, PROCESS, account, live_accounts, process_account, uncounted_account,
+};
 use crate::error::MemoryError;
 use crate::scope::{in_fixed_scope, with_thread};
 use crate::sync::atomic::Ordering::Relaxed;
@@ -133,7 +135,7 @@ fn count_directly(owner: u32, bytes: isize) {
 /// thread ends.
 pub fn attach_thread() -> Option<ThreadMeter> {
     with_thread(|thread| {
-        let ledger = thread.ledger.get().or_else(|| Ledger::take(thread.owner.get()));
+        let ledger = thread.ledger.get().or_else(|| Ledger::take(account(thread.owner.get())?));
         thread.ledger.set(ledger);
         ledger.map(|ledger| ThreadMeter(ledger, PhantomData))
     })
@@ -149,7 +151,7 @@ pub fn detach_thread() {
 /// Runs `work` with its allocations counted nowhere, for an allocator that takes memory from the
 /// global one and does its own counting.
 pub fn uncounted<R>(work: impl FnOnce() -> R) -> R {
-    in_fixed_scope(UNCOUNTED, work)
+    in_fixed_scope(uncounted_account(), work)
 }
 
 /// The safe point of a fallible allocator: may the calling thread's scope have `bytes` more?
@@ -157,8 +159,8 @@ pub fn uncounted<R>(work: impl FnOnce() -> R) -> R {
 /// It never waits. It may give back caches before it refuses.
 #[inline]
 pub fn admit(bytes: usize) -> Result<(), MemoryError> {
-    let (owner, ledger) = current();
-    let Some(account) = account(owner).filter(|_| owner > UNCOUNTED) else {
+    let (Some(account), ledger) = with_thread(|thread| (thread.account.get(), thread.ledger.get()))
+    else {
         return Ok(());
     };
     let wanted = bytes.saturating_add_signed(ledger.map_or(0, Ledger::own_bytes));
@@ -190,7 +192,7 @@ fn admit_slowly(bytes: usize) -> Result<(), MemoryError> {
 
 /// Bytes allocated outside any scope, memweir's own bookkeeping included.
 pub fn process_bytes() -> usize {
-    account(PROCESS).map_or(0, |process| process.used_bytes())
+    process_account().used_bytes()
 }
 
 /// Bytes of free blocks that all threads keep for reuse.

@@ -61,6 +61,19 @@ fn an_id_is_not_reused_while_a_free_is_on_its_way() {
 }
 
 #[test]
+fn guards_on_two_threads_leave_no_pin_behind() {
+    model(|manager| {
+        let task = query(manager);
+        let theirs = task.clone();
+        let nest = |task: &MemLimiter| drop((task.enter(), task.enter()));
+        let other = spawn(move || nest(&theirs));
+        nest(&task);
+        drop(task);
+        other.join().unwrap();
+    });
+}
+
+#[test]
 fn batches_add_up_when_one_thread_frees_what_another_has_not_flushed() {
     model(|manager| {
         let task = query(manager);

@@ -7,7 +7,7 @@ use std::mem::ManuallyDrop;
 use smallvec::SmallVec;
 
 use crate::account::ledger::Ledger;
-use crate::account::{Account, PROCESS};
+use crate::account::{Account, GuardPin, PROCESS, process_account};
 use crate::sync::{constructor, per_thread};
 
 /// Scopes nested deeper than this make the stack allocate.
@@ -16,9 +16,11 @@ const INLINE_DEPTH: usize = 32;
 /// Has no destructor, so the allocator can use it until the thread's very last free.
 pub(crate) struct ThreadScopes {
     pub(crate) owner: Cell<u32>,
+    /// The owner's account, unless that is one of the fixed ones.
+    pub(crate) account: Cell<Option<&'static Account>>,
     /// Without one, every change goes to the accounts directly.
     pub(crate) ledger: Cell<Option<&'static Ledger>>,
-    stack: RefCell<ManuallyDrop<SmallVec<[u32; INLINE_DEPTH]>>>,
+    stack: RefCell<ManuallyDrop<SmallVec<[&'static Account; INLINE_DEPTH]>>>,
 }
 
 per_thread! {
@@ -35,6 +37,7 @@ impl ThreadScopes {
         fn new() -> Self {
             Self {
                 owner: Cell::new(PROCESS),
+                account: Cell::new(None),
                 ledger: Cell::new(None),
                 stack: RefCell::new(ManuallyDrop::new(SmallVec::new_const())),
             }
@@ -42,37 +45,39 @@ impl ThreadScopes {
     }
 
     #[inline]
-    fn switch_to(&self, owner: u32) {
+    fn switch_to(&self, account: &'static Account) {
         if let Some(ledger) = self.ledger.get() {
-            ledger.switch_to(owner);
+            ledger.switch_to(account);
         }
-        self.owner.set(owner);
+        self.owner.set(account.id());
+        self.account.set(Some(account).filter(|account| !account.is_fixed()));
     }
 
     #[inline]
-    fn push(&self, owner: u32) {
+    fn push(&self, account: &'static Account) {
         let mut stack = self.stack.borrow_mut();
         if stack.len() == stack.capacity() {
             // The stack's own memory belongs to no task.
-            self.switch_to(PROCESS);
+            self.switch_to(process_account());
         }
-        stack.push(owner);
-        self.switch_to(owner);
+        stack.push(account);
+        self.switch_to(account);
     }
 
-    /// Guards may be dropped in any order, so `owner` need not be on top.
+    /// Guards may be dropped in any order, so `account` need not be on top.
     #[inline]
-    fn remove(&self, owner: u32) {
+    fn remove(&self, account: &Account) {
         let mut stack = self.stack.borrow_mut();
-        if stack.last() == Some(&owner) {
+        let is_it = |entered: &&Account| std::ptr::eq(*entered, account);
+        if stack.last().is_some_and(is_it) {
             stack.pop();
-        } else if let Some(index) = stack.iter().rposition(|&entered| entered == owner) {
+        } else if let Some(index) = stack.iter().rposition(is_it) {
             stack.remove(index);
         }
         if stack.spilled() && stack.is_empty() {
             stack.shrink_to_fit();
         }
-        self.switch_to(stack.last().copied().unwrap_or(PROCESS));
+        self.switch_to(stack.last().copied().unwrap_or_else(process_account));
     }
 }
 
@@ -99,39 +104,40 @@ pub(crate) fn flush() {
 #[must_use = "the scope ends when the guard is dropped"]
 pub struct Entered<'a> {
     account: &'a Account,
+    pin: GuardPin,
     not_send: PhantomData<*const ()>,
 }
 
 impl<'a> Entered<'a> {
     #[inline]
-    pub(crate) fn new(account: &'a Account) -> Self {
+    pub(crate) fn new(account: &'static Account) -> Self {
         // The borrow is not enough: a forgotten guard must keep its id from being reused.
-        account.pin();
-        with_thread(|thread| thread.push(account.id()));
-        Self { account, not_send: PhantomData }
+        let pin = account.pin_guard(with_thread(|thread| std::ptr::from_ref(thread).addr()));
+        with_thread(|thread| thread.push(account));
+        Self { account, pin, not_send: PhantomData }
     }
 }
 
 impl Drop for Entered<'_> {
     #[inline]
     fn drop(&mut self) {
-        with_thread(|thread| thread.remove(self.account.id()));
-        self.account.unpin();
+        with_thread(|thread| thread.remove(self.account));
+        self.account.unpin_guard(self.pin);
     }
 }
 
 /// Runs `work` in an account that needs no pin, or that the caller has pinned.
 #[inline]
-pub(crate) fn in_fixed_scope<R>(owner: u32, work: impl FnOnce() -> R) -> R {
-    struct Leave(u32);
+pub(crate) fn in_fixed_scope<R>(account: &'static Account, work: impl FnOnce() -> R) -> R {
+    struct Leave(&'static Account);
     impl Drop for Leave {
         #[inline]
         fn drop(&mut self) {
             with_thread(|thread| thread.remove(self.0));
         }
     }
-    with_thread(|thread| thread.push(owner));
-    let _leave = Leave(owner);
+    with_thread(|thread| thread.push(account));
+    let _leave = Leave(account);
     work()
 }
 
@@ -139,5 +145,5 @@ pub(crate) fn in_fixed_scope<R>(owner: u32, work: impl FnOnce() -> R) -> R {
 ///
 /// Use it for what a task sets up on behalf of everyone, such as a lazily built global.
 pub fn untracked<R>(work: impl FnOnce() -> R) -> R {
-    in_fixed_scope(PROCESS, work)
+    in_fixed_scope(process_account(), work)
 }

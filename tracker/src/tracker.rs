@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::account::{AccountPin, Demand, UNLIMITED, account};
+use crate::account::{AccountPin, Demand, UNLIMITED};
 use crate::error::MemoryError;
 use crate::limiter::Running;
 use crate::reservation::{Reservation, Reserve};
@@ -68,8 +68,7 @@ pub struct MemTracker {
 impl MemTracker {
     /// The scope that the calling thread is in, if any.
     pub fn current() -> Option<Self> {
-        let owner = with_thread(|thread| thread.owner.get());
-        let node = account(owner)?.node.lock().upgrade()?;
+        let node = with_thread(|thread| thread.account.get())?.node.lock().upgrade()?;
         Some(Self { node, _running: None })
     }
 
@@ -100,7 +99,7 @@ impl MemTracker {
     #[inline]
     pub fn in_scope<R>(&self, work: impl FnOnce() -> R) -> R {
         // There is no guard to forget, so this handle's own pin is enough.
-        scope::in_fixed_scope(self.node.account.id(), work)
+        scope::in_fixed_scope(&self.node.account, work)
     }
 
     /// Bytes of live blocks, at their real size in the heap, plus what was counted by hand.

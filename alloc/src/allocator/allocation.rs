@@ -3,12 +3,11 @@
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
 
-use memmap2::{Advice, MmapOptions, MmapRaw, RemapOptions};
 use memweir_tracker::MemoryError;
 use memweir_tracker::hook::{self, Owner};
 
 use super::chunks::ChunkAllocator;
-use super::{Allocator, Route, admit, thread_chunks};
+use super::{Allocator, Route, admit, mapping, thread_chunks};
 use crate::poison::unpoison;
 
 /// A block of raw bytes. Dropping it frees them and credits their owner, on any thread.
@@ -17,16 +16,10 @@ pub struct Allocation {
     start: NonNull<u8>,
     size: usize,
     align: usize,
-    backing: Backing,
-}
-
-#[derive(Debug)]
-enum Backing {
-    Empty,
-    /// The global allocator does the counting.
-    Heap,
-    Chunk(Owner),
-    Mapping(MmapRaw, Owner),
+    /// Nothing is behind a size of zero.
+    route: Route,
+    /// Unused on the heap, where the global allocator does the counting.
+    owner: Owner,
 }
 
 // SAFETY: it owns its bytes alone, and gives no access to them without `unsafe`.
@@ -43,7 +36,7 @@ impl Allocation {
         };
         // SAFETY: a power of two is not zero.
         let start = unsafe { NonNull::new_unchecked(std::ptr::without_provenance_mut(align)) };
-        Self { start, size: 0, align, backing: Backing::Empty }
+        Self { start, size: 0, align, route: Route::Heap, owner: Owner(0) }
     }
 
     #[inline(always)]
@@ -54,42 +47,11 @@ impl Allocation {
         }
         let (route, size) = Route::of(layout.size(), align);
         admit(size)?;
-        if route == Route::Chunk
-            && !zeroed
-            && let Some((start, owner)) = thread_chunks::take(size)
-        {
-            return Ok(Self { start, size, align, backing: Backing::Chunk(owner) });
+        let spare = if route == Route::Chunk && !zeroed { thread_chunks::take(size) } else { None };
+        match spare.or_else(|| obtain(route, size, layout, zeroed)) {
+            Some((start, owner)) => Ok(Self { start, size, align, route, owner }),
+            None => Err(MemoryError::OutOfMemory { bytes: size }),
         }
-        Self::from_route(route, size, layout, zeroed)
-    }
-
-    #[inline(never)]
-    fn from_route(
-        route: Route,
-        size: usize,
-        layout: Layout,
-        zeroed: bool,
-    ) -> Result<Self, MemoryError> {
-        let refused = || MemoryError::OutOfMemory { bytes: size };
-        let (start, backing) = match route {
-            Route::Heap => {
-                // SAFETY: the layout is not empty.
-                let start = unsafe {
-                    if zeroed { alloc::alloc_zeroed(layout) } else { alloc::alloc(layout) }
-                };
-                (NonNull::new(start).ok_or_else(refused)?, Backing::Heap)
-            }
-            Route::Chunk => {
-                let chunk = ChunkAllocator::global().take(size, zeroed).ok_or_else(refused)?;
-                (chunk.0, Backing::Chunk(hook::charge(size)))
-            }
-            Route::Mapping => {
-                let mapping = map(size).ok_or_else(refused)?;
-                let start = NonNull::new(mapping.as_mut_ptr()).ok_or_else(refused)?;
-                (start, Backing::Mapping(mapping, hook::charge(size)))
-            }
-        };
-        Ok(Self { start, size, align: layout.align(), backing })
     }
 
     /// The first byte. It stays valid until the block grows or is dropped.
@@ -118,20 +80,17 @@ impl Allocation {
         }
         let layout = Layout::from_size_align(new_size, self.align)
             .map_err(|_| MemoryError::CapacityOverflow)?;
-        if let Backing::Mapping(mapping, owner) = &mut self.backing {
+        if self.route == Route::Mapping {
             let size = Allocator::footprint(new_size);
-            admit(hook::growth_bytes(*owner, self.size, size))?;
-            // SAFETY: the mapping is anonymous, so it has no file to outgrow. Nothing refers to
-            // its bytes across this call, and its old addresses must not stay poisoned.
-            unsafe {
+            admit(hook::growth_bytes(self.owner, self.size, size))?;
+            // SAFETY: our own mapping, whose old addresses must not stay poisoned.
+            self.start = unsafe {
                 unpoison(self.start.as_ptr(), self.size);
-                mapping.remap(size, RemapOptions::new().may_move(true))
+                mapping::remap(self.start, self.size, size)
             }
-            .map_err(|_| MemoryError::OutOfMemory { bytes: size })?;
-            *owner = hook::recharge(*owner, self.size, size);
-            // SAFETY: a mapping that succeeded is not at address zero.
-            (self.start, self.size) =
-                (unsafe { NonNull::new_unchecked(mapping.as_mut_ptr()) }, size);
+            .ok_or(MemoryError::OutOfMemory { bytes: size })?;
+            self.owner = hook::recharge(self.owner, self.size, size);
+            self.size = size;
             return Ok(());
         }
         let grown = Self::new(layout, false)?;
@@ -145,37 +104,46 @@ impl Allocation {
     }
 }
 
+/// The result fits in two registers. A larger one would put the inlined path through memory too.
+#[inline(never)]
+fn obtain(route: Route, size: usize, layout: Layout, zeroed: bool) -> Option<(NonNull<u8>, Owner)> {
+    match route {
+        Route::Heap => {
+            // SAFETY: the layout is not empty.
+            let start =
+                unsafe { if zeroed { alloc::alloc_zeroed(layout) } else { alloc::alloc(layout) } };
+            Some((NonNull::new(start)?, Owner(0)))
+        }
+        Route::Chunk => Some((ChunkAllocator::global().take(size, zeroed)?.0, hook::charge(size))),
+        Route::Mapping => Some((mapping::map(size)?, hook::charge(size))),
+    }
+}
+
+/// # Safety
+///
+/// The caller gives up this mapping.
 #[cold]
-fn map(size: usize) -> Option<MmapRaw> {
-    let mapping = MmapRaw::from(MmapOptions::new().len(size).map_anon().ok()?);
-    // Only a hint, which a kernel without huge pages refuses. It covers the whole mapping, because
-    // `mremap` cannot move one that is split.
-    let _ = mapping.advise(Advice::HugePage);
-    Some(mapping)
+unsafe fn unmap_and_credit(start: NonNull<u8>, size: usize, owner: Owner) {
+    // SAFETY: as for this function. It takes a while, and nobody may be given the room until then.
+    unsafe { mapping::unmap(start, size) };
+    hook::credit(owner, size);
 }
 
 impl Drop for Allocation {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: our own bytes, which their user may have left poisoned.
-        unsafe { unpoison(self.start.as_ptr(), self.size) };
-        match self.backing {
-            Backing::Empty => {}
-            // SAFETY: the global allocator gave this block for exactly this layout.
-            Backing::Heap => unsafe {
-                alloc::dealloc(
-                    self.start.as_ptr(),
-                    Layout::from_size_align_unchecked(self.size, self.align),
-                );
-            },
-            // SAFETY: the chunk allocator gave this chunk for this size.
-            Backing::Chunk(owner) => unsafe {
-                thread_chunks::give_back(self.start, self.size, owner)
-            },
-            Backing::Mapping(_, owner) => {
-                // Unmapping takes a while, and nobody may be given the room until it is done.
-                self.backing = Backing::Empty;
-                hook::credit(owner, self.size);
+        let Self { start, size, align, route, owner } = *self;
+        // SAFETY: our own bytes, which their user may have left poisoned. This route gave them for
+        // exactly this size and alignment.
+        unsafe {
+            unpoison(start.as_ptr(), size);
+            match route {
+                Route::Chunk => thread_chunks::give_back(start, size, owner),
+                Route::Heap if size == 0 => {}
+                Route::Heap => {
+                    alloc::dealloc(start.as_ptr(), Layout::from_size_align_unchecked(size, align))
+                }
+                Route::Mapping => unmap_and_credit(start, size, owner),
             }
         }
     }

@@ -3,6 +3,7 @@
 mod allocation;
 mod api2;
 mod chunks;
+mod mapping;
 mod thread_chunks;
 
 use std::alloc::Layout;

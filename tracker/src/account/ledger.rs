@@ -79,7 +79,7 @@ impl Ledger {
         }
     }
 
-    pub(crate) fn take(owner: u32) -> Option<&'static Ledger> {
+    pub(crate) fn take(owner: &'static Account) -> Option<&'static Ledger> {
         let (index, ledger) = TABLE
             .iter()
             .enumerate()
@@ -177,10 +177,10 @@ impl Ledger {
     }
 
     #[inline]
-    pub(crate) fn switch_to(&self, owner: u32) {
+    pub(crate) fn switch_to(&self, owner: &'static Account) {
         self.flush();
-        self.owner.store(owner, Relaxed);
-        self.own_batch_bytes.store(batch_bytes(owner) as isize / 2, Relaxed);
+        self.owner.store(owner.id(), Relaxed);
+        self.own_batch_bytes.store(owner.task().batch_bytes.load(Relaxed) as isize / 2, Relaxed);
     }
 
     #[inline]

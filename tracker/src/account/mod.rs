@@ -16,7 +16,9 @@ use std::sync::Weak;
 
 use allowance::Allowance;
 use crossbeam_utils::atomic::AtomicCell;
-pub(crate) use table::{AccountPin, PROCESS, UNCOUNTED, account, live_accounts};
+pub(crate) use table::{
+    AccountPin, GuardPin, PROCESS, account, live_accounts, process_account, uncounted_account,
+};
 
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use crate::sync::atomic::{AtomicBool, AtomicIsize, AtomicU32, AtomicUsize};
@@ -99,6 +101,8 @@ pub(crate) struct Account {
     reserved: Allowance,
     minimum: Allowance,
     pins: AtomicUsize,
+    /// More pins, which only `first_thread` changes.
+    first_thread_guards: AtomicUsize,
     /// On a task: what it allocated beyond its promises, less what it has freed since.
     unreserved: AtomicUsize,
     /// On a root: growth that may pass before resident memory is sampled again.
@@ -124,6 +128,8 @@ pub(crate) struct Account {
     pub(crate) cancelled: AtomicBool,
     /// On a root: the collector has paused tasks.
     pub(crate) paused: AtomicBool,
+    /// Stands for the first thread that entered the account with a guard.
+    first_thread: AtomicUsize,
     /// Leads a safe point that knows only the account back to its task.
     pub(crate) node: Mutex<Weak<Node>>,
 }
@@ -137,6 +143,7 @@ impl Account {
                 reserved: Allowance::new(),
                 minimum: Allowance::new(),
                 pins: AtomicUsize::new(0),
+                first_thread_guards: AtomicUsize::new(0),
                 unreserved: AtomicUsize::new(0),
                 bytes_until_sample: AtomicIsize::new(isize::MAX),
                 peak: AtomicIsize::new(0),
@@ -152,6 +159,7 @@ impl Account {
                 batch_bytes: AtomicU32::new(MAX_BATCH_BYTES as u32),
                 cancelled: AtomicBool::new(false),
                 paused: AtomicBool::new(false),
+                first_thread: AtomicUsize::new(0),
                 node: Mutex::new(Weak::new()),
             }
         }
@@ -174,6 +182,7 @@ impl Account {
         self.batch_bytes.store(MAX_BATCH_BYTES as u32, Relaxed);
         self.cancelled.store(false, Relaxed);
         self.paused.store(false, Relaxed);
+        self.first_thread.store(0, Relaxed);
     }
 
     #[inline]
@@ -280,13 +289,20 @@ impl Account {
     /// case, and spares the search for a [`shortage`](Self::shortage).
     #[inline]
     pub(crate) fn has_ample_room(&'static self, bytes: usize) -> bool {
+        let bytes = bytes.min(MAX_LIMIT_BYTES + 1);
         // Trackers have no limits.
-        let mut chain = std::iter::successors(Some(self.task()), |account| account.parent());
-        chain.all(|account| {
-            let bound = account.pressure_bytes.load(Relaxed).min(account.share_bytes.load(Relaxed));
-            let wanted = account.committed_bytes() + account.claimed_bytes.load(Relaxed);
-            wanted.saturating_add(bytes) <= bound.min(account.limit())
-        })
+        let mut account = self.task();
+        loop {
+            let wanted = account.committed_bytes() + account.claimed_bytes.load(Relaxed) + bytes;
+            if wanted > account.pressure_bytes.load(Relaxed)
+                || wanted > account.share_bytes.load(Relaxed)
+                || wanted > account.limit()
+            {
+                return false;
+            }
+            let Some(parent) = account.parent() else { return true };
+            account = parent;
+        }
     }
 
     /// Finds the lowest account of the chain that has no room for `bytes` more. A share that only

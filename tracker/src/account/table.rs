@@ -17,7 +17,7 @@ use crate::sync::{Mutex, constructor, global};
 /// Owns what is allocated outside any scope.
 pub(crate) const PROCESS: u32 = 0;
 /// Owns blocks whose bytes are counted some other way. Its figures are never shown.
-pub(crate) const UNCOUNTED: u32 = 1;
+const UNCOUNTED: u32 = 1;
 const FIXED_ACCOUNTS: usize = 2;
 
 /// Segment `n` holds `FIRST_SEGMENT << n` accounts. The first is large enough for most hosts.
@@ -73,6 +73,16 @@ pub(crate) fn account(id: u32) -> Option<&'static Account> {
     TABLE.segments.get(segment)?.get()?.get(offset)
 }
 
+#[inline]
+pub(crate) fn process_account() -> &'static Account {
+    &TABLE.fixed[PROCESS as usize]
+}
+
+#[inline]
+pub(crate) fn uncounted_account() -> &'static Account {
+    &TABLE.fixed[UNCOUNTED as usize]
+}
+
 /// How many ids are taken, once every one that can be reused has been.
 pub(crate) fn live_accounts() -> usize {
     untracked(|| {
@@ -90,7 +100,7 @@ impl Ids {
             let (segment, offset) = locate(self.created);
             let first_id = self.created - offset + FIXED_ACCOUNTS;
             self.created += 1;
-            // The segments hold a billion accounts of 192 bytes; memory ends before they do.
+            // The segments hold a billion accounts of 256 bytes; memory ends before they do.
             &TABLE.segments[segment].get_or_init(|| {
                 (0..FIRST_SEGMENT << segment).map(|n| Account::new((first_id + n) as u32)).collect()
             })[offset]
@@ -110,7 +120,7 @@ impl Ids {
 
     fn retire(&mut self, account: &'static Account) {
         // Pins first: only without them is `used` complete.
-        if account.pins.load(Acquire) != 0 || account.used.load(Acquire) != 0 {
+        if account.is_pinned() || account.used.load(Acquire) != 0 {
             return self.retired.push_back(account);
         }
         *account.node.lock() = Weak::new();
@@ -121,15 +131,57 @@ impl Ids {
     }
 }
 
+/// Where a scope's guard is counted.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum GuardPin {
+    /// Among those of the first thread that entered the account, which needs no atomic operation.
+    FirstThread,
+    Shared,
+}
+
 impl Account {
+    #[inline]
+    pub(crate) fn is_fixed(&self) -> bool {
+        (self.id() as usize) < FIXED_ACCOUNTS
+    }
+
+    /// A guard borrows a handle, so all that it does to either count comes before that pin's end.
+    fn is_pinned(&self) -> bool {
+        self.pins.load(Acquire) != 0 || self.first_thread_guards.load(Relaxed) != 0
+    }
+
+    /// `thread` is not zero, and no other living thread has the same. The caller holds a pin.
+    #[inline]
+    pub(crate) fn pin_guard(&self, thread: usize) -> GuardPin {
+        let first = self.first_thread.load(Relaxed);
+        let become_first = || self.first_thread.compare_exchange(0, thread, Relaxed, Relaxed);
+        if first == thread || (first == 0 && become_first().is_ok()) {
+            self.first_thread_guards.store(self.first_thread_guards.load(Relaxed) + 1, Relaxed);
+            return GuardPin::FirstThread;
+        }
+        self.pin();
+        GuardPin::Shared
+    }
+
+    /// Only the thread that got `pin` may give it back.
+    #[inline]
+    pub(crate) fn unpin_guard(&self, pin: GuardPin) {
+        match pin {
+            GuardPin::FirstThread => {
+                self.first_thread_guards.store(self.first_thread_guards.load(Relaxed) - 1, Relaxed)
+            }
+            GuardPin::Shared => self.unpin(),
+        }
+    }
+
     /// The caller holds a pin already, so the account cannot be in the middle of reuse.
     #[inline]
-    pub(crate) fn pin(&self) {
+    fn pin(&self) {
         self.pins.fetch_add(1, Relaxed);
     }
 
     #[inline]
-    pub(crate) fn unpin(&self) {
+    fn unpin(&self) {
         self.pins.fetch_sub(1, AcqRel);
     }
 }

@@ -33,6 +33,26 @@ fn tasks_that_each_fit_alone_take_turns_and_none_is_cancelled() {
 }
 
 #[test]
+fn a_forgotten_guard_keeps_its_id_from_being_reused() {
+    let manager = manager();
+    let task = query(&manager, "q").start().unwrap();
+    for is_first_thread in [true, false] {
+        let old = task.tracker("old");
+        if !is_first_thread {
+            drop(old.enter());
+        }
+        let forget = || {
+            std::mem::forget(old.enter());
+            hook::owner()
+        };
+        let owner = thread::scope(|scope| scope.spawn(forget).join().unwrap());
+        drop(old);
+        let new: Vec<_> = (0..hook::live_owners()).map(|_| task.tracker("new")).collect();
+        assert!(new.iter().all(|tracker| tracker.in_scope(hook::owner) != owner));
+    }
+}
+
+#[test]
 fn the_collector_keeps_the_deadline_of_a_wait() {
     let (budget, wait_timeout) = (Some((100 * M).into()), Duration::from_millis(1));
     let settings = MemorySettings { budget, wait_timeout, ..Default::default() };

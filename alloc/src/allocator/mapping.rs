@@ -1,0 +1,43 @@
+//! Anonymous mappings of transparent huge pages, which grow without a copy.
+
+use std::ffi::c_void;
+use std::ptr::{NonNull, null_mut};
+
+fn checked(start: *mut c_void) -> Option<NonNull<u8>> {
+    NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED)
+}
+
+/// Its bytes are zero.
+#[cold]
+pub(super) fn map(size: usize) -> Option<NonNull<u8>> {
+    let (access, flags) =
+        (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    // SAFETY: a new mapping, at an address of the kernel's choosing.
+    let start = checked(unsafe { libc::mmap(null_mut(), size, access, flags, -1, 0) })?;
+    // SAFETY: only a hint, which a kernel without huge pages refuses. It covers the whole mapping,
+    // because `mremap` cannot move one that is split.
+    unsafe { libc::madvise(start.as_ptr().cast(), size, libc::MADV_HUGEPAGE) };
+    Some(start)
+}
+
+/// On failure the mapping stays as it was.
+///
+/// # Safety
+///
+/// The caller owns this mapping, and nothing refers to its bytes across the call.
+pub(super) unsafe fn remap(
+    start: NonNull<u8>,
+    size: usize,
+    new_size: usize,
+) -> Option<NonNull<u8>> {
+    // SAFETY: as for this function.
+    checked(unsafe { libc::mremap(start.as_ptr().cast(), size, new_size, libc::MREMAP_MAYMOVE) })
+}
+
+/// # Safety
+///
+/// The caller gives up this mapping.
+pub(super) unsafe fn unmap(start: NonNull<u8>, size: usize) {
+    // SAFETY: as for this function.
+    unsafe { libc::munmap(start.as_ptr().cast(), size) };
+}
