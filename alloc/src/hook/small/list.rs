@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 
 use memweir_tracker::hook::ThreadMeter;
 
-use super::{Class, Tag};
+use super::{Class, Tag, slabs};
 
 /// All that the fast paths use is in one place, and in arrays that an index reaches unscaled.
 struct Lists {
@@ -27,9 +27,10 @@ thread_local! {
     };
 }
 
-/// At most 64 blocks and 14 KiB, which is room for all that a slab gives at once.
+/// At most 64 blocks and 16 KiB. A class with slabs needs only room for what one gives at once.
 pub(super) fn capacity(class: Class) -> usize {
-    (14336 / class.bytes()).min(64)
+    let most_bytes = if class.has_slabs() { slabs::MOST_BYTES } else { 16 << 10 };
+    (most_bytes / class.bytes()).min(64)
 }
 
 /// Lets the calling thread's lists take blocks for as long as they have a meter.

@@ -12,7 +12,7 @@ use std::iter;
 
 use memweir_tracker::hook::Owner;
 use shelf::Shelf;
-pub(super) use slab::{Returned, forget_owner};
+pub(super) use slab::{MOST_BYTES, Returned, forget_owner};
 use slab::{Run, Slab};
 
 use super::Class;

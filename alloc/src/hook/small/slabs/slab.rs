@@ -26,7 +26,7 @@ use crate::prefetch::prefetch;
 
 const PAGE_BYTES: usize = 4096;
 /// One block that lives on keeps all of its slab resident.
-const MOST_BYTES: usize = 2 * PAGE_BYTES;
+pub(in crate::hook::small) const MOST_BYTES: usize = 2 * PAGE_BYTES;
 const WORDS: usize = 6;
 const WORD_BLOCKS: usize = u64::BITS as usize;
 
