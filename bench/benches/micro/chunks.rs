@@ -38,8 +38,8 @@ pub fn run(board: &mut Board, scope: &MemTracker) {
         let held = Allocator.allocate(layout).expect("it is far under the limit");
         // SAFETY: the chunk is ours, and this long.
         let floor = looped("the touching alone", || unsafe { touch(held.as_ptr().as_ptr(), size) });
-        let contenders =
-            [ours, peer].into_iter().chain((size == 1 << 20).then_some(floor)).collect();
+        let floor = (256 << 10..=4 << 20).contains(&size).then_some(floor);
+        let contenders = [ours, peer].into_iter().chain(floor).collect();
         let target = if size >= 64 << 10 { Target::Faster(1.2) } else { Target::AtMost(1.3) };
         board.compare(&format!("reusing a chunk of {}", Bytes(size)), 1, target, contenders);
     }
