@@ -16,6 +16,15 @@ fn churn() -> usize {
 const CHURNED: usize = 101_010;
 
 #[test]
+fn a_byte_buffer_is_aligned_for_any_number_that_fits_in_it() {
+    for size in 1..600usize {
+        let align = 1 << size.ilog2().min(4);
+        let buffers: [Vec<u8>; 4] = std::array::from_fn(|_| Vec::with_capacity(size));
+        assert!(buffers.iter().all(|bytes| bytes.as_ptr().addr() % align == 0), "{size}");
+    }
+}
+
+#[test]
 fn it_allocates_before_main() {
     static EARLY: AtomicUsize = AtomicUsize::new(0);
     extern "C" fn early() {

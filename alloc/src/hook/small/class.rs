@@ -1,24 +1,24 @@
-//! The sizes of small blocks, which are their real sizes.
+//! The sizes of small blocks, which are their real sizes. Those without slabs are jemalloc's own.
 //!
-//! Those from slabs lie closer together than jemalloc's, which wins back most of what the tag costs.
-//! The larger ones are jemalloc's own.
+//! Programs cast byte buffers to wider types and rely on what `malloc` gives: alignment for anything
+//! that fits. So every block is aligned to 16, except that one for under 8 bytes may be aligned to 4.
 
 use std::alloc::Layout;
-use std::hint::cold_path;
+use std::hint::{cold_path, select_unpredictable};
 
 use crate::hook::OWNER_BYTES;
 use crate::owner_map::LEAST_BLOCK_BYTES;
 use crate::poison::{GRANULE_BYTES, poison, unpoison};
 
 /// The least has room for a list's link beside the tag.
-const CLASS_BYTES: [u16; 34] = [
-    12, 16, 24, 32, 40, 48, 56, 64, 72, 80, 96, 112, 128, 144, 160, 192, 224, 256, 320, 384, 448,
-    512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048, 2560, 3072, 3584, 4096,
+const CLASS_BYTES: [u16; 30] = [
+    12, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768,
+    896, 1024, 1280, 1536, 1792, 2048, 2560, 3072, 3584, 4096,
 ];
 const LARGEST_BYTES: usize = 4096;
-const STEPS: usize = LARGEST_BYTES / OWNER_BYTES;
-/// A block is aligned to each of these that divides its class.
-const ALIGNS: [usize; 3] = [4, 8, 16];
+const ALIGN: usize = 16;
+/// The least class is for layouts whose size and alignment are both under this.
+const TINY_BYTES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::hook) struct Class {
@@ -26,53 +26,51 @@ pub(in crate::hook) struct Class {
     index: u16,
 }
 
-/// For each alignment, the class for each place that a block's tag can have. From 512 bytes, the
+/// The least class, and then the class for each place that a block's tag can have. From 512 bytes, the
 /// place just past a class has none: there the tag would cost a quarter more, so the owner map is used.
-static CLASSES: [[Class; STEPS]; ALIGNS.len()] =
-    [classes_for(ALIGNS[0]), classes_for(ALIGNS[1]), classes_for(ALIGNS[2])];
-
-const fn classes_for(align: usize) -> [Class; STEPS] {
-    let mut classes = [Class { bytes: 0, index: 0 }; STEPS];
-    let (mut step, mut index) = (0, 0);
-    while step < STEPS {
-        let (place, bytes) = (step * OWNER_BYTES, CLASS_BYTES[index]);
-        if place < bytes as usize && (bytes as usize).is_multiple_of(align) {
-            classes[step] = Class { bytes, index: index as u16 };
-            step += 1;
-        } else {
-            step += (place >= LEAST_BLOCK_BYTES) as usize;
-            index += 1;
+static CLASSES: [Class; LARGEST_BYTES / OWNER_BYTES] = {
+    let mut classes = [Class { bytes: 0, index: 0 }; _];
+    classes[0].bytes = CLASS_BYTES[0];
+    let (mut step, mut index) = (1, 1);
+    while step < classes.len() {
+        let is_past = step * OWNER_BYTES == CLASS_BYTES[index] as usize;
+        index += is_past as usize;
+        if !is_past || step * OWNER_BYTES < LEAST_BLOCK_BYTES {
+            classes[step] = Class { bytes: CLASS_BYTES[index], index: index as u16 };
         }
+        step += 1;
     }
     classes
-}
+};
 
 impl Class {
     pub(super) const COUNT: usize = CLASS_BYTES.len();
     /// So many of the smallest, up to 256 bytes, come from slabs.
-    pub(super) const WITH_SLABS: usize = 18;
+    pub(super) const WITH_SLABS: usize = 14;
 
     #[inline(always)]
     pub(in crate::hook) fn of(layout: Layout) -> Option<Self> {
-        Self::ending_at(layout.size() + OWNER_BYTES - 1, layout.align())
+        Self::holding(layout, OWNER_BYTES)
     }
 
     /// The class that a layout fills so far that the tag does not fit, such as a power of two.
     #[inline(always)]
     pub(in crate::hook) fn filled_by(layout: Layout) -> Option<Self> {
-        Self::ending_at(layout.size().wrapping_sub(1), layout.align())
+        Self::holding(layout, 0)
             .filter(|class| class.bytes() >= LEAST_BLOCK_BYTES)
             .filter(|class| class.bytes() < layout.size() + OWNER_BYTES)
     }
 
     #[inline(always)]
-    fn ending_at(last_byte: usize, align: usize) -> Option<Self> {
+    fn holding(layout: Layout, more_bytes: usize) -> Option<Self> {
         // The hints keep these as separate branches, which is cheaper than combining them.
-        if align > ALIGNS[2] {
+        if layout.align() > ALIGN {
             cold_path();
             return None;
         }
-        let Some(&class) = CLASSES[align / ALIGNS[1]].get(last_byte / OWNER_BYTES) else {
+        let step = (layout.size() + more_bytes).wrapping_sub(1) / OWNER_BYTES;
+        let is_tiny = layout.size() | layout.align() < TINY_BYTES;
+        let Some(&class) = CLASSES.get(select_unpredictable(is_tiny, 0, step)) else {
             cold_path();
             return None;
         };
@@ -150,7 +148,8 @@ mod tests {
     #[test]
     fn a_layout_gets_the_least_aligned_class_that_has_room_for_the_tag() {
         for layout in layouts() {
-            let (size, align) = (layout.size(), layout.align());
+            let size = layout.size();
+            let align = if size.max(layout.align()) < 8 { 4 } else { 16 };
             let least = Class::all()
                 .find(|class| class.bytes() >= size + OWNER_BYTES && class.bytes() % align == 0);
             let tag_is_dear = size + OWNER_BYTES > LEAST_BLOCK_BYTES

@@ -66,7 +66,13 @@ pub(super) fn let_go(class: Class) {
 /// The caller gives up `run`, which [`take`] gave for this class.
 pub(super) unsafe fn give_back(class: Class, run: Run) {
     // SAFETY: as for this function.
-    run.for_each(|block| unsafe { finish(Returned::of(block, class)) });
+    unsafe {
+        let blocks = run.map(|block| Returned::of(block, class));
+        // A run lies in one word, so every block merges.
+        if let Some(all) = blocks.reduce(|all, next| all.merged(next).unwrap_or(all)) {
+            finish(all);
+        }
+    }
 }
 
 /// # Safety

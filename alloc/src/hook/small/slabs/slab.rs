@@ -63,7 +63,7 @@ pub(super) struct Record {
     /// One over `block_bytes`, rounded up, since a division would cost as much as the rest of a free.
     reciprocal: u16,
     /// How many blocks are free, while the slab is neither held nor shelved. It is kept without an
-    /// atomic addition: a lost count only moves the free at which the slab is shelved.
+    /// atomic addition: a lost count only leaves some free blocks unused for longer.
     about_free: AtomicU16,
     pages: NonNull<u8>,
     free: [AtomicU64; WORDS],
@@ -143,13 +143,14 @@ impl Record {
         blocks >= self.blocks / 16
     }
 
-    /// Marks the slab as shelved if it is due with so many more free blocks. If a holder lets go
-    /// before they arrive, they are overlooked and later ones decide.
+    /// Marks the slab as shelved if it is due with so many more free blocks in this word.
     #[inline(always)]
-    fn claim_shelving(&self, more_blocks: u16) -> bool {
+    fn claim_shelving(&self, word: &AtomicU64, more_blocks: u16) -> bool {
         let shelved = |state| (state & (HELD | SHELVED) == 0).then_some(state | SHELVED);
+        // The word makes up for blocks that arrived just as a holder let go, which nobody counted.
+        let free = || self.about_free.load(Relaxed).max(word.load(Relaxed).count_ones() as u16);
         shelved(self.state.load(Relaxed)).is_some()
-            && self.note_free(self.about_free.load(Relaxed).saturating_add(more_blocks))
+            && self.note_free(free().saturating_add(more_blocks))
             && self.state.try_update(Acquire, Relaxed, shelved).is_ok()
     }
 }
@@ -347,10 +348,10 @@ impl Returned {
     #[must_use]
     pub(super) unsafe fn finish(self) -> Option<Slab> {
         let (record, word) = (self.slab.0.as_ptr(), usize::from(self.word));
-        // SAFETY: the blocks keep the record until their bits are set. After that only the thread
-        // that set a word's last bit uses it, and that word is its share.
+        // SAFETY: the blocks keep the record until their bits are set. After that the word keeps it for
+        // the thread that set its last bit, and `SHELVED` for the one that claimed the shelving.
         unsafe {
-            let is_to_shelve = (*record).claim_shelving(self.count);
+            let is_to_shelve = (*record).claim_shelving(&(*record).free[word % WORDS], self.count);
             let all_free = all_free((*record).blocks, word);
             // The bits are clear, so adding sets them, and x86 can return the old word only for that.
             // Whoever sets the last bit passes the others' uses of the slab on to `lower`.
@@ -440,6 +441,20 @@ mod tests {
             assert_eq!(give_back(&blocks[..1]), 0);
             assert!(shelf.take_all().pop().unwrap().hold().is_none());
             assert!(shelf.pop().is_none());
+        }
+    }
+
+    #[test]
+    fn blocks_that_nobody_counted_are_noticed_by_the_next_free_beside_them() {
+        let slab = new_slab(128);
+        // SAFETY: the slab is held for the take, and each block goes back once.
+        unsafe {
+            let blocks = take_all(slab, OWNER);
+            assert!(slab.let_go().is_none());
+            // What is left of a free of 61 blocks that saw the slab held, and came after the count.
+            slab.0.as_ref().free[0].store(!0b111, Relaxed);
+            assert_eq!([give_back(&blocks[..1]), give_back(&blocks[1..3])], [1, 0]);
+            assert!(slab.hold().is_none());
         }
     }
 
