@@ -4,7 +4,7 @@
 //! that fits. So every block is aligned to 16, except that one for under 8 bytes may be aligned to 4.
 
 use std::alloc::Layout;
-use std::hint::{cold_path, select_unpredictable};
+use std::hint::cold_path;
 
 use crate::hook::OWNER_BYTES;
 use crate::owner_map::LEAST_BLOCK_BYTES;
@@ -17,7 +17,7 @@ const CLASS_BYTES: [u16; 30] = [
 ];
 const LARGEST_BYTES: usize = 4096;
 const ALIGN: usize = 16;
-/// The least class is for layouts whose size and alignment are both under this.
+/// The least class is for sizes under this.
 const TINY_BYTES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,19 +26,17 @@ pub(in crate::hook) struct Class {
     index: u16,
 }
 
-/// The least class, and then the class for each place that a block's tag can have. From 512 bytes, the
-/// place just past a class has none: there the tag would cost a quarter more, so the owner map is used.
-static CLASSES: [Class; LARGEST_BYTES / OWNER_BYTES] = {
+/// The class for each size. From 512 bytes, a size that leaves no room for the tag in a class has none:
+/// there the tag alone would cost a quarter more, so the owner map is used.
+static CLASSES: [Class; LARGEST_BYTES - OWNER_BYTES + 1] = {
     let mut classes = [Class { bytes: 0, index: 0 }; _];
-    classes[0].bytes = CLASS_BYTES[0];
-    let (mut step, mut index) = (1, 1);
-    while step < classes.len() {
-        let is_past = step * OWNER_BYTES == CLASS_BYTES[index] as usize;
-        index += is_past as usize;
-        if !is_past || step * OWNER_BYTES < LEAST_BLOCK_BYTES {
-            classes[step] = Class { bytes: CLASS_BYTES[index], index: index as u16 };
+    let (mut size, mut index) = (0, 0);
+    while size < classes.len() {
+        index += (size == TINY_BYTES || size + OWNER_BYTES > CLASS_BYTES[index] as usize) as usize;
+        if size + OWNER_BYTES <= LEAST_BLOCK_BYTES || size > CLASS_BYTES[index - 1] as usize {
+            classes[size] = Class { bytes: CLASS_BYTES[index], index: index as u16 };
         }
-        step += 1;
+        size += 1;
     }
     classes
 };
@@ -50,27 +48,30 @@ impl Class {
 
     #[inline(always)]
     pub(in crate::hook) fn of(layout: Layout) -> Option<Self> {
-        Self::holding(layout, OWNER_BYTES)
+        Self::holding(layout.size(), layout.align())
     }
 
     /// The class that a layout fills so far that the tag does not fit, such as a power of two.
     #[inline(always)]
     pub(in crate::hook) fn filled_by(layout: Layout) -> Option<Self> {
-        Self::holding(layout, 0)
+        Self::holding(layout.size().wrapping_sub(OWNER_BYTES), layout.align())
             .filter(|class| class.bytes() >= LEAST_BLOCK_BYTES)
             .filter(|class| class.bytes() < layout.size() + OWNER_BYTES)
     }
 
     #[inline(always)]
-    fn holding(layout: Layout, more_bytes: usize) -> Option<Self> {
+    fn holding(size: usize, align: usize) -> Option<Self> {
         // The hints keep these as separate branches, which is cheaper than combining them.
-        if layout.align() > ALIGN {
+        if align > size {
+            // Such a layout is rare, and the least class may not be aligned for it.
             cold_path();
             return None;
         }
-        let step = (layout.size() + more_bytes).wrapping_sub(1) / OWNER_BYTES;
-        let is_tiny = layout.size() | layout.align() < TINY_BYTES;
-        let Some(&class) = CLASSES.get(select_unpredictable(is_tiny, 0, step)) else {
+        if align > ALIGN {
+            cold_path();
+            return None;
+        }
+        let Some(&class) = CLASSES.get(size) else {
             cold_path();
             return None;
         };
@@ -149,12 +150,13 @@ mod tests {
     fn a_layout_gets_the_least_aligned_class_that_has_room_for_the_tag() {
         for layout in layouts() {
             let size = layout.size();
-            let align = if size.max(layout.align()) < 8 { 4 } else { 16 };
+            let align = if size < 8 { 4 } else { 16 };
             let least = Class::all()
                 .find(|class| class.bytes() >= size + OWNER_BYTES && class.bytes() % align == 0);
             let tag_is_dear = size + OWNER_BYTES > LEAST_BLOCK_BYTES
                 && real_bytes(size + OWNER_BYTES) > real_bytes(size);
-            assert_eq!(Class::of(layout), least.filter(|_| !tag_is_dear), "{layout:?}");
+            let expected = least.filter(|_| !tag_is_dear && layout.align() <= size);
+            assert_eq!(Class::of(layout), expected, "{layout:?}");
             let filled_bytes = Class::filled_by(layout).map(Class::bytes);
             assert_eq!(filled_bytes, tag_is_dear.then(|| real_bytes(size)), "{layout:?}");
         }
