@@ -3,6 +3,7 @@
 //! Counting starts from an empty table and meets each key twice, in random order. Probing looks
 //! up as many keys, half of them absent. The peer keeps its string keys in a bumpalo arena.
 
+use std::alloc::Layout;
 use std::cell::Cell;
 use std::hint::black_box;
 use std::time::{Duration, Instant};
@@ -10,13 +11,15 @@ use std::time::{Duration, Instant};
 use bumpalo::Bump;
 use hashbrown::HashMap;
 use hashbrown::hash_map::EntryRef;
-use memweir::MemTracker;
 use memweir::containers::{BytesMap, IntMap, StringColumn};
+use memweir::{Allocator, MemTracker};
 
 use crate::board::{Board, Contender, Target, looped};
 
 const KEYS: usize = 10_000_000;
 const BATCH_ROWS: usize = 4096;
+/// More than either table takes on its way.
+const WARM_BYTES: usize = 1536 << 20;
 const FITS: &str = "it is far under the limit";
 
 /// The rows to count, and the rows to look up.
@@ -45,6 +48,28 @@ fn batches(rows: usize) -> impl Iterator<Item = (usize, usize)> {
     (0..rows).step_by(BATCH_ROWS).map(move |first| (first, BATCH_ROWS.min(rows - first)))
 }
 
+/// Compares twice: as it comes, and with free memory that was touched just before. A hypervisor can
+/// take a guest's free huge pages, and then the first touch of one costs far more than any insert.
+fn compare_growth<'a>(
+    board: &mut Board,
+    (work, operations, target): (&str, usize, Target),
+    contenders: impl Fn() -> [Contender<'a>; 2],
+) {
+    let warmed = |(name, mut run): Contender<'a>| -> Contender<'a> {
+        let touch_and_run = move |rounds| {
+            let pages = Allocator.allocate(Layout::new::<[u8; WARM_BYTES]>()).expect(FITS);
+            // SAFETY: the block is ours, and this long.
+            unsafe { pages.as_ptr().write_bytes(1, WARM_BYTES) };
+            drop(pages);
+            run(rounds)
+        };
+        (name, Box::new(touch_and_run))
+    };
+    board.compare(work, operations, target, contenders().into());
+    let work = format!("{work}, on pages just freed");
+    board.compare(&work, operations, target, contenders().map(warmed).into());
+}
+
 pub fn run(board: &mut Board, scope: &MemTracker) {
     if board.wants("tables") {
         let _entered = scope.enter();
@@ -57,20 +82,22 @@ pub fn run(board: &mut Board, scope: &MemTracker) {
 
 fn integers(board: &mut Board, rows: &[u64], probes: &[u64]) {
     let (our_table, peer_table) = (Cell::new(IntMap::new()), Cell::new(HashMap::new()));
-    let ours = looped("memweir", || {
+    let ours = || {
         drop(our_table.take());
         let mut counts = IntMap::<u64, u64>::new();
         rows.chunks(BATCH_ROWS)
             .for_each(|keys| counts.try_upsert_batch(keys, |_, count| *count += 1).expect(FITS));
         our_table.set(counts);
-    });
-    let peer = looped("hashbrown", || {
+    };
+    let peer = || {
         drop(peer_table.take());
         let mut counts = HashMap::<u64, u64>::new();
         rows.iter().for_each(|&key| *counts.entry(key).or_default() += 1);
         peer_table.set(counts);
+    };
+    compare_growth(board, ("count by integer key", rows.len(), Target::Faster(1.5)), || {
+        [looped("memweir", ours), looped("hashbrown", peer)]
     });
-    board.compare("count by integer key", rows.len(), Target::Faster(1.5), vec![ours, peer]);
 
     let (our_table, peer_table) = (our_table.take(), peer_table.take());
     assert_eq!(our_table.len(), peer_table.len());
@@ -181,16 +208,16 @@ fn longest_insert(board: &mut Board, numbers: &[u64]) {
     // Adding its place makes each one distinct.
     let keys: Vec<u64> =
         numbers.iter().zip(0..).map(|(number, place)| number.wrapping_add(place)).collect();
-    let ours = longest_of("memweir", &keys, IntMap::<u64, u64>::new, |table, key| {
-        _ = table.try_insert(key, 1).expect(FITS)
-    });
-    let peer = longest_of("hashbrown", &keys, HashMap::<u64, u64>::new, |table, key| {
-        _ = table.insert(key, 1)
-    });
-    board.compare(
-        "longest insert on the way to 10M keys",
-        1,
-        Target::Faster(5.0),
-        vec![ours, peer],
+    let ours = |table: &mut IntMap<u64, u64>, key| _ = table.try_insert(key, 1).expect(FITS);
+    let peer = |table: &mut HashMap<u64, u64>, key| _ = table.insert(key, 1);
+    compare_growth(
+        board,
+        ("longest insert on the way to 10M keys", 1, Target::Faster(5.0)),
+        || {
+            [
+                longest_of("memweir", &keys, IntMap::new, ours),
+                longest_of("hashbrown", &keys, HashMap::new, peer),
+            ]
+        },
     );
 }
