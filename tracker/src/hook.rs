@@ -163,10 +163,12 @@ pub fn admit(bytes: usize) -> Result<(), MemoryError> {
     else {
         return Ok(());
     };
-    let wanted = bytes.saturating_add_signed(ledger.map_or(0, Ledger::own_bytes));
+    let own_bytes = ledger.map_or(0, Ledger::own_bytes);
+    // Frees that the thread holds back only count in the search, which keeps this sum simple.
+    let most_bytes = bytes.saturating_add(own_bytes.max(0) as usize);
     if account.task().cancelled.load(Relaxed)
         || account.root().is_sample_due(bytes)
-        || !(account.has_ample_room(wanted) || fits(account, wanted))
+        || !(account.has_ample_room(most_bytes) || fits(account, bytes, own_bytes))
     {
         return admit_slowly(bytes);
     }
@@ -181,8 +183,8 @@ pub fn growth_bytes(owner: Owner, old_bytes: usize, new_bytes: usize) -> usize {
 }
 
 #[inline(never)]
-fn fits(account: &'static Account, bytes: usize) -> bool {
-    account.shortage(bytes, Demand::Allocation).is_none()
+fn fits(account: &'static Account, bytes: usize, own_bytes: isize) -> bool {
+    account.shortage(bytes.saturating_add_signed(own_bytes), Demand::Allocation).is_none()
 }
 
 #[cold]
