@@ -7,9 +7,7 @@
 use std::marker::PhantomData;
 
 use crate::account::ledger::{self, Ledger};
-use crate::account::{
-    Account, Demand, PROCESS, account, live_accounts, process_account, uncounted_account,
-};
+use crate::account::{Demand, PROCESS, account, live_accounts, process_account, uncounted_account};
 use crate::error::MemoryError;
 use crate::scope::{in_fixed_scope, with_thread};
 use crate::sync::atomic::Ordering::Relaxed;
@@ -159,16 +157,15 @@ pub fn uncounted<R>(work: impl FnOnce() -> R) -> R {
 /// It never waits. It may give back caches before it refuses.
 #[inline]
 pub fn admit(bytes: usize) -> Result<(), MemoryError> {
-    let (Some(account), ledger) = with_thread(|thread| (thread.account.get(), thread.ledger.get()))
+    let (Some(task), ledger) = with_thread(|thread| (thread.task.get(), thread.ledger.get()))
     else {
         return Ok(());
     };
     let own_bytes = ledger.map_or(0, Ledger::own_bytes);
-    // Frees that the thread holds back only count in the search, which keeps this sum simple.
-    let most_bytes = bytes.saturating_add(own_bytes.max(0) as usize);
-    if account.task().cancelled.load(Relaxed)
-        || account.root().is_sample_due(bytes)
-        || !(account.has_ample_room(most_bytes) || fits(account, bytes, own_bytes))
+    // A size that passes the sample's test is under `isize::MAX`, so the sum cannot overflow.
+    if task.cancelled.load(Relaxed)
+        || task.root().is_sample_due(bytes)
+        || !(task.has_ample_room(bytes + own_bytes.max(0) as usize) || fits(bytes, own_bytes))
     {
         return admit_slowly(bytes);
     }
@@ -183,8 +180,9 @@ pub fn growth_bytes(owner: Owner, old_bytes: usize, new_bytes: usize) -> usize {
 }
 
 #[inline(never)]
-fn fits(account: &'static Account, bytes: usize, own_bytes: isize) -> bool {
-    account.shortage(bytes.saturating_add_signed(own_bytes), Demand::Allocation).is_none()
+fn fits(bytes: usize, own_bytes: isize) -> bool {
+    let wanted = bytes.saturating_add_signed(own_bytes);
+    account(owner().0).is_none_or(|scope| scope.shortage(wanted, Demand::Allocation).is_none())
 }
 
 #[cold]

@@ -38,7 +38,9 @@ impl Reservation {
         scope::flush();
         node.task.check_cancelled()?;
         node.task.manager.sample_if_due(bytes);
-        if !node.account.has_ample_room(bytes) && node.account.shortage(bytes, demand).is_some() {
+        if !node.account.task().has_ample_room(bytes)
+            && node.account.shortage(bytes, demand).is_some()
+        {
             return Ok(None);
         }
         let (promise, fullness) = node.account.promise(bytes, demand);

@@ -16,8 +16,8 @@ const INLINE_DEPTH: usize = 32;
 /// Has no destructor, so the allocator can use it until the thread's very last free.
 pub(crate) struct ThreadScopes {
     pub(crate) owner: Cell<u32>,
-    /// The owner's account, unless that is one of the fixed ones.
-    pub(crate) account: Cell<Option<&'static Account>>,
+    /// The account of the owner's task, if it has one.
+    pub(crate) task: Cell<Option<&'static Account>>,
     /// Without one, every change goes to the accounts directly.
     pub(crate) ledger: Cell<Option<&'static Ledger>>,
     stack: RefCell<ManuallyDrop<SmallVec<[&'static Account; INLINE_DEPTH]>>>,
@@ -37,7 +37,7 @@ impl ThreadScopes {
         fn new() -> Self {
             Self {
                 owner: Cell::new(PROCESS),
-                account: Cell::new(None),
+                task: Cell::new(None),
                 ledger: Cell::new(None),
                 stack: RefCell::new(ManuallyDrop::new(SmallVec::new_const())),
             }
@@ -50,7 +50,7 @@ impl ThreadScopes {
             ledger.switch_to(account);
         }
         self.owner.set(account.id());
-        self.account.set(Some(account).filter(|account| !account.is_fixed()));
+        self.task.set((!account.is_fixed()).then(|| account.task()));
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::account::{AccountPin, Demand, UNLIMITED};
+use crate::account::{AccountPin, Demand, UNLIMITED, account};
 use crate::error::MemoryError;
 use crate::limiter::Running;
 use crate::reservation::{Reservation, Reserve};
@@ -68,7 +68,8 @@ pub struct MemTracker {
 impl MemTracker {
     /// The scope that the calling thread is in, if any.
     pub fn current() -> Option<Self> {
-        let node = with_thread(|thread| thread.account.get())?.node.lock().upgrade()?;
+        let owner = with_thread(|thread| thread.owner.get());
+        let node = account(owner)?.node.lock().upgrade()?;
         Some(Self { node, _running: None })
     }
 

@@ -285,19 +285,19 @@ impl Account {
         }
     }
 
-    /// Whether `bytes` more fit on the whole chain, even if no promise covers them. It is the usual
-    /// case, and spares the search for a [`shortage`](Self::shortage).
+    /// On a task: whether `bytes` more fit on the whole chain, even if no promise covers them. It is
+    /// the usual case, and spares the search for a [`shortage`](Self::shortage).
     #[inline]
     pub(crate) fn has_ample_room(&'static self, bytes: usize) -> bool {
-        let bytes = bytes.min(MAX_LIMIT_BYTES + 1);
-        // Trackers have no limits.
-        let mut account = self.task();
+        if bytes > MAX_LIMIT_BYTES
+            || self.committed_bytes() + bytes > self.share_bytes.load(Relaxed)
+        {
+            return false;
+        }
+        let mut account = self;
         loop {
             let wanted = account.committed_bytes() + account.claimed_bytes.load(Relaxed) + bytes;
-            if wanted > account.pressure_bytes.load(Relaxed)
-                || wanted > account.share_bytes.load(Relaxed)
-                || wanted > account.limit()
-            {
+            if wanted > account.pressure_bytes.load(Relaxed) || wanted > account.limit() {
                 return false;
             }
             let Some(parent) = account.parent() else { return true };
