@@ -68,7 +68,8 @@ pub struct MemTracker {
 impl MemTracker {
     /// The scope that the calling thread is in, if any.
     pub fn current() -> Option<Self> {
-        let owner = with_thread(|thread| thread.owner.get());
+        // Outside a task this takes no lock, since all such threads would share one.
+        let owner = with_thread(|thread| thread.task.get().map(|_| thread.owner.get()))?;
         let node = account(owner)?.node.lock().upgrade()?;
         Some(Self { node, _running: None })
     }

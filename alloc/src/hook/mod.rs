@@ -4,10 +4,12 @@
 //!
 //! | Block | Owner | Served by |
 //! |---|---|---|
-//! | on jemalloc, under 4 KiB, aligned to at most 16 and its size | its last 4 bytes | the thread's lists, then slabs or the heap |
+//! | on jemalloc, under 4 KiB | its last 4 bytes | the thread's lists, then slabs or the heap |
 //! | on jemalloc, filling a size class from 512 bytes to 4 KiB | the owner map | the thread's lists unless zeroed, then the heap |
 //! | otherwise under 512 bytes | 4 bytes after its data | the heap |
 //! | otherwise, and from 512 bytes where a tag would need the next size class | the owner map | the heap |
+//!
+//! The first two rows need an alignment of at most 16, and at most the size.
 
 #[cfg(feature = "jemalloc")]
 mod small;

@@ -12,7 +12,7 @@ use bumpalo::Bump;
 use hashbrown::HashMap;
 use hashbrown::hash_map::EntryRef;
 use memweir::containers::{BytesMap, IntMap, StringColumn};
-use memweir::{Allocator, MemTracker};
+use memweir::{Allocator, MemTracker, untracked};
 
 use crate::board::{Board, Contender, Target, looped};
 
@@ -57,7 +57,8 @@ fn compare_growth<'a>(
 ) {
     let warmed = |(name, mut run): Contender<'a>| -> Contender<'a> {
         let touch_and_run = move |rounds| {
-            let pages = Allocator.allocate(Layout::new::<[u8; WARM_BYTES]>()).expect(FITS);
+            let pages = untracked(|| Allocator.allocate(Layout::new::<[u8; WARM_BYTES]>()))
+                .expect("the machine has room");
             // SAFETY: the block is ours, and this long.
             unsafe { pages.as_ptr().write_bytes(1, WARM_BYTES) };
             drop(pages);

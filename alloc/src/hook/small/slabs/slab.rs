@@ -147,7 +147,7 @@ impl Record {
     #[inline(always)]
     fn claim_shelving(&self, word: &AtomicU64, more_blocks: u16) -> bool {
         let shelved = |state| (state & (HELD | SHELVED) == 0).then_some(state | SHELVED);
-        // The word makes up for blocks that arrived just as a holder let go, which nobody counted.
+        // Nobody counts blocks that arrive just as a holder lets go. This makes up for those in the word.
         let free = || self.about_free.load(Relaxed).max(word.load(Relaxed).count_ones() as u16);
         shelved(self.state.load(Relaxed)).is_some()
             && self.note_free(free().saturating_add(more_blocks))
