@@ -6,6 +6,8 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 
+use crate::mapping;
+
 /// A leaf covers 1 GiB.
 const LEAF_BITS: u32 = 30;
 /// Covers 48 bits. Linux maps nothing higher unless a program asks for it by address.
@@ -66,17 +68,10 @@ impl<T: Entry, const UNIT_BITS: u32> AddressMap<T, UNIT_BITS> {
 
 #[cold]
 fn install_leaf<T>(slot: &AtomicPtr<T>, bytes: usize) {
-    let (access, flags) =
-        (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-    // SAFETY: a new anonymous mapping, at an address of the kernel's choosing.
-    let leaf = unsafe { libc::mmap(null_mut(), bytes, access, flags, -1, 0) };
-    if leaf == libc::MAP_FAILED {
-        return;
-    }
-    // SAFETY: the mapping just made. Huge pages would make all of a sparse table resident.
-    unsafe { libc::madvise(leaf, bytes, libc::MADV_NOHUGEPAGE) };
-    if slot.compare_exchange(null_mut(), leaf.cast(), AcqRel, Acquire).is_err() {
+    // Huge pages would make all of a sparse table resident.
+    let Some(leaf) = mapping::map(bytes, libc::MADV_NOHUGEPAGE) else { return };
+    if slot.compare_exchange(null_mut(), leaf.as_ptr().cast(), AcqRel, Acquire).is_err() {
         // SAFETY: another thread's leaf won, so nobody else has seen this one.
-        unsafe { libc::munmap(leaf, bytes) };
+        unsafe { mapping::unmap(leaf, bytes) };
     }
 }

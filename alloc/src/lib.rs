@@ -16,6 +16,7 @@ mod cores;
 pub mod faults;
 mod heap;
 mod hook;
+mod mapping;
 mod owner_map;
 pub mod poison;
 mod prefetch;

@@ -7,7 +7,8 @@ use memweir_tracker::MemoryError;
 use memweir_tracker::hook::{self, Owner};
 
 use super::chunks::ChunkAllocator;
-use super::{Allocator, Route, admit, mapping, thread_chunks};
+use super::{Allocator, Route, admit, thread_chunks};
+use crate::mapping;
 use crate::poison::unpoison;
 
 /// A block of raw bytes. Dropping it frees them and credits their owner, on any thread.
@@ -115,7 +116,7 @@ fn obtain(route: Route, size: usize, layout: Layout, zeroed: bool) -> Option<(No
             Some((NonNull::new(start)?, Owner(0)))
         }
         Route::Chunk => Some((ChunkAllocator::global().take(size, zeroed)?.0, hook::charge(size))),
-        Route::Mapping => Some((mapping::map(size)?, hook::charge(size))),
+        Route::Mapping => Some((mapping::map(size, libc::MADV_HUGEPAGE)?, hook::charge(size))),
     }
 }
 

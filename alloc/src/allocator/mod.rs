@@ -3,7 +3,6 @@
 mod allocation;
 mod api2;
 mod chunks;
-mod mapping;
 mod thread_chunks;
 
 use std::alloc::Layout;
