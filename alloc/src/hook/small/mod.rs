@@ -296,6 +296,7 @@ mod tests {
     #[test]
     fn a_thread_keeps_at_most_360_kib() {
         let listed: usize = Class::all().map(|class| class.bytes() * list::capacity(class)).sum();
+        // The block that fills the outbox can take it past its bound.
         let bytes = listed + outbox::MOST_BYTES + 256;
         assert!(bytes <= 360 << 10, "{bytes}");
     }

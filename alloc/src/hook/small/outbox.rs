@@ -13,7 +13,8 @@ pub(super) const MOST_BYTES: usize = 16 << 10;
 pub(super) struct Outbox {
     bytes: Cell<usize>,
     len: Cell<usize>,
-    /// For each class, where its last block went. The next is often a neighbour.
+    /// For each class, where its last block went. The next is often a neighbour. The length is a
+    /// power of two, so that a mask rules out a panic.
     newest: [Cell<u8>; Class::COUNT.next_power_of_two()],
     entries: [Cell<Option<Returned>>; ENTRIES],
 }

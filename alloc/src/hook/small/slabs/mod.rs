@@ -67,10 +67,8 @@ pub(super) fn let_go(class: Class) {
 pub(super) unsafe fn give_back(class: Class, run: Run) {
     // SAFETY: as for this function.
     unsafe {
-        let blocks = run.map(|block| Returned::of(block, class));
-        // A run lies in one word, so every block merges.
-        if let Some(all) = blocks.reduce(|all, next| all.merged(next).unwrap_or(all)) {
-            finish(all);
+        if let Some(blocks) = Returned::of_run(run, class) {
+            finish(blocks);
         }
     }
 }

@@ -308,6 +308,17 @@ impl Returned {
         Self { slab, bits, word, count: 1, class }
     }
 
+    /// What is left of `run`, if anything is.
+    ///
+    /// # Safety
+    ///
+    /// The caller has `run`, which is of this class.
+    pub(super) unsafe fn of_run(mut run: Run, class: Class) -> Option<Self> {
+        let (bits, count) = (run.bits, run.len() as u16);
+        // SAFETY: as for this function. Any of its blocks leads to the word of them all.
+        Some(Self { bits, count, ..unsafe { Self::of(run.next()?, class) } })
+    }
+
     #[inline(always)]
     pub(in crate::hook::small) fn class(self) -> Class {
         self.class
@@ -420,6 +431,23 @@ mod tests {
                 assert_eq!(give_back(&blocks), 0);
                 assert!(slab.let_go().is_none());
             }
+        }
+    }
+
+    #[test]
+    fn the_rest_of_a_run_goes_back_to_its_own_word() {
+        let (slab, class) = (new_slab(12), class_of(12));
+        // SAFETY: the slab is held throughout, and each block goes back once.
+        unsafe {
+            let mut blocks: Vec<_> = slab.take(OWNER).unwrap().collect();
+            let mut run = slab.take(OWNER).unwrap();
+            let kept = run.next().unwrap();
+            assert!(Returned::of_run(run, class).unwrap().finish().is_none());
+            let rest: Vec<_> = slab.take(OWNER).unwrap().collect();
+            assert_eq!(rest, (1..64).map(|index| kept.add(12 * index)).collect::<Vec<_>>());
+            blocks.extend(rest.into_iter().chain([kept]));
+            give_back(&blocks);
+            assert!(slab.let_go().is_none());
         }
     }
 
