@@ -159,9 +159,20 @@ impl Runtime {
         self.0.force_spill
     }
 
-    /// Where tasks spill. `None` if `spill` is off.
+    /// Where tasks spill by default. `None` if `spill` is off.
     pub fn spill_store(&self) -> Option<&SpillStore> {
         self.0.store.as_ref()
+    }
+
+    /// A store in other `directories`, with this runtime's spill settings, for
+    /// [`TaskBuilder::spill_store`]. With no directories, it is the runtime's own.
+    ///
+    /// The same directories give the same store, which closes with its last handle. All stores
+    /// share the runtime's I/O threads and its `spill_quota`.
+    ///
+    /// Fails if `spill` is off, or if a directory is missing, unwritable or in RAM.
+    pub fn spill_store_in(&self, directories: &[PathBuf]) -> Result<SpillStore, SpillError> {
+        self.spill_store().ok_or(SpillError::Disabled)?.sibling_in(directories)
     }
 }
 

@@ -69,6 +69,12 @@ impl TaskBuilder {
         Self { force_spill, ..self }
     }
 
+    /// Spills to `store`, such as one from
+    /// [`Runtime::spill_store_in`](crate::Runtime::spill_store_in), and not to the runtime's own.
+    pub fn spill_store(self, store: SpillStore) -> Self {
+        Self { store: Some(store), ..self }
+    }
+
     /// The most spill data that the task may have on disk.
     pub fn spill_quota(self, quota_bytes: u64) -> Self {
         Self { spill_quota_bytes: Some(quota_bytes), ..self }

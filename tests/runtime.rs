@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use arrow::array::UInt64Array;
 use arrow::buffer::{Buffer, ScalarBuffer};
-use memweir::spill::{Compression, IoMode};
+use memweir::spill::{Block, Compression, IoMode, SpillError, SpillStream};
 use memweir::{
     BuildError, Limit, PodArray, Runtime, Settings, Size, SlotPolicy, TrackingAllocator,
 };
@@ -72,6 +72,22 @@ fn a_runtime_with_spill_off_opens_no_store() {
         build("budget = '1MiB'\nspill = false\nspill_dirs = ['/no/such/folder']").unwrap();
     let query = runtime.query("q").force_spill(true).start().unwrap();
     assert!(runtime.spill_store().is_none() && !query.spill_enabled());
+    assert!(matches!(runtime.spill_store_in(&[".".into()]), Err(SpillError::Disabled)));
+}
+
+#[test]
+fn a_task_spills_to_the_store_that_it_is_given() {
+    let runtime = build("budget = '8MiB'\nspill_quota = '1MiB'\nspill_to_ram = true").unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let store = runtime.spill_store_in(&[folder.path().into()]).unwrap();
+    assert!(store.directories().eq([folder.path().canonicalize().unwrap()]));
+    assert_eq!(store.quota_bytes(), 1 << 20);
+
+    let query = runtime.query("q").spill_store(store.clone()).start().unwrap();
+    let (mut stream, mut block) = (SpillStream::default(), Block::try_with_capacity(3).unwrap());
+    assert!(block.append([b"row"]));
+    stream.append(&query.spill_quota().unwrap().space(), block).unwrap();
+    assert_eq!((store.used_bytes(), runtime.spill_store().unwrap().used_bytes()), (4096, 0));
 }
 
 #[test]

@@ -3,7 +3,6 @@
 
 use std::fmt;
 
-use memweir_spill::SpillStore;
 use memweir_tracker::{
     Counts, GroupSnapshot, KindTotal, Printable, ProcessSnapshot, Snapshot, TaskKind, TaskOutcome,
 };
@@ -13,6 +12,7 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::registry::Registry;
 
+use super::spill::StoreReport;
 use crate::Runtime;
 
 pub(super) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -36,7 +36,7 @@ impl Collector for Scrape {
         snapshot.process.as_ref().map_or(Ok(()), |process| out.process(process))?;
         out.kinds(&snapshot.totals)?;
         out.groups(&snapshot.groups)?;
-        self.0.spill_store().map_or(Ok(()), |store| out.store(store))?;
+        self.0.spill_store().map_or(Ok(()), |store| out.store(&StoreReport::read(store)))?;
         out.totals(&snapshot, &self.0.history().counts)
     }
 }
@@ -154,13 +154,13 @@ impl Families<'_> {
         each("group_queued_tasks", "Its tasks that wait to start", |group| group.queued_tasks)
     }
 
-    fn store(&mut self, store: &SpillStore) -> fmt::Result {
+    fn store(&mut self, store: &StoreReport) -> fmt::Result {
         // A quota can be `u64::MAX`, and a gauge is signed.
-        let quota_bytes = store.quota_bytes().min(i64::MAX as u64) as usize;
-        self.gauge("spill_disk_bytes", "Spill data on disk", store.used_bytes() as usize)?;
+        let quota_bytes = store.quota_bytes.min(i64::MAX as u64) as usize;
+        self.gauge("spill_disk_bytes", "Spill data on disk", store.used_bytes as usize)?;
         self.gauge("spill_quota_bytes", "The most that may be", quota_bytes)?;
-        self.gauge("spill_open_files", "Spill files that are open", store.open_files())?;
-        let mode = [label("mode", store.io_mode()), label("direct", store.is_direct())].concat();
+        self.gauge("spill_open_files", "Spill files that are open", store.open_files)?;
+        let mode = [label("mode", store.io_mode), label("direct", store.direct_io)].concat();
         self.gauges("spill_io", "Always 1; its labels give the I/O mode", [(mode, 1)])
     }
 

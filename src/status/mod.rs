@@ -19,6 +19,7 @@
 mod metrics;
 mod report;
 mod selection;
+mod spill;
 
 use std::fmt::Display;
 

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use memweir_spill::{IoMode, OperatorProfile, SpillStore};
+use memweir_spill::OperatorProfile;
 use memweir_tracker::{History, Snapshot};
 use serde::Serialize;
 
 use super::selection::Selection;
+use super::spill::StoreReport;
 use crate::Runtime;
 
 #[derive(Serialize)]
@@ -22,17 +23,6 @@ pub(super) struct Report {
     operators: BTreeMap<u64, Vec<OperatorProfile>>,
     spill_store: Option<StoreReport>,
     history: History,
-}
-
-#[derive(Serialize)]
-struct StoreReport {
-    used_bytes: u64,
-    quota_bytes: u64,
-    io_mode: IoMode,
-    direct_io: bool,
-    open_files: usize,
-    created_files: u64,
-    directories: Vec<String>,
 }
 
 impl Report {
@@ -58,21 +48,6 @@ impl Report {
             operators,
             spill_store: runtime.spill_store().map(StoreReport::read),
             history: runtime.history(),
-        }
-    }
-}
-
-impl StoreReport {
-    fn read(store: &SpillStore) -> Self {
-        Self {
-            used_bytes: store.used_bytes(),
-            quota_bytes: store.quota_bytes(),
-            io_mode: store.io_mode(),
-            direct_io: store.is_direct(),
-            open_files: store.open_files(),
-            created_files: store.created_files(),
-            // A path need not be UTF-8, and JSON must be.
-            directories: store.directories().map(|path| path.display().to_string()).collect(),
         }
     }
 }

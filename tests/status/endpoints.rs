@@ -50,6 +50,24 @@ fn the_json_follows_a_spilling_query_from_its_operators_to_the_history() {
 }
 
 #[test]
+fn spill_figures_cover_stores_in_other_directories() {
+    let runtime = Runtime::builder().budget(4 * M).spill_to_ram(true).build().unwrap();
+    let folders = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let [busy, _idle] =
+        folders.each_ref().map(|folder| runtime.spill_store_in(&[folder.path().into()]).unwrap());
+    let query = runtime.query("q").spill_store(busy.clone()).start().unwrap();
+    let (server, sort) = (Server::start(&runtime), SpilledSort::start(&query));
+
+    let (store, written_bytes) =
+        (&server.snapshot("")["spill_store"], query.profile().spill_written_bytes);
+    assert_eq!([&store["used_bytes"], &store["open_files"]], [written_bytes, 1]);
+    let listed = runtime.spill_store().unwrap().directories().chain(busy.directories());
+    assert_eq!(store["directories"], json!(listed.collect::<Vec<_>>()));
+    assert!(server.get("/metrics").1.contains(&format!("spill_disk_bytes {written_bytes}\n")));
+    sort.finish();
+}
+
+#[test]
 fn a_request_picks_its_tasks_and_totals_cover_them_all() {
     let runtime = Runtime::builder()
         .budget(64 * M)

@@ -13,7 +13,7 @@ use std::{env, io};
 use rustix::fs::{AtFlags, OFlags, StatxFlags};
 use rustix::process::{Resource, getrlimit};
 
-use super::{PAGE_BYTES, SpillConfig, SpillError};
+use super::{PAGE_BYTES, SpillError};
 
 /// `TMPFS_MAGIC` and `RAMFS_MAGIC` of `statfs(2)`.
 const RAM_FILE_SYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58f6];
@@ -27,15 +27,15 @@ pub(super) struct Directory {
     pub usable_bytes: u64,
     pub in_ram: bool,
     pub allows_direct: bool,
-    device: u64,
+    pub device: u64,
 }
 
-/// Checks the configured directories, or finds the default one.
-pub(super) fn resolve(config: &SpillConfig) -> Result<Vec<Directory>, SpillError> {
-    if config.directories.is_empty() {
-        return Ok(vec![first_fit(&usual_places(), config.allow_ram)?]);
+/// Checks `paths`, or finds the default directory if there are none.
+pub(super) fn resolve(paths: &[PathBuf], allow_ram: bool) -> Result<Vec<Directory>, SpillError> {
+    if paths.is_empty() {
+        return Ok(vec![first_fit(&usual_places(), allow_ram)?]);
     }
-    config.directories.iter().map(|path| Directory::check(path, config.allow_ram)).collect()
+    paths.iter().map(|path| Directory::check(path, allow_ram)).collect()
 }
 
 /// The usable space of all `directories`, counting each file system once.

@@ -106,6 +106,11 @@ impl Disk {
         }
     }
 
+    /// The file space that blocks hold.
+    pub fn live_bytes(&self) -> u64 {
+        self.state.lock().volumes.iter().flatten().map(|volume| volume.extents.live_bytes()).sum()
+    }
+
     /// The directory's index and the offset in its file.
     pub fn split(&self, Address(address): Address) -> (usize, u64) {
         let count = self.directories.len() as u64;
@@ -131,7 +136,7 @@ impl Disk {
     }
 
     /// Frees blocks, given with their sizes. No write to them may be in flight.
-    pub fn release(&self, blocks: impl Iterator<Item = (Address, u64)>) {
+    pub fn release(self: &Arc<Self>, blocks: impl Iterator<Item = (Address, u64)>) {
         untracked(|| {
             let state = &mut *self.state.lock();
             for (address, bytes) in blocks {
@@ -142,7 +147,7 @@ impl Disk {
                     state.volumes[index] = None;
                 } else if !state.trim_requested && volume.extents.has_surplus() {
                     state.trim_requested = true;
-                    self.files.janitor.trim_later();
+                    self.files.janitor.trim_later(self);
                 }
             }
         });

@@ -17,6 +17,10 @@ pub enum SpillError {
     #[error(transparent)]
     Memory(#[from] MemoryError),
 
+    /// A store was asked of a runtime that has `spill` off.
+    #[error("cannot open a spill store: the runtime was built with `spill` off")]
+    Disabled,
+
     /// A spill directory does not exist.
     #[error("spill directory {} does not exist; create it or choose another", .directory.display())]
     DirectoryMissing {

@@ -121,7 +121,7 @@ impl SpillFile {
 impl Drop for SpillFile {
     fn drop(&mut self) {
         if let Some(file) = self.file.take() {
-            self.files.janitor.close(file);
+            self.files.janitor.close(file, &self.files);
         }
     }
 }

@@ -1,8 +1,9 @@
 //! Spill storage: streams of blocks in shared, unlinked files.
 //!
-//! A [`SpillStore`] (one per process) owns the files and the I/O threads. It hands out a
-//! [`SpillQuota`] per query, which hands out a [`SpillSpace`] per operator. An operator fills
-//! [`Block`]s, appends them to [`SpillStream`]s, and gets them back from [`SpillReader`]s.
+//! A [`SpillStore`] owns the files in a set of directories, and shares I/O threads with its
+//! siblings. It hands out a [`SpillQuota`] per query, which hands out a [`SpillSpace`] per
+//! operator. An operator fills [`Block`]s, appends them to [`SpillStream`]s, and gets them back
+//! from [`SpillReader`]s.
 //!
 //! A file holds payload only. Where each block lies, its length and its checksum stay in memory,
 //! in the stream's index, since spill data never outlives its process.
@@ -17,6 +18,7 @@ mod codec;
 mod config;
 mod directory;
 mod disk;
+mod engine;
 mod error;
 mod extents;
 #[cfg_attr(not(feature = "fault-injection"), path = "no_faults.rs")]

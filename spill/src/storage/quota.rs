@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use memweir_tracker::{SpillCounter, untracked};
 
 use super::disk::{Address, Place};
-use super::store::Shared;
+use super::store::Store;
 use super::{QuotaScope, SpillError, SpillSpace, SpillStats, SpillStore};
 
 /// Bytes in use under one limit.
@@ -87,8 +87,8 @@ impl SpillQuota {
         self.0.counter.get_or_init(|| counter.clone());
     }
 
-    pub(super) fn store(&self) -> &Shared {
-        self.0.store.shared()
+    pub(super) fn store(&self) -> &Store {
+        self.0.store.inner()
     }
 
     pub(super) fn record(&self, stats: &SpillStats) {

@@ -15,7 +15,7 @@ use memweir_tracker::untracked;
 use super::inbox::Inbox;
 use super::index::{Entry, Segment};
 use super::io::{Job, Purpose, Timing};
-use super::store::Shared;
+use super::store::Store;
 use super::{Block, SpillError, SpillSpace, SpillStats};
 
 /// A longer step would leave the disk with too little to do.
@@ -112,7 +112,7 @@ impl SpillReader {
             if self.ahead.1 == segment.entries.len() {
                 self.ahead = (self.ahead.0 + 1, 0);
             }
-            untracked(|| segment.space.store().queue.push(jobs));
+            untracked(|| segment.space.store().pool.queue.push(jobs));
             ready!(outcome)?;
         }
         Poll::Ready(Ok(()))
@@ -134,7 +134,7 @@ impl SpillReader {
             let block = Block::try_with_capacity(entry.raw_bytes)?;
             let ticket = self.inbox.expect(Block::footprint(block.capacity()));
             let purpose = Purpose::Read { inbox: Arc::clone(&self.inbox), ticket };
-            jobs.push(Job::new(purpose, entry, place, block, &store.faults));
+            jobs.push(Job::new(purpose, entry, place, block, &store.engine.faults));
         }
         Poll::Ready(Ok(()))
     }
@@ -167,11 +167,11 @@ impl SpillReader {
     }
 }
 
-fn decode(store: &Shared, entry: &Entry, block: &mut Block) -> Result<(), SpillError> {
+fn decode(store: &Store, entry: &Entry, block: &mut Block) -> Result<(), SpillError> {
     if crc32fast::hash(block) != entry.checksum {
         return Err(store.disk.corrupt(entry.address, "fails its checksum"));
     }
-    if entry.saved_bytes > 0 && !store.codec.decompress(block, entry.raw_bytes)? {
+    if entry.saved_bytes > 0 && !store.engine.codec.decompress(block, entry.raw_bytes)? {
         return Err(store.disk.corrupt(entry.address, "does not decompress"));
     }
     Ok(())

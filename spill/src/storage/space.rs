@@ -19,7 +19,7 @@ use super::disk::Address;
 use super::holdings::Holdings;
 use super::index::Entry;
 use super::io::{self, Job, Purpose, Timing};
-use super::store::Shared;
+use super::store::Store;
 use super::{Block, SpillError, SpillQuota, SpillStats};
 use crate::lock::Mutex;
 
@@ -103,7 +103,7 @@ impl SpillSpace {
         state.holdings.added_to(state.stats)
     }
 
-    pub(super) fn store(&self) -> &Shared {
+    pub(super) fn store(&self) -> &Store {
         self.0.quota.store()
     }
 
@@ -128,7 +128,7 @@ impl SpillSpace {
 
         // Encoding here spreads the work over the queries' threads, while the block is in cache.
         let started = Instant::now();
-        store.codec.compress(&mut block);
+        store.engine.codec.compress(&mut block);
         // Only small blocks are compressed, so the saving fits.
         let saved_bytes = (raw_bytes - block.len()) as u32;
         let checksum = crc32fast::hash(&block);
@@ -148,7 +148,7 @@ impl SpillSpace {
 
             self.add_in_flight(Block::footprint(block.capacity()));
             let purpose = Purpose::Write { space: self.clone() };
-            store.queue.push([Job::new(purpose, entry, place, block, &store.faults)]);
+            store.pool.queue.push([Job::new(purpose, entry, place, block, &store.engine.faults)]);
             Ok(entry)
         })
     }
@@ -224,7 +224,7 @@ impl SpillSpace {
             untracked(|| state.waiters.push((until, waker.clone())));
         }
         drop(state);
-        self.store().queue.hurry();
+        self.store().pool.queue.hurry();
         Poll::Pending
     }
 

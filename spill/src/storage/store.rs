@@ -1,23 +1,21 @@
-//! The store: directories, files and threads, shared by all queries.
+//! The store: a set of directories and their files, shared by queries.
 //!
-//! Every quota, space, stream, reader and queued transfer holds a handle to the store. The threads
-//! hold only its [`Shared`] state, so dropping the last handle tells them to end.
+//! Every quota, space, stream, reader and queued transfer holds a handle to the store, so it
+//! closes once the last of them is gone.
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use memweir_tracker::untracked;
 
-use super::codec::Codec;
 use super::disk::Disk;
+use super::engine::Engine;
 use super::faults::SpillFaults;
-use super::file::Files;
-use super::io::{self, Queue};
-use super::janitor::Janitor;
+use super::io::Pool;
 use super::quota::Meter;
-use super::{IoChoice, IoMode, QuotaScope, SpillConfig, SpillError, SpillQuota, directory};
+use super::{IoMode, SpillConfig, SpillError, SpillQuota};
 
 /// The files and I/O threads that queries spill through. Clones share them.
 ///
@@ -39,20 +37,13 @@ use super::{IoChoice, IoMode, QuotaScope, SpillConfig, SpillError, SpillQuota, d
 /// # Ok::<(), SpillError>(()) }).unwrap();
 /// ```
 #[derive(Clone)]
-pub struct SpillStore {
-    owner: Arc<Owner>,
-    io_mode: IoMode,
-}
+pub struct SpillStore(Arc<Store>);
 
-/// Ends the threads when dropped. It does not join them, since it may be dropped on one.
-struct Owner(Arc<Shared>);
-
-pub(super) struct Shared {
-    pub disk: Disk,
-    pub meter: Meter,
-    pub codec: Codec,
-    pub queue: Queue,
-    pub faults: SpillFaults,
+pub(super) struct Store {
+    pub disk: Arc<Disk>,
+    pub meter: Arc<Meter>,
+    pub pool: Arc<Pool>,
+    pub engine: Arc<Engine>,
 }
 
 impl SpillStore {
@@ -63,7 +54,7 @@ impl SpillStore {
     ///
     /// When a directory is missing, unwritable or in RAM, or a thread cannot start.
     pub fn open(config: SpillConfig) -> Result<Self, SpillError> {
-        untracked(|| Self::start(&config, SpillFaults::new()))
+        untracked(|| Self::start(config, SpillFaults::new()))
     }
 
     /// As [`open`](Self::open), for a store whose I/O fails as `faults` says, now or later.
@@ -73,30 +64,35 @@ impl SpillStore {
     /// As for [`open`](Self::open).
     #[cfg(feature = "fault-injection")]
     pub fn open_with_faults(config: SpillConfig, faults: &SpillFaults) -> Result<Self, SpillError> {
-        untracked(|| Self::start(&config, faults.clone()))
+        untracked(|| Self::start(config, faults.clone()))
     }
 
-    fn start(config: &SpillConfig, faults: SpillFaults) -> Result<Self, SpillError> {
-        let directories = directory::resolve(config)?;
-        let quota_bytes =
-            config.quota_bytes.unwrap_or_else(|| directory::total_usable_bytes(&directories));
-        let direct = directories.iter().all(|d| d.allows_direct) && !faults.refuses_direct_io();
-        let (janitor, chores) = Janitor::new();
-        let files = Files { direct, janitor, open: 0.into(), created: 0.into() };
-        let shared = Arc::new(Shared {
-            disk: Disk::new(files, directories, quota_bytes),
-            meter: Meter::new(QuotaScope::Total, quota_bytes),
-            codec: Codec::new(config.compression),
-            queue: Queue::new(faults.clone()),
-            faults,
-        });
+    fn start(config: SpillConfig, faults: SpillFaults) -> Result<Self, SpillError> {
+        let engine = Engine::start(config, faults)?;
+        engine.store(&engine.config.directories).map(Self)
+    }
 
-        // Made first, so that a thread that fails to start ends those before it.
-        let owner = Arc::new(Owner(Arc::clone(&shared)));
-        io::spawn("memweir-janitor", &shared, move |shared| chores.run(&shared.disk))?;
-        let io_mode = io::start(&shared, direct && config.io == IoChoice::Auto)?;
-        tracing::debug!(%io_mode, direct, quota_bytes, "opened the spill store");
-        Ok(Self { owner, io_mode })
+    /// A store in other `directories`, with this one's settings. With none, it is this store.
+    ///
+    /// Siblings share their threads, so one that holds no block costs only a little memory. They
+    /// also share the total quota: one that was set holds across all of them, and the default one
+    /// across those on the same file systems. The same directories give the same store for as
+    /// long as any handle to it lives.
+    ///
+    /// # Errors
+    ///
+    /// As for [`open`](Self::open).
+    pub fn sibling_in(&self, directories: &[PathBuf]) -> Result<Self, SpillError> {
+        if directories.is_empty() {
+            return Ok(self.clone());
+        }
+        untracked(|| self.0.engine.store(directories).map(Self))
+    }
+
+    /// The other open stores that share this one's threads.
+    pub fn siblings(&self) -> Vec<Self> {
+        let stores = self.0.engine.stores().into_iter();
+        stores.filter(|store| !Arc::ptr_eq(store, &self.0)).map(Self).collect()
     }
 
     /// A quota for one query. With `None`, only the store's own quota limits it.
@@ -106,55 +102,56 @@ impl SpillStore {
 
     /// The kind of I/O that the store settled on when it opened.
     pub fn io_mode(&self) -> IoMode {
-        self.io_mode
+        self.0.pool.mode
     }
 
     /// Whether I/O bypasses the page cache.
     pub fn is_direct(&self) -> bool {
-        self.shared().disk.files.direct
+        self.0.disk.files.direct
     }
 
     /// The directories in use, as absolute paths.
     pub fn directories(&self) -> impl ExactSizeIterator<Item = &Path> {
-        self.shared().disk.directories.iter().map(|directory| &*directory.path)
+        self.0.disk.directories.iter().map(|directory| &*directory.path)
     }
 
-    /// The file space that blocks hold now, over all queries.
+    /// The file space that blocks hold now in its directories, over all queries.
     pub fn used_bytes(&self) -> u64 {
-        self.shared().meter.used_bytes()
+        self.0.disk.live_bytes()
     }
 
-    /// The limit on [`used_bytes`](Self::used_bytes).
+    /// The limit on [`used_bytes`](Self::used_bytes), together with that of its
+    /// [siblings](Self::sibling_in).
     pub fn quota_bytes(&self) -> u64 {
-        self.shared().meter.quota_bytes
+        self.0.meter.quota_bytes
     }
 
     /// Spill files open now: one for each directory that holds a block, and any still closing.
     pub fn open_files(&self) -> usize {
-        self.shared().disk.files.open.load(Relaxed)
+        self.0.disk.files.open.load(Relaxed)
     }
 
     /// Spill files created since the store opened.
     pub fn created_files(&self) -> u64 {
-        self.shared().disk.files.created.load(Relaxed)
+        self.0.disk.files.created.load(Relaxed)
     }
 
     /// Blocks until no I/O is queued or in flight, and all space that can go back to the file
-    /// system has. For tests and orderly shutdown: it may never return while queries keep spilling.
+    /// system has. For tests and orderly shutdown: it may never return while queries keep
+    /// spilling, to this store or to a sibling.
     pub fn wait_idle(&self) {
-        untracked(|| self.shared().queue.wait_idle());
-        self.shared().disk.files.janitor.settle();
+        untracked(|| self.0.pool.queue.wait_idle());
+        self.0.disk.files.janitor.settle();
     }
 
-    pub(super) fn shared(&self) -> &Shared {
-        &self.owner.0
+    pub(super) fn inner(&self) -> &Store {
+        &self.0
     }
 }
 
-impl Drop for Owner {
+impl Drop for Store {
     fn drop(&mut self) {
-        self.0.queue.close();
-        self.0.disk.files.janitor.stop();
+        untracked(|| self.engine.forget(&self.disk.directories));
     }
 }
 
@@ -162,7 +159,7 @@ impl fmt::Debug for SpillStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SpillStore")
             .field("directories", &self.directories().collect::<Vec<_>>())
-            .field("io_mode", &self.io_mode)
+            .field("io_mode", &self.io_mode())
             .field("is_direct", &self.is_direct())
             .field("used_bytes", &self.used_bytes())
             .field("quota_bytes", &self.quota_bytes())

@@ -40,9 +40,7 @@ fn a_directory_that_takes_no_files_is_refused_with_the_cause() {
 
 #[test]
 fn a_directory_in_ram_must_be_allowed() {
-    let Some(folder) = tempfile::tempdir_in("/dev/shm").ok().filter(|f| is_tmpfs(f.path())) else {
-        return eprintln!("skipped: /dev/shm is not a writable tmpfs");
-    };
+    let Some(folder) = folder_in_ram() else { return };
     let config = config_for(folder.path());
     let error = SpillStore::open(SpillConfig { allow_ram: false, ..config.clone() }).unwrap_err();
     assert!(matches!(error, SpillError::DirectoryInRam { .. }), "{error}");

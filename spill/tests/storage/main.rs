@@ -5,6 +5,7 @@ mod directories;
 mod faults;
 mod memory;
 mod process;
+mod siblings;
 mod streams;
 mod support;
 

@@ -32,6 +32,11 @@ fn assert_passes(command: &mut Command) {
     assert!(output.status.success() && report.contains("1 passed"), "{}: {report}", output.status);
 }
 
+/// How many threads and descriptors this process has.
+fn held() -> [usize; 2] {
+    ["task", "fd"].map(|list| fs::read_dir(format!("/proc/self/{list}")).unwrap().count())
+}
+
 #[test]
 fn a_kill_leaves_nothing_and_spares_a_neighbour() {
     let blocks = patterns(&mut rng(), 16, 64 * KIB);
@@ -66,8 +71,6 @@ fn threads_and_descriptors_go_with_the_last_handle() {
         let test = "threads_and_descriptors_go_with_the_last_handle";
         return assert_passes(&mut child(test, folder().path()));
     };
-    let held =
-        || ["task", "fd"].map(|list| fs::read_dir(format!("/proc/self/{list}")).unwrap().count());
     let before = held();
     for io in [IoChoice::Auto, IoChoice::Threads] {
         let space = SpillStore::open(SpillConfig { io, ..config_for(&folder) })
@@ -84,6 +87,36 @@ fn threads_and_descriptors_go_with_the_last_handle() {
             thread::yield_now();
         }
     }
+}
+
+#[test]
+fn a_thousand_siblings_cost_no_thread_and_no_descriptor() {
+    let Some(folder) = child_folder() else {
+        let test = "a_thousand_siblings_cost_no_thread_and_no_descriptor";
+        return assert_passes(&mut child(test, folder().path()));
+    };
+    let store = SpillStore::open(config_for(&folder)).unwrap();
+    assert_round_trip(&store.quota(None).space(), &[vec![1; 10]]);
+    store.wait_idle();
+    // The kernel's own workers for a ring come and go, and are listed as threads.
+    let ours = || {
+        let threads = fs::read_dir("/proc/self/task").unwrap();
+        let names = threads.filter_map(|t| fs::read_to_string(t.ok()?.path().join("comm")).ok());
+        (names.filter(|name| !name.starts_with("iou-")).count(), held()[1])
+    };
+    let before = ours();
+    let siblings = (0..1000).map(|session| {
+        let directory = folder.join(session.to_string());
+        fs::create_dir(&directory).unwrap();
+        store.sibling_in(&[directory]).unwrap()
+    });
+    let siblings: Vec<_> = siblings.collect();
+    for sibling in siblings.iter().step_by(50) {
+        assert_round_trip(&sibling.quota(None).space(), &[vec![1; 10]]);
+    }
+    store.wait_idle();
+    let after = ours();
+    assert!(after.0 <= before.0 && after.1 == before.1, "{after:?} against {before:?}");
 }
 
 #[test]

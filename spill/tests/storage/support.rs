@@ -75,6 +75,15 @@ pub fn folder() -> TempDir {
     tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
 }
 
+/// `None`, with a note, on a host that has no such place.
+pub fn folder_in_ram() -> Option<TempDir> {
+    let folder = tempfile::tempdir_in("/dev/shm").ok().filter(|folder| is_tmpfs(folder.path()));
+    if folder.is_none() {
+        eprintln!("skipped: /dev/shm is not a writable tmpfs");
+    }
+    folder
+}
+
 pub fn is_tmpfs(path: &Path) -> bool {
     rustix::fs::statfs(path).is_ok_and(|found| found.f_type == 0x0102_1994)
 }

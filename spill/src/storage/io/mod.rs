@@ -17,10 +17,10 @@ use std::task::Waker;
 use std::thread;
 
 pub(super) use job::{Job, Purpose, Timing};
-pub(super) use queue::Queue;
+use queue::Queue;
 use ring::Ring;
 
-use super::store::Shared;
+use super::faults::SpillFaults;
 use super::{IoMode, SpillError};
 
 /// Without io_uring, each thread keeps one transfer in flight.
@@ -28,37 +28,54 @@ const PLAIN_THREADS: usize = 4;
 /// The threads call little but wakers and loggers.
 const STACK_BYTES: usize = 256 << 10;
 
-/// Starts the I/O threads, and returns the mode that they run in.
-pub(super) fn start(shared: &Arc<Shared>, try_ring: bool) -> Result<IoMode, SpillError> {
-    if try_ring {
+/// I/O threads and their queue. Dropping it ends them without joining, since it may be dropped on
+/// one of them.
+pub(super) struct Pool {
+    pub queue: Arc<Queue>,
+    pub mode: IoMode,
+}
+
+impl Pool {
+    pub fn start(try_ring: bool, faults: &SpillFaults) -> Result<Self, SpillError> {
+        // Made first, so that a thread that fails to start ends those before it.
+        let mut pool = Self { queue: Arc::new(Queue::new(faults.clone())), mode: IoMode::Threads };
+        if try_ring && pool.start_ring()? {
+            pool.mode = IoMode::IoUring;
+        } else {
+            (0..PLAIN_THREADS).try_for_each(|_| pool.spawn(plain::run))?;
+        }
+        Ok(pool)
+    }
+
+    /// Returns whether io_uring works.
+    fn start_ring(&self) -> Result<bool, SpillError> {
         // A ring is set up on its own thread: the kernel interrupts each thread that has used one
         // when it is closed.
         let (report, outcome) = mpsc::channel();
-        spawn("memweir-io", shared, move |shared| match Ring::new(shared) {
+        self.spawn(move |queue| match Ring::new(&queue.faults) {
             Ok(ring) => {
                 let _ = report.send(());
-                ring.run(shared);
+                ring.run(queue);
             }
             Err(error) => tracing::debug!(%error, "io_uring is not available for spilling"),
         })?;
-        if outcome.recv().is_ok() {
-            return Ok(IoMode::IoUring);
-        }
+        Ok(outcome.recv().is_ok())
     }
-    for _ in 0..PLAIN_THREADS {
-        spawn("memweir-io", shared, plain::run)?;
+
+    fn spawn(&self, body: impl FnOnce(&Queue) + Send + 'static) -> Result<(), SpillError> {
+        let queue = Arc::clone(&self.queue);
+        spawn("memweir-io", move || body(&queue))
     }
-    Ok(IoMode::Threads)
 }
 
-pub(super) fn spawn(
-    name: &str,
-    shared: &Arc<Shared>,
-    body: impl FnOnce(&Shared) + Send + 'static,
-) -> Result<(), SpillError> {
-    let shared = Arc::clone(shared);
-    let builder = thread::Builder::new().name(name.to_owned()).stack_size(STACK_BYTES);
-    match builder.spawn(move || body(&shared)) {
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.queue.close();
+    }
+}
+
+pub(super) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<(), SpillError> {
+    match thread::Builder::new().name(name.to_owned()).stack_size(STACK_BYTES).spawn(body) {
         Ok(_detached) => Ok(()),
         Err(cause) => Err(SpillError::Thread { cause: cause.into() }),
     }

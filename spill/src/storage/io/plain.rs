@@ -4,17 +4,17 @@ use std::io;
 
 use rustix::io::Errno;
 
+use super::Queue;
 use super::transfer::{Call, Transfer};
-use crate::storage::store::Shared;
 
 /// The body of a blocking I/O thread.
-pub(super) fn run(shared: &Shared) {
-    while let Some(jobs) = shared.queue.next_blocking() {
-        let mut next = Transfer::begin(jobs, shared);
+pub(super) fn run(queue: &Queue) {
+    while let Some(jobs) = queue.next_blocking() {
+        let mut next = Transfer::begin(jobs, queue);
         while let Some(mut transfer) = next {
             let result = call(&mut transfer);
             // SAFETY: the call has returned, and this is its result.
-            next = unsafe { transfer.advance(result, shared) };
+            next = unsafe { transfer.advance(result, queue) };
         }
     }
 }

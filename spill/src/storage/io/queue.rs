@@ -27,7 +27,7 @@ pub(in crate::storage) struct Queue {
     state: Mutex<State>,
     work: Condvar,
     idle: Condvar,
-    faults: SpillFaults,
+    pub(super) faults: SpillFaults,
 }
 
 #[derive(Default)]

@@ -14,9 +14,9 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 
 use super::plain;
-use super::queue::{LINGER, Next, Rest};
+use super::queue::{LINGER, Next, Queue, Rest};
 use super::transfer::{Call, Transfer};
-use crate::storage::store::Shared;
+use crate::storage::faults::SpillFaults;
 
 /// Transfers in flight at most. With the bell's poll, they fill the submission queue.
 const DEPTH: usize = 31;
@@ -31,8 +31,8 @@ pub(super) struct Ring {
 }
 
 impl Ring {
-    pub fn new(shared: &Shared) -> io::Result<Self> {
-        if shared.faults.refuses_ring() {
+    pub fn new(faults: &SpillFaults) -> io::Result<Self> {
+        if faults.refuses_ring() {
             return Err(Errno::PERM.into());
         }
         let ring: IoUring = IoUring::builder().dontfork().build(DEPTH as u32 + 1)?;
@@ -49,26 +49,26 @@ impl Ring {
     }
 
     /// The body of the ring's thread.
-    pub fn run(mut self, shared: &Shared) {
-        if let Err(errno) = self.serve(shared) {
+    pub fn run(mut self, queue: &Queue) {
+        if let Err(errno) = self.serve(queue) {
             tracing::error!(%errno, "io_uring failed; spilling goes on with blocking I/O");
             for transfer in self.slots.iter_mut().filter_map(Option::take) {
-                transfer.abandon(errno, shared);
+                transfer.abandon(errno, queue);
             }
-            plain::run(shared);
+            plain::run(queue);
         }
     }
 
-    fn serve(&mut self, shared: &Shared) -> Result<(), Errno> {
+    fn serve(&mut self, queue: &Queue) -> Result<(), Errno> {
         let mut has_dozed = false;
         loop {
             // With no slot free, or no job to come, only a completion is of interest.
             let mut rest = Rest::Sleep;
             while let Some(slot) = self.slots.iter().position(Option::is_none) {
-                match shared.queue.next_for_ring(has_dozed, &self.bell) {
+                match queue.next_for_ring(has_dozed, &self.bell) {
                     Next::Run(jobs) => {
                         has_dozed = false;
-                        self.slots[slot] = Transfer::begin(jobs, shared);
+                        self.slots[slot] = Transfer::begin(jobs, queue);
                         self.issue(slot)?;
                     }
                     Next::Rest(how) => {
@@ -80,7 +80,7 @@ impl Ring {
                 }
             }
             self.submit_and_wait(rest)?;
-            has_dozed = !self.reap(shared)?;
+            has_dozed = !self.reap(queue)?;
         }
     }
 
@@ -132,7 +132,7 @@ impl Ring {
     }
 
     /// Handles every completion, and returns whether there was one.
-    fn reap(&mut self, shared: &Shared) -> Result<bool, Errno> {
+    fn reap(&mut self, queue: &Queue) -> Result<bool, Errno> {
         let mut any = false;
         loop {
             let Some(completion) = self.ring.completion().next() else { return Ok(any) };
@@ -149,7 +149,7 @@ impl Ring {
             let slot = completion.user_data() as usize;
             if let Some(transfer) = self.slots[slot].take() {
                 // SAFETY: a slot has one call in flight, and this is its completion.
-                self.slots[slot] = unsafe { transfer.advance(result, shared) };
+                self.slots[slot] = unsafe { transfer.advance(result, queue) };
                 self.issue(slot)?;
             }
         }

@@ -10,10 +10,9 @@ use std::{io, mem};
 
 use rustix::io::Errno;
 
-use super::{Job, Timing};
+use super::{Job, Queue, Timing};
 use crate::storage::SpillError;
 use crate::storage::file::SpillFile;
-use crate::storage::store::Shared;
 
 /// Splits a huge block, so that it stays under the cap on unflushed bytes.
 const MAX_CALL_BYTES: usize = 4 << 20;
@@ -45,7 +44,7 @@ pub(super) struct Call {
 
 impl Transfer {
     /// Readies the file for `jobs`, or fails them.
-    pub fn begin(jobs: Vec<Job>, shared: &Shared) -> Option<Self> {
+    pub fn begin(jobs: Vec<Job>, queue: &Queue) -> Option<Self> {
         let mut transfer = Self {
             total_bytes: jobs.iter().map(|job| job.entry.disk_bytes()).sum(),
             buffers: Vec::with_capacity(jobs.len()),
@@ -58,7 +57,7 @@ impl Transfer {
         match transfer.file().open() {
             Ok(file) => transfer.fd = file.as_raw_fd(),
             Err(error) => {
-                transfer.finish(Some(error), shared);
+                transfer.finish(Some(error), queue);
                 return None;
             }
         }
@@ -110,8 +109,8 @@ impl Transfer {
     /// # Safety
     ///
     /// The kernel must be done with that call, and a count must be the one that it gave.
-    pub unsafe fn advance(mut self, result: Result<usize, Errno>, shared: &Shared) -> Option<Self> {
-        let result = shared.faults.on_completion(result);
+    pub unsafe fn advance(mut self, result: Result<usize, Errno>, queue: &Queue) -> Option<Self> {
+        let result = queue.faults.on_completion(result);
         let error = match self.jobs[0].forced.unwrap_or(result) {
             Ok(0) if self.is_write() => Some(self.io_error(io::ErrorKind::WriteZero.into())),
             Ok(0) => Some(self.cut_short()),
@@ -131,20 +130,20 @@ impl Transfer {
             }
             Err(errno) => Some(self.io_error(errno.into())),
         };
-        self.finish(error, shared);
+        self.finish(error, queue);
         None
     }
 
     /// Fails a transfer whose call may never be heard of again. Its buffers are leaked, since the
     /// kernel could still use them.
-    pub fn abandon(mut self, errno: Errno, shared: &Shared) {
+    pub fn abandon(mut self, errno: Errno, queue: &Queue) {
         mem::forget(mem::take(&mut self.buffers));
         for job in &mut self.jobs {
             mem::forget(mem::take(&mut job.block));
         }
         let error = self.io_error(errno.into());
         self.done_bytes = 0;
-        self.finish(Some(error), shared);
+        self.finish(Some(error), queue);
     }
 
     fn io_error(&self, cause: io::Error) -> SpillError {
@@ -163,7 +162,7 @@ impl Transfer {
 
     /// Ends every job. There is an `error` unless all bytes were transferred, and it goes only to
     /// the jobs that were not complete by then.
-    fn finish(self, error: Option<SpillError>, shared: &Shared) {
+    fn finish(self, error: Option<SpillError>, queue: &Queue) {
         let count = self.jobs.len();
         let transfer = self.started.elapsed() / count as u32;
         let mut end = 0;
@@ -181,6 +180,6 @@ impl Transfer {
             let queued = self.started.saturating_duration_since(job.queued_at);
             job.finish(Ok(Timing { queued, transfer }));
         }
-        shared.queue.finished(count);
+        queue.finished(count);
     }
 }

@@ -1,0 +1,36 @@
+//! The runtime's spill storage, over its own store and those in other directories.
+
+use memweir_spill::{IoMode, SpillStore};
+use serde::Serialize;
+
+#[derive(Serialize)]
+pub(super) struct StoreReport {
+    pub used_bytes: u64,
+    pub quota_bytes: u64,
+    pub io_mode: IoMode,
+    pub direct_io: bool,
+    pub open_files: usize,
+    created_files: u64,
+    directories: Vec<String>,
+}
+
+impl StoreReport {
+    pub(super) fn read(own: &SpillStore) -> Self {
+        let siblings = own.siblings();
+        let stores = || [own].into_iter().chain(&siblings);
+        // There can be thousands of siblings, most of them idle.
+        let listed = [own].into_iter().chain(siblings.iter().filter(|s| s.open_files() > 0));
+        Self {
+            used_bytes: stores().map(SpillStore::used_bytes).sum(),
+            quota_bytes: own.quota_bytes(),
+            io_mode: own.io_mode(),
+            direct_io: own.is_direct(),
+            open_files: stores().map(SpillStore::open_files).sum(),
+            created_files: stores().map(SpillStore::created_files).sum(),
+            // A path need not be UTF-8, and JSON must be.
+            directories: (listed.flat_map(SpillStore::directories))
+                .map(|path| path.display().to_string())
+                .collect(),
+        }
+    }
+}
