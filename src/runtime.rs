@@ -69,7 +69,7 @@ impl Runtime {
         self.task(TaskKind::Query, label)
     }
 
-    /// Describes a task of any kind. Its label appears in snapshots, errors and events.
+    /// Describes a task of any kind. Its label appears in snapshots, events and its own errors.
     pub fn task(&self, kind: TaskKind, label: impl AsRef<str>) -> TaskBuilder {
         let Parts { manager, store, force_spill, operators, .. } = &*self.0;
         TaskBuilder::new(

@@ -71,3 +71,18 @@ fn each_task_has_one_event_when_its_last_handle_goes() {
     );
     assert_eq!((runtime.active_tasks().len(), runtime.history().ended_tasks.len()), (0, 2));
 }
+
+#[test]
+fn events_keep_the_labels_that_an_error_leaves_out() {
+    let log = Arc::new(AuditLog::default());
+    let _subscribed = tracing::subscriber::set_default(Arc::clone(&log));
+    let runtime = Runtime::builder().budget(8 << 20).build().unwrap();
+    let [other, victim] = ["secret", "own"].map(|label| runtime.query(label).start().unwrap());
+    other.consume(3 << 20);
+    victim.consume(6 << 20);
+    let error = victim.checkpoint().unwrap_err().to_string();
+    drop(victim);
+
+    assert!(error.contains(&format!("task {} 3.0 MiB", other.id())), "{error}");
+    assert!(log.0.lock().unwrap()[0]["reason"].contains("secret 3.0 MiB"));
+}

@@ -33,6 +33,7 @@ fn it_follows_a_spilling_query_with_a_hostile_label_to_its_end() {
     let row = format!("[data-task='{}']", query.id());
     let cell = |field| format!("{row} [data-field={field}]");
     browser.expect(&cell("label"), &[HOSTILE_ABRIDGED]);
+    browser.expect(&cell("id"), &[&query.id().to_string()]);
     browser.expect(&cell("group"), &[HOSTILE_ABRIDGED]);
     browser.expect(&cell("limit_bytes"), &["4.0 MiB"]);
     browser.expect(&cell("peak_bytes"), &[&size(query.peak_bytes() as u64)]);
@@ -49,8 +50,10 @@ fn it_follows_a_spilling_query_with_a_hostile_label_to_its_end() {
     sort.finish();
     let result = query.in_scope(|| vec![1u8; M]);
     let read = size(query.profile().spill_read_bytes);
+    let id = query.id().to_string();
     drop(query);
     browser.expect(&row, &[]);
+    browser.expect("#ended [data-field=id], #leftovers [data-field=id]", &[&id, &id]);
     browser.expect("#ended [data-field=label]", &[HOSTILE_ABRIDGED]);
     browser.expect("#ended [data-field=outcome]", &["Finished"]);
     browser.expect("#ended [data-field=spill_read_bytes]", &[&read]);

@@ -7,6 +7,9 @@ use std::time::Duration;
 use crate::text::{Brief, Bytes, Printable};
 
 /// A refused allocation or reservation. Nothing was changed.
+///
+/// It holds its own task's labels only. Any other task appears by its
+/// [`id`](crate::MemLimiter::id), so a host can show the error to the task's user.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum MemoryError {
@@ -89,7 +92,10 @@ impl fmt::Display for Limit {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Holder {
-    /// The task's label, then the tracker's after a slash.
+    /// The id of the task.
+    pub task_id: u64,
+    /// For the error's own task, its label, then the tracker's after a slash. Any other task is
+    /// one holder, named as in `task 7`.
     pub label: String,
     /// Used and reserved bytes together.
     pub held_bytes: usize,
@@ -99,8 +105,11 @@ pub struct Holder {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LimitReport {
-    /// The label of the task that asked.
+    /// The id of the task that asked.
+    pub task_id: u64,
+    /// Its label, or a name such as `task 7` in the error of another task.
     pub task: String,
+    pub(crate) is_labelled: bool,
     /// Zero if the limit was found already passed.
     pub requested_bytes: usize,
     /// Which limit it was.
@@ -124,7 +133,11 @@ impl LimitReport {
     /// The report without its closing advice, for a host whose settings have other names.
     pub fn facts(&self) -> impl fmt::Display {
         fmt::from_fn(|f| {
-            write!(f, "task \"{}\" ", Brief(&self.task))?;
+            if self.is_labelled {
+                write!(f, "task \"{}\" ", Brief(&self.task))?;
+            } else {
+                write!(f, "{} ", self.task)?;
+            }
             match self.requested_bytes {
                 0 => f.write_str("went past")?,
                 bytes => write!(f, "asked for {}, which does not fit in", Bytes(bytes))?,

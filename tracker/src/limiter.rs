@@ -127,7 +127,7 @@ pub struct TaskBuilder {
 }
 
 impl MemoryManager {
-    /// Describes a new task. Its label appears in snapshots, errors and events.
+    /// Describes a new task. Its label appears in snapshots, events and its own errors.
     pub fn task(&self, kind: TaskKind, label: impl AsRef<str>) -> TaskBuilder {
         TaskBuilder {
             manager: self.clone(),

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use crate::account::{AccountPin, UNLIMITED, batch_bytes_for};
+use crate::arbiter::Audience;
 use crate::effects::{Effects, Event};
-use crate::error::{CancelReason, Cancellation, MemoryError};
+use crate::error::{CancelReason, Cancellation, LimitReport, MemoryError};
 use crate::group::Group;
 use crate::history::TaskRecord;
 use crate::manager::Shared;
@@ -82,9 +83,16 @@ pub(crate) struct Task {
     pub(crate) limit_bytes: AtomicUsize,
     pub(crate) paused_nanos: AtomicU64,
     pub(crate) record: TaskRecord,
-    pub(crate) cancellation: Mutex<Option<(MemoryError, Instant)>>,
+    pub(crate) cancellation: Mutex<Option<Cancelled>>,
     pub(crate) trackers: Mutex<Vec<Weak<Node>>>,
     pub(crate) workers: Mutex<Vec<Weak<WorkerState>>>,
+}
+
+/// A task's first cancellation, as each [`Audience`] gets it.
+pub(crate) struct Cancelled {
+    for_task: MemoryError,
+    for_host: MemoryError,
+    at: Instant,
 }
 
 impl Task {
@@ -132,24 +140,62 @@ impl Task {
         if !self.is_cancelled() {
             return Ok(());
         }
-        self.cancellation.lock().as_ref().map_or(Ok(()), |(error, _)| Err(error.clone()))
+        self.cancellation.lock().as_ref().map_or(Ok(()), |found| Err(found.for_task.clone()))
     }
 
     pub(crate) fn cancelled_at(&self) -> Option<Instant> {
-        self.is_cancelled().then(|| self.cancellation.lock().as_ref().map(|&(_, at)| at))?
+        self.is_cancelled().then(|| self.cancellation.lock().as_ref().map(|found| found.at))?
     }
 
+    /// Its cancellation with every task's labels, which must never reach the task itself.
+    pub(crate) fn cancellation_for_host(&self) -> Option<MemoryError> {
+        self.cancellation.lock().as_ref().map(|found| found.for_host.clone())
+    }
+
+    /// For a `reason` that names no other task.
     pub(crate) fn cancel_because(&self, reason: CancelReason, now: Instant, effects: &mut Effects) {
-        let cancellation = Cancellation { task: self.label.to_string(), reason };
-        self.cancel(MemoryError::Cancelled(Arc::new(cancellation)), now, effects);
+        let error = self.error_for(reason);
+        self.cancel(|_| error.clone(), now, effects);
     }
 
-    /// Makes every later safe point return `error`. Only the first cancellation counts.
-    pub(crate) fn cancel(&self, error: MemoryError, now: Instant, effects: &mut Effects) {
+    pub(crate) fn cancel_to_free_memory(
+        &self,
+        report: impl Fn(Audience) -> LimitReport,
+        now: Instant,
+        effects: &mut Effects,
+    ) {
+        self.cancel(
+            |audience| self.error_for(CancelReason::Memory(report(audience))),
+            now,
+            effects,
+        );
+    }
+
+    /// For a task whose own request cannot fit.
+    pub(crate) fn cancel_at_limit(
+        &self,
+        report: impl Fn(Audience) -> LimitReport,
+        now: Instant,
+        effects: &mut Effects,
+    ) {
+        self.cancel(
+            |audience| MemoryError::LimitExceeded(Arc::new(report(audience))),
+            now,
+            effects,
+        );
+    }
+
+    fn error_for(&self, reason: CancelReason) -> MemoryError {
+        MemoryError::Cancelled(Arc::new(Cancellation { task: self.label.to_string(), reason }))
+    }
+
+    /// Makes every later safe point return the error. Only the first cancellation counts.
+    fn cancel(&self, error: impl Fn(Audience) -> MemoryError, now: Instant, effects: &mut Effects) {
+        let (for_task, for_host) = (error(Audience::Task(self.id)), error(Audience::Host));
         let mut cancellation = self.cancellation.lock();
         if cancellation.is_none() {
-            effects.record(self, Event::Cancelled(error.clone()));
-            *cancellation = Some((error, now));
+            effects.record(self, Event::Cancelled(for_host.clone()));
+            *cancellation = Some(Cancelled { for_task, for_host, at: now });
             self.account.cancelled.store(true, SeqCst);
             effects.wake(self.live_workers().into_iter().map(Waker::from));
         }

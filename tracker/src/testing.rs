@@ -180,3 +180,10 @@ pub(crate) fn assert_events(expected: &[&[&str]], work: impl FnOnce()) {
         assert!(found, "no {parts:?} in its place among {events:#?}");
     }
 }
+
+/// Checks that neither the message nor any field holds a label with `secret` in it.
+#[track_caller]
+pub(crate) fn assert_keeps_secret(error: &MemoryError) {
+    let text = format!("{error} {error:?}");
+    assert!(error.limit_report().is_some() && !text.contains("secret"), "{text}");
+}

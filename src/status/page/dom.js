@@ -51,6 +51,7 @@ const textColumn = (title, cell, more) => ({ title, cell, ...more });
 const numberColumn = (title, cell, more) => ({ title, cell, class: "number", ...more });
 const fieldColumn = (title, key, format, hint) =>
   numberColumn(title, (item) => orDash(format, item[key]), { key, hint });
+const ID_COLUMN = numberColumn("Id", (task) => task.id, { key: "id", hint: "Other tasks' errors name it by this" });
 
 const headerOf = (column) => html("th", { class: column.class, title: column.hint }, column.title);
 const rowOf = (columns, item, attributes = {}) =>

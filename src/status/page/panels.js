@@ -96,6 +96,7 @@ function showEnded(report) {
   show("ended", heading("Ended tasks"), ended.length === 0 ? faint("None yet.") : table([
     timeColumn(report, "end_time"),
     textColumn("Task", (task) => label(task.label), { key: "label" }),
+    ID_COLUMN,
     textColumn("Outcome", (task) => html("span", { title: task.reason }, badge(task.outcome)), { key: "outcome" }),
     fieldColumn("Peak", "peak_bytes", bytes),
     fieldColumn("Spilled", "spill_written_bytes", bytes),
@@ -109,6 +110,7 @@ function showLeftovers({ leftovers, leftover_tasks, leftover_bytes }) {
   show("leftovers", heading("Leftovers"), leftovers.length === 0 ? faint("No ended task still owns memory.") : [
     table([
       textColumn("Task", (leftover) => label(leftover.label)),
+      ID_COLUMN,
       textColumn("Kind", (leftover) => words(leftover.kind)),
       fieldColumn("Still owns", "used_bytes", bytes),
     ], leftovers),

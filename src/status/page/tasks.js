@@ -27,6 +27,7 @@ function taskColumns(report, view) {
   };
   return present([
     textColumn("Task", toggle, { key: "label" }),
+    ID_COLUMN,
     textColumn("State", (task) => badge(task.state), { key: "state" }),
     textColumn("Kind", (task) => words(task.kind), { key: "kind" }),
     report.groups.length > 0 && textColumn("Group", (task) => orDash(label, task.group), { key: "group" }),

@@ -5,10 +5,10 @@ use std::time::Instant;
 
 use super::deadlock::{Blocked, Stuck, is_dynamic_share};
 use super::policy::{self, Suspect};
-use super::{Outcome, State};
+use super::{Audience, Outcome, State};
 use crate::account::{Account, Demand};
 use crate::effects::Effects;
-use crate::error::{CancelReason, LimitReport, MemoryError};
+use crate::error::LimitReport;
 use crate::manager::Shared;
 use crate::task::{Task, TaskKind};
 use crate::tracker::Node;
@@ -30,7 +30,7 @@ impl Shared {
         effects: &mut Effects,
     ) {
         let Blocked { task: asker, shortage, bytes, ticket, .. } = stuck.waiter;
-        let report = self.report(state, asker, *bytes, shortage);
+        let report = |audience| self.report(state, asker, *bytes, shortage, audience);
         let suspects =
             suspects(state, shortage.account, Victims::QueriesAndLoads, Account::held_bytes)
                 .filter(|suspect| !stuck.spared.contains(&suspect.id));
@@ -39,12 +39,11 @@ impl Shared {
         let victim = policy::choose_victim(others, stuck.needed_bytes)
             .and(policy::choose_victim(suspects, stuck.needed_bytes));
         match victim.filter(|&id| id != asker.id).and_then(|id| state.registry.running.get(&id)) {
-            Some(victim) => victim.cancel_because(CancelReason::Memory(report), now, effects),
+            Some(victim) => victim.cancel_to_free_memory(report, now, effects),
+            None if asker.kind.is_expendable() => asker.cancel_at_limit(report, now, effects),
             None => {
-                let error = MemoryError::LimitExceeded(Arc::new(report));
-                if asker.kind.is_expendable() {
-                    asker.cancel(error, now, effects);
-                } else if let Some(waiter) = state.waiters.get_mut(ticket) {
+                let error = self.refusal(state, asker, *bytes, shortage);
+                if let Some(waiter) = state.waiters.get_mut(ticket) {
                     waiter.settle(Outcome::Failed(error), now, effects);
                 }
             }
@@ -71,7 +70,7 @@ impl Shared {
             {
                 return;
             }
-            let report = self.report(state, task, 0, &shortage);
+            let report = |audience| self.report(state, task, 0, &shortage, audience);
             if !std::ptr::eq(shortage.account, **task.account) {
                 // A task that reserved what it holds is not at fault, however large it is.
                 let measures = [Account::unreserved_bytes, Account::flushed_bytes];
@@ -80,10 +79,10 @@ impl Shared {
                     choose(state, shortage.account, victims, bytes_of, excess_bytes)
                 });
                 if let Some(victim) = victim {
-                    victim.cancel_because(CancelReason::Memory(report), now, effects);
+                    victim.cancel_to_free_memory(report, now, effects);
                 }
             } else if task.kind != TaskKind::Global {
-                task.cancel(MemoryError::LimitExceeded(Arc::new(report)), now, effects);
+                task.cancel_at_limit(report, now, effects);
             }
         });
         self.notify();
@@ -97,7 +96,7 @@ impl Shared {
         victims: Victims,
         (excess_bytes, sampled_bytes): (usize, usize),
         now: Instant,
-        report: impl FnOnce(&Task) -> LimitReport,
+        report: impl Fn(&Task, Audience) -> LimitReport,
         effects: &mut Effects,
     ) {
         let dying_bytes = self.dying_bytes(state, &self.root, now);
@@ -109,7 +108,7 @@ impl Shared {
         revocation.request("the collector is about to cancel", effects);
         if let Some(victim) = choose(state, &self.root, victims, Account::flushed_bytes, remaining)
         {
-            victim.cancel_because(CancelReason::Memory(report(victim)), now, effects);
+            victim.cancel_to_free_memory(|audience| report(victim, audience), now, effects);
         }
     }
 }

@@ -24,6 +24,7 @@ use std::time::Instant;
 pub(crate) use cancel::Victims;
 pub(crate) use pause::Pause;
 pub(crate) use policy::pressure_bytes;
+pub(crate) use report::Audience;
 pub(crate) use waiters::{Outcome, Purpose};
 
 use crate::account::{Account, Demand, Shortage};
@@ -157,7 +158,7 @@ impl Shared {
             if revocation.covers_shortage() {
                 revocation.request("a request was refused", effects);
             }
-            MemoryError::LimitExceeded(Arc::new(self.report(state, &node.task, bytes, &shortage)))
+            self.refusal(state, &node.task, bytes, &shortage)
         })
     }
 

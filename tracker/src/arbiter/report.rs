@@ -1,15 +1,37 @@
 //! Describes a full limit: which one it is, and who holds the memory under it.
+//!
+//! Hosts put SQL and user names in labels, so each report is made for one [`Audience`].
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::State;
 use crate::account::{Account, Shortage};
-use crate::error::{Holder, Limit, LimitReport};
+use crate::error::{Holder, Limit, LimitReport, MemoryError};
 use crate::manager::Shared;
 use crate::task::Task;
 
 const TOP_HOLDERS: usize = 5;
+
+/// Who reads a report, which decides whose labels are in it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Audience {
+    /// The task with this id, through its error. It sees its own labels.
+    Task(u64),
+    /// Whoever reads events and the history, and sees every label.
+    Host,
+}
+
+impl Audience {
+    fn sees_labels_of(self, task_id: u64) -> bool {
+        self == Self::Host || self == Self::Task(task_id)
+    }
+
+    fn name_for(self, task_id: u64, label: &str) -> String {
+        if self.sees_labels_of(task_id) { label.to_owned() } else { format!("task {task_id}") }
+    }
+}
 
 impl Shared {
     /// The limit of `level` as it was set, before the process's overhead is taken from it.
@@ -33,12 +55,25 @@ impl Shared {
         }
     }
 
+    /// The error for `task`'s own request.
+    pub(super) fn refusal(
+        &self,
+        state: &State,
+        task: &Task,
+        requested_bytes: usize,
+        shortage: &Shortage,
+    ) -> MemoryError {
+        let report = self.report(state, task, requested_bytes, shortage, Audience::Task(task.id));
+        MemoryError::LimitExceeded(Arc::new(report))
+    }
+
     pub(crate) fn report(
         &self,
         state: &State,
         task: &Task,
         requested_bytes: usize,
         shortage: &Shortage,
+        audience: Audience,
     ) -> LimitReport {
         let level = shortage.account;
         let is_own = std::ptr::eq(level, **task.account);
@@ -59,12 +94,16 @@ impl Shared {
             state.registry.running_within(level).map(|task| &**task).collect()
         };
         tasks.sort_by_cached_key(|task| Reverse(task.account.held_bytes()));
-        let mut top_holders: Vec<_> =
-            tasks.into_iter().take(TOP_HOLDERS).flat_map(holders_in).collect();
+        let mut top_holders: Vec<_> = tasks
+            .into_iter()
+            .take(TOP_HOLDERS)
+            .flat_map(|task| holders_in(task, audience))
+            .collect();
         let leftovers =
             state.registry.ended.iter().filter(|ended| !is_own && ended.account.is_within(level));
         top_holders.extend(leftovers.map(|ended| Holder {
-            label: format!("{} (ended)", ended.label),
+            task_id: ended.id,
+            label: format!("{} (ended)", audience.name_for(ended.id, &ended.label)),
             held_bytes: ended.account.held_bytes(),
         }));
         top_holders.retain(|holder| holder.held_bytes > 0);
@@ -73,7 +112,9 @@ impl Shared {
 
         let used_bytes = level.flushed_bytes();
         LimitReport {
-            task: task.label.to_string(),
+            task_id: task.id,
+            task: audience.name_for(task.id, &task.label),
+            is_labelled: audience.sees_labels_of(task.id),
             requested_bytes,
             limit,
             limit_bytes,
@@ -90,14 +131,16 @@ impl Shared {
     }
 }
 
-/// A task's outermost trackers, merged by label, and what it holds outside them.
-fn holders_in(task: &Task) -> impl Iterator<Item = Holder> {
+/// A task's outermost trackers, merged by label, and what it holds outside them. For an audience
+/// that may not see their labels, the task is one holder.
+fn holders_in(task: &Task, audience: Audience) -> impl Iterator<Item = Holder> {
     let mut by_label = BTreeMap::<String, usize>::new();
-    for node in task.live_trackers().iter().filter(|node| node.parent.is_none()) {
+    let trackers = if audience.sees_labels_of(task.id) { task.live_trackers() } else { Vec::new() };
+    for node in trackers.iter().filter(|node| node.parent.is_none()) {
         *by_label.entry(format!("{}/{}", task.label, node.label)).or_default() +=
             node.account.held_bytes();
     }
     let rest_bytes = task.account.held_bytes().saturating_sub(by_label.values().sum());
-    by_label.insert(task.label.to_string(), rest_bytes);
-    by_label.into_iter().map(|(label, held_bytes)| Holder { label, held_bytes })
+    by_label.insert(audience.name_for(task.id, &task.label), rest_bytes);
+    by_label.into_iter().map(|(label, held_bytes)| Holder { task_id: task.id, label, held_bytes })
 }

@@ -8,7 +8,6 @@ use super::deadlock::Blocked;
 use super::{Outcome, Purpose, State};
 use crate::account::{Account, Demand, Fullness, Promise, Shortage, UNLIMITED};
 use crate::effects::Effects;
-use crate::error::MemoryError;
 use crate::manager::Shared;
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crate::sync::store_load_order;
@@ -288,7 +287,7 @@ impl Round<'_> {
     }
 
     fn fail(&self, node: &Node, bytes: usize, shortage: Shortage) -> Verdict {
-        let report = self.manager.report(self.state, &node.task, bytes, &shortage);
-        Verdict::Settle(Outcome::Failed(MemoryError::LimitExceeded(Arc::new(report))))
+        let error = self.manager.refusal(self.state, &node.task, bytes, &shortage);
+        Verdict::Settle(Outcome::Failed(error))
     }
 }

@@ -1,5 +1,6 @@
 //! The arbiter on one thread, with no collector: every wake-up here is the arbiter's own doing.
 
 mod cancelling;
+mod labels;
 mod remedies;
 mod waiting;

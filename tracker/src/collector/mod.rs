@@ -146,8 +146,9 @@ fn act(
             "the collector is running",
             effects,
         );
-        let report = |victim: &Task| {
-            let mut report = manager.report(state, victim, 0, &Shortage::at(*manager.root));
+        let report = |victim: &Task, audience| {
+            let mut report =
+                manager.report(state, victim, 0, &Shortage::at(*manager.root), audience);
             if !trigger.is_own_use {
                 (report.limit, report.limit_bytes, report.overhead_bytes) =
                     (Limit::Available, available_bytes, 0);

@@ -292,6 +292,16 @@ fn a_victim_s_leftovers_count_as_freed() {
 }
 
 #[test]
+fn a_victim_learns_no_other_task_s_label() {
+    let mut process = Process::new();
+    let (victim, _other) = (process.query(1000), query(&process.manager, "secret", 700));
+    process.tick();
+    assert_keeps_secret(&victim.cancellation().unwrap());
+    let actions = process.manager.history().actions;
+    assert!(actions.iter().any(|action| action.reason.contains("secret 700.0 MiB")));
+}
+
+#[test]
 fn low_available_memory_costs_a_query_only_if_that_would_end_it() {
     let mut process = Process::new();
     let query = process.query(50);

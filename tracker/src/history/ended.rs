@@ -78,7 +78,7 @@ pub struct EndedTask {
     pub group: Option<String>,
     /// How it ended.
     pub outcome: TaskOutcome,
-    /// The error that it was cancelled with.
+    /// The error that it was cancelled with, but with other tasks' labels in place of their ids.
     pub reason: Option<String>,
     /// When it ended, counted from the runtime's start.
     #[serde(serialize_with = "seconds")]
@@ -127,7 +127,7 @@ impl EndedTask {
         now: Instant,
         end_time: Duration,
     ) -> Self {
-        let error = task.check_cancelled().err();
+        let error = task.cancellation_for_host();
         let outcome = match error.as_ref().map(TaskOutcome::of) {
             None if has_started => TaskOutcome::Finished,
             None => TaskOutcome::NeverStarted,

@@ -30,7 +30,8 @@ fn a_shared_limit_lists_the_five_largest_holders_under_it() {
 
     let text = members[0].try_reserve(5 * M).unwrap_err().to_string();
     assert!(text.contains("the limit of group \"etl\" of 30.0 MiB"), "{text}");
-    let holders = "m7 7.0 MiB, m6 6.0 MiB, m5 5.0 MiB, m4 4.0 MiB, m3 3.0 MiB";
+    let holders = [7, 6, 5, 4, 3].map(|mib| format!("task {} {mib}.0 MiB", members[mib - 1].id()));
+    let holders = holders.join(", ");
     assert!(text.ends_with(&format!("holders: {holders}; raise the group's `limit`")), "{text}");
     let text = outsider.try_reserve(50 * M).unwrap_err().to_string();
     assert!(text.contains("holders: outsider 60.0") && text.ends_with("raise `budget`"), "{text}");

@@ -57,9 +57,10 @@ fn the_collector_keeps_the_deadline_of_a_wait() {
     let (budget, wait_timeout) = (Some((100 * M).into()), Duration::from_millis(1));
     let settings = MemorySettings { budget, wait_timeout, ..Default::default() };
     let manager = MemoryManager::new(settings, None).unwrap();
-    let _catalog = holding(manager.task(memweir_tracker::TaskKind::Compaction, "stuck"), 100);
+    let stuck = holding(manager.task(memweir_tracker::TaskKind::Compaction, "stuck"), 100);
     let asker = holding(query(&manager, "asker"), 0);
-    assert!(asker.reserve_blocking(M).unwrap_err().to_string().contains("holders: stuck"));
+    let text = asker.reserve_blocking(M).unwrap_err().to_string();
+    assert!(text.contains(&format!("holders: task {} 100.0 MiB", stuck.id())), "{text}");
 }
 
 #[test]

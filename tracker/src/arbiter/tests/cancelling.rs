@@ -102,11 +102,14 @@ fn a_holder_that_ignores_a_request_to_spill_is_cancelled_at_the_deadline() {
 #[test]
 fn leftovers_are_waited_for_but_not_for_ever() {
     let manager = manager();
-    let result = query(&manager, "ended", 0).tracker("result");
+    let ended = query(&manager, "ended", 0);
+    let (id, result) = (ended.id(), ended.tracker("result"));
+    drop(ended);
     result.consume(80 * M);
     let waiting = waits(&query(&manager, "asker", 0), 30);
     manager.shared.arbitrate_at(after(60));
-    assert!(waiting.outcome().unwrap_err().to_string().contains("ended (ended) 80.0 MiB"));
+    let text = waiting.outcome().unwrap_err().to_string();
+    assert!(text.contains(&format!("task {id} (ended) 80.0 MiB")), "{text}");
 }
 
 #[test]
