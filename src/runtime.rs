@@ -213,6 +213,7 @@ impl RuntimeBuilder {
         spill_quota: impl Into<Size> => Some(spill_quota.into());
         spill_io: IoChoice => spill_io;
         spill_compression: Compression => spill_compression;
+        spill_encryption: bool => spill_encryption;
         spill_to_ram: bool => spill_to_ram;
     }
 

@@ -45,6 +45,8 @@ pub struct Settings {
     pub spill_io: IoChoice,
     /// How blocks are compressed. The default is `none`.
     pub spill_compression: Compression,
+    /// Encrypts spill data with a random key that lives only in this process. On by default.
+    pub spill_encryption: bool,
     /// Accepts a spill directory that is in RAM.
     pub spill_to_ram: bool,
     /// Workload groups, by name.
@@ -55,7 +57,8 @@ impl Default for Settings {
     fn default() -> Self {
         let MemorySettings { memory_limit, budget, overcommit, spill, wait_timeout } =
             MemorySettings::default();
-        let SpillConfig { directories, io, compression, allow_ram, .. } = SpillConfig::default();
+        let SpillConfig { directories, io, compression, encryption, allow_ram, .. } =
+            SpillConfig::default();
         Self {
             memory_limit,
             budget,
@@ -69,6 +72,7 @@ impl Default for Settings {
             spill_quota: None,
             spill_io: io,
             spill_compression: compression,
+            spill_encryption: encryption,
             spill_to_ram: allow_ram,
             groups: BTreeMap::new(),
         }
@@ -100,6 +104,7 @@ impl Settings {
             quota_bytes,
             io: self.spill_io,
             compression: self.spill_compression,
+            encryption: self.spill_encryption,
             allow_ram: self.spill_to_ram,
         }))
     }

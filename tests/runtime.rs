@@ -76,6 +76,25 @@ fn a_runtime_with_spill_off_opens_no_store() {
 }
 
 #[test]
+fn every_store_is_encrypted_unless_the_setting_is_off() {
+    let folder = tempfile::tempdir().unwrap();
+    let builder = || Runtime::builder().budget(8 << 20).spill_to_ram(true);
+    for (runtime, expected) in [
+        (builder().build(), true),
+        (builder().spill_encryption(false).build(), false),
+        (build("budget = '8MiB'\nspill_to_ram = true"), true),
+        (build("budget = '8MiB'\nspill_to_ram = true\nspill_encryption = false"), false),
+    ] {
+        let runtime = runtime.unwrap();
+        let other = runtime.spill_store_in(&[folder.path().into()]).unwrap();
+        assert_eq!(
+            [runtime.spill_store().unwrap().is_encrypted(), other.is_encrypted()],
+            [expected; 2]
+        );
+    }
+}
+
+#[test]
 fn a_task_spills_to_the_store_that_it_is_given() {
     let runtime = build("budget = '8MiB'\nspill_quota = '1MiB'\nspill_to_ram = true").unwrap();
     let folder = tempfile::tempdir().unwrap();

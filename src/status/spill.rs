@@ -9,6 +9,7 @@ pub(super) struct StoreReport {
     pub quota_bytes: u64,
     pub io_mode: IoMode,
     pub direct_io: bool,
+    encrypted: bool,
     pub open_files: usize,
     created_files: u64,
     directories: Vec<String>,
@@ -25,6 +26,7 @@ impl StoreReport {
             quota_bytes: own.quota_bytes(),
             io_mode: own.io_mode(),
             direct_io: own.is_direct(),
+            encrypted: own.is_encrypted(),
             open_files: stores().map(SpillStore::open_files).sum(),
             created_files: stores().map(SpillStore::created_files).sum(),
             // A path need not be UTF-8, and JSON must be.

@@ -26,6 +26,7 @@ fn the_json_follows_a_spilling_query_from_its_operators_to_the_history() {
     let snapshot = server.snapshot("");
     assert_eq!(labels(&snapshot), [HOSTILE]);
     assert_eq!(snapshot["spill_store"]["used_bytes"], written_bytes);
+    assert_eq!(snapshot["spill_store"]["encrypted"], true);
     let operator = &snapshot["operators"][query.id().to_string()][1];
     assert_eq!((&operator["spilled"], &operator["written_rows"]), (&json!(true), &json!(ROWS)));
     let spill = &operator["spill"];

@@ -153,6 +153,9 @@ pub struct Options {
     spill_io: SpillIo,
     #[arg(long, global = true, value_name = "CODEC", value_enum, default_value_t = SpillCompression::None)]
     spill_compression: SpillCompression,
+    /// Write spill data in clear
+    #[arg(long, global = true)]
+    no_encrypt: bool,
     /// The most free chunks kept for reuse; 0 turns the cache off [default: 5% of the limit]
     #[arg(long, global = true, value_name = "SIZE")]
     chunk_cache: Option<Size>,
@@ -192,6 +195,7 @@ impl Options {
         settings.spill_dirs.clone_from(&self.spill_dir);
         settings.spill_quota = self.spill_quota;
         settings.spill_to_ram = self.spill_to_ram;
+        settings.spill_encryption = !self.no_encrypt;
         settings.force_spill = self.force_spill;
         settings.spill_io = match self.spill_io {
             SpillIo::Auto => IoChoice::Auto,

@@ -11,7 +11,7 @@ use super::{Block, Compression, PAGE_BYTES};
 use crate::lock::Mutex;
 
 /// Larger blocks are stored as they are, which bounds a workspace.
-const MAX_RAW_BYTES: usize = 1 << 20;
+pub(super) const MAX_RAW_BYTES: usize = 1 << 20;
 const ZSTD_LEVEL: i32 = 1;
 
 pub(super) struct Codec {

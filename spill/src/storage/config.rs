@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 /// Settings for [`SpillStore::open`](super::SpillStore::open).
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct SpillConfig {
     /// Where to spill. Writes are striped over all of them.
     ///
@@ -22,6 +22,22 @@ pub struct SpillConfig {
     pub compression: Compression,
     /// Accepts directories in RAM (tmpfs, ramfs), where spilling frees no memory.
     pub allow_ram: bool,
+    /// Encrypts every block with a random key that lives only in this process. On by default.
+    /// Without it, a CRC-32 detects damage.
+    pub encryption: bool,
+}
+
+impl Default for SpillConfig {
+    fn default() -> Self {
+        Self {
+            directories: Vec::new(),
+            quota_bytes: None,
+            io: IoChoice::default(),
+            compression: Compression::default(),
+            allow_ram: false,
+            encryption: true,
+        }
+    }
 }
 
 /// How a host asks the store to do its I/O.

@@ -6,8 +6,10 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::process;
 use std::sync::{Arc, Weak};
 
+use super::cipher::Cipher;
 use super::codec::Codec;
 use super::directory::{self, Directory};
 use super::disk::Disk;
@@ -25,6 +27,7 @@ pub(super) struct Engine {
     pub codec: Codec,
     pub faults: SpillFaults,
     janitor: Janitor,
+    process_id: u32,
     /// No store may be dropped under this lock, since its drop takes it.
     state: Mutex<State>,
 }
@@ -41,21 +44,29 @@ struct State {
 impl Engine {
     pub fn start(config: SpillConfig, faults: SpillFaults) -> Result<Arc<Self>, SpillError> {
         let (codec, janitor) = (Codec::new(config.compression), Janitor::start()?);
-        Ok(Arc::new(Self { config, codec, faults, janitor, state: Mutex::default() }))
+        let (process_id, state) = (process::id(), Mutex::default());
+        Ok(Arc::new(Self { config, codec, faults, janitor, process_id, state }))
+    }
+
+    /// Refuses a forked child. It has none of the threads, and would repeat its parent's nonces.
+    pub fn check_process(&self) -> Result<(), SpillError> {
+        if process::id() == self.process_id { Ok(()) } else { Err(SpillError::Forked) }
     }
 
     /// The store that is open on `paths`, or else a new one.
     pub fn store(self: &Arc<Self>, paths: &[PathBuf]) -> Result<Arc<Store>, SpillError> {
+        self.check_process()?;
         // Checking a directory creates a file, which a store that is open can do without.
-        let key = paths.iter().map(|path| path.canonicalize().ok().map(Arc::from));
-        if let Some(store) = key.collect::<Option<_>>().and_then(|key| self.state.lock().find(&key))
+        let set = paths.iter().map(|path| path.canonicalize().ok().map(Arc::from));
+        if let Some(store) = set.collect::<Option<_>>().and_then(|set| self.state.lock().find(&set))
         {
             return Ok(store);
         }
         let directories = directory::resolve(paths, self.config.allow_ram)?;
-        let key = key_of(&directories);
+        let cipher = Cipher::new(self.config.encryption)?;
+        let set = set_of(&directories);
         let mut state = self.state.lock();
-        if let Some(store) = state.find(&key) {
+        if let Some(store) = state.find(&set) {
             return Ok(store);
         }
 
@@ -67,8 +78,8 @@ impl Engine {
         let janitor = self.janitor.clone();
         let files = Files { direct, janitor, open: 0.into(), created: 0.into() };
         let disk = Arc::new(Disk::new(files, directories, quota_bytes));
-        let store = Arc::new(Store { disk, meter, pool, engine: Arc::clone(self) });
-        state.stores.insert(key, Arc::downgrade(&store));
+        let store = Arc::new(Store { disk, cipher, meter, pool, engine: Arc::clone(self) });
+        state.stores.insert(set, Arc::downgrade(&store));
         drop(state);
         tracing::debug!(%io_mode, direct, quota_bytes, "opened a spill store");
         Ok(store)
@@ -80,7 +91,7 @@ impl Engine {
 
     /// Forgets a store that was dropped, unless another has been opened in its place.
     pub fn forget(&self, directories: &[Directory]) {
-        if let Entry::Occupied(entry) = self.state.lock().stores.entry(key_of(directories))
+        if let Entry::Occupied(entry) = self.state.lock().stores.entry(set_of(directories))
             && entry.get().strong_count() == 0
         {
             entry.remove();
@@ -89,8 +100,8 @@ impl Engine {
 }
 
 impl State {
-    fn find(&self, key: &BTreeSet<Arc<Path>>) -> Option<Arc<Store>> {
-        self.stores.get(key)?.upgrade()
+    fn find(&self, set: &BTreeSet<Arc<Path>>) -> Option<Arc<Store>> {
+        self.stores.get(set)?.upgrade()
     }
 
     fn pool(&mut self, try_ring: bool, faults: &SpillFaults) -> Result<Arc<Pool>, SpillError> {
@@ -109,6 +120,6 @@ impl State {
     }
 }
 
-fn key_of(directories: &[Directory]) -> BTreeSet<Arc<Path>> {
+fn set_of(directories: &[Directory]) -> BTreeSet<Arc<Path>> {
     directories.iter().map(|directory| Arc::clone(&directory.path)).collect()
 }

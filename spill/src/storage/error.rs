@@ -112,6 +112,20 @@ pub enum SpillError {
         cause: Arc<io::Error>,
     },
 
+    /// The system gave no random bytes to make a key from.
+    #[error(
+        "cannot get a random key for spill encryption: {cause}; \
+         allow the `getrandom` system call, or turn `spill_encryption` off"
+    )]
+    NoKey {
+        /// What the system said.
+        cause: Arc<io::Error>,
+    },
+
+    /// A forked child used a store that it inherited, whose threads and key are its parent's.
+    #[error("a forked child cannot use its parent's spill store; fork before the store is opened")]
+    Forked,
+
     /// The store could not start one of its threads.
     #[error("cannot start a spill thread: {cause}")]
     Thread {

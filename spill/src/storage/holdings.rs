@@ -33,7 +33,7 @@ impl Holdings {
     }
 
     pub fn remove(&mut self, disk: &Disk, entries: &[Entry]) {
-        for entry in entries.iter().filter(|entry| entry.raw_bytes > 0) {
+        for entry in entries.iter().filter(|entry| entry.raw_bytes() > 0) {
             self.shares[disk.split(entry.address).0].bytes -= entry.disk_bytes() as u64;
         }
     }

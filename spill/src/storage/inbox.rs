@@ -12,7 +12,7 @@ use super::io::{self, Timing};
 use super::{Block, SpillError, SpillSpace};
 use crate::lock::Mutex;
 
-/// A block as it was stored, not yet verified.
+/// A block as it was stored, not yet decrypted.
 pub(super) type Delivery = Result<(Block, Timing), SpillError>;
 
 pub(super) struct Inbox {

@@ -4,31 +4,47 @@
 //! segments, and only a sole owner changes one. So a reader needs no lock to see a fixed set of
 //! blocks, and the last owner is the one that frees them.
 
+use memweir_tracker::MemoryError;
+
+use super::cipher::{Nonce, Tag};
+use super::codec::MAX_RAW_BYTES;
 use super::disk::Address;
-use super::{PAGE_BYTES, SpillSpace};
+use super::{Block, PAGE_BYTES, SpillError, SpillSpace};
 
 /// Bounds a segment's spare capacity, and lets a reader free the index as it goes.
 const MAX_SEGMENT_ENTRIES: usize = 512;
 /// Blocks freed under one hold of the locks.
 const RELEASE_BATCH: usize = 64;
+/// Only blocks of up to 1 MiB are compressed, so what that saves fits in this many bits.
+const SAVED_BITS: u32 = 20;
 
 /// All that is kept in memory for one block.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Entry {
     /// Meaningless for an empty block, which takes no file space.
     pub address: Address,
-    pub raw_bytes: usize,
-    /// What compression saved: zero for a block stored as it is.
-    pub saved_bytes: u32,
-    /// Of the stored bytes, so that damage never reaches a decompressor.
-    pub checksum: u32,
+    /// The raw bytes, then in the low bits what compression saved of them.
+    sizes: u64,
+    /// Of all its bytes on disk, so that damage never reaches a decompressor.
+    pub tag: Tag,
 }
 
-const _: () = assert!(size_of::<Entry>() <= 24);
+const _: () = assert!(size_of::<Entry>() <= 32 && MAX_RAW_BYTES <= 1 << SAVED_BITS);
 
 impl Entry {
+    /// An entry with no address or tag yet. Fails for a block of 16 TiB or more.
+    pub fn new(raw_bytes: usize, stored_bytes: usize) -> Result<Self, MemoryError> {
+        let raw = (raw_bytes as u64).checked_mul(1 << SAVED_BITS);
+        let sizes = raw.ok_or(MemoryError::CapacityOverflow)? | (raw_bytes - stored_bytes) as u64;
+        Ok(Self { sizes, ..Self::default() })
+    }
+
+    pub fn raw_bytes(&self) -> usize {
+        (self.sizes >> SAVED_BITS) as usize
+    }
+
     pub fn stored_bytes(&self) -> usize {
-        self.raw_bytes - self.saved_bytes as usize
+        self.raw_bytes() - (self.sizes % (1 << SAVED_BITS)) as usize
     }
 
     pub fn disk_bytes(&self) -> usize {
@@ -38,15 +54,30 @@ impl Entry {
 
 pub(super) struct Segment {
     pub space: SpillSpace,
-    /// Never empty.
+    /// Never empty once the segment is in a stream. Entries are only ever added at the end, which
+    /// keeps their nonces apart.
     pub entries: Vec<Entry>,
+    /// Unique in the store.
+    id: u64,
     /// This many entries at the front have given their file space back.
     released: usize,
 }
 
 impl Segment {
-    pub fn new(space: SpillSpace, first: Entry) -> Self {
-        Self { space, entries: vec![first], released: 0 }
+    pub fn new(space: SpillSpace) -> Self {
+        let id = space.store().cipher.new_segment();
+        Self { space, entries: Vec::with_capacity(1), id, released: 0 }
+    }
+
+    /// Queues `block` to be written as the next entry.
+    pub fn append(&mut self, block: Block) -> Result<(), SpillError> {
+        let entry = self.space.write(block, self.nonce(self.entries.len()))?;
+        self.entries.push(entry);
+        Ok(())
+    }
+
+    pub fn nonce(&self, entry: usize) -> Nonce {
+        Nonce { segment: self.id, entry: entry as u32 }
     }
 
     pub fn accepts(&self, space: &SpillSpace) -> bool {

@@ -5,7 +5,7 @@
 //! operator. An operator fills [`Block`]s, appends them to [`SpillStream`]s, and gets them back
 //! from [`SpillReader`]s.
 //!
-//! A file holds payload only. Where each block lies, its length and its checksum stay in memory,
+//! A file holds encrypted payload only. Where each block lies, its length and its tag stay in memory,
 //! in the stream's index, since spill data never outlives its process.
 //!
 //! Blocks and indexes are charged to the scope that made them. All other bookkeeping can outlive
@@ -14,6 +14,7 @@
 //! Locks nest in one order: a reader's inbox, a space, the disk. Wakers run outside all of them.
 
 mod block;
+mod cipher;
 mod codec;
 mod config;
 mod directory;

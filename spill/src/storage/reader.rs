@@ -1,7 +1,7 @@
 //! Reading a stream back, in order, a window of blocks ahead.
 //!
-//! The polling thread allocates the buffers, so they are charged to its operator. It also verifies
-//! and decompresses each block, which leaves the block in its cache.
+//! The polling thread allocates the buffers, so they are charged to its operator. It also decrypts
+//! and decompresses each block, in a buffer that no other reader has, which leaves it in its cache.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -15,7 +15,6 @@ use memweir_tracker::untracked;
 use super::inbox::Inbox;
 use super::index::{Entry, Segment};
 use super::io::{Job, Purpose, Timing};
-use super::store::Store;
 use super::{Block, SpillError, SpillSpace, SpillStats};
 
 /// A longer step would leave the disk with too little to do.
@@ -98,6 +97,7 @@ impl SpillReader {
         while self.requested < self.window
             && let Some(segment) = self.segments.get(self.ahead.0)
         {
+            segment.space.store().engine.check_process()?;
             let mut jobs = Vec::new();
             let mut outcome = Poll::Ready(Ok(()));
             for entry in segment.entries[self.ahead.1..].iter().take(self.window - self.requested) {
@@ -126,12 +126,12 @@ impl SpillReader {
         jobs: &mut Vec<Job>,
     ) -> Poll<Result<(), SpillError>> {
         ready!(writer.poll_written(&entry, waker))?;
-        if entry.raw_bytes == 0 {
+        if entry.raw_bytes() == 0 {
             self.inbox.deliver(self.inbox.expect(0), 0, Ok(Default::default()));
         } else {
             let store = writer.store();
             let place = store.disk.find(entry.address)?;
-            let block = Block::try_with_capacity(entry.raw_bytes)?;
+            let block = Block::try_with_capacity(entry.raw_bytes())?;
             let ticket = self.inbox.expect(Block::footprint(block.capacity()));
             let purpose = Purpose::Read { inbox: Arc::clone(&self.inbox), ticket };
             jobs.push(Job::new(purpose, entry, place, block, &store.engine.faults));
@@ -143,11 +143,11 @@ impl SpillReader {
         let segment = &mut self.segments[0];
         let entry = segment.entries[self.next_entry];
         let started = Instant::now();
-        decode(segment.space.store(), &entry, &mut block)?;
+        decode(segment, self.next_entry, &mut block)?;
         self.inbox.space.record(SpillStats {
             read_blocks: 1,
             read_bytes: entry.disk_bytes() as u64,
-            read_raw_bytes: entry.raw_bytes as u64,
+            read_raw_bytes: entry.raw_bytes() as u64,
             read_time: timing.transfer,
             queue_time: timing.queued,
             decode_time: started.elapsed(),
@@ -167,11 +167,18 @@ impl SpillReader {
     }
 }
 
-fn decode(store: &Store, entry: &Entry, block: &mut Block) -> Result<(), SpillError> {
-    if crc32fast::hash(block) != entry.checksum {
-        return Err(store.disk.corrupt(entry.address, "fails its checksum"));
+/// Turns what was read for the entry at `position` into the block that was appended.
+fn decode(segment: &Segment, position: usize, block: &mut Block) -> Result<(), SpillError> {
+    let (store, entry) = (segment.space.store(), &segment.entries[position]);
+    if entry.raw_bytes() == 0 {
+        return Ok(());
     }
-    if entry.saved_bytes > 0 && !store.engine.codec.decompress(block, entry.raw_bytes)? {
+    (store.cipher.open(segment.nonce(position), block, entry.tag))
+        .map_err(|problem| store.disk.corrupt(entry.address, problem))?;
+    block.truncate(entry.stored_bytes());
+    if block.len() < entry.raw_bytes()
+        && !store.engine.codec.decompress(block, entry.raw_bytes())?
+    {
         return Err(store.disk.corrupt(entry.address, "does not decompress"));
     }
     Ok(())

@@ -15,6 +15,7 @@ use std::time::Instant;
 use memweir_tracker::untracked;
 use parking_lot::MutexGuard;
 
+use super::cipher::Nonce;
 use super::disk::Address;
 use super::holdings::Holdings;
 use super::index::Entry;
@@ -117,25 +118,26 @@ impl SpillSpace {
     }
 
     /// Encodes `block`, finds it a place and queues its write.
-    pub(super) fn write(&self, mut block: Block) -> Result<Entry, SpillError> {
+    pub(super) fn write(&self, mut block: Block, nonce: Nonce) -> Result<Entry, SpillError> {
         let (store, raw_bytes) = (self.store(), block.len());
+        store.engine.check_process()?;
+        // An append that fails after it has used its nonce fails the space. So a retry, which
+        // comes with the same nonce, ends here.
+        self.0.state.lock().check()?;
         if raw_bytes == 0 {
-            let mut state = self.0.state.lock();
-            state.check()?;
-            state.stats.written_blocks += 1;
+            self.0.state.lock().stats.written_blocks += 1;
             return Ok(Entry::default());
         }
 
         // Encoding here spreads the work over the queries' threads, while the block is in cache.
         let started = Instant::now();
         store.engine.codec.compress(&mut block);
-        // Only small blocks are compressed, so the saving fits.
-        let saved_bytes = (raw_bytes - block.len()) as u32;
-        let checksum = crc32fast::hash(&block);
+        let mut entry = Entry::new(raw_bytes, block.len())?;
+        block.pad_to_page();
+        entry.tag = store.cipher.seal(nonce, &mut block)?;
         let encode_time = started.elapsed();
 
         untracked(|| {
-            let mut entry = Entry { address: Address::default(), raw_bytes, saved_bytes, checksum };
             let mut state = self.0.state.lock();
             state.check()?;
             let (address, place) = (self.0.quota.acquire(entry.disk_bytes() as u64))
@@ -166,7 +168,7 @@ impl SpillSpace {
                 let stats = SpillStats {
                     written_blocks: 1,
                     written_bytes: entry.disk_bytes() as u64,
-                    written_raw_bytes: entry.raw_bytes as u64,
+                    written_raw_bytes: entry.raw_bytes() as u64,
                     write_time: timing.transfer,
                     queue_time: timing.queued,
                     ..SpillStats::default()
@@ -207,7 +209,7 @@ impl SpillSpace {
         entry: &Entry,
         waker: Option<&Waker>,
     ) -> Poll<Result<(), SpillError>> {
-        if entry.raw_bytes == 0 {
+        if entry.raw_bytes() == 0 {
             return Poll::Ready(self.0.state.lock().check());
         }
         self.poll_until(Until::Written(entry.address), waker)
@@ -232,7 +234,7 @@ impl SpillSpace {
     pub(super) fn release(&self, entries: &[Entry]) {
         let mut state = self.0.state.lock();
         state.holdings.remove(&self.store().disk, entries);
-        let written = entries.iter().filter(|entry| entry.raw_bytes > 0).filter(|entry| {
+        let written = entries.iter().filter(|entry| entry.raw_bytes() > 0).filter(|entry| {
             state.writing.get_mut(&entry.address).map(|fate| *fate = Fate::Release).is_none()
         });
         self.0.quota.release(written.map(|entry| (entry.address, entry.disk_bytes() as u64)));

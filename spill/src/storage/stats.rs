@@ -40,10 +40,10 @@ pub struct SpillStats {
     /// Time that blocks waited for an I/O thread, summed over blocks.
     #[serde(serialize_with = "seconds")]
     pub queue_time: Duration,
-    /// Time to compress and checksum, on appending threads.
+    /// Time to compress and encrypt, on appending threads.
     #[serde(serialize_with = "seconds")]
     pub encode_time: Duration,
-    /// Time to verify and decompress, on reading threads.
+    /// Time to decrypt and decompress, on reading threads.
     #[serde(serialize_with = "seconds")]
     pub decode_time: Duration,
 }

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use memweir_tracker::untracked;
 
+use super::cipher::Cipher;
 use super::disk::Disk;
 use super::engine::Engine;
 use super::faults::SpillFaults;
@@ -41,6 +42,7 @@ pub struct SpillStore(Arc<Store>);
 
 pub(super) struct Store {
     pub disk: Arc<Disk>,
+    pub cipher: Cipher,
     pub meter: Arc<Meter>,
     pub pool: Arc<Pool>,
     pub engine: Arc<Engine>,
@@ -52,7 +54,8 @@ impl SpillStore {
     ///
     /// # Errors
     ///
-    /// When a directory is missing, unwritable or in RAM, or a thread cannot start.
+    /// When a directory is missing, unwritable or in RAM, or the system refuses a descriptor, a
+    /// thread or a random key.
     pub fn open(config: SpillConfig) -> Result<Self, SpillError> {
         untracked(|| Self::start(config, SpillFaults::new()))
     }
@@ -110,6 +113,11 @@ impl SpillStore {
         self.0.disk.files.direct
     }
 
+    /// Whether blocks are encrypted.
+    pub fn is_encrypted(&self) -> bool {
+        self.0.cipher.encrypts()
+    }
+
     /// The directories in use, as absolute paths.
     pub fn directories(&self) -> impl ExactSizeIterator<Item = &Path> {
         self.0.disk.directories.iter().map(|directory| &*directory.path)
@@ -161,6 +169,7 @@ impl fmt::Debug for SpillStore {
             .field("directories", &self.directories().collect::<Vec<_>>())
             .field("io_mode", &self.io_mode())
             .field("is_direct", &self.is_direct())
+            .field("is_encrypted", &self.is_encrypted())
             .field("used_bytes", &self.used_bytes())
             .field("quota_bytes", &self.quota_bytes())
             .finish()

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::index::Segment;
 use super::{Block, SpillError, SpillReader, SpillSpace};
 
-/// Blocks on disk, in the order they were appended. Each takes 24 bytes of memory.
+/// Blocks on disk, in the order they were appended. Each takes 32 bytes of memory.
 ///
 /// See [`SpillStore`](super::SpillStore) for an example.
 #[derive(Default)]
@@ -32,14 +32,18 @@ impl SpillStream {
     /// When a quota is reached or the space has already failed. The block is then dropped. A write
     /// that fails later is reported by the space and by readers.
     pub fn append(&mut self, space: &SpillSpace, block: Block) -> Result<(), SpillError> {
-        let entry = space.write(block)?;
+        let raw_bytes = block.len();
         match self.segments.last_mut().and_then(Arc::get_mut) {
-            Some(segment) if segment.accepts(space) => segment.entries.push(entry),
-            _ => self.segments.push(Arc::new(Segment::new(space.clone(), entry))),
+            Some(segment) if segment.accepts(space) => segment.append(block)?,
+            _ => {
+                let mut segment = Segment::new(space.clone());
+                segment.append(block)?;
+                self.segments.push(Arc::new(segment));
+            }
         }
         self.blocks += 1;
-        self.bytes += entry.raw_bytes as u64;
-        self.largest_block_bytes = self.largest_block_bytes.max(entry.raw_bytes);
+        self.bytes += raw_bytes as u64;
+        self.largest_block_bytes = self.largest_block_bytes.max(raw_bytes);
         Ok(())
     }
 

@@ -81,7 +81,7 @@ fn a_quota_reached_at_each_write_in_turn_says_which_it_is() {
 fn a_bad_block_at_each_place_in_turn_is_an_error_after_the_good_ones() {
     type Inject = fn(&SpillFaults, usize);
     let faults: [(Inject, &str); 3] = [
-        (SpillFaults::flip_bit, "fails its checksum"),
+        (SpillFaults::flip_bit, "fails authentication"),
         (SpillFaults::truncate_read, "is cut short"),
         (SpillFaults::fail_read, "cannot read a spill file"),
     ];
@@ -115,6 +115,7 @@ fn real_damage_to_the_file_is_found() {
         let space = fixture.space();
         let stream = write(&space, &blocks).unwrap();
         block_on(space.drain(0)).unwrap();
+        let written = fixture.on_disk();
         let file = OpenOptions::new().write(true).open(fixture.file()).unwrap();
         let assert_corrupt_at = |nth: usize| {
             file.sync_all().unwrap();
@@ -127,7 +128,7 @@ fn real_damage_to_the_file_is_found() {
         assert_corrupt_at(3);
         file.set_len(2 * 8192 + 100).unwrap();
         assert_corrupt_at(2);
-        file.write_all_at(&[blocks[1][77] ^ 0x10], 8192 + 77).unwrap();
+        file.write_all_at(&[written[8192 + 77] ^ 0x10], 8192 + 77).unwrap();
         assert_corrupt_at(1);
     }
 }

@@ -2,6 +2,7 @@
 
 mod block;
 mod directories;
+mod encryption;
 mod faults;
 mod memory;
 mod process;

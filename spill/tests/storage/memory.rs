@@ -24,7 +24,7 @@ fn a_drained_stream_costs_only_its_index_and_a_finished_query_nothing() {
         let space = query.in_scope(|| fixture.space());
         let stream = query.in_scope(|| write(&space, &blocks).unwrap());
         block_on(space.drain(0)).unwrap();
-        assert!((24 * 1024..=32 * 1024).contains(&query.used_bytes()), "{}", query.used_bytes());
+        assert!((32 * 1024..=40 * 1024).contains(&query.used_bytes()), "{}", query.used_bytes());
 
         // A thread's first `block_on` allocates for good, so it came before this scope.
         query.in_scope(|| assert_reads(stream.into_reader(&space, 4), &blocks));

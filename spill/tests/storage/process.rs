@@ -1,6 +1,7 @@
 //! What needs a process of its own. Each test runs itself again as a child.
 
 use std::io::{BufRead, BufReader};
+use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -8,7 +9,7 @@ use std::{env, fs, thread};
 
 use futures::executor::block_on;
 use memweir_spill::*;
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, WaitOptions, setrlimit, waitpid};
 
 use crate::support::*;
 
@@ -117,6 +118,36 @@ fn a_thousand_siblings_cost_no_thread_and_no_descriptor() {
     store.wait_idle();
     let after = ours();
     assert!(after.0 <= before.0 && after.1 == before.1, "{after:?} against {before:?}");
+}
+
+#[test]
+fn a_forked_child_cannot_use_its_parent_s_key() {
+    if child_folder().is_none() {
+        let test = "a_forked_child_cannot_use_its_parent_s_key";
+        return assert_passes(&mut child(test, folder().path()));
+    }
+    let (fixture, blocks) = (Fixture::new(Mode::Threads), [vec![0; 4 * KIB]]);
+    let space = fixture.space();
+    let mut stream = write(&space, &blocks).unwrap();
+    fixture.store.wait_idle();
+
+    // SAFETY: the child runs only the checks below, and then exits without unwinding.
+    let pid = unsafe { libc::fork() };
+    if pid == 0 {
+        let checks = panic::catch_unwind(AssertUnwindSafe(|| {
+            let refusals = [
+                stream.append(&space, block(b"row")).err(),
+                block_on(stream.reader(&space, 0).next_block()).err(),
+                fixture.store.sibling_in(&[env::temp_dir()]).err(),
+            ];
+            assert!(refusals.iter().all(|error| matches!(error, Some(SpillError::Forked))));
+        }));
+        // SAFETY: `_exit` has no preconditions.
+        unsafe { libc::_exit(checks.is_err().into()) };
+    }
+    let (_, status) = waitpid(Pid::from_raw(pid), WaitOptions::empty()).unwrap().unwrap();
+    assert_eq!(status.exit_status(), Some(0));
+    assert_reads(stream.into_reader(&space, 0), &blocks);
 }
 
 #[test]

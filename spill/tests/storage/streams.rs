@@ -203,7 +203,8 @@ fn thousands_of_streams_share_one_private_file() {
 
 #[test]
 fn a_block_is_padded_with_zeros_and_not_with_old_contents() {
-    let fixture = Fixture::new(Mode::Buffered);
+    let in_clear = SpillConfig { encryption: false, ..Default::default() };
+    let fixture = Fixture::with(Mode::Buffered, in_clear);
     let (space, mut stream) = (fixture.space(), SpillStream::default());
     let mut reused = block(&[0xff; 4096]);
     reused.truncate(3);

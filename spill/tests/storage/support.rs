@@ -64,6 +64,12 @@ impl Fixture {
         assert_eq!(fs::read_dir(&self.folder).unwrap().count(), 0);
     }
 
+    /// What the store's one open file holds, once all writes have ended.
+    pub fn on_disk(&self) -> Vec<u8> {
+        self.store.wait_idle();
+        fs::read(self.file()).unwrap()
+    }
+
     /// A path to the store's one open file.
     pub fn file(&self) -> PathBuf {
         let [file] = open_files_in(self.folder.path()).try_into().unwrap();

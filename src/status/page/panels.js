@@ -77,6 +77,7 @@ function showSpill(report) {
     fact("On disk", `${bytes(store.used_bytes)} of ${bytes(store.quota_bytes)}, in ${counted(store.open_files, "file")}`),
     fact("So far", `${bytes(report.spill_written_bytes)} written, ${bytes(report.spill_read_bytes)} read`),
     fact("I/O mode", `${store.io_mode}, ${store.direct_io ? "direct" : "through the page cache"}`),
+    fact("Encryption", store.encrypted ? "on" : "off"),
     fact("Where", store.directories.map(printable).join(", "))));
 }
 

@@ -38,7 +38,7 @@ pub(in crate::storage) struct Timing {
 }
 
 impl Job {
-    /// `block` holds the stored bytes for a write, and has room for the raw bytes for a read.
+    /// `block` holds the bytes for the disk for a write, and has room for the raw bytes for a read.
     pub fn new(
         purpose: Purpose,
         entry: Entry,
@@ -47,11 +47,7 @@ impl Job {
         faults: &SpillFaults,
     ) -> Self {
         let (forced, usable_bytes) = match purpose {
-            Purpose::Write { .. } => {
-                let forced = faults.on_write(&mut block);
-                block.pad_to_page();
-                (forced, block.len())
-            }
+            Purpose::Write { .. } => (faults.on_write(&mut block), block.len()),
             Purpose::Read { .. } => (faults.on_read(), block.capacity()),
         };
         // No input can fail this, but the kernel is about to be trusted with the buffer.

@@ -175,7 +175,7 @@ impl Transfer {
             if !job.is_write() {
                 // SAFETY: the kernel has filled the first `done_bytes` of the transfer, as the
                 // callers of `advance` vouch, and this job's `disk_bytes` end within them.
-                unsafe { job.block.set_len(job.entry.stored_bytes()) };
+                unsafe { job.block.set_len(job.entry.disk_bytes()) };
             }
             let queued = self.started.saturating_duration_since(job.queued_at);
             job.finish(Ok(Timing { queued, transfer }));
