@@ -13,8 +13,8 @@ pub struct SpillConfig {
     /// When empty, the store takes the first that is writable and on disk of: the temporary
     /// directory, `/var/tmp`, the user's cache directory and the user's home.
     pub directories: Vec<PathBuf>,
-    /// The most bytes on disk at one time, over all queries. `None` means 90% of the space that
-    /// is free when the store opens.
+    /// The most bytes on disk at one time, over all queries. `None` means 90% of the free space,
+    /// which is measured when the store opens and again whenever that is used up.
     pub quota_bytes: Option<u64>,
     /// How to reach the disk.
     pub io: IoChoice,

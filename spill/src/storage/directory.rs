@@ -13,6 +13,7 @@ use std::{env, io};
 use rustix::fs::{AtFlags, OFlags, StatxFlags};
 use rustix::process::{Resource, getrlimit};
 
+use super::faults::SpillFaults;
 use super::{PAGE_BYTES, SpillError};
 
 /// `TMPFS_MAGIC` and `RAMFS_MAGIC` of `statfs(2)`.
@@ -38,10 +39,32 @@ pub(super) fn resolve(paths: &[PathBuf], allow_ram: bool) -> Result<Vec<Director
     paths.iter().map(|path| Directory::check(path, allow_ram)).collect()
 }
 
-/// The usable space of all `directories`, counting each file system once.
-pub(super) fn total_usable_bytes(directories: &[Directory]) -> u64 {
-    let devices: HashMap<_, _> = directories.iter().map(|d| (d.device, d.usable_bytes)).collect();
-    devices.into_values().fold(0, u64::saturating_add)
+/// What spill data may take in `directories`, where it has `used_bytes` already: 90% of what would
+/// be free without it. Each file system counts once, and one that cannot be asked as it last did.
+pub(super) fn usable_bytes(
+    directories: &[Directory],
+    used_bytes: u64,
+    faults: &SpillFaults,
+) -> u64 {
+    let devices: HashMap<_, _> = directories.iter().map(|d| (d.device, d)).collect();
+    let free = devices.into_values().map(|directory| {
+        let found = faults.on_free_space(free_bytes(&directory.path));
+        found.map_or(directory.usable_bytes, usable_part)
+    });
+    free.fold(usable_part(used_bytes), u64::saturating_add)
+}
+
+fn usable_part(free_bytes: u64) -> u64 {
+    free_bytes / 10 * 9
+}
+
+fn free_bytes(path: &Path) -> io::Result<u64> {
+    let space = rustix::fs::statvfs(path)?;
+    Ok(match space.f_blocks {
+        // ramfs and some FUSE file systems report no size at all.
+        0 => u64::MAX,
+        _ => space.f_bavail.saturating_mul(space.f_frsize),
+    })
 }
 
 fn usual_places() -> Vec<PathBuf> {
@@ -63,7 +86,10 @@ fn first_fit(places: &[PathBuf], allow_ram: bool) -> Result<Directory, SpillErro
                 "in RAM".to_owned()
             }
             Err(SpillError::DirectoryUnwritable { cause, .. }) => cause.kind().to_string(),
-            Err(_) => "missing".to_owned(),
+            Err(SpillError::DiskFull { .. }) => "the disk is full".to_owned(),
+            Err(SpillError::DirectoryMissing { .. }) => "missing".to_owned(),
+            // No other place would do better.
+            Err(error) => return Err(error),
         };
         refusals.push(format!("{}: {why}", place.display()));
     }
@@ -83,23 +109,21 @@ impl Directory {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound && !path.exists() => {
                 Err(SpillError::DirectoryMissing { directory })
             }
-            Err(cause) => Err(SpillError::DirectoryUnwritable { directory, cause: cause.into() }),
+            Err(cause) => {
+                let cause = Arc::new(cause);
+                let shortage = SpillError::shortage(&directory, &cause);
+                Err(shortage.unwrap_or(SpillError::DirectoryUnwritable { directory, cause }))
+            }
         }
     }
 
     fn inspect(path: &Path) -> io::Result<Self> {
         let path = path.canonicalize()?;
         let probe = create_file(&path)?;
-        let space = rustix::fs::fstatvfs(&probe)?;
         let in_ram = RAM_FILE_SYSTEMS.contains(&(rustix::fs::fstatfs(&probe)?.f_type as u32));
-        let free_bytes = match space.f_blocks {
-            // ramfs and some FUSE file systems report no size at all.
-            0 => u64::MAX,
-            _ => space.f_bavail.saturating_mul(space.f_frsize),
-        };
         Ok(Self {
+            usable_bytes: usable_part(free_bytes(&path)?),
             path: path.into(),
-            usable_bytes: free_bytes / 10 * 9,
             in_ram,
             allows_direct: !in_ram && allows_direct(&probe),
             device: probe.metadata()?.dev(),

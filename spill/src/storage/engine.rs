@@ -73,8 +73,8 @@ impl Engine {
         let direct =
             directories.iter().all(|d| d.allows_direct) && !self.faults.refuses_direct_io();
         let pool = state.pool(direct && self.config.io == IoChoice::Auto, &self.faults)?;
-        let meter = state.quota(self.config.quota_bytes, &directories);
-        let (io_mode, quota_bytes) = (pool.mode, meter.quota_bytes);
+        let meter = state.quota(self.config.quota_bytes, &directories, &self.faults);
+        let (io_mode, quota_bytes) = (pool.mode, meter.quota_bytes());
         let janitor = self.janitor.clone();
         let files = Files { direct, janitor, open: 0.into(), created: 0.into() };
         let disk = Arc::new(Disk::new(files, directories, quota_bytes));
@@ -111,10 +111,16 @@ impl State {
         }))
     }
 
-    fn quota(&mut self, quota_bytes: Option<u64>, directories: &[Directory]) -> Arc<Meter> {
+    fn quota(
+        &mut self,
+        quota_bytes: Option<u64>,
+        directories: &[Directory],
+        faults: &SpillFaults,
+    ) -> Arc<Meter> {
         let devices = directories.iter().filter(|_| quota_bytes.is_none()).map(|d| d.device);
         Arc::clone(self.quotas.entry(devices.collect()).or_insert_with(|| {
-            let bytes = quota_bytes.unwrap_or_else(|| directory::total_usable_bytes(directories));
+            let bytes =
+                quota_bytes.unwrap_or_else(|| directory::usable_bytes(directories, 0, faults));
             Arc::new(Meter::new(QuotaScope::Total, bytes))
         }))
     }

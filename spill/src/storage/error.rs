@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 use memweir_tracker::MemoryError;
+use rustix::io::Errno;
 
 /// A failure of spill storage. Each message is complete without a chain of sources.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -58,11 +59,9 @@ pub enum SpillError {
         tried: Arc<str>,
     },
 
-    /// The file system has no room, or the process may not make a file any larger.
-    #[error(
-        "the disk is full: cannot spill to {}: {cause}; free some space or add a spill directory",
-        .directory.display()
-    )]
+    /// The file system has no room, the default quota of 90% of its free space is used up, or the
+    /// process may not make a file any larger.
+    #[error("{}", describe_full(.directory, .cause))]
     DiskFull {
         /// The directory being written to.
         directory: Arc<Path>,
@@ -70,7 +69,20 @@ pub enum SpillError {
         cause: Arc<io::Error>,
     },
 
-    /// A block would take a query, or the whole store, past its quota.
+    /// The process, or the whole system, has no file descriptor left.
+    #[error(
+        "too few file descriptors to open a spill file in {}: {cause}; \
+         raise the limit on open files (`ulimit -n`), or close some",
+        .directory.display()
+    )]
+    TooManyOpenFiles {
+        /// The directory of the file.
+        directory: Arc<Path>,
+        /// What the system said.
+        cause: Arc<io::Error>,
+    },
+
+    /// A block would take a query, or the whole store, past a quota that the host set.
     #[error(
         "{} of {} is used up: {} is on disk and {} more is needed; raise `spill_quota`",
         .scope.name(), ByteSize(*.quota_bytes), ByteSize(*.used_bytes),
@@ -136,14 +148,35 @@ pub enum SpillError {
 
 impl SpillError {
     pub(super) fn from_io(action: &'static str, directory: &Arc<Path>, cause: io::Error) -> Self {
-        use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
-
         let (directory, cause) = (Arc::clone(directory), Arc::new(cause));
-        match cause.kind() {
-            StorageFull | QuotaExceeded | FileTooLarge => Self::DiskFull { directory, cause },
-            _ => Self::Io { action, directory, cause },
+        Self::shortage(&directory, &cause).unwrap_or(Self::Io { action, directory, cause })
+    }
+
+    /// The error for a `cause` that is a lack of space or of descriptors.
+    pub(super) fn shortage(directory: &Arc<Path>, cause: &Arc<io::Error>) -> Option<Self> {
+        let (directory, cause) = (Arc::clone(directory), Arc::clone(cause));
+        match Errno::from_io_error(&cause)? {
+            Errno::NOSPC | Errno::DQUOT | Errno::FBIG => Some(Self::DiskFull { directory, cause }),
+            Errno::MFILE | Errno::NFILE => Some(Self::TooManyOpenFiles { directory, cause }),
+            _ => None,
         }
     }
+
+    /// The error for the default quota. A larger one would only fill the disk's last tenth.
+    pub(super) fn free_space_used_up(directory: &Arc<Path>, usable_bytes: u64) -> Self {
+        let why = format!("spill data may take 90% of the free space, {}", ByteSize(usable_bytes));
+        let cause = io::Error::new(io::ErrorKind::StorageFull, why).into();
+        Self::DiskFull { directory: Arc::clone(directory), cause }
+    }
+}
+
+fn describe_full(directory: &Path, cause: &io::Error) -> String {
+    let (problem, remedy) = match cause.kind() {
+        io::ErrorKind::FileTooLarge => ("the limit on file size is reached", "raise `ulimit -f`"),
+        _ => ("the disk is full", "free some space"),
+    };
+    let directory = directory.display();
+    format!("{problem}: cannot spill to {directory}: {cause}; {remedy} or add a spill directory")
 }
 
 /// Which quota a [`SpillError::QuotaExceeded`] is about.

@@ -5,6 +5,7 @@
 //! block in every run, however the I/O threads merge and order them.
 
 use std::collections::{HashMap, VecDeque};
+use std::io;
 use std::sync::Arc;
 
 use memweir_tracker::untracked;
@@ -63,6 +64,7 @@ struct Plan {
     write_faults: HashMap<usize, Damage>,
     read_results: HashMap<usize, Result<usize, Errno>>,
     disturbance: Option<fastrand::Rng>,
+    free_bytes: Option<u64>,
     pauses: usize,
     refuses_ring: bool,
     refuses_direct_io: bool,
@@ -120,6 +122,11 @@ impl SpillFaults {
         self.edit(|plan| plan.refuses_direct_io = true);
     }
 
+    /// Makes each file system seem to have this much free, for the default quota.
+    pub fn set_free_bytes(&self, free_bytes: u64) {
+        self.edit(|plan| plan.free_bytes = Some(free_bytes));
+    }
+
     /// Keeps every block that is queued from now on in flight, until the guard is dropped.
     pub fn pause(&self) -> IoPause {
         self.edit(|plan| plan.pauses += 1);
@@ -151,6 +158,10 @@ impl SpillFaults {
 
     pub(super) fn refuses_direct_io(&self) -> bool {
         self.0.plan.lock().refuses_direct_io
+    }
+
+    pub(super) fn on_free_space(&self, found_bytes: io::Result<u64>) -> io::Result<u64> {
+        self.0.plan.lock().free_bytes.map_or(found_bytes, Ok)
     }
 
     /// The result to force on this write, if any.

@@ -1,6 +1,7 @@
 //! The places where `faults.rs` can interfere, for builds without it. All of this compiles away.
 
 use std::collections::VecDeque;
+use std::io;
 
 use rustix::io::Errno;
 
@@ -24,6 +25,10 @@ impl SpillFaults {
 
     pub fn on_write(&self, _stored: &mut [u8]) -> Option<Result<usize, Errno>> {
         None
+    }
+
+    pub fn on_free_space(&self, found_bytes: io::Result<u64>) -> io::Result<u64> {
+        found_bytes
     }
 
     pub fn on_read(&self) -> Option<Result<usize, Errno>> {

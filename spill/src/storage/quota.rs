@@ -11,18 +11,22 @@ use memweir_tracker::{SpillCounter, untracked};
 
 use super::disk::{Address, Place};
 use super::store::Store;
-use super::{QuotaScope, SpillError, SpillSpace, SpillStats, SpillStore};
+use super::{QuotaScope, SpillError, SpillSpace, SpillStats, SpillStore, directory};
 
 /// Bytes in use under one limit.
 pub(super) struct Meter {
     scope: QuotaScope,
-    pub quota_bytes: u64,
+    quota_bytes: AtomicU64,
     used_bytes: AtomicU64,
 }
 
 impl Meter {
     pub fn new(scope: QuotaScope, quota_bytes: u64) -> Self {
-        Self { scope, quota_bytes, used_bytes: AtomicU64::new(0) }
+        Self { scope, quota_bytes: quota_bytes.into(), used_bytes: AtomicU64::new(0) }
+    }
+
+    pub fn quota_bytes(&self) -> u64 {
+        self.quota_bytes.load(Relaxed)
     }
 
     pub fn used_bytes(&self) -> u64 {
@@ -30,7 +34,7 @@ impl Meter {
     }
 
     fn take(&self, requested_bytes: u64) -> Result<(), SpillError> {
-        let Self { scope, quota_bytes, .. } = *self;
+        let (scope, quota_bytes) = (self.scope, self.quota_bytes());
         let add = |used: u64| used.checked_add(requested_bytes).filter(|&sum| sum <= quota_bytes);
         self.used_bytes.try_update(Relaxed, Relaxed, add).map(drop).map_err(|used_bytes| {
             SpillError::QuotaExceeded { scope, quota_bytes, used_bytes, requested_bytes }
@@ -40,6 +44,21 @@ impl Meter {
     fn give_back(&self, bytes: u64) {
         self.used_bytes.fetch_sub(bytes, Relaxed);
     }
+}
+
+/// Takes `bytes` of the store's total quota. The default one is the disk's free space, so it is
+/// measured again before it refuses: space that was freed since counts, without a restart.
+fn take_total(store: &Store, bytes: u64) -> Result<(), SpillError> {
+    let Store { meter, disk, engine, .. } = store;
+    let taken = meter.take(bytes);
+    if taken.is_ok() || engine.config.quota_bytes.is_some() {
+        return taken;
+    }
+    let usable_bytes =
+        directory::usable_bytes(&disk.directories, meter.used_bytes(), &engine.faults);
+    meter.quota_bytes.store(usable_bytes, Relaxed);
+    (meter.take(bytes))
+        .map_err(|_| SpillError::free_space_used_up(&disk.directories[0].path, usable_bytes))
 }
 
 /// One query's share of a [`SpillStore`]. Clones share it.
@@ -103,7 +122,7 @@ impl SpillQuota {
     pub(super) fn acquire(&self, bytes: u64) -> Result<(Address, Place), SpillError> {
         let (own, store) = (&self.0.meter, self.store());
         own.take(bytes)?;
-        (store.meter.take(bytes))
+        take_total(store, bytes)
             .and_then(|()| store.disk.place(bytes).inspect_err(|_| store.meter.give_back(bytes)))
             .inspect_err(|_| own.give_back(bytes))
     }

@@ -131,7 +131,7 @@ impl SpillStore {
     /// The limit on [`used_bytes`](Self::used_bytes), together with that of its
     /// [siblings](Self::sibling_in).
     pub fn quota_bytes(&self) -> u64 {
-        self.0.meter.quota_bytes
+        self.0.meter.quota_bytes()
     }
 
     /// Spill files open now: one for each directory that holds a block, and any still closing.

@@ -78,6 +78,35 @@ fn a_quota_reached_at_each_write_in_turn_says_which_it_is() {
 }
 
 #[test]
+fn a_full_disk_asks_for_space_and_never_for_a_larger_quota() {
+    let assert_full = |error: SpillError| {
+        let message = error.to_string();
+        assert!(matches!(error, SpillError::DiskFull { .. }), "{message}");
+        assert!(message.starts_with("the disk is full") && message.contains("free some space"));
+        assert!(!message.contains("quota"), "{message}");
+    };
+    let (folders, faults) = ([folder(), folder()], SpillFaults::new());
+    faults.set_free_bytes(100 * KIB as u64);
+    let store = SpillStore::open_with_faults(config_for(folders[0].path()), &faults).unwrap();
+    let sibling = store.sibling_in(&[folders[1].path().into()]).unwrap();
+    let blocks = [vec![1; 64 * KIB]];
+    let _held = write(&store.quota(None).space(), &blocks).unwrap();
+
+    faults.set_free_bytes(36 * KIB as u64);
+    for store in [&store, &sibling] {
+        assert_full(write(&store.quota(None).space(), &blocks).unwrap_err());
+    }
+    // The advice works, without a restart.
+    faults.set_free_bytes(MIB as u64);
+    assert_round_trip(&store.quota(None).space(), &blocks);
+
+    let space = store.quota(None).space();
+    faults.fail_write(0, WriteFault::DiskFull);
+    drop(write(&space, &blocks).unwrap());
+    assert_full(block_on(space.drain(0)).unwrap_err());
+}
+
+#[test]
 fn a_bad_block_at_each_place_in_turn_is_an_error_after_the_good_ones() {
     type Inject = fn(&SpillFaults, usize);
     let faults: [(Inject, &str); 3] = [

@@ -9,7 +9,7 @@ use std::{env, fs, thread};
 
 use futures::executor::block_on;
 use memweir_spill::*;
-use rustix::process::{Pid, Resource, Rlimit, WaitOptions, setrlimit, waitpid};
+use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid};
 
 use crate::support::*;
 
@@ -151,9 +151,9 @@ fn a_forked_child_cannot_use_its_parent_s_key() {
 }
 
 #[test]
-fn a_limit_on_file_size_is_a_full_disk_and_not_a_signal() {
+fn a_limit_on_file_size_is_an_error_and_not_a_signal() {
     let Some(folder) = child_folder() else {
-        let test = "a_limit_on_file_size_is_a_full_disk_and_not_a_signal";
+        let test = "a_limit_on_file_size_is_an_error_and_not_a_signal";
         return assert_passes(&mut child(test, folder().path()));
     };
     let blocks = patterns(&mut rng(), 17, 64 * KIB);
@@ -165,10 +165,41 @@ fn a_limit_on_file_size_is_a_full_disk_and_not_a_signal() {
         .unwrap();
         let store = SpillStore::open(config_for(&folder)).unwrap();
         let space = store.quota(None).space();
-        assert!(matches!(write(&space, &blocks), Err(SpillError::DiskFull { .. })));
+        let error = write(&space, &blocks).unwrap_err();
+        assert!(matches!(error, SpillError::DiskFull { .. }), "{error}");
+        assert!(error.to_string().starts_with("the limit on file size is reached"), "{error}");
         assert!(block_on(space.drain(0)).is_err());
         assert_eq!(store.used_bytes(), 0);
         assert_round_trip(&store.quota(None).space(), &blocks[..fitting]);
+    }
+}
+
+#[test]
+fn too_few_descriptors_are_called_that_wherever_a_file_is_opened() {
+    let Some(folder) = child_folder() else {
+        let test = "too_few_descriptors_are_called_that_wherever_a_file_is_opened";
+        return assert_passes(&mut child(test, folder().path()));
+    };
+    let blocks = [vec![1; 10]];
+    for mode in MODES {
+        let fixture = Fixture::new(mode);
+        let (space, usual) = (fixture.space(), getrlimit(Resource::Nofile));
+        setrlimit(Resource::Nofile, Rlimit { current: Some(1), ..usual }).unwrap();
+        let stream = write(&space, &blocks).unwrap();
+        let errors = [
+            block_on(space.drain(0)).unwrap_err(),
+            block_on(stream.into_reader(&space, 0).next_block()).unwrap_err(),
+            SpillStore::open(config_for(&folder)).unwrap_err(),
+            SpillStore::open(SpillConfig::default()).unwrap_err(),
+            fixture.store.sibling_in(std::slice::from_ref(&folder)).unwrap_err(),
+        ];
+        setrlimit(Resource::Nofile, usual).unwrap();
+        for error in errors {
+            assert!(matches!(error, SpillError::TooManyOpenFiles { .. }), "{error}");
+            assert!(error.to_string().contains("ulimit -n"), "{error}");
+        }
+        assert_round_trip(&fixture.space(), &blocks);
+        fixture.assert_empty();
     }
 }
 

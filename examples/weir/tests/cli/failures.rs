@@ -70,7 +70,7 @@ fn bad_input_and_bad_places_are_named() {
 #[test]
 fn a_disk_that_fills_leaves_the_old_output() {
     let sandbox = sandbox();
-    for (flags, named) in [("", "cannot write"), ("--force-spill", "the disk is full")] {
+    for (flags, named) in [("", "cannot write"), ("--force-spill", "limit on file size")] {
         // A limit on file size fails a write as a full disk does, once its signal is ignored.
         let script =
             format!("trap '' XFSZ; ulimit -f 32; exec \"$0\" sort in --by id -o out {flags}");
