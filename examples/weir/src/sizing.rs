@@ -40,6 +40,8 @@ pub fn choose(
     minimum_of: impl Fn(Resources) -> Result<usize>,
 ) -> Result<Sizing> {
     let start_up_bytes = start_up_bytes()?;
+    // Code that became resident since the runtime's last sample would be in neither figure.
+    runtime.collect();
     let capacity_bytes = runtime.capacity_bytes().saturating_sub(start_up_bytes);
     let least_bytes = minimum_of(Resources::new(1, 0))?;
     if least_bytes > capacity_bytes {
