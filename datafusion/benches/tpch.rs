@@ -2,7 +2,7 @@
 //!
 //! This program is also the stock engine, which is why it runs on plain jemalloc.
 
-#[path = "../examples/sql/job.rs"]
+#[path = "../examples/sql/job/mod.rs"]
 #[allow(dead_code, reason = "the stock engine always writes a file")]
 mod job;
 #[path = "../tests/suite/tpch_queries.rs"]

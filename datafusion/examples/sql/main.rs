@@ -12,6 +12,7 @@ use datafusion::prelude::SessionContext;
 use job::Job;
 use memweir::{Bytes, Runtime, Size};
 use memweir_datafusion::SessionMemory;
+use tokio::signal::unix::{SignalKind, signal};
 
 #[global_allocator]
 static ALLOC: memweir::TrackingAllocator = memweir::TrackingAllocator::new();
@@ -48,7 +49,6 @@ struct Args {
 #[tokio::main]
 async fn main() -> ExitCode {
     let args = Args::parse();
-    // Dropping the work removes an output file that is half written.
     tokio::select! {
         outcome = run(args) => outcome.map_or_else(|error| job::report(&error), |()| ExitCode::SUCCESS),
         _ = tokio::signal::ctrl_c() => ExitCode::from(130),
@@ -56,6 +56,8 @@ async fn main() -> ExitCode {
 }
 
 async fn run(args: Args) -> Result<()> {
+    // With a handler, a write past the limit on file size is an error and not the process's end.
+    let _file_too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
     let mut builder = Runtime::builder().force_spill(args.force_spill).spill_dirs(args.spill_dir);
     if let Some(limit) = args.memory_limit {
         builder = builder.memory_limit(limit);

@@ -5,6 +5,7 @@ mod lifecycle;
 mod plans;
 mod pool;
 mod query_file;
+mod query_folders;
 mod spill_files;
 mod support;
 mod tables;

@@ -1,8 +1,8 @@
 //! The `sql` example's query file, as different editors save it.
 
-#[path = "../../examples/sql/job.rs"]
+#[path = "../../examples/sql/job/mod.rs"]
 #[expect(dead_code, reason = "the test prints nothing")]
-mod job;
+pub mod job;
 
 use job::{Job, Output};
 

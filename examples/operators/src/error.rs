@@ -11,7 +11,7 @@ use memweir::Printable;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages describe the variants and their fields")]
 pub enum OperatorError {
-    #[error("there is no column \"{}\"; the columns are: {}", Printable(name), Printable(&columns.join(", ")))]
+    #[error("there is no column \"{}\"; the columns are: {}", Printable(name), Printable(&list(columns)))]
     UnknownColumn { name: String, columns: Vec<String> },
     #[error("more than one column is named \"{}\"", Printable(name))]
     AmbiguousColumn { name: String },
@@ -29,6 +29,15 @@ pub enum OperatorError {
     Write { path: PathBuf, problem: String },
     #[error("{0}")]
     Arrow(#[from] ArrowError),
+}
+
+/// A name with a comma in it is quoted, so that it does not read as two.
+fn list(names: &[String]) -> String {
+    let quote = |name: &String| match name.contains(',') {
+        true => format!("\"{}\"", name.replace('"', "\"\"")),
+        false => name.clone(),
+    };
+    names.iter().map(quote).collect::<Vec<_>>().join(", ")
 }
 
 impl From<OperatorError> for memweir::Error {

@@ -59,11 +59,12 @@ impl Flow {
             ));
         }
         let common = |(left, right): (&FieldRef, &FieldRef)| {
-            Ok(Arc::new(Field::new(
-                left.name(),
-                common_type(left, right)?,
-                left.is_nullable() || right.is_nullable(),
-            )))
+            let is_nullable = left.is_nullable() || right.is_nullable();
+            let mut field = Field::new(left.name(), common_type(left, right)?, is_nullable);
+            if left.metadata() == right.metadata() {
+                field.set_metadata(left.metadata().clone());
+            }
+            Ok(Arc::new(field))
         };
         let fields: Vec<FieldRef> = self
             .schema
@@ -91,6 +92,7 @@ impl Flow {
                 name: String::new(),
                 function: extreme(&tag, is_max, width == 0)?,
                 column: Some(width),
+                metadata: Default::default(),
             })
         };
         let measures = [false, true].into_iter().map(measure).collect::<Result<_>>()?;

@@ -9,6 +9,7 @@ use memweir::spill::{OperatorContext, Partitioner, Phase, Record, SpillLayout};
 
 use crate::aggregate::{Aggregate, Measure, States};
 use crate::error::{Outcome, Result, column_index, column_indices};
+use crate::names::with_unique_names;
 use crate::plan::{Flow, Operator, Port, Step};
 use crate::resources::Resources;
 use crate::rows::{
@@ -27,7 +28,8 @@ pub enum WindowFunction {
 }
 
 impl Flow {
-    /// Gives every row with `functions` appended, computed within its partition in `order`.
+    /// Gives every row with `functions` appended, computed within its partition in `order`. A
+    /// name that is taken gets `_1`, `_2` and so on.
     ///
     /// It [sorts](Self::sort) by partition and order, and numbers the rows as they stream by. For a
     /// sum, the rows of a partition that spans batches wait in blocks until its end, and are
@@ -157,7 +159,10 @@ impl Window {
             sums: States::new(sums),
             codec: RowCodec::new(numbered.fields(), 0)?,
             numbered,
-            schema: Arc::new(Schema::new(fields)),
+            schema: Arc::new(Schema::new_with_metadata(
+                with_unique_names(fields),
+                input.metadata().clone(),
+            )),
             resources,
             layout: resources.sequence_layout(),
         })

@@ -1,5 +1,6 @@
 //! The command line.
 
+use std::fmt::Display;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -8,7 +9,7 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 use memweir::spill::{Compression, IoChoice};
 use memweir::{BuildError, Runtime, Size};
-use memweir_operators::{Aggregate, JoinType, SortKey, WindowFunction};
+use memweir_operators::JoinType;
 
 use crate::tpch;
 
@@ -16,6 +17,9 @@ use crate::tpch;
 ///
 /// An input is a Parquet file or a folder of them. Without -o, the first rows and the row count are
 /// printed. The profile goes to standard error.
+///
+/// A column is named as it is, commas included. Where that is ambiguous, put the name in double
+/// quotes, as in SQL: --by '"a,b":desc'.
 #[derive(Debug, Parser)]
 #[command(name = "weir", version)]
 pub struct Args {
@@ -45,39 +49,39 @@ pub enum Command {
     Sort {
         input: PathBuf,
         /// NULLs come last unless a key says otherwise
-        #[arg(long, required = true, value_name = "COL[:desc][:nulls-first]", value_delimiter = ',', value_parser = parse_sort_key)]
-        by: Vec<SortKey>,
+        #[arg(long, required = true, value_name = "COL[:desc][:nulls-first]")]
+        by: Vec<String>,
     },
     /// Group rows, and aggregate each group
     Group {
         input: PathBuf,
         /// Without it, all rows are one group
-        #[arg(long, value_name = "COL", value_delimiter = ',', required_unless_present = "agg")]
+        #[arg(long, value_name = "COL", required_unless_present = "agg")]
         by: Vec<String>,
         /// count, count:COL, sum:COL, min:COL, max:COL, avg:COL or count-distinct:COL
-        #[arg(long, value_name = "FUNCTION", value_delimiter = ',', value_parser = parse_aggregate)]
-        agg: Vec<Aggregate>,
+        #[arg(long, value_name = "FUNCTION")]
+        agg: Vec<String>,
     },
     /// Join two inputs; the smaller one should be RIGHT
     Join {
         left: PathBuf,
         right: PathBuf,
         /// One name alone stands for the same column on both sides
-        #[arg(long, required = true, value_name = "LCOL=RCOL", value_delimiter = ',', value_parser = parse_pair)]
-        on: Vec<(String, String)>,
+        #[arg(long, required = true, value_name = "LCOL=RCOL")]
+        on: Vec<String>,
         #[arg(long = "type", value_name = "TYPE", value_enum, default_value_t)]
         kind: JoinKind,
     },
     /// Add window functions to every row
     Window {
         input: PathBuf,
-        #[arg(long, value_name = "COL", value_delimiter = ',')]
+        #[arg(long, value_name = "COL")]
         partition_by: Vec<String>,
-        #[arg(long, value_name = "COL[:desc][:nulls-first]", value_delimiter = ',', value_parser = parse_sort_key)]
-        order_by: Vec<SortKey>,
+        #[arg(long, value_name = "COL[:desc][:nulls-first]")]
+        order_by: Vec<String>,
         /// row-number, rank, or sum:COL over the whole partition
-        #[arg(long = "fn", required = true, value_name = "FUNCTION", value_delimiter = ',', value_parser = parse_window_function)]
-        functions: Vec<WindowFunction>,
+        #[arg(long = "fn", required = true, value_name = "FUNCTION")]
+        functions: Vec<String>,
     },
     #[command(hide = true)]
     Generate(tpch::generate::Request),
@@ -173,18 +177,17 @@ pub struct Options {
 impl Args {
     /// Exits as for any wrong call if the arguments contradict each other.
     pub fn checked(self) -> Self {
-        let problem = match &self.command {
-            Command::Join { kind: JoinKind::NotIn, on, .. } if on.len() > 1 => {
-                "--type not-in takes one key in --on"
-            }
-            // The parser does not compare flags that stand on either side of the command's name.
-            _ if self.options.force_spill && self.options.no_spill => {
-                "--force-spill cannot be used with --no-spill"
-            }
-            _ => return self,
-        };
-        Self::command().error(ErrorKind::ArgumentConflict, problem).exit()
+        // The parser does not compare flags that stand on either side of the command's name.
+        if self.options.force_spill && self.options.no_spill {
+            wrong_call("--force-spill cannot be used with --no-spill").exit()
+        }
+        self
     }
+}
+
+/// An error that is printed, and exits, as the parser's own do.
+pub fn wrong_call(problem: impl Display) -> clap::Error {
+    Args::command().error(ErrorKind::ValueValidation, problem)
 }
 
 impl Options {
@@ -236,57 +239,4 @@ fn parse_scale(text: &str) -> Result<f64, &'static str> {
         .ok()
         .filter(|scale| (0.001..=100_000.0).contains(scale))
         .ok_or("write a number from 0.001 to 100000")
-}
-
-fn column(name: &str) -> Result<String, &'static str> {
-    if name.is_empty() { Err("a column's name is missing") } else { Ok(name.to_owned()) }
-}
-
-/// Options are taken from the end, so a column's name may have colons of its own.
-fn parse_sort_key(mut text: &str) -> Result<SortKey, &'static str> {
-    let (mut descending, mut nulls_first) = (false, false);
-    while let Some((rest, option)) = text.rsplit_once(':') {
-        match option.to_ascii_lowercase().as_str() {
-            "desc" => descending = true,
-            "nulls-first" => nulls_first = true,
-            "asc" | "nulls-last" => {}
-            _ => break,
-        }
-        text = rest;
-    }
-    Ok(SortKey { column: column(text)?, descending, nulls_first })
-}
-
-fn parse_aggregate(text: &str) -> Result<Aggregate, &'static str> {
-    let make = match text.split_once(':') {
-        None if text == "count" => return Ok(Aggregate::CountRows),
-        Some(("count", _)) => Aggregate::Count,
-        Some(("count-distinct", _)) => Aggregate::CountDistinct,
-        Some(("sum", _)) => Aggregate::Sum,
-        Some(("min", _)) => Aggregate::Min,
-        Some(("max", _)) => Aggregate::Max,
-        Some(("avg", _)) => Aggregate::Avg,
-        _ => {
-            return Err(
-                "the functions are count, count:COL, sum:COL, min:COL, max:COL, avg:COL and count-distinct:COL",
-            );
-        }
-    };
-    column(text.split_once(':').unwrap_or_default().1).map(make)
-}
-
-fn parse_window_function(text: &str) -> Result<WindowFunction, &'static str> {
-    match text {
-        "row-number" => Ok(WindowFunction::RowNumber),
-        "rank" => Ok(WindowFunction::Rank),
-        _ => column(
-            text.strip_prefix("sum:").ok_or("the functions are row-number, rank and sum:COL")?,
-        )
-        .map(WindowFunction::Sum),
-    }
-}
-
-fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
-    let (left, right) = text.split_once('=').unwrap_or((text, text));
-    Ok((column(left)?, column(right)?))
 }

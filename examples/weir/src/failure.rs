@@ -38,6 +38,9 @@ pub fn record_panics() {
 }
 
 pub fn report(error: &anyhow::Error, may_spill: bool) -> ExitCode {
+    if let Some(wrong_call) = error.downcast_ref::<clap::Error>() {
+        wrong_call.exit();
+    }
     // Nobody is left to tell if standard error is closed.
     let _ = writeln!(io::stderr(), "weir: {}", Printable(&describe(error, may_spill)));
     ExitCode::from(if error.downcast_ref() == Some(&Stopped::Interrupted) { 130 } else { 1 })
@@ -61,6 +64,9 @@ fn describe(error: &anyhow::Error, may_spill: bool) -> String {
     if let Some(panic) = LAST_PANIC.lock().ok().and_then(|mut last| last.take()).filter(|_| is_bug)
     {
         return format!("internal error: {panic}");
+    }
+    if error.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error) == Some(libc::EMFILE) {
+        return format!("{error}; raise the limit on open files (ulimit -n)");
     }
     if spill.is_none() && !error.is::<BuildError>() {
         return error.to_string();

@@ -3,8 +3,8 @@
 use anyhow::{Result, bail};
 use memweir_operators::{Aggregate, Flow, Join, JoinType, OperatorError, ParquetTable, Plan};
 
-use crate::args::Command;
-use crate::tpch;
+use crate::args::{Command, wrong_call};
+use crate::{columns, tpch};
 
 type Compose = Box<dyn Fn(&Plan) -> Result<Flow, OperatorError> + Send + Sync>;
 
@@ -22,6 +22,12 @@ fn scan_all(plan: &Plan, table: &ParquetTable) -> Result<Flow, OperatorError> {
 
 fn names(columns: &[String]) -> Vec<&str> {
     columns.iter().map(String::as_str).collect()
+}
+
+fn match_key_type(table: &mut ParquetTable, key: &str, other: &ParquetTable, other_key: &str) {
+    if let Ok(field) = other.schema().field_with_name(other_key) {
+        table.match_partition_type(key, field);
+    }
 }
 
 impl Job {
@@ -47,10 +53,13 @@ impl Job {
             }
             Command::Sort { input, by } => {
                 let table = ParquetTable::open(input)?;
+                let by = columns::sort_keys("--by", &by, table.schema())?;
                 single("sort", Box::new(move |plan| scan_all(plan, &table)?.sort(&by)))
             }
             Command::Group { input, by, agg } => {
                 let table = ParquetTable::open(input)?;
+                let by = columns::names("--by", &by, table.schema())?;
+                let agg = columns::aggregates("--agg", &agg, table.schema())?;
                 let compose = move |plan: &Plan| {
                     let mut columns = names(&by);
                     columns.extend(agg.iter().filter_map(Aggregate::column));
@@ -61,8 +70,16 @@ impl Job {
                 single("group", Box::new(compose))
             }
             Command::Join { left, right, on, kind } => {
-                let (left, right, join_type) =
+                let (mut left, mut right, join_type) =
                     (ParquetTable::open(left)?, ParquetTable::open(right)?, JoinType::from(kind));
+                let on = columns::pairs("--on", &on, [left.schema(), right.schema()])?;
+                if join_type == JoinType::NotIn && on.len() > 1 {
+                    bail!(wrong_call("--type not-in takes one key in --on"));
+                }
+                for (left_key, right_key) in &on {
+                    match_key_type(&mut left, left_key, &right, right_key);
+                    match_key_type(&mut right, right_key, &left, left_key);
+                }
                 let compose = move |plan: &Plan| {
                     let mut keys: Vec<_> = on.iter().map(|(_, key)| key).collect();
                     keys.sort_unstable();
@@ -78,6 +95,9 @@ impl Job {
             }
             Command::Window { input, partition_by, order_by, functions } => {
                 let table = ParquetTable::open(input)?;
+                let partition_by = columns::names("--partition-by", &partition_by, table.schema())?;
+                let order_by = columns::sort_keys("--order-by", &order_by, table.schema())?;
+                let functions = columns::window_functions("--fn", &functions, table.schema())?;
                 single(
                     "window",
                     Box::new(move |plan| {

@@ -3,6 +3,7 @@
 #![deny(unsafe_code)]
 
 mod args;
+mod columns;
 mod execute;
 mod failure;
 mod job;
@@ -40,6 +41,8 @@ fn run(args: Args) -> Result<()> {
     let result = control.block_on(async {
         let (mut interrupt, mut terminate) =
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        // With a handler, a write past the limit on file size is an error and not the process's end.
+        let _file_too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
         let mut stop = std::pin::pin!(async {
             tokio::select! {
                 _ = interrupt.recv() => failure::Stopped::Interrupted,

@@ -87,12 +87,17 @@ impl Aggregate {
                 }
             }
         };
-        Ok(Measure { name: self.name(), function, column })
+        let metadata = match (self, column) {
+            (Self::Min(_) | Self::Max(_), Some(column)) => schema.field(column).metadata().clone(),
+            _ => Default::default(),
+        };
+        Ok(Measure { name: self.name(), function, column, metadata })
     }
 }
 
 impl Flow {
     /// Groups by `keys`, and gives the keys and then `aggregates`. With no keys it gives one row.
+    /// A name that is taken gets `_1`, `_2` and so on.
     ///
     /// Each driver aggregates in a table, and partitions the partial states by hash. When revoked
     /// it writes partitions. Each partition is then aggregated on its own, and split again if its
@@ -203,8 +208,12 @@ impl Measure {
     /// One that gives states, and one that finishes them from `state_column` of the first's result.
     fn in_stages(self, state_column: usize) -> (Self, Self) {
         let finishing = Box::new(FromStates(self.function.fresh()));
-        let second =
-            Self { name: self.name.clone(), function: finishing, column: Some(state_column) };
-        (Self { function: Box::new(ToStates(self.function)), ..self }, second)
+        let first = Self {
+            name: self.name.clone(),
+            function: Box::new(ToStates(self.function)),
+            column: self.column,
+            metadata: Default::default(),
+        };
+        (first, Self { function: finishing, column: Some(state_column), ..self })
     }
 }

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
-use arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
+use arrow::datatypes::{Field, FieldRef, Metadata, Schema, SchemaRef};
 use memweir::spill::SpillLayout;
 
 use super::accumulator::{Accumulator, extreme};
 use super::states::States;
 use crate::error::Result;
+use crate::names::with_unique_names;
 use crate::resources::Resources;
 use crate::rows::{Encoded, RowCodec, canonical, make_batch, pick, require_key_type};
 
@@ -17,12 +18,16 @@ pub(crate) struct Measure {
     pub(crate) name: String,
     pub(crate) function: Box<dyn Accumulator>,
     pub(crate) column: Option<usize>,
+    /// Its column's, if the result is one of that column's values.
+    pub(crate) metadata: Metadata,
 }
 
 impl Measure {
     pub(crate) fn field(&self) -> FieldRef {
         let (data_type, is_nullable) = self.function.output();
-        Arc::new(Field::new(&self.name, data_type, is_nullable))
+        Arc::new(
+            Field::new(&self.name, data_type, is_nullable).with_metadata(self.metadata.clone()),
+        )
     }
 }
 
@@ -68,7 +73,7 @@ impl Shape {
             key_columns,
             float_keys,
             states: States::new(functions),
-            schema: Arc::new(Schema::new(fields)),
+            schema: Arc::new(Schema::new(with_unique_names(fields))),
             resources,
         })
     }

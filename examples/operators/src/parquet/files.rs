@@ -2,9 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::cannot_read;
+use super::footer::ENCRYPTED_MAGIC;
+use super::{cannot_read, explain};
 use crate::error::Result;
 
 /// Deeper than any real layout, and the end of a loop of links.
@@ -12,9 +14,15 @@ const MAX_DEPTH: usize = 16;
 
 /// `path` itself, or the Parquet files in and under it, by name.
 pub(super) fn list(path: &Path) -> Result<Vec<PathBuf>> {
-    if !fs::metadata(path).map_err(|error| cannot_read(path, error))?.is_dir() {
+    if !fs::metadata(path).map_err(|error| cannot_read(path, explain(&error)))?.is_dir() {
         return Ok(vec![path.to_owned()]);
     }
+    // A partition, and Iceberg's `data`, hold deleted rows as the whole table does.
+    let absolute = fs::canonicalize(path).map_err(|error| cannot_read(path, explain(&error)))?;
+    let parts = absolute.ancestors().take_while(|folder| {
+        folder.file_name().is_some_and(|name| name == "data" || name.as_bytes().contains(&b'='))
+    });
+    parts.filter_map(Path::parent).try_for_each(refuse_table_format)?;
     let mut files = Vec::new();
     collect(path, 0, &mut files)?;
     if files.is_empty() {
@@ -28,8 +36,9 @@ fn collect(folder: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Result<()> 
     if depth > MAX_DEPTH {
         return Err(cannot_read(folder, "its folders nest too deeply"));
     }
-    for entry in fs::read_dir(folder).map_err(|error| cannot_read(folder, error))? {
-        let entry = entry.map_err(|error| cannot_read(folder, error))?;
+    refuse_table_format(folder)?;
+    for entry in fs::read_dir(folder).map_err(|error| cannot_read(folder, explain(&error)))? {
+        let entry = entry.map_err(|error| cannot_read(folder, explain(&error)))?;
         let (path, name) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
         // Writers mark their bookkeeping this way: `_SUCCESS`, `_metadata`, `.part-0.crc`.
         if name.starts_with(['_', '.']) && !name.contains('=') {
@@ -37,11 +46,35 @@ fn collect(folder: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Result<()> 
         }
         if path.is_dir() {
             collect(&path, depth + 1, files)?;
-        } else if is_parquet(&path).map_err(|error| cannot_read(&path, error))? {
+        } else if is_parquet(&path).map_err(|error| cannot_read(&path, explain(&error)))? {
             files.push(path);
         }
     }
     Ok(())
+}
+
+/// These formats keep replaced files until they are vacuumed. Only their logs say which are live.
+fn refuse_table_format(folder: &Path) -> Result<()> {
+    let has = |name: &str| folder.join(name).exists();
+    let is_iceberg_metadata = |entry: fs::DirEntry| {
+        let name = entry.file_name();
+        name.to_string_lossy().trim_end_matches(".gz").ends_with(".metadata.json")
+    };
+    let format = if has("_delta_log") {
+        "a Delta Lake"
+    } else if has(".hoodie") || has(".hoodie_partition_metadata") {
+        "an Apache Hudi"
+    } else if fs::read_dir(folder.join("metadata"))
+        .is_ok_and(|entries| entries.flatten().any(is_iceberg_metadata))
+    {
+        "an Apache Iceberg"
+    } else {
+        return Ok(());
+    };
+    let problem = format_args!(
+        "it is {format} table, whose files also hold deleted rows; export it to plain Parquet first"
+    );
+    Err(cannot_read(folder, problem))
 }
 
 /// By its name, so that a damaged part is reported and not skipped, or else by its first bytes.
@@ -54,21 +87,5 @@ fn is_parquet(path: &Path) -> io::Result<bool> {
     if path.is_file() {
         File::open(path)?.take(4).read_to_end(&mut start)?;
     }
-    Ok(start == b"PAR1")
-}
-
-/// The `name=value` folders between `root` and `file`, which hold columns that the file lacks.
-/// A value of `None` is NULL.
-pub(super) fn partition_values(root: &Path, file: &Path) -> Vec<(String, Option<String>)> {
-    let folders = file.parent().and_then(|parent| parent.strip_prefix(root).ok());
-    let unescape =
-        |text: &str| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
-    let value = |folder: &std::ffi::OsStr| {
-        let (name, value) = folder.to_str()?.split_once('=')?;
-        Some((
-            unescape(name),
-            (!matches!(value, "__HIVE_DEFAULT_PARTITION__" | "NULL")).then(|| unescape(value)),
-        ))
-    };
-    folders.into_iter().flatten().filter_map(value).collect()
+    Ok(start == b"PAR1" || start == ENCRYPTED_MAGIC)
 }

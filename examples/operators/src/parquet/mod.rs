@@ -1,31 +1,55 @@
 //! Parquet files as the source and the end of a flow.
+//!
+//! A [`ParquetTable`] unites the files of a folder. What Arrow's types cannot say of a column, such
+//! as that it is a GEOMETRY or a pandas index, travels in its field's metadata, and is put back when
+//! the field is written.
+//!
+//! An engine with a scan of its own reads the same table through [`ParquetTable::groups`] and
+//! [`convert`], and writes with a [`ParquetWriter`].
 
+mod convert;
 mod files;
+mod footer;
+mod group;
+mod input;
+mod logical;
+mod metadata;
 mod pages;
+mod partial;
+mod partitions;
 mod scan;
 mod table;
+mod unite;
 mod write;
+mod writer;
 
 use std::fmt::Display;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::io;
 use std::path::Path;
 
+pub use convert::convert;
+pub use group::FileGroup;
+use rustix::io::Errno;
 pub use table::ParquetTable;
 pub use write::ParquetOutput;
+pub use writer::ParquetWriter;
 
-use crate::error::{OperatorError, Result};
+use crate::error::OperatorError;
 
 fn cannot_read(path: &Path, problem: impl Display) -> OperatorError {
     OperatorError::Read { path: path.to_owned(), problem: problem.to_string() }
 }
 
-/// Runs the Parquet decoder, which panics on some kinds of damage, and names the file if it fails.
-fn decode<T, E: Display>(path: &Path, work: impl FnOnce() -> Result<T, E>) -> Result<T> {
-    let damaged = |detail: &dyn Display| {
-        cannot_read(path, format_args!("it is damaged, or no Parquet file ({detail})"))
-    };
-    match catch_unwind(AssertUnwindSafe(work)) {
-        Ok(result) => result.map_err(|error| damaged(&error)),
-        Err(_) => Err(damaged(&"its data contradicts its own description")),
+fn cannot_write(path: &Path, problem: impl Display) -> OperatorError {
+    OperatorError::Write { path: path.to_owned(), problem: problem.to_string() }
+}
+
+/// What the system said, with the limit that was reached, if one was.
+fn explain(error: &io::Error) -> String {
+    match Errno::from_io_error(error) {
+        Some(Errno::MFILE) => format!("{error}; raise the limit on open files (ulimit -n)"),
+        Some(Errno::FBIG) => format!("{error}; raise the limit on file size (ulimit -f)"),
+        Some(Errno::NOSPC) => format!("the disk is full: {error}"),
+        _ => error.to_string(),
     }
 }

@@ -1,4 +1,4 @@
-//! How much memory it takes to decode one column chunk.
+//! What a column chunk's page headers tell: the memory to decode it, and whether it is encrypted.
 //!
 //! The decoder holds a column's dictionary and one page at a time. The footer does not say how
 //! large pages are, and writers differ a hundredfold, so the first page headers are read.
@@ -57,4 +57,20 @@ fn page_size(file: &File, offset: i64) -> Option<(usize, usize)> {
     let mut rest = &header[..];
     let bytes = std::iter::from_fn(|| next_field(&mut rest)).collect::<Vec<_>>().get(1).copied()?;
     Some((bytes, next_field(&mut rest.get(1..)?).unwrap_or(0)))
+}
+
+/// A footer in plain text says so only in fields that the Parquet library skips. But an encrypted
+/// chunk is a chain of modules, each a length and that many bytes, which ends where the chunk does.
+pub(super) fn is_encrypted(file: &File, column: &ColumnChunkMetaData) -> bool {
+    const NONCE_BYTES: u64 = 12;
+    let (start, bytes) = column.byte_range();
+    let (mut offset, end) = (start, start.saturating_add(bytes));
+    while offset < end {
+        let mut length = [0; 4];
+        match file.read_exact_at(&mut length, offset).map(|()| u32::from_le_bytes(length).into()) {
+            Ok(module_bytes @ NONCE_BYTES..) => offset += 4 + module_bytes,
+            _ => return false,
+        }
+    }
+    bytes > 0 && offset == end
 }

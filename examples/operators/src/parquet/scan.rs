@@ -1,25 +1,26 @@
 //! Reads row groups, each on the first driver that is free.
 
-use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, StringArray};
-use arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
+use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
+use arrow::compute::take;
+use arrow::datatypes::{FieldRef, Schema, SchemaRef};
+use memweir::Lock;
 use memweir::spill::OperatorContext;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
 };
+use parquet::file::metadata::ParquetStatisticsPolicy;
 
-use super::table::{ParquetTable, read_footer};
-use super::{cannot_read, decode, files};
+use super::convert::{as_views, convert};
+use super::input::Input;
+use super::{FileGroup, ParquetTable, cannot_read};
 use crate::error::{Outcome, Result, column_indices};
-use crate::map::{cast_batch, expanded};
 use crate::plan::{Flow, Operator, Plan, Port, Step};
 use crate::resources::Resources;
-use crate::rows::{live_bytes, make_batch, pieces};
-use memweir::Lock;
+use crate::rows::{live_bytes, make_batch, null_row_bytes, pieces, send_pieces};
 
 impl Plan {
     /// Starts a flow from these columns of `table`, in no order.
@@ -28,18 +29,27 @@ impl Plan {
     /// matter. Its minimum is a page and the dictionary of each column, and a few batches. A page
     /// is the least that Parquet can decode, so the largest must fit, and with it the largest row.
     pub fn scan(&self, table: &ParquetTable, columns: &[impl AsRef<str>]) -> Result<Flow> {
-        let indices = column_indices(table.schema(), columns)?;
-        let schema = Arc::new(table.schema().project(&indices)?);
-        let sizes = indices.iter().map(|&index| table.decoding_bytes[index]);
-        let page_bytes = sizes.clone().map(|size| size.0).sum::<usize>()
-            + sizes.map(|size| size.1).max().unwrap_or(0);
+        let columns = column_indices(table.schema(), columns)?;
+        let schema = Arc::new(table.schema().project(&columns)?);
+        let (mut page_bytes, mut footer_bytes, mut row_groups) = (0, 0, 0);
+        for group in table.groups() {
+            let positions = columns.iter().filter_map(|&column| group.position(column));
+            positions.clone().try_for_each(|position| group.check_readable(position))?;
+            let sizes = positions.map(|position| group.decoding_bytes[position]);
+            let bytes = sizes.clone().map(|size| size.0).sum::<usize>()
+                + sizes.map(|size| size.1).max().unwrap_or(0);
+            page_bytes = bytes.max(page_bytes);
+            footer_bytes = group.footer_bytes.max(footer_bytes);
+            row_groups += group.row_groups;
+        }
         let resources = self.resources;
-        let drivers = resources.drivers().min(table.row_groups).max(1);
+        let drivers = resources.drivers().min(row_groups).max(1);
         // Any driver may be the one that opens a file, while others still read the one before.
-        let minimum_bytes = page_bytes + resources.scratch_bytes() + table.footer_bytes;
+        let minimum_bytes = page_bytes + resources.scratch_bytes() + footer_bytes;
 
         let scan = Arc::new(Scan {
             table: table.clone(),
+            columns,
             schema: Arc::clone(&schema),
             resources,
             cursor: Lock::default(),
@@ -60,6 +70,8 @@ impl Plan {
 
 struct Scan {
     table: ParquetTable,
+    /// The number in the table of each column of `schema`.
+    columns: Vec<usize>,
     schema: SchemaRef,
     resources: Resources,
     cursor: Lock<Cursor>,
@@ -67,25 +79,27 @@ struct Scan {
 
 #[derive(Default)]
 struct Cursor {
+    group: usize,
     next_file: usize,
     current: Option<Arc<OpenFile>>,
     next_row_group: usize,
 }
 
 struct OpenFile {
-    number: usize,
+    input: Input,
     footer: ArrowReaderMetadata,
+    projection: ProjectionMask,
+    /// For each column of the scan.
+    sources: Vec<Source>,
+    /// What a row takes besides its decoded values: constants, and values in wider types.
+    added_row_bytes: usize,
 }
 
-/// Strings are decoded as views. A batch of them costs little however long they are, and can be
-/// cut to size before any is copied.
-fn as_views(field: &FieldRef) -> FieldRef {
-    let data_type = match expanded(field).data_type() {
-        DataType::Utf8 | DataType::LargeUtf8 => DataType::Utf8View,
-        DataType::Binary | DataType::LargeBinary => DataType::BinaryView,
-        _ => return Arc::clone(field),
-    };
-    Arc::new(field.as_ref().clone().with_data_type(data_type))
+enum Source {
+    /// The column's number in a decoded batch.
+    Decoded(usize),
+    /// One row.
+    Constant(ArrayRef),
 }
 
 impl Scan {
@@ -100,18 +114,46 @@ impl Scan {
                 cursor.next_row_group += 1;
                 return Ok(Some((Arc::clone(file), cursor.next_row_group - 1)));
             }
-            cursor.current = None;
-            let Some(path) = self.table.files.get(cursor.next_file) else { return Ok(None) };
-            let (_, footer) = read_footer(path)?;
-            let views =
-                Schema::new(footer.schema().fields().iter().map(as_views).collect::<Vec<_>>());
-            let options = ArrowReaderOptions::new().with_schema(Arc::new(views));
-            let footer = decode(path, || {
-                ArrowReaderMetadata::try_new(Arc::clone(footer.metadata()), options)
-            })?;
-            let current = Some(Arc::new(OpenFile { number: cursor.next_file, footer }));
-            *cursor = Cursor { next_file: cursor.next_file + 1, current, next_row_group: 0 };
+            (cursor.current, cursor.next_row_group) = (None, 0);
+            let Some(group) = self.table.groups().get(cursor.group) else { return Ok(None) };
+            match group.files().get(cursor.next_file) {
+                Some(path) => {
+                    cursor.current = Some(Arc::new(self.open(group, path)?));
+                    cursor.next_file += 1;
+                }
+                None => (cursor.group, cursor.next_file) = (cursor.group + 1, 0),
+            }
         }
+    }
+
+    fn open(&self, group: &FileGroup, path: &Path) -> Result<OpenFile> {
+        let input = Input::open(path)?;
+        let footer = Arc::new(group.read_footer(&input, ParquetStatisticsPolicy::SkipAll)?);
+        let options = ArrowReaderOptions::new().with_schema(Arc::clone(group.schema()));
+        let footer = input.decode(|| ArrowReaderMetadata::try_new(footer, options))?;
+
+        let mut positions: Vec<_> =
+            self.columns.iter().filter_map(|&column| group.position(column)).collect();
+        positions.sort_unstable();
+        positions.dedup();
+        let (mut sources, mut added_row_bytes) = (Vec::new(), 0);
+        for (&column, field) in self.columns.iter().zip(self.schema.fields()) {
+            sources.push(match group.position(column) {
+                Some(position) => {
+                    if group.schema().field(position).data_type() != as_views(field).data_type() {
+                        added_row_bytes += null_row_bytes(std::slice::from_ref(field));
+                    }
+                    Source::Decoded(positions.partition_point(|&other| other < position))
+                }
+                None => {
+                    let value = self.table.constant(path, field)?;
+                    added_row_bytes += live_bytes(std::slice::from_ref(&value));
+                    Source::Constant(value)
+                }
+            });
+        }
+        let projection = ProjectionMask::roots(footer.parquet_schema(), positions);
+        Ok(OpenFile { input, footer, projection, sources, added_row_bytes })
     }
 
     async fn read(
@@ -121,37 +163,29 @@ impl Scan {
         file: &OpenFile,
         row_group: usize,
     ) -> Outcome {
-        let (path, footer) = (&self.table.files[file.number], &file.footer);
+        let OpenFile { input, footer, projection, .. } = file;
         let group = footer.metadata().row_group(row_group);
-        let roots = self
-            .schema
-            .fields()
-            .iter()
-            .filter_map(|field| footer.schema().index_of(field.name()).ok());
-        let projection = ProjectionMask::roots(footer.parquet_schema(), roots);
         let chunks =
             group.columns().iter().enumerate().filter(|(leaf, _)| projection.leaf_included(*leaf));
         // A value takes a view or a number once decoded, however well it was packed.
         let decoded_bytes = chunks
             .map(|(_, chunk)| chunk.uncompressed_size().max(chunk.num_values().saturating_mul(16)));
         let row_bytes = decoded_bytes.fold(0, i64::saturating_add) / group.num_rows().max(1);
-        let batch_rows = (self.resources.batch_bytes() / row_bytes.max(1) as usize)
-            .clamp(1, self.resources.batch_rows());
+        let row_bytes = row_bytes.max(0) as usize + file.added_row_bytes;
+        let batch_rows =
+            (self.resources.batch_bytes() / row_bytes.max(1)).clamp(1, self.resources.batch_rows());
 
-        // Each reader has its own descriptor, because clones of one would share a position.
-        let input = File::open(path).map_err(|error| cannot_read(path, error))?;
-        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(input, footer.clone());
-        let builder = builder
-            .with_row_groups(vec![row_group])
-            .with_projection(projection)
-            .with_batch_size(batch_rows);
-        let mut reader = decode(path, || builder.build())?;
+        let builder =
+            ParquetRecordBatchReaderBuilder::new_with_metadata(input.clone(), footer.clone())
+                .with_row_groups(vec![row_group])
+                .with_projection(projection.clone())
+                .with_batch_size(batch_rows);
+        let mut reader = input.decode(|| builder.build())?;
         let mut rows = 0;
         loop {
-            let room =
-                context.reserve(|| (row_bytes.max(0) as usize).saturating_mul(batch_rows)).await?;
-            let Some(batch) = decode(path, || reader.next().transpose())? else { break };
-            let batch = self.arrange(path, &batch)?;
+            let room = context.reserve(|| row_bytes.saturating_mul(batch_rows)).await?;
+            let Some(batch) = input.decode(|| reader.next().transpose())? else { break };
+            let batch = self.arrange(file, &batch)?;
             drop(room);
             rows += batch.num_rows() as i64;
             for piece in pieces(&batch, &self.resources) {
@@ -159,9 +193,9 @@ impl Scan {
                 let room = context
                     .reserve(|| if copies { live_bytes(piece.columns()) } else { 0 })
                     .await?;
-                let piece = cast_batch(&piece, &self.schema)?;
+                let piece = self.convert(input.path(), &piece)?;
                 drop(room);
-                port.send(piece).await;
+                send_pieces(port, piece, &self.resources).await;
             }
         }
         if rows != group.num_rows() {
@@ -169,31 +203,20 @@ impl Scan {
                 "it is damaged: a row group has {rows} rows, not {}",
                 group.num_rows()
             );
-            return Err(cannot_read(path, problem).into());
+            return Err(cannot_read(input.path(), problem).into());
         }
         Ok(())
     }
 
-    /// Puts the columns in the order asked for, and adds those that the file's folders stand for.
-    fn arrange(&self, path: &Path, batch: &RecordBatch) -> Result<RecordBatch> {
-        let column = |field: &FieldRef| match batch.column_by_name(field.name()) {
-            Some(column) => Ok(Arc::clone(column)),
-            None => {
-                let mut values = files::partition_values(&self.table.root, path).into_iter();
-                let (_, value) = values
-                    .find(|(name, _)| name == field.name())
-                    .ok_or_else(|| cannot_read(path, "it changed while it was being read"))?;
-                Ok(match field.data_type() {
-                    DataType::Null => {
-                        arrow::array::new_null_array(&DataType::Null, batch.num_rows())
-                    }
-                    _ => Arc::new(StringArray::from(vec![value.as_deref(); batch.num_rows()]))
-                        as ArrayRef,
-                })
+    /// Puts the columns in the order asked for, and adds those that the file does not store.
+    fn arrange(&self, file: &OpenFile, batch: &RecordBatch) -> Result<RecordBatch> {
+        let columns = file.sources.iter().map(|source| match source {
+            Source::Decoded(index) => Ok(Arc::clone(batch.column(*index))),
+            Source::Constant(value) => {
+                take(value, &UInt32Array::from_value(0, batch.num_rows()), None)
             }
-        };
-        let columns: Vec<ArrayRef> =
-            self.schema.fields().iter().map(column).collect::<Result<_>>()?;
+        });
+        let columns: Vec<ArrayRef> = columns.collect::<Result<_, _>>()?;
         let mut pairs = columns.iter().zip(self.schema.fields());
         if pairs.all(|(column, field)| column.data_type() == field.data_type()) {
             return make_batch(&self.schema, columns, batch.num_rows());
@@ -202,5 +225,19 @@ impl Scan {
             field.as_ref().clone().with_data_type(column.data_type().clone())
         });
         make_batch(&Arc::new(Schema::new(fields.collect::<Vec<_>>())), columns, batch.num_rows())
+    }
+
+    fn convert(&self, path: &Path, batch: &RecordBatch) -> Result<RecordBatch> {
+        let column = |(column, field): (&ArrayRef, &FieldRef)| {
+            convert(column, field.data_type()).map_err(|error| {
+                let (name, data_type) = (field.name(), field.data_type());
+                let problem = format_args!(
+                    "its column \"{name}\" does not fit {data_type}, the type that the files have together ({error})"
+                );
+                cannot_read(path, problem)
+            })
+        };
+        let columns = batch.columns().iter().zip(self.schema.fields()).map(column);
+        make_batch(&self.schema, columns.collect::<Result<_>>()?, batch.num_rows())
     }
 }

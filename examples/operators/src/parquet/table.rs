@@ -1,199 +1,210 @@
 //! A Parquet file, or a folder of them, and the schema that they have together.
 
-use std::fs::File;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef, TimeUnit};
-use parquet::arrow::ARROW_SCHEMA_META_KEY;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
-use parquet::basic::Type;
-use parquet::errors::ParquetError;
+use arrow::array::ArrayRef;
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use parquet::file::metadata::ParquetStatisticsPolicy;
 
-use super::{cannot_read, decode, files, pages};
+use super::footer::Footer;
+use super::group::FileGroup;
+use super::input::Input;
+use super::unite::{conflict, shared_metadata, unite};
+use super::{cannot_read, files, partitions};
 use crate::error::Result;
-use crate::map::{expanded, map_children};
-use crate::rows::{common_type, is_bytes};
+use crate::rows::{common_type, nullable};
 
 /// A table to [`scan`](crate::Plan::scan). Opening it reads every footer, and keeps none.
 ///
 /// A folder is searched with its subfolders. Names that start with `_` or `.`, and files that are
-/// not Parquet, are passed over. The files must have the same columns, in any order. Folders named
-/// `column=value` add that column: an integer if every value is one, and else a string.
+/// not Parquet, are passed over. A Delta Lake, Iceberg or Hudi table is refused.
+///
+/// The files are united by column name, in any case. A column that a file lacks is NULL there, and
+/// one whose types differ takes the type that holds both. Folders named `column=value` add that
+/// column: an integer, a date or a timestamp if every value is one, and else a string.
 #[derive(Clone, Debug)]
 pub struct ParquetTable {
     pub(super) root: PathBuf,
-    pub(super) files: Arc<[PathBuf]>,
+    groups: Arc<[FileGroup]>,
     schema: SchemaRef,
-    /// For each column: what decoding it holds, and takes besides at a page's end.
-    pub(super) decoding_bytes: Vec<(usize, usize)>,
-    pub(super) footer_bytes: usize,
-    pub(super) row_groups: usize,
-    rows: u64,
-}
-
-pub(super) fn read_footer(path: &Path) -> Result<(File, ArrowReaderMetadata)> {
-    let file = File::open(path).map_err(|error| cannot_read(path, error))?;
-    let options = ArrowReaderOptions::new()
-        .with_column_stats_policy(ParquetStatisticsPolicy::SkipAll)
-        .with_size_stats_policy(ParquetStatisticsPolicy::SkipAll)
-        .with_encoding_stats_policy(ParquetStatisticsPolicy::SkipAll);
-    let footer = decode(path, || with_wide_timestamps(ArrowReaderMetadata::load(&file, options)?))?;
-    Ok((file, footer))
-}
-
-/// Reads INT96 in microseconds, as Spark writes it. In nanoseconds, the year 9999 would silently
-/// wrap around. A file that names its Arrow types is taken at its word.
-fn with_wide_timestamps(footer: ArrowReaderMetadata) -> Result<ArrowReaderMetadata, ParquetError> {
-    fn widen(field: &FieldRef, leaves: &mut dyn Iterator<Item = bool>) -> FieldRef {
-        if field.data_type().is_nested() {
-            return map_children(field, &mut |child| widen(child, leaves));
-        }
-        let wide = DataType::Timestamp(TimeUnit::Microsecond, None);
-        match leaves.next() {
-            Some(true) => Arc::new(field.as_ref().clone().with_data_type(wide)),
-            _ => Arc::clone(field),
-        }
-    }
-    let mut notes = footer.metadata().file_metadata().key_value_metadata().into_iter().flatten();
-    let leaves = footer.parquet_schema().columns().iter();
-    let mut is_int96 = leaves.map(|leaf| leaf.physical_type() == Type::INT96);
-    if notes.any(|note| note.key == ARROW_SCHEMA_META_KEY) || !is_int96.clone().any(|is| is) {
-        return Ok(footer);
-    }
-    let fields: Vec<_> =
-        footer.schema().fields().iter().map(|field| widen(field, &mut is_int96)).collect();
-    let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
-    ArrowReaderMetadata::try_new(Arc::clone(footer.metadata()), options)
 }
 
 impl ParquetTable {
     /// Opens a file or a folder.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let root = path.as_ref().to_owned();
-        let files: Arc<[PathBuf]> = files::list(&root)?.into();
-        let schema = Arc::new(Schema::empty());
-        let mut table = Self {
-            root,
-            files,
-            schema,
-            decoding_bytes: Vec::new(),
-            footer_bytes: 0,
-            row_groups: 0,
-            rows: 0,
-        };
-        let mut fields: Option<Vec<FieldRef>> = None;
-        for path in Arc::clone(&table.files).iter() {
-            let (file, footer) = read_footer(path)?;
-            let mut own: Vec<FieldRef> = footer.schema().fields().iter().map(expanded).collect();
-            for (name, value) in files::partition_values(&table.root, path) {
-                let data_type = value.as_deref().map_or(DataType::Null, partition_type);
-                if !own.iter().any(|field| *field.name() == name) {
-                    own.push(Arc::new(Field::new(name, data_type, true)));
-                }
-            }
-            let fields = fields.get_or_insert_with(|| own.clone());
-            unite(fields, &own, footer.schema()).map_err(|problem| {
-                cannot_read(path, format_args!("{problem}, unlike {}", table.files[0].display()))
-            })?;
-            decode(path, || table.measure(fields, &file, &footer))?;
+        let (mut groups, mut by_layout) = (Vec::<FileGroup>::new(), HashMap::new());
+        let mut metadata = None;
+        for path in files::list(&root)? {
+            let input = Input::open(&path)?;
+            let Footer { metadata: footer, layout, schema } =
+                Footer::read(&input, ParquetStatisticsPolicy::SkipAll)?;
+            metadata = Some(shared_metadata(
+                metadata.as_ref().unwrap_or(&schema.metadata),
+                &schema.metadata,
+            ));
+            let index = *by_layout.entry(Arc::new(layout)).or_insert_with_key(|layout| {
+                groups.push(FileGroup::new(Arc::clone(layout), schema.fields().to_vec()));
+                groups.len() - 1
+            });
+            groups[index].add(&input, &footer, schema.fields())?;
         }
-        table.schema = Arc::new(Schema::new(fields.unwrap_or_default()));
-        Ok(table)
+        let mut fields = unite_groups(&mut groups)?;
+        add_partition_columns(&root, &groups, &mut fields)?;
+        let schema = Arc::new(Schema::new_with_metadata(fields, metadata.unwrap_or_default()));
+        Ok(Self { root, groups: groups.into(), schema })
     }
 
     /// The columns. A dictionary has the type of its values, and INT96 is in microseconds unless
-    /// the file names its Arrow types.
+    /// the file names its Arrow types. A name that a file repeats gets `_1`, `_2` and so on.
     pub fn schema(&self) -> &SchemaRef {
         &self.schema
     }
 
     /// How many rows the footers say that it has.
     pub fn rows(&self) -> u64 {
-        self.rows
+        self.groups.iter().map(|group| group.rows).sum()
     }
 
-    fn measure(
-        &mut self,
-        fields: &[FieldRef],
-        file: &File,
-        footer: &ArrowReaderMetadata,
-    ) -> Result<(), &'static str> {
-        let (metadata, leaves) = (footer.metadata(), footer.parquet_schema());
-        self.footer_bytes = self.footer_bytes.max(metadata.memory_size());
-        self.row_groups += metadata.num_row_groups();
-        let rows: i64 = metadata.row_groups().iter().map(|group| group.num_rows()).sum();
-        // Some writers leave the file's own count at zero.
-        if ![0, rows].contains(&metadata.file_metadata().num_rows()) {
-            return Err("its row groups do not add up to its row count");
-        }
-        self.rows += u64::try_from(rows).map_err(|_| "its row count is negative")?;
-        let mut sizes = vec![(0, 0); footer.schema().fields().len()];
-        for leaf in 0..leaves.num_columns() {
-            let chunks = metadata.row_groups().iter().map(|group| group.column(leaf));
-            if let Some(largest) = chunks.max_by_key(|chunk| chunk.uncompressed_size()) {
-                let (size, (held_bytes, turning_bytes)) = (
-                    &mut sizes[leaves.get_column_root_idx(leaf)],
-                    pages::decoding_bytes(file, largest),
-                );
-                *size = (size.0 + held_bytes, turning_bytes.max(size.1));
-            }
-        }
-        self.decoding_bytes.resize(fields.len(), (0, 0));
-        for (field, known) in fields.iter().zip(&mut self.decoding_bytes) {
-            let size = footer.schema().index_of(field.name()).map_or((0, 0), |index| sizes[index]);
-            *known = (known.0.max(size.0), known.1.max(size.1));
-        }
-        Ok(())
+    /// Its files, in groups that store the same columns in the same types.
+    pub fn groups(&self) -> &[FileGroup] {
+        &self.groups
     }
-}
 
-/// A value is an integer only if it would be written the same way again, so `007` stays text.
-fn partition_type(value: &str) -> DataType {
-    if value.parse::<i64>().is_ok_and(|number| number.to_string() == value) {
-        DataType::Int64
-    } else {
-        DataType::Utf8
+    /// The value that all rows of `file` have in a column that it does not store: its folder's, or
+    /// NULL. `column` is a field of the table, in any layout of its type.
+    pub fn constant(&self, file: &Path, column: &Field) -> Result<ArrayRef> {
+        partitions::parse(self.folder_text(file, column.name()).as_deref(), column.data_type())
+            .map_err(|error| {
+                cannot_read(
+                    file,
+                    format_args!(
+                        "its folder's \"{}\" is no {}: {error}",
+                        column.name(),
+                        column.data_type()
+                    ),
+                )
+            })
     }
-}
 
-/// Widens `fields` to hold those of one more file, of which `stored` are inside it.
-fn unite(fields: &mut [FieldRef], own: &[FieldRef], stored: &Schema) -> Result<(), String> {
-    if let Some(extra) =
-        own.iter().find(|field| !fields.iter().any(|known| known.name() == field.name()))
-    {
-        return Err(format!("it has a column \"{}\"", extra.name()));
+    fn folder_text(&self, file: &Path, column: &str) -> Option<String> {
+        partitions::values(&self.root, file).find(|(name, _)| name == column)?.1
     }
-    for (index, known) in fields.iter_mut().enumerate() {
-        let mut candidates = own.get(index).into_iter().chain(own);
-        let field = candidates
-            .find(|field| field.name() == known.name())
-            .ok_or_else(|| format!("it has no column \"{}\"", known.name()))?;
-        let (ours, theirs) = (known.data_type(), field.data_type());
-        let is_folder = stored.index_of(field.name()).is_err();
-        // Only differences that no value can tell: an empty part's, or a layout's.
-        let data_type = match (ours, theirs) {
-            _ if ours == theirs
-                || theirs.is_null()
-                || (ours.is_nested() && ours.equals_datatype(theirs) && ours.contains(theirs)) =>
-            {
-                Some(ours.clone())
-            }
-            _ if ours.is_null() => Some(theirs.clone()),
-            _ if is_folder => Some(DataType::Utf8),
-            _ if [ours, theirs].iter().all(|side| is_bytes(side))
-                || [ours, theirs].iter().all(|side| side.is_integer()) =>
-            {
-                common_type(known, field).ok()
-            }
-            _ => None,
+
+    /// A folder's name has no type. So if `column` comes from folders alone, and cannot be compared
+    /// with `other`, this gives it the type of `other`: a string, a boolean or a float, provided
+    /// that every value is one.
+    pub fn match_partition_type(&mut self, column: &str, other: &Field) {
+        let Some((index, field)) = self.schema.column_with_name(column) else { return };
+        if self.groups.iter().any(|group| group.position(index).is_some())
+            || common_type(field, other).is_ok()
+        {
+            return;
+        }
+        let is_value: fn(&str) -> bool = match other.data_type() {
+            DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View => |_| true,
+            DataType::Boolean => |text| text.to_lowercase().parse::<bool>().is_ok(),
+            DataType::Float32 | DataType::Float64 => |text| text.parse::<f64>().is_ok(),
+            _ => return,
         };
-        let data_type = data_type
-            .ok_or_else(|| format!("its column \"{}\" has type {theirs}", known.name()))?;
-        let is_nullable = known.is_nullable() || field.is_nullable();
-        *known =
-            Arc::new(known.as_ref().clone().with_data_type(data_type).with_nullable(is_nullable));
+        let files = self.groups.iter().flat_map(FileGroup::files);
+        if files.filter_map(|file| self.folder_text(file, column)).all(|text| is_value(&text)) {
+            let mut fields = self.schema.fields().to_vec();
+            fields[index] = Arc::new(Field::new(column, other.data_type().clone(), true));
+            self.schema =
+                Arc::new(Schema::new_with_metadata(fields, self.schema.metadata().clone()));
+        }
+    }
+}
+
+/// The columns that files store. Tells each group which are its own.
+fn unite_groups(groups: &mut [FileGroup]) -> Result<Vec<FieldRef>> {
+    // Case tells two columns apart only if some file has both.
+    let mut cased = HashSet::new();
+    for group in &*groups {
+        let mut seen = HashSet::new();
+        let names = group.fields.iter().map(|field| field.name().to_lowercase());
+        cased.extend(names.filter(|name| !seen.insert(name.clone())));
+    }
+    let key = |field: &Field| match field.name().to_lowercase() {
+        lowercase if cased.contains(&lowercase) => field.name().clone(),
+        lowercase => lowercase,
+    };
+
+    let (mut fields, mut columns) = (Vec::<FieldRef>::new(), HashMap::new());
+    for number in 0..groups.len() {
+        let (earlier, [group, ..]) = groups.split_at_mut(number) else { break };
+        for (position, field) in group.fields.iter().enumerate() {
+            let column = *columns.entry(key(field)).or_insert_with(|| {
+                fields.push(Arc::clone(field));
+                fields.len() - 1
+            });
+            fields[column] = unite(&fields[column], field).ok_or_else(|| {
+                let others = earlier
+                    .iter()
+                    .filter_map(|other| Some((other, &other.fields[other.position(column)?])));
+                // Two of them may conflict with it only together. Then the last one is named.
+                let culprit = others.clone().find(|(_, other)| unite(other, field).is_none());
+                let (other, other_field) =
+                    culprit.or(others.clone().next_back()).unwrap_or((group, field));
+                conflict((&group.files()[0], field), (&other.files()[0], other_field))
+            })?;
+            group.positions.insert(column, position);
+        }
+    }
+    for (column, field) in fields.iter_mut().enumerate() {
+        if groups.iter().any(|group| group.position(column).is_none()) {
+            *field = nullable(field);
+        }
+    }
+    Ok(fields)
+}
+
+fn add_partition_columns(
+    root: &Path,
+    groups: &[FileGroup],
+    fields: &mut Vec<FieldRef>,
+) -> Result<()> {
+    let stored_columns = fields.len();
+    // Each value that a folder gives a column, with a file that has it.
+    let mut values = Vec::new();
+    let mut seen = HashSet::new();
+    for (group, file) in
+        groups.iter().flat_map(|group| group.files().iter().map(move |file| (group, file)))
+    {
+        for (name, value) in partitions::values(root, file) {
+            let column =
+                fields.iter().position(|field| *field.name() == name).unwrap_or_else(|| {
+                    fields.push(Arc::new(Field::new(&name, DataType::Null, true)));
+                    fields.len() - 1
+                });
+            if group.position(column).is_none() && seen.insert((column, value.clone())) {
+                values.push((column, value, file));
+            }
+        }
+    }
+    for (column, value, _) in &values {
+        let known = &fields[*column];
+        let own = Field::new(known.name(), partitions::infer_type(value.as_deref()), true);
+        fields[*column] = match unite(known, &Arc::new(own.clone())) {
+            Some(united) => united,
+            None if *column < stored_columns => continue,
+            None => Arc::new(own.with_data_type(DataType::Utf8)),
+        };
+    }
+    for (column, value, file) in values {
+        let field = &fields[column];
+        if partitions::parse(value.as_deref(), field.data_type()).is_err() {
+            match groups.iter().find(|group| group.position(column).is_some()) {
+                Some(other) => {
+                    let own = Field::new(field.name(), DataType::Utf8, true);
+                    return Err(conflict((file, &own), (&other.files()[0], field)));
+                }
+                None => fields[column] = Arc::new(Field::new(field.name(), DataType::Utf8, true)),
+            }
+        }
     }
     Ok(())
 }

@@ -46,8 +46,18 @@ pub(crate) fn cast_exactly(column: &ArrayRef, to: &DataType) -> Result<ArrayRef,
     if !to.is_nested() || discriminant(column.data_type()) != discriminant(to) {
         return cast_with_options(column, to, &options);
     }
-    // Arrow cannot cast inside a union, and casts all the elements under a slice of a list. So
-    // these rows are copied out, and their children cast one by one.
+    cast_children(column, to, cast_exactly)
+}
+
+/// Casts between two nested types of one kind, by applying `cast` to the children in order.
+///
+/// Arrow cannot cast inside a union, and casts all the elements under a slice of a list. So these
+/// rows are copied out first.
+pub(crate) fn cast_children(
+    column: &ArrayRef,
+    to: &DataType,
+    cast: fn(&ArrayRef, &DataType) -> Result<ArrayRef, ArrowError>,
+) -> Result<ArrayRef, ArrowError> {
     let data =
         take(column, &UInt32Array::from_iter_values(0..column.len() as u32), None)?.to_data();
     let mut child_types = Vec::new();
@@ -56,8 +66,7 @@ pub(crate) fn cast_exactly(column: &ArrayRef, to: &DataType) -> Result<ArrayRef,
         Arc::clone(child)
     });
     let children = data.child_data().iter().zip(&child_types);
-    let children =
-        children.map(|(child, to)| Ok(cast_exactly(&make_array(child.clone()), to)?.to_data()));
+    let children = children.map(|(child, to)| Ok(cast(&make_array(child.clone()), to)?.to_data()));
     let children = children.collect::<Result<_, ArrowError>>()?;
     Ok(make_array(data.into_builder().data_type(to.clone()).child_data(children).build()?))
 }

@@ -5,8 +5,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::compute::cast;
-use arrow::datatypes::DataType;
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::data_type::{Int96, Int96Type};
@@ -17,7 +15,7 @@ use tempfile::tempdir;
 
 use super::data::*;
 use super::harness::*;
-use crate::{OperatorError, ParquetTable};
+use crate::{Flow, OperatorError, ParquetTable, Plan};
 
 fn write(path: &Path, batch: &RecordBatch, compression: Compression, group_rows: usize) {
     fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -31,18 +29,17 @@ fn write(path: &Path, batch: &RecordBatch, compression: Compression, group_rows:
     writer.close().unwrap();
 }
 
-fn write_plain(path: &Path, batch: &RecordBatch) {
+pub fn write_plain(path: &Path, batch: &RecordBatch) {
     write(path, batch, Compression::UNCOMPRESSED, 1 << 20);
 }
 
 pub fn scan(setup: &Setup, path: &Path) -> Result<Run, Failure> {
-    setup.try_run(|plan| {
-        let table = ParquetTable::open(path)?;
-        plan.scan(
-            &table,
-            &table.schema().fields().iter().map(|field| field.name()).collect::<Vec<_>>(),
-        )
-    })
+    setup.try_run(|plan| scan_all(plan, path))
+}
+
+pub fn scan_all(plan: &Plan, path: &Path) -> Result<Flow, OperatorError> {
+    let table = ParquetTable::open(path)?;
+    plan.scan(&table, &table.schema().fields().iter().map(|field| field.name()).collect::<Vec<_>>())
 }
 
 #[test]
@@ -83,59 +80,6 @@ fn one_row_group_far_above_the_limit() {
         "{}",
         run.budget_bytes
     );
-}
-
-#[test]
-fn a_folder_with_markers_and_column_folders() {
-    let folder = tempdir().unwrap();
-    let parts = [
-        "year=2020/city=a%2Fb/part.parquet",
-        "year=2021/city=7/part",
-        "year=__HIVE_DEFAULT_PARTITION__/city=NULL/part.pq",
-    ];
-    for (id, part) in (0..).zip(parts) {
-        write_plain(&folder.path().join(part), &batch([("id", ints([id]))]));
-    }
-    write_plain(&folder.path().join("_temporary/part.parquet"), &batch([("id", ints([9]))]));
-    for marker in ["_SUCCESS", ".part.parquet.crc", "notes.txt", "year=2020/_metadata"] {
-        fs::write(folder.path().join(marker), "x").unwrap();
-    }
-    let text = |text: &str| Value::Text(text.into());
-    scan(&FORCED, folder.path()).unwrap().assert_rows(&[
-        vec![Value::Int(0), Value::Int(2020), text("a/b")],
-        vec![Value::Int(1), Value::Int(2021), text("7")],
-        vec![Value::Int(2), Value::Null, Value::Null],
-    ]);
-}
-
-#[test]
-fn parts_may_differ_in_order_width_and_layout_but_not_in_columns() {
-    let folder = tempdir().unwrap();
-    let (second, word) = (folder.path().join("b.parquet"), texts(["w".to_owned()]));
-    write_plain(
-        &folder.path().join("a.parquet"),
-        &batch([("id", ints([1 << 40])), ("word", word.clone())]),
-    );
-    let narrow = cast(&ints([2]), &DataType::Int16).unwrap();
-    write_plain(
-        &second,
-        &batch([("word", cast(&word, &DataType::LargeUtf8).unwrap()), ("id", narrow)]),
-    );
-    let expected = [1 << 40, 2].map(|id| vec![Value::Int(id), Value::Text("w".into())]);
-    scan(&TIGHT, folder.path()).unwrap().assert_rows(&expected);
-
-    for (part, problem) in [
-        (batch([("id", ints([2]))]), "it has no column \"word\""),
-        (batch([("id", ints([2])), ("word", ints([2]))]), "its column \"word\" has type Int64"),
-        (
-            batch([("id", ints([2])), ("word", word), ("more", ints([2]))]),
-            "it has a column \"more\"",
-        ),
-    ] {
-        write_plain(&second, &part);
-        let message = ParquetTable::open(folder.path()).unwrap_err().to_string();
-        assert!(message.contains(problem) && message.contains("b.parquet"), "{message}");
-    }
 }
 
 #[test]
@@ -211,4 +155,38 @@ fn a_flipped_bit_never_panics_or_changes_the_row_count() {
         }
     }
     assert!(errors > 0);
+}
+
+#[test]
+fn an_encrypted_file_is_called_so_whatever_its_name() {
+    let folder = tempdir().unwrap();
+    fs::write(
+        folder.path().join("part"),
+        [b"PARE", &[7; 40][..], &[32, 0, 0, 0], b"PARE"].concat(),
+    )
+    .unwrap();
+    let message = ParquetTable::open(folder.path()).unwrap_err().to_string();
+    assert!(message.ends_with("part: it is encrypted; decrypt it first"), "{message}");
+}
+
+#[test]
+fn an_encrypted_column_is_refused_and_the_others_are_read() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("table.parquet");
+    write_plain(&path, &keyed(20, 5, Some));
+    let footer = ParquetTable::open(&path).unwrap().groups()[0].footer(&path).unwrap();
+    let (start, length) = footer.row_group(0).column(2).byte_range();
+    // A page header and a page, each as its length and its ciphertext.
+    let module = |bytes: u64| {
+        [&(bytes as u32 - 4).to_le_bytes()[..], &vec![0xc3; bytes as usize - 4]].concat()
+    };
+    let mut file = fs::read(&path).unwrap();
+    file[start as usize..][..length as usize]
+        .copy_from_slice(&[module(50), module(length - 50)].concat());
+    fs::write(&path, file).unwrap();
+
+    let message = scan(&TIGHT, &path).unwrap_err().message;
+    assert!(message.contains("its column \"note\" is encrypted"), "{message}");
+    let table = ParquetTable::open(&path).unwrap();
+    assert_eq!(TIGHT.run(|plan| plan.scan(&table, &["id", "key"])).rows.len(), 20);
 }

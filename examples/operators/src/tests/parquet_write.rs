@@ -50,7 +50,9 @@ fn an_output_that_is_dropped_leaves_the_old_file_alone() {
     let folder = tempdir().unwrap();
     let path = folder.path().join("out.parquet");
     fs::write(&path, "old").unwrap();
-    write_sorted(&keyed(2000, 50, Some), &path, drop);
+    write_sorted(&keyed(2000, 50, Some), &path, |_output| {
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1, "a kill would leave a file");
+    });
     assert_eq!(fs::read(&path).unwrap(), b"old");
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
 }

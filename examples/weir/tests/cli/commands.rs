@@ -132,3 +132,54 @@ fn every_tpch_query_gives_one_answer_with_and_without_spill() {
         assert_eq!(plain, spilled);
     }
 }
+
+#[test]
+fn any_column_can_be_named() {
+    let sandbox = Sandbox::new();
+    let table = record_batch!(
+        ("a", Int32, [1, 2, 3]),
+        ("b", Int32, [1, 2, 3]),
+        ("a,b", Int32, [3, 1, 2]),
+        ("a,net", Int32, [2, 3, 1]),
+        ("a:desc", Int32, [2, 1, 3]),
+        ("x=\"y\"", Int32, [1, 3, 2]),
+        ("\"q\"", Int32, [3, 2, 1]),
+        ("", Int32, [3, 1, 2])
+    );
+    sandbox.write("in", &table.unwrap());
+    for (by, expected) in [
+        ("a,b", "123"),
+        ("\"a,b\"", "231"),
+        ("a,net", "312"),
+        ("a,net:desc,b", "213"),
+        ("a:desc", "321"),
+        ("\"a:desc\"", "213"),
+        ("\"x=\"\"y\"\"\"", "132"),
+        ("\"q\"", "321"),
+        ("\"\"", "231"),
+    ] {
+        let rows = cells(&sandbox.succeed(&format!("sort in --by {by}")).0);
+        assert_eq!(rows[1..].iter().map(|row| &row[..1]).collect::<String>(), expected, "{by}");
+    }
+    assert_eq!(unordered(&sandbox, "group in --agg max:a,net,count"), ["max_a,net,count", "3,3"]);
+    assert_eq!(unordered(&sandbox, "join in in --on x=\"y\"=a,x=\"y\"=b --type semi").len(), 4);
+    let message = sandbox.fail("sort in --by a,net,\"c,d\"");
+    assert!(message.contains("no column \"c,d\"; the columns are: a, b, \"a,b\","), "{message}");
+}
+
+#[test]
+fn a_partition_joins_a_column_of_the_type_that_it_spells() {
+    let sandbox = Sandbox::new();
+    std::fs::create_dir_all(sandbox.path("parts/day=2024-01-02/open=true")).unwrap();
+    sandbox
+        .write("parts/day=2024-01-02/open=true/part", &record_batch!(("id", Int32, [1])).unwrap());
+    let days = arrow::array::RecordBatch::try_from_iter([
+        ("day", std::sync::Arc::new(arrow::array::Date32Array::from(vec![19_724])) as _),
+        ("text", arrow::array::create_array!(Utf8, ["2024-01-02"]) as _),
+        ("open", arrow::array::create_array!(Boolean, [true]) as _),
+    ]);
+    sandbox.write("days", &days.unwrap());
+    for line in ["parts days --on day", "parts days --on day=text", "days parts --on open"] {
+        assert_eq!(unordered(&sandbox, &format!("join {line}")).len(), 2, "{line}");
+    }
+}

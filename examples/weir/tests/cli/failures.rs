@@ -67,23 +67,28 @@ fn bad_input_and_bad_places_are_named() {
     assert!(sandbox.fail("sort in --by id -o absent/out").contains("cannot write absent/out"));
 }
 
+/// Runs `weir` after `ulimit` with these arguments, and returns its status and its messages.
+fn run_limited(sandbox: &Sandbox, limit: &str, line: &str) -> (Option<i32>, String) {
+    let script = format!("ulimit {limit}; exec \"$0\" {line}");
+    let output = Command::new("sh")
+        .args(["-c", &script, env!("CARGO_BIN_EXE_weir")])
+        .current_dir(sandbox.path(""))
+        .output()
+        .unwrap();
+    (output.status.code(), String::from_utf8(output.stderr).unwrap())
+}
+
 #[test]
 fn a_disk_that_fills_leaves_the_old_output() {
     let sandbox = sandbox();
-    for (flags, named) in [("", "cannot write"), ("--force-spill", "limit on file size")] {
-        // A limit on file size fails a write as a full disk does, once its signal is ignored.
-        let script =
-            format!("trap '' XFSZ; ulimit -f 32; exec \"$0\" sort in --by id -o out {flags}");
-        let output = Command::new("sh")
-            .args(["-c", &script, env!("CARGO_BIN_EXE_weir")])
-            .current_dir(sandbox.path(""))
-            .output()
-            .unwrap();
-        let message = String::from_utf8(output.stderr).unwrap();
+    for (flags, named) in
+        [("", "cannot write out: File too large"), ("--force-spill", "limit on file size")]
+    {
+        // A limit on file size fails a write as a full disk does.
+        let (status, message) =
+            run_limited(&sandbox, "-f 32", &format!("sort in --by id -o out {flags}"));
         assert!(
-            output.status.code() == Some(1)
-                && message.contains(named)
-                && message.lines().count() == 1,
+            status == Some(1) && message.contains(named) && message.lines().count() == 1,
             "{message}"
         );
         assert_untouched(&sandbox);
@@ -91,7 +96,28 @@ fn a_disk_that_fills_leaves_the_old_output() {
 }
 
 #[test]
-fn ctrl_c_exits_130_and_leaves_the_old_output() {
+fn too_few_descriptors_are_called_so() {
+    let sandbox = sandbox();
+    let mut named_files = false;
+    for descriptors in 10.. {
+        let (status, message) =
+            run_limited(&sandbox, &format!("-n {descriptors}"), "sort in --by id -o out");
+        if status == Some(0) {
+            break;
+        }
+        assert!(
+            status == Some(1) && message.contains("Too many open files"),
+            "{descriptors}: {message}"
+        );
+        assert!(!message.contains("damaged"), "{message}");
+        named_files |= message.contains("cannot read in") && message.contains("ulimit -n");
+        assert_untouched(&sandbox);
+    }
+    assert!(named_files);
+}
+
+#[test]
+fn ctrl_c_exits_130_and_no_signal_leaves_a_partial_output() {
     let sandbox = sandbox();
     // A hundred thousand rows of one key, joined with themselves, do not end on their own.
     let keys = arrow::array::Int64Array::from(vec![1; 100_000]);
@@ -100,23 +126,29 @@ fn ctrl_c_exits_130_and_leaves_the_old_output() {
         &arrow::array::RecordBatch::try_from_iter([("key", std::sync::Arc::new(keys) as _)])
             .unwrap(),
     );
-    let mut child =
-        sandbox.command("join ones ones --on key -o out").stderr(Stdio::piped()).spawn().unwrap();
-    let is_writing = |name: &String| {
-        name.starts_with('.') && fs::metadata(sandbox.path(name)).is_ok_and(|file| file.len() > 0)
+    let folder = sandbox.path("").canonicalize().unwrap();
+    let is_output = |descriptor: fs::DirEntry| {
+        fs::read_link(descriptor.path())
+            .is_ok_and(|file| file.starts_with(&folder) && !file.ends_with("ones"))
+            && fs::metadata(descriptor.path()).is_ok_and(|file| file.len() > 0)
     };
-    while !sandbox.files().iter().any(is_writing) {
-        assert_eq!(child.try_wait().unwrap(), None);
-        std::thread::yield_now();
-    }
-    let mut shell = Command::new("sh").stdin(Stdio::piped()).spawn().unwrap();
-    writeln!(shell.stdin.take().unwrap(), "kill -INT {}", child.id()).unwrap();
-    assert!(shell.wait().unwrap().success());
+    for (signal, status, message) in [("INT", Some(130), "weir: interrupted\n"), ("KILL", None, "")]
+    {
+        let mut child = sandbox
+            .command("join ones ones --on key -o out")
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        while !fs::read_dir(format!("/proc/{}/fd", child.id())).unwrap().flatten().any(is_output) {
+            assert_eq!(child.try_wait().unwrap(), None);
+            std::thread::yield_now();
+        }
+        let mut shell = Command::new("sh").stdin(Stdio::piped()).spawn().unwrap();
+        writeln!(shell.stdin.take().unwrap(), "kill -{signal} {}", child.id()).unwrap();
+        assert!(shell.wait().unwrap().success());
 
-    let output = child.wait_with_output().unwrap();
-    assert_eq!(
-        (output.status.code(), &output.stderr[..]),
-        (Some(130), &b"weir: interrupted\n"[..])
-    );
-    assert_untouched(&sandbox);
+        let output = child.wait_with_output().unwrap();
+        assert_eq!((output.status.code(), &output.stderr[..]), (status, message.as_bytes()));
+        assert_untouched(&sandbox);
+    }
 }

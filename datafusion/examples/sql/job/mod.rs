@@ -1,27 +1,28 @@
 //! Reads the query, registers the tables that it names, and delivers its result. Nothing here knows
 //! of memory limits.
 
+mod footers;
+mod scan;
+mod table;
+
 use std::collections::BTreeMap;
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use datafusion::arrow::util::pretty::pretty_format_batches_with_schema;
 use datafusion::common::TableReference;
 use datafusion::execution::SendableRecordBatchStream;
-use datafusion::parquet::arrow::ArrowWriter;
-use datafusion::parquet::basic::Compression;
-use datafusion::parquet::file::properties::WriterProperties;
-use datafusion::prelude::{ParquetReadOptions, SessionContext};
+use datafusion::prelude::SessionContext;
 use datafusion::sql::parser::{DFParser, Statement};
 use datafusion::sql::sqlparser::ast::Statement as Sql;
 use futures::TryStreamExt;
 use memweir::{Bytes, Printable};
-use url::Url;
+use memweir_operators::ParquetTable;
+use memweir_operators::parquet::ParquetWriter;
 
 const PRINTED_ROWS: usize = 40;
 
@@ -95,9 +96,7 @@ impl Job {
         for table in context.state().resolve_table_references(statement)? {
             match self.tables.get(&table.table().to_lowercase()) {
                 _ if context.table_exist(table.clone())? => {}
-                Some(path) => register(context, table, path)
-                    .await
-                    .with_context(|| format!("cannot read {}", path.display()))?,
+                Some(path) => register(context, table, path.clone()).await?,
                 None => has_unknown = true,
             }
         }
@@ -118,36 +117,20 @@ fn list_tables(data: &Path) -> io::Result<BTreeMap<String, PathBuf>> {
     Ok(tables)
 }
 
-async fn register(context: &SessionContext, table: TableReference, path: &Path) -> Result<()> {
-    // As a URL, a path with brackets or a star in it is not taken for a pattern.
-    let (url, extension) = match path.is_dir() {
-        true => (Url::from_directory_path(path), ".parquet"),
-        false => (Url::from_file_path(path), ""),
-    };
-    let Ok(url) = url else { bail!("it has no URL") };
-    let options = ParquetReadOptions::default().file_extension(extension);
-    Ok(context.register_parquet(table, url, options).await?)
+async fn register(context: &SessionContext, name: TableReference, path: PathBuf) -> Result<()> {
+    let files = tokio::task::spawn_blocking(|| ParquetTable::open(path)).await??;
+    let provider = table::provider(&files)?;
+    context.register_table(name, provider)?;
+    Ok(())
 }
 
 /// The file appears whole or not at all.
 async fn write(mut batches: SendableRecordBatchStream, path: &Path) -> Result<usize> {
-    let cannot_write = || format!("cannot write {}", path.display());
-    let folder = path.parent().unwrap_or(Path::new(""));
-    let partial =
-        tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
-    let partial = partial.with_context(cannot_write)?;
-    let properties = WriterProperties::builder()
-        .set_compression(Compression::SNAPPY)
-        .set_max_row_group_bytes(Some(ROW_GROUP_BYTES));
-    let mut writer =
-        ArrowWriter::try_new(partial.as_file(), batches.schema(), Some(properties.build()))?;
+    let mut writer = ParquetWriter::create(path, &batches.schema(), ROW_GROUP_BYTES)?;
     while let Some(batch) = batches.try_next().await? {
-        writer.write(&batch).with_context(cannot_write)?;
+        writer.write(&batch)?;
     }
-    let rows = writer.close().with_context(cannot_write)?.file_metadata().num_rows();
-    partial.as_file().sync_all().with_context(cannot_write)?;
-    partial.persist(path).with_context(cannot_write)?;
-    Ok(rows as usize)
+    Ok(writer.commit()? as usize)
 }
 
 async fn print(mut batches: SendableRecordBatchStream) -> Result<usize> {

@@ -1,0 +1,189 @@
+//! Reads a file's footer, and chooses types in which its columns decode without loss.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, FieldRef, IntervalUnit, Schema, SchemaRef, TimeUnit};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use parquet::arrow::{ARROW_SCHEMA_META_KEY, parquet_to_arrow_schema};
+use parquet::basic::{ConvertedType, Type as PhysicalType};
+use parquet::errors::Result as ParquetResult;
+use parquet::file::metadata::{
+    FileMetaData, ParquetMetaData, ParquetMetaDataOptions, ParquetMetaDataReader,
+    ParquetStatisticsPolicy,
+};
+use parquet::file::reader::{ChunkReader, Length};
+use parquet::schema::types::{SchemaDescriptor, Type};
+
+use super::convert::{PACKED_INTERVAL, as_views};
+use super::input::Input;
+use super::logical::{self, Node};
+use super::{cannot_read, metadata, pages};
+use crate::error::Result;
+use crate::map::expanded;
+use crate::names::with_unique_names;
+
+pub(super) const ENCRYPTED_MAGIC: &[u8] = b"PARE";
+
+pub(super) struct Footer {
+    pub(super) metadata: ParquetMetaData,
+    pub(super) layout: Layout,
+    /// The file as a table of its own.
+    pub(super) schema: Schema,
+}
+
+/// How a file is decoded. Columns are numbered as in `schema`.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(super) struct Layout {
+    /// What the decoder is to give. The columns have no metadata, so that more files share a layout.
+    pub(super) schema: SchemaRef,
+    /// The columns that the decoder would give another type or name if it were not told.
+    pub(super) overridden: Vec<usize>,
+    pub(super) encrypted: Vec<usize>,
+    /// Whether the footer has another Parquet schema than the file states.
+    pub(super) is_rewritten: bool,
+}
+
+impl Footer {
+    pub(super) fn read(input: &Input, statistics: ParquetStatisticsPolicy) -> Result<Self> {
+        let magic = input.get_bytes(input.len().saturating_sub(4), 4);
+        if magic.is_ok_and(|magic| magic == ENCRYPTED_MAGIC) {
+            return Err(cannot_read(input.path(), "it is encrypted; decrypt it first"));
+        }
+        let options = ParquetMetaDataOptions::new()
+            .with_column_stats_policy(statistics)
+            .with_size_stats_policy(ParquetStatisticsPolicy::SkipAll)
+            .with_encoding_stats_policy(ParquetStatisticsPolicy::SkipAll);
+        input.decode(|| Self::parse(input, options))
+    }
+
+    fn parse(input: &Input, options: ParquetMetaDataOptions) -> ParquetResult<Self> {
+        let load = |options| {
+            ParquetMetaDataReader::new()
+                .with_metadata_options(Some(options))
+                .parse_and_finish(input)
+        };
+        let mut footer = load(options.clone())?;
+        let stated = footer.file_metadata().schema_descr_ptr();
+        let inferred =
+            parquet_to_arrow_schema(&stated, footer.file_metadata().key_value_metadata())?;
+        let hints = writers_schema(footer.file_metadata()).unwrap_or_else(Schema::empty);
+
+        let (mut decoded, mut fields, mut types) = (Vec::new(), Vec::new(), Vec::new());
+        let mut overridden = Vec::new();
+        let named = with_unique_names(inferred.fields().to_vec());
+        for (index, (field, stored)) in
+            named.iter().zip(stated.root_schema().get_fields()).enumerate()
+        {
+            let column = Column::new(field, stored, hints.fields().get(index))?;
+            if column.is_overridden {
+                overridden.push(index);
+            }
+            let bare = Arc::unwrap_or_clone(as_views(&column.decoded));
+            decoded.push(bare.with_metadata(HashMap::new()));
+            fields.push(column.field);
+            types.push(Arc::new(column.stored));
+        }
+
+        let is_rewritten = !overridden.is_empty() && types != stated.root_schema().get_fields();
+        if is_rewritten {
+            let root = Type::group_type_builder(stated.name()).with_fields(types).build()?;
+            drop(footer);
+            footer = load(options.with_schema(Arc::new(SchemaDescriptor::new(Arc::new(root)))))?;
+        }
+        let chunks = footer.row_groups().iter().take(1).flat_map(|group| group.columns());
+        let encrypted = chunks
+            .enumerate()
+            .filter(|(_, chunk)| pages::is_encrypted(input.file(), chunk))
+            .map(|(leaf, _)| stated.get_column_root_idx(leaf))
+            .collect();
+        Ok(Self {
+            metadata: footer,
+            layout: Layout {
+                schema: Arc::new(Schema::new(decoded)),
+                overridden,
+                encrypted,
+                is_rewritten,
+            },
+            schema: metadata::distribute(fields, inferred.metadata),
+        })
+    }
+}
+
+/// The Arrow schema that the writer left in the file. The decoder uses only some of it.
+fn writers_schema(file: &FileMetaData) -> Option<Schema> {
+    let entry =
+        file.key_value_metadata()?.iter().find(|entry| entry.key == ARROW_SCHEMA_META_KEY)?;
+    let bytes = BASE64_STANDARD.decode(entry.value.as_ref()?).ok()?;
+    arrow_ipc::convert::try_schema_from_ipc_buffer(&bytes)
+        .or_else(|_| arrow_ipc::convert::try_schema_from_flatbuffer_bytes(&bytes))
+        .ok()
+}
+
+/// One column, from its Parquet type to its field in the table.
+struct Column {
+    stored: Type,
+    decoded: FieldRef,
+    field: FieldRef,
+    is_overridden: bool,
+}
+
+impl Column {
+    fn new(inferred: &FieldRef, stated: &Type, hint: Option<&FieldRef>) -> ParquetResult<Self> {
+        let types = logical::types_of(stated)?;
+        let hints = hint.map(|hint| logical::fields_of(&expanded(hint))).unwrap_or_default();
+        let mut intervals: Vec<Node> = Vec::new();
+        let mut is_overridden = inferred.name() != stated.name();
+        let decoded = logical::map_nodes(inferred, |node, mut field| {
+            let Some(stored) = types.get(&node) else { return field };
+            if let Some(exact) = exact_type(&field, stored, hints.get(&node).map(Field::data_type))
+            {
+                intervals.extend((exact == PACKED_INTERVAL).then_some(node));
+                field.set_data_type(exact);
+                is_overridden = true;
+            }
+            logical::annotate(field, stored)
+        });
+        let field = logical::map_nodes(&expanded(&decoded), |node, field| {
+            match intervals.contains(&node) {
+                true => field.with_data_type(DataType::Interval(IntervalUnit::MonthDayNano)),
+                false => field,
+            }
+        });
+
+        // The decoder gives the bytes of an INTERVAL only if it is not told that it is one.
+        let stored = logical::map_types(stated, |node, stored| match intervals.contains(&node) {
+            true => logical::rebuild(&stored, stored.name(), ConvertedType::NONE, None),
+            false => Ok(stored),
+        })?;
+        let info = stored.get_basic_info();
+        let stored = match inferred.name() {
+            name if name == stored.name() => stored,
+            name => logical::rebuild(
+                &stored,
+                name,
+                info.converted_type(),
+                info.logical_type_ref().cloned(),
+            )?,
+        };
+        Ok(Self { stored, decoded, field, is_overridden })
+    }
+}
+
+/// The type to decode a leaf in, where the one that the decoder has inferred loses something.
+fn exact_type(inferred: &Field, stored: &Type, hint: Option<&DataType>) -> Option<DataType> {
+    use DataType::{Interval, Timestamp};
+    let is_int96 = stored.is_primitive() && stored.get_physical_type() == PhysicalType::INT96;
+    match (inferred.data_type(), hint) {
+        // As Spark writes it. In nanoseconds, the year 9999 would silently wrap around.
+        (_, None) if is_int96 => Some(Timestamp(TimeUnit::Microsecond, None)),
+        // The decoder drops the zone if the writer changed the unit, as it must for seconds.
+        (Timestamp(unit, Some(zone)), Some(Timestamp(_, Some(named)))) if zone != named => {
+            Some(Timestamp(*unit, Some(Arc::clone(named))))
+        }
+        (Interval(_), Some(Interval(IntervalUnit::YearMonth | IntervalUnit::DayTime))) => None,
+        // The decoder gives either the months or the rest.
+        (Interval(_), _) => Some(PACKED_INTERVAL),
+        _ => None,
+    }
+}

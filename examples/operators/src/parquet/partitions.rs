@@ -1,0 +1,59 @@
+//! Hive partitions: folders named `column=value`, which hold a column that their files lack.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, StringArray, new_null_array};
+use arrow::datatypes::{DataType, TimeUnit};
+use arrow::error::ArrowError;
+
+use crate::rows::cast_exactly;
+
+const NULL_VALUE: &str = "__HIVE_DEFAULT_PARTITION__";
+
+/// The columns of the folders between `root` and `file`. A value of `None` is NULL.
+pub(super) fn values(root: &Path, file: &Path) -> impl Iterator<Item = (String, Option<String>)> {
+    let folders = file.parent().and_then(|parent| parent.strip_prefix(root).ok());
+    // An escape that gives no text was no escape.
+    let unescape = |text: &str| {
+        percent_encoding::percent_decode_str(text).decode_utf8().unwrap_or(text.into()).into_owned()
+    };
+    folders.into_iter().flatten().filter_map(move |folder| {
+        let (name, value) = folder.to_str()?.split_once('=')?;
+        Some((unescape(name), (value != NULL_VALUE).then(|| unescape(value))))
+    })
+}
+
+/// A column of one row.
+pub(super) fn parse(value: Option<&str>, data_type: &DataType) -> Result<ArrayRef, ArrowError> {
+    match value {
+        Some(text) => cast_exactly(&(Arc::new(StringArray::from(vec![text])) as _), data_type),
+        None => Ok(new_null_array(data_type, 1)),
+    }
+}
+
+/// A value has a type only if it is spelled as writers spell that type, so `007` stays text.
+pub(super) fn infer_type(value: Option<&str>) -> DataType {
+    let Some(text) = value else { return DataType::Null };
+    if text.parse::<i64>().is_ok_and(|number| number.to_string() == text) {
+        return DataType::Int64;
+    }
+    let pattern = text.replace(|char: char| char.is_ascii_digit(), "0");
+    temporal_type(&pattern).filter(|found| parse(value, found).is_ok()).unwrap_or(DataType::Utf8)
+}
+
+/// `pattern` has a zero for each digit.
+fn temporal_type(pattern: &str) -> Option<DataType> {
+    let time = pattern.strip_prefix("0000-00-00")?;
+    if time.is_empty() {
+        return Some(DataType::Date32);
+    }
+    let rest = time.strip_prefix([' ', 'T'])?.strip_prefix("00:00:00")?;
+    let (fraction, offset) = rest.split_at(rest.find(['Z', '+', '-']).unwrap_or(rest.len()));
+    let unit = match fraction.len() {
+        ..=7 => TimeUnit::Microsecond,
+        8..=10 => TimeUnit::Nanosecond,
+        _ => return None,
+    };
+    Some(DataType::Timestamp(unit, (!offset.is_empty()).then(|| "+00:00".into())))
+}
