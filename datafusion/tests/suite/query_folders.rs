@@ -4,11 +4,16 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::{Field, Schema};
+use datafusion::common::ScalarValue;
 use datafusion::parquet::arrow::ArrowWriter;
 use datafusion::parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use datafusion::parquet::basic::{LogicalType, TimeUnit};
 use datafusion::parquet::data_type::{Int96, Int96Type};
 use datafusion::parquet::file::writer::SerializedFileWriter;
 use datafusion::parquet::schema::parser::parse_message_type;
+use memweir_operators::parquet::ParquetWriter;
 use tempfile::TempDir;
 
 use crate::query_file::job::{Job, Output};
@@ -149,4 +154,33 @@ async fn an_interval_keeps_its_months() {
     data.query("SELECT INTERVAL '14 months 3 days 2 seconds' term").await.unwrap();
     let later = data.query("SELECT TIMESTAMP '2000-01-01' + term FROM result").await;
     assert_eq!(later.unwrap()[1..], ["2001-03-04T00:00:02|"]);
+}
+
+#[tokio::test]
+async fn a_logical_type_reaches_the_result_and_hinders_no_plan() {
+    let data = Data::of(&[]).await;
+    let noon = ScalarValue::Time64Microsecond(Some(43_200_000_000));
+    let zoned = Field::new("t", noon.data_type(), true).with_metadata([("adjusted_to_utc", "")]);
+    let batch =
+        RecordBatch::try_new(Arc::new(Schema::new(vec![zoned])), vec![noon.to_array().unwrap()])
+            .unwrap();
+    let mut writer =
+        ParquetWriter::create(data.path("z.parquet"), &batch.schema(), 1 << 20).unwrap();
+    writer.write(&batch).and_then(|()| writer.commit()).unwrap();
+    for (sql, is_zoned) in [
+        ("SELECT a.t AS renamed FROM z a JOIN z b ON a.t = b.t GROUP BY a.t ORDER BY 1", true),
+        ("CREATE VIEW v AS SELECT t FROM z UNION SELECT t FROM z; SELECT * FROM v", true),
+        (
+            "WITH RECURSIVE r AS (SELECT t FROM z UNION SELECT arrow_cast('12:00', 'Time64(us)') FROM r) SELECT 1::BIGINT FROM r",
+            false,
+        ),
+    ] {
+        assert_eq!(data.query(sql).await.unwrap().len(), 2, "{sql}");
+        let reader = ParquetRecordBatchReaderBuilder::try_new(
+            File::open(data.path("result.parquet")).unwrap(),
+        );
+        let column = reader.unwrap().parquet_schema().column(0);
+        let expected = is_zoned.then(|| LogicalType::time(true, TimeUnit::MICROS));
+        assert_eq!(column.logical_type_ref(), expected.as_ref(), "{sql}");
+    }
 }

@@ -10,12 +10,14 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use datafusion::arrow::util::pretty::pretty_format_batches_with_schema;
 use datafusion::common::TableReference;
 use datafusion::execution::SendableRecordBatchStream;
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::prelude::SessionContext;
 use datafusion::sql::parser::{DFParser, Statement};
 use datafusion::sql::sqlparser::ast::Statement as Sql;
@@ -76,9 +78,10 @@ impl Job {
                 }
                 false => error.into(),
             })?;
-            let batches = context.execute_logical_plan(plan).await?.execute_stream().await?;
+            let batches =
+                context.execute_logical_plan(plan.clone()).await?.execute_stream().await?;
             match (gives_result(statement), output) {
-                (true, Output::File(path)) => rows = write(batches, path).await?,
+                (true, Output::File(path)) => rows = write(batches, plan, path).await?,
                 (true, Output::Print) => rows = print(batches).await?,
                 _ => batches.try_for_each(async |_| Ok(())).await?,
             }
@@ -119,14 +122,19 @@ fn list_tables(data: &Path) -> io::Result<BTreeMap<String, PathBuf>> {
 
 async fn register(context: &SessionContext, name: TableReference, path: PathBuf) -> Result<()> {
     let files = tokio::task::spawn_blocking(|| ParquetTable::open(path)).await??;
-    let provider = table::provider(&files)?;
-    context.register_table(name, provider)?;
+    let view = table::view(&name, &files)?;
+    context.register_table(name, Arc::new(view))?;
     Ok(())
 }
 
 /// The file appears whole or not at all.
-async fn write(mut batches: SendableRecordBatchStream, path: &Path) -> Result<usize> {
-    let mut writer = ParquetWriter::create(path, &batches.schema(), ROW_GROUP_BYTES)?;
+async fn write(
+    mut batches: SendableRecordBatchStream,
+    plan: LogicalPlan,
+    path: &Path,
+) -> Result<usize> {
+    let schema = table::describe(plan, &batches.schema())?;
+    let mut writer = ParquetWriter::create(path, &schema, ROW_GROUP_BYTES)?;
     while let Some(batch) = batches.try_next().await? {
         writer.write(&batch)?;
     }

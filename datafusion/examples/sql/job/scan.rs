@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use datafusion::arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
+use datafusion::arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::{
     DFSchema, DataFusionError, Result, ScalarValue, Statistics, project_schema,
@@ -30,7 +30,7 @@ use super::footers::RewrittenFooters;
 
 #[derive(Debug)]
 pub struct GroupScan {
-    table: ParquetTable,
+    pub table: ParquetTable,
     group: usize,
     /// The columns that the files store, and then as partition columns those that they do not.
     schema: TableSchema,
@@ -46,21 +46,14 @@ impl GroupScan {
     /// `columns` are the table's, in the layouts that the query is to see.
     pub fn new(table: &ParquetTable, group: usize, columns: &Schema) -> Self {
         let files = &table.groups()[group];
-        let (mut stored, mut constants) =
-            (files.schema().fields().to_vec(), Vec::<FieldRef>::new());
-        let mut positions = Vec::new();
+        let (stored, mut constants, mut positions) = (files.schema(), Vec::new(), Vec::new());
         for (column, field) in columns.fields().iter().enumerate() {
-            positions.push(files.position(column).unwrap_or(stored.len() + constants.len()));
-            match files.position(column).map(|position| &mut stored[position]) {
-                Some(own) if own.data_type() == field.data_type() => {
-                    Arc::make_mut(own).set_metadata(field.metadata().clone());
-                }
-                Some(_) => {}
-                None => constants.push(Arc::clone(field)),
-            }
+            positions.push(files.position(column).unwrap_or_else(|| {
+                constants.push(Field::new(field.name(), field.data_type().clone(), true));
+                stored.fields().len() + constants.len() - 1
+            }));
         }
-        let schema = TableSchema::builder(Arc::new(Schema::new(stored)))
-            .with_table_partition_cols(constants);
+        let schema = TableSchema::builder(Arc::clone(stored)).with_table_partition_cols(constants);
         Self { table: table.clone(), group, schema: schema.build(), positions }
     }
 

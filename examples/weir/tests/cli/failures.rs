@@ -100,8 +100,11 @@ fn too_few_descriptors_are_called_so() {
     let sandbox = sandbox();
     let mut named_files = false;
     for descriptors in 10.. {
-        let (status, message) =
-            run_limited(&sandbox, &format!("-n {descriptors}"), "sort in --by id -o out");
+        let (status, message) = run_limited(
+            &sandbox,
+            &format!("-n {descriptors}"),
+            "sort in --by id -o out --spill-dir .",
+        );
         if status == Some(0) {
             break;
         }
