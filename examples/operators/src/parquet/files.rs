@@ -57,8 +57,9 @@ fn collect(folder: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Result<()> 
 fn refuse_table_format(folder: &Path) -> Result<()> {
     let has = |name: &str| folder.join(name).exists();
     let is_iceberg_metadata = |entry: fs::DirEntry| {
-        let name = entry.file_name();
-        name.to_string_lossy().trim_end_matches(".gz").ends_with(".metadata.json")
+        let name = entry.file_name().to_string_lossy().into_owned();
+        name.trim_start_matches('v').starts_with(|first: char| first.is_ascii_digit())
+            && name.trim_end_matches(".gz").ends_with(".metadata.json")
     };
     let format = if has("_delta_log") {
         "a Delta Lake"

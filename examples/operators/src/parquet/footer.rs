@@ -4,13 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, IntervalUnit, Schema, SchemaRef, TimeUnit};
-use base64::prelude::{BASE64_STANDARD, Engine};
-use parquet::arrow::{ARROW_SCHEMA_META_KEY, parquet_to_arrow_schema};
+use parquet::arrow::parquet_to_arrow_schema;
 use parquet::basic::{ConvertedType, Type as PhysicalType};
 use parquet::errors::Result as ParquetResult;
 use parquet::file::metadata::{
-    FileMetaData, ParquetMetaData, ParquetMetaDataOptions, ParquetMetaDataReader,
-    ParquetStatisticsPolicy,
+    ParquetMetaData, ParquetMetaDataOptions, ParquetMetaDataReader, ParquetStatisticsPolicy,
 };
 use parquet::file::reader::{ChunkReader, Length};
 use parquet::schema::types::{SchemaDescriptor, Type};
@@ -18,7 +16,7 @@ use parquet::schema::types::{SchemaDescriptor, Type};
 use super::convert::{PACKED_INTERVAL, as_views};
 use super::input::Input;
 use super::logical::{self, Node};
-use super::{cannot_read, metadata, pages};
+use super::{cannot_read, hint, pages};
 use crate::error::Result;
 use crate::map::expanded;
 use crate::names::with_unique_names;
@@ -54,20 +52,21 @@ impl Footer {
             .with_column_stats_policy(statistics)
             .with_size_stats_policy(ParquetStatisticsPolicy::SkipAll)
             .with_encoding_stats_policy(ParquetStatisticsPolicy::SkipAll);
-        input.decode(|| Self::parse(input, options))
+        let footer = input.decode(|| load(input, options.clone()))?;
+        let hints = hint::read(footer.file_metadata())
+            .map_err(|problem| cannot_read(input.path(), problem))?;
+        input.decode(|| Self::interpret(input, options, footer, &hints))
     }
 
-    fn parse(input: &Input, options: ParquetMetaDataOptions) -> ParquetResult<Self> {
-        let load = |options| {
-            ParquetMetaDataReader::new()
-                .with_metadata_options(Some(options))
-                .parse_and_finish(input)
-        };
-        let mut footer = load(options.clone())?;
+    fn interpret(
+        input: &Input,
+        options: ParquetMetaDataOptions,
+        mut footer: ParquetMetaData,
+        hints: &Schema,
+    ) -> ParquetResult<Self> {
         let stated = footer.file_metadata().schema_descr_ptr();
         let inferred =
             parquet_to_arrow_schema(&stated, footer.file_metadata().key_value_metadata())?;
-        let hints = writers_schema(footer.file_metadata()).unwrap_or_else(Schema::empty);
 
         let (mut decoded, mut fields, mut types) = (Vec::new(), Vec::new(), Vec::new());
         let mut overridden = Vec::new();
@@ -89,7 +88,8 @@ impl Footer {
         if is_rewritten {
             let root = Type::group_type_builder(stated.name()).with_fields(types).build()?;
             drop(footer);
-            footer = load(options.with_schema(Arc::new(SchemaDescriptor::new(Arc::new(root)))))?;
+            footer =
+                load(input, options.with_schema(Arc::new(SchemaDescriptor::new(Arc::new(root)))))?;
         }
         let chunks = footer.row_groups().iter().take(1).flat_map(|group| group.columns());
         let encrypted = chunks
@@ -105,19 +105,13 @@ impl Footer {
                 encrypted,
                 is_rewritten,
             },
-            schema: metadata::distribute(fields, inferred.metadata),
+            schema: Schema::new_with_metadata(fields, inferred.metadata),
         })
     }
 }
 
-/// The Arrow schema that the writer left in the file. The decoder uses only some of it.
-fn writers_schema(file: &FileMetaData) -> Option<Schema> {
-    let entry =
-        file.key_value_metadata()?.iter().find(|entry| entry.key == ARROW_SCHEMA_META_KEY)?;
-    let bytes = BASE64_STANDARD.decode(entry.value.as_ref()?).ok()?;
-    arrow_ipc::convert::try_schema_from_ipc_buffer(&bytes)
-        .or_else(|_| arrow_ipc::convert::try_schema_from_flatbuffer_bytes(&bytes))
-        .ok()
+fn load(input: &Input, options: ParquetMetaDataOptions) -> ParquetResult<ParquetMetaData> {
+    ParquetMetaDataReader::new().with_metadata_options(Some(options)).parse_and_finish(input)
 }
 
 /// One column, from its Parquet type to its field in the table.

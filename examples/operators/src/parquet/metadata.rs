@@ -41,8 +41,9 @@ fn parse(metadata: &Metadata, key: &str) -> Option<Value> {
     serde_json::from_str(metadata.get(key)?).ok().filter(Value::is_object)
 }
 
-/// The schema of a file with these columns and this key-value metadata.
-pub(super) fn distribute(mut fields: Vec<FieldRef>, mut file: Metadata) -> Schema {
+/// A file's schema, with what its metadata says of each column moved to that column.
+pub(super) fn distribute(schema: Schema) -> Schema {
+    let (mut fields, mut file) = (schema.fields.to_vec(), schema.metadata);
     let mut attach = |key: &str, name: &Value, mut note: Value| {
         if let Some(field) = fields.iter_mut().find(|field| name == field.name().as_str()) {
             (note["name"], note["type"]) = (name.clone(), type_name(field).into());

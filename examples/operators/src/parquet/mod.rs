@@ -11,6 +11,7 @@ mod convert;
 mod files;
 mod footer;
 mod group;
+mod hint;
 mod input;
 mod logical;
 mod metadata;
@@ -51,5 +52,17 @@ fn explain(error: &io::Error) -> String {
         Some(Errno::FBIG) => format!("{error}; raise the limit on file size (ulimit -f)"),
         Some(Errno::NOSPC) => format!("the disk is full: {error}"),
         _ => error.to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_disk_is_told_from_a_limit_on_file_size() {
+        let [full, too_large] = [Errno::NOSPC, Errno::FBIG].map(|errno| explain(&errno.into()));
+        assert!(full.starts_with("the disk is full") && !full.contains("limit"), "{full}");
+        assert!(too_large.ends_with("(ulimit -f)") && !too_large.contains("full"), "{too_large}");
     }
 }

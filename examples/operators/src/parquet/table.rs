@@ -11,6 +11,7 @@ use parquet::file::metadata::ParquetStatisticsPolicy;
 use super::footer::Footer;
 use super::group::FileGroup;
 use super::input::Input;
+use super::metadata::distribute;
 use super::unite::{conflict, shared_metadata, unite};
 use super::{cannot_read, files, partitions};
 use crate::error::Result;
@@ -41,6 +42,7 @@ impl ParquetTable {
             let input = Input::open(&path)?;
             let Footer { metadata: footer, layout, schema } =
                 Footer::read(&input, ParquetStatisticsPolicy::SkipAll)?;
+            let schema = distribute(schema);
             metadata = Some(shared_metadata(
                 metadata.as_ref().unwrap_or(&schema.metadata),
                 &schema.metadata,

@@ -121,6 +121,7 @@ fn table_formats_are_refused_by_name() {
         assert_eq!(file.unwrap().rows(), 1);
     }
     let plain = folder_of([("metadata/part.parquet", keyed(1, 1, Some))]);
+    fs::write(plain.path().join("metadata/sales.metadata.json"), "{}").unwrap();
     assert_eq!(ParquetTable::open(plain.path()).unwrap().rows(), 1);
 }
 

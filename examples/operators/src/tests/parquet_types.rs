@@ -10,10 +10,14 @@ use arrow::array::{
 use arrow::datatypes::DataType::*;
 use arrow::datatypes::TimeUnit::*;
 use arrow::datatypes::{IntervalMonthDayNano, Schema};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
-use parquet::arrow::{ArrowWriter, add_encoded_arrow_schema_to_metadata};
+use parquet::arrow::{
+    ARROW_SCHEMA_META_KEY, ArrowWriter, add_encoded_arrow_schema_to_metadata, encode_arrow_schema,
+};
 use parquet::basic::{EdgeInterpolationAlgorithm, LogicalType, Repetition, Type as Physical};
+use parquet::file::metadata::KeyValue;
 use parquet::file::properties::WriterProperties;
 use parquet::schema::parser::parse_message_type;
 use parquet::schema::types::{SchemaDescriptor, Type, TypePtr};
@@ -236,4 +240,31 @@ fn names_never_repeat() {
     assert_eq!(names(counted.schema()), ["count", "count_1", "count_2"]);
     let reader = written(&out, |plan| scan_all(plan, &path)?.select(&["rank", "rank"]));
     assert_eq!(names(reader.schema()), ["rank", "rank_1"]);
+}
+
+#[test]
+fn integers_of_128_bits_are_refused_by_name() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("table.parquet");
+    // The hints for two widths differ in that one byte.
+    let [narrow, mut wide] = [Int32, Int64].map(|width| {
+        let schema = batch([("huge", list("item", typed("1", &width)))]).schema();
+        BASE64_STANDARD.decode(encode_arrow_schema(&schema)).unwrap()
+    });
+    wide.iter_mut()
+        .zip(narrow)
+        .filter(|(wide, narrow)| **wide != *narrow)
+        .for_each(|(width, _)| *width = 128);
+    let table = batch([("huge", list("item", ints([1])))]);
+    let options = ArrowWriterOptions::new().with_skip_arrow_metadata(true);
+    let mut writer =
+        ArrowWriter::try_new_with_options(File::create(&path).unwrap(), table.schema(), options)
+            .unwrap();
+    writer.append_key_value_metadata(KeyValue::new(
+        ARROW_SCHEMA_META_KEY.into(),
+        BASE64_STANDARD.encode(wide),
+    ));
+    writer.close().unwrap();
+    let message = scan(&TIGHT, &path).unwrap_err().message;
+    assert!(message.contains("its column \"huge\" has 128-bit integers"), "{message}");
 }

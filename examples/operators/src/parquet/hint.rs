@@ -1,0 +1,37 @@
+//! The Arrow schema that a writer left in a file. The decoder heeds only some of it.
+
+use arrow::datatypes::Schema;
+use arrow_ipc::convert::try_fb_to_schema;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use parquet::arrow::ARROW_SCHEMA_META_KEY;
+use parquet::file::metadata::FileMetaData;
+
+/// It is empty if there is none. The error is a column that Arrow has no type for.
+pub(super) fn read(file: &FileMetaData) -> Result<Schema, String> {
+    let mut entries = file.key_value_metadata().into_iter().flatten();
+    let text = entries
+        .find(|entry| entry.key == ARROW_SCHEMA_META_KEY)
+        .and_then(|entry| entry.value.as_ref());
+    let bytes = text.and_then(|text| BASE64_STANDARD.decode(text).ok()).unwrap_or_default();
+    // A continuation marker and a length come first, except from old writers.
+    let message = bytes.get(8..).filter(|_| bytes.starts_with(&[0xff; 4])).unwrap_or(&bytes);
+    let schema =
+        arrow_ipc::root_as_message(message).ok().and_then(|message| message.header_as_schema());
+    if let Some(column) = schema.and_then(|schema| schema.fields()?.iter().find(has_wide_integers))
+    {
+        let name = column.name().unwrap_or_default();
+        return Err(format!(
+            "its column \"{name}\" has 128-bit integers; cast them to decimals first"
+        ));
+    }
+    // The decoder reports one that is damaged.
+    Ok(schema.and_then(|schema| try_fb_to_schema(schema).ok()).unwrap_or_else(Schema::empty))
+}
+
+/// As Polars writes them. Without the hint they would pass for binary strings.
+fn has_wide_integers(field: &arrow_ipc::Field<'_>) -> bool {
+    field.type_as_int().is_some_and(|integer| integer.bitWidth() == 128)
+        || field
+            .children()
+            .is_some_and(|children| children.iter().any(|child| has_wide_integers(&child)))
+}
