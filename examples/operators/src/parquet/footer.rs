@@ -52,9 +52,10 @@ impl Footer {
             .with_column_stats_policy(statistics)
             .with_size_stats_policy(ParquetStatisticsPolicy::SkipAll)
             .with_encoding_stats_policy(ParquetStatisticsPolicy::SkipAll);
-        let footer = input.decode(|| load(input, options.clone()))?;
-        let hints = hint::read(footer.file_metadata())
-            .map_err(|problem| cannot_read(input.path(), problem))?;
+        let (hints, footer) = input.decode(|| {
+            load(input, options.clone()).map(|footer| (hint::read(footer.file_metadata()), footer))
+        })?;
+        let hints = hints.map_err(|problem| cannot_read(input.path(), problem))?;
         input.decode(|| Self::interpret(input, options, footer, &hints))
     }
 

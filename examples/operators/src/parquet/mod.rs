@@ -5,7 +5,7 @@
 //! the field is written.
 //!
 //! An engine with a scan of its own reads the same table through [`ParquetTable::groups`] and
-//! [`convert`], and writes with a [`ParquetWriter`].
+//! [`convert()`], and writes with a [`ParquetWriter`].
 
 mod convert;
 mod files;
