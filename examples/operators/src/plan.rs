@@ -64,8 +64,15 @@ impl Step {
     }
 }
 
-/// The chain of each driver of one pipeline.
-type Pipeline = Vec<Vec<Arc<Step>>>;
+/// The steps of each driver.
+type Chains = Vec<Vec<Arc<Step>>>;
+
+#[derive(Default)]
+struct Pipeline {
+    chains: Chains,
+    /// Once any of them is open, nobody wants its rows.
+    stops: Vec<Latch>,
+}
 
 /// The pipelines of one query. Start each [`Flow`] from it, and end each one.
 #[derive(Clone)]
@@ -93,7 +100,7 @@ impl Plan {
     /// Keeps a place for a pipeline, after all that have one.
     pub(crate) fn next_turn(&self) -> usize {
         let mut pipelines = self.pipelines.lock();
-        pipelines.push(Pipeline::new());
+        pipelines.push(Pipeline::default());
         pipelines.len() - 1
     }
 
@@ -143,7 +150,8 @@ impl Plan {
 
     pub(crate) fn source(&self, schema: SchemaRef, drivers: usize, step: Arc<Step>) -> Flow {
         self.adopt(&step);
-        Flow { plan: self.clone(), schema, chains: vec![vec![step]; drivers], helpers: Vec::new() }
+        let (chains, helpers, upstream) = (vec![vec![step]; drivers], Vec::new(), Vec::new());
+        Flow { plan: self.clone(), schema, chains, helpers, upstream }
     }
 
     /// The memory in which it can finish. Give it to the task as its minimum.
@@ -151,10 +159,11 @@ impl Plan {
     /// The [crate's docs](crate#memory) say what a very large row or input takes besides.
     pub fn minimum_bytes(&self) -> usize {
         let bytes = |pipeline: &Pipeline| {
-            pipeline.iter().flatten().map(|step| step.minimum_bytes + step.workspace_bytes).sum()
+            let steps = pipeline.chains.iter().flatten();
+            steps.map(|step| step.minimum_bytes + step.workspace_bytes).sum()
         };
         let pipelines = self.pipelines.lock();
-        let steps = pipelines.iter().flatten().flatten();
+        let steps = pipelines.iter().flat_map(|pipeline| &pipeline.chains).flatten();
         pipelines.iter().map(bytes).max().unwrap_or(0)
             + steps.map(|step| step.bookkeeping_bytes()).sum::<usize>()
     }
@@ -162,17 +171,17 @@ impl Plan {
     /// The futures that run it. Spawn them all; each ends with the task's first error, if any.
     pub fn into_drivers(self, task: &Task) -> Vec<Driver<RecordBatch>> {
         let (mut drivers, mut earlier) = (Vec::new(), Vec::new());
-        for pipeline in std::mem::take(&mut *self.pipelines.lock()) {
+        for Pipeline { chains, stops } in std::mem::take(&mut *self.pipelines.lock()) {
             let (mut stages, finished) = (Vec::new(), Latch::new());
             // The last step is common to all chains but the helpers', and is listed after all that feed it.
-            let last = pipeline.last().and_then(|chain| chain.last());
+            let last = chains.last().and_then(|chain| chain.last());
             let feeds = |step: &&Arc<Step>| last.is_some_and(|last| !Arc::ptr_eq(step, last));
-            for step in pipeline.iter().flatten().filter(feeds).chain(last) {
+            for step in chains.iter().flatten().filter(feeds).chain(last) {
                 if !stages.iter().any(|(known, _)| Arc::ptr_eq(known, step)) {
                     stages.push((Arc::clone(step), step.stage(task)));
                 }
             }
-            for chain in &pipeline {
+            for chain in &chains {
                 let mut driver = Driver::new(task, RecordBatch::num_rows);
                 for (step, stage) in chain
                     .iter()
@@ -188,6 +197,9 @@ impl Plan {
                 for latch in &earlier {
                     driver.start_after(latch);
                 }
+                for latch in &stops {
+                    driver.stop_on(latch);
+                }
                 driver.hold(&finished);
                 drivers.push(driver);
             }
@@ -202,9 +214,11 @@ impl Plan {
 pub struct Flow {
     pub(crate) plan: Plan,
     pub(crate) schema: SchemaRef,
-    chains: Pipeline,
+    chains: Chains,
     /// Operators with a driver each, which run beside the chains and give no batches.
     helpers: Vec<Arc<Step>>,
+    /// The turns of the earlier pipelines that work for this flow alone.
+    upstream: Vec<usize>,
 }
 
 impl Flow {
@@ -235,17 +249,49 @@ impl Flow {
 
     /// Ends the pipeline in `sink`. It runs after those that were ended before it.
     pub(crate) fn end(self, sink: Arc<Step>) -> Plan {
-        let turn = self.plan.next_turn();
-        self.end_in(turn, sink)
+        let plan = self.plan.clone();
+        self.end_in(plan.next_turn(), sink);
+        plan
     }
 
-    pub(crate) fn end_in(self, turn: usize, sink: Arc<Step>) -> Plan {
+    /// Ends the pipeline in `sink`, and goes on from `source`, which alone reads what that took.
+    pub(crate) fn through(
+        self,
+        sink: Arc<Step>,
+        schema: SchemaRef,
+        drivers: usize,
+        source: Arc<Step>,
+    ) -> Flow {
+        let plan = self.plan.clone();
+        let turns = self.end_in(plan.next_turn(), sink);
+        plan.source(schema, drivers, source).fed_by(turns)
+    }
+
+    /// Returns the turns of the pipelines that work for `sink` alone.
+    pub(crate) fn end_in(self, turn: usize, sink: Arc<Step>) -> Vec<usize> {
         let schema = Arc::clone(&self.schema);
-        let Flow { plan, chains, helpers, .. } = self.then(schema, sink);
+        let Flow { plan, chains, helpers, mut upstream, .. } = self.then(schema, sink);
         if let Some(pipeline) = plan.pipelines.lock().get_mut(turn) {
-            *pipeline = helpers.into_iter().map(|helper| vec![helper]).chain(chains).collect();
+            pipeline.chains =
+                helpers.into_iter().map(|helper| vec![helper]).chain(chains).collect();
         }
-        plan
+        upstream.push(turn);
+        upstream
+    }
+
+    pub(crate) fn fed_by(mut self, turns: Vec<usize>) -> Flow {
+        self.upstream.extend(turns);
+        self
+    }
+
+    /// Skips the pipelines that work for this flow alone, if `unwanted` opens before their turn.
+    pub(crate) fn stop_upstream_on(&self, unwanted: &Latch) {
+        let mut pipelines = self.plan.pipelines.lock();
+        for &turn in &self.upstream {
+            if let Some(pipeline) = pipelines.get_mut(turn) {
+                pipeline.stops.push(unwanted.clone());
+            }
+        }
     }
 
     pub(crate) fn require_plan(&self, plan: &Plan) -> Result<()> {
@@ -258,7 +304,7 @@ impl Flow {
     pub(crate) fn beside(mut self, other: Flow) -> Flow {
         self.chains.extend(other.chains);
         self.helpers.extend(other.helpers);
-        self
+        self.fed_by(other.upstream)
     }
 }
 

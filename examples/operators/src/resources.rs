@@ -12,6 +12,7 @@ use crate::rows::Encoded;
 pub struct Resources {
     drivers: usize,
     driver_bytes: usize,
+    most_batch_rows: usize,
     hasher: KeyHasher,
     /// Tests clear most bits of this, to make keys collide.
     pub(crate) hash_mask: u64,
@@ -24,9 +25,20 @@ impl Resources {
         Self {
             drivers,
             driver_bytes: memory_bytes / drivers,
+            most_batch_rows: usize::MAX,
             hasher: KeyHasher::default(),
             hash_mask: u64::MAX,
         }
+    }
+
+    /// No batch has more than `rows` rows. Memory may make them smaller still.
+    pub fn with_batch_rows(self, rows: usize) -> Self {
+        Self { most_batch_rows: rows.max(1), ..self }
+    }
+
+    /// One driver's part of these.
+    pub fn of_one_driver(self) -> Self {
+        Self { drivers: 1, ..self }
     }
 
     /// How many drivers run a pipeline whose rows have no order.
@@ -44,7 +56,7 @@ impl Resources {
     }
 
     pub(crate) fn batch_rows(&self) -> usize {
-        self.batch_bytes() / 64
+        (self.batch_bytes() / 64).min(self.most_batch_rows)
     }
 
     /// What an operator needs to encode and hash one batch, and to build one.

@@ -84,7 +84,7 @@ impl Flow {
                 Ok(())
             })
         });
-        Ok(self.end(sink).source(schema, 1, source).helped_by(merger))
+        Ok(self.through(sink, schema, 1, source).helped_by(merger))
     }
 }
 

@@ -54,7 +54,7 @@ impl Flow {
                 leaders.emit(port, &context, &resources).await
             })
         });
-        Ok(self.end(sink).source(schema, 1, source))
+        Ok(self.through(sink, schema, 1, source))
     }
 }
 

@@ -12,7 +12,7 @@ mod table;
 
 use std::sync::Arc;
 
-use accumulator::{Accumulator, Count, FromStates, ToStates, average, extreme, sum};
+use accumulator::{Accumulator, Count, FromStates, SumAs, ToStates, extreme, sum};
 use arrow::datatypes::Schema;
 use memweir::spill::{Latch, Merger, PartitionQueue, Sorter};
 pub(crate) use shape::Measure;
@@ -34,6 +34,8 @@ pub enum Aggregate {
     /// Named `sum_COLUMN`. Integers and decimals give a 38-digit decimal, and its overflow is an
     /// error. Floats give a double.
     Sum(String),
+    /// As [`Sum`](Self::Sum), but integers and decimals give a 76-digit decimal, which cannot overflow.
+    WideSum(String),
     /// Named `min_COLUMN`.
     Min(String),
     /// Named `max_COLUMN`.
@@ -61,7 +63,7 @@ impl Aggregate {
             Self::CountRows => ("count", None),
             Self::Count(column) => ("count", Some(column)),
             Self::CountDistinct(column) => ("count_distinct", Some(column)),
-            Self::Sum(column) => ("sum", Some(column)),
+            Self::Sum(column) | Self::WideSum(column) => ("sum", Some(column)),
             Self::Min(column) => ("min", Some(column)),
             Self::Max(column) => ("max", Some(column)),
             Self::Avg(column) => ("avg", Some(column)),
@@ -76,8 +78,9 @@ impl Aggregate {
             Some(field) => {
                 let may_be_empty = may_lack_rows || field.is_nullable();
                 match self {
-                    Self::Sum(_) => sum(field, may_be_empty)?,
-                    Self::Avg(_) => average(field, may_be_empty)?,
+                    Self::Sum(_) => sum(field, SumAs::Narrow, may_be_empty)?,
+                    Self::WideSum(_) => sum(field, SumAs::Wide, may_be_empty)?,
+                    Self::Avg(_) => sum(field, SumAs::Average, may_be_empty)?,
                     Self::Min(_) => extreme(field, false, may_be_empty)?,
                     Self::Max(_) => extreme(field, true, may_be_empty)?,
                     // By the time that it is counted, a distinct column has each value once.
@@ -200,7 +203,7 @@ impl Flow {
             Step::new(format!("{label} merge"), minimum_bytes, workspace_bytes, move |context| {
                 source::operator(context, Arc::clone(&shape), Arc::clone(&queue))
             });
-        Ok(self.end(sink).source(schema, drivers, source))
+        Ok(self.through(sink, schema, drivers, source))
     }
 }
 

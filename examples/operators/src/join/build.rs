@@ -24,6 +24,7 @@ pub(super) fn operator(
         partition_input(port, &context, &shape, &state, &partitioner).await?;
         // Until all are done, only this operator can be asked to spill its partitions.
         context.wait_for(&built.arrive()).await;
+        state.end_build(shape.join_type);
         state.queue.merge(partitioner.finish()?);
         context.drain(0).await
     });
@@ -47,6 +48,8 @@ async fn partition_input(
         drop((room, batch));
         state.build_has_rows.fetch_or(keys.len() > 0, Relaxed);
         state.build_has_null.fetch_or(valid.is_some(), Relaxed);
+        let null_keys = valid.as_ref().map_or(0, |valid| valid.null_count());
+        state.build_has_keys.fetch_or(keys.len() > null_keys, Relaxed);
 
         let (hashes, record) = (shape.resources.hashes(&keys), |row, values| Record {
             key: keys.get(row),

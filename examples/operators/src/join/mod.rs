@@ -41,7 +41,8 @@ impl Flow {
     /// integer widths, decimal scales, time units or string layouts are compared by value.
     ///
     /// It is a hybrid hash join that builds on `right`, and sifts the left rows by its keys where
-    /// those without a match are not wanted. When revoked it writes whole build
+    /// those without a match are not wanted. If the right side shows that no left row can matter,
+    /// what has yet to run of the left side is skipped. When revoked it writes whole build
     /// partitions, also in mid-probe, and keeps the rest. A partition that does not fit when it is
     /// read back is split again. One that splitting does not shrink, as with one hot key, is joined
     /// in chunks, each against all of its probe rows. The minimum for each driver is an open block
@@ -72,10 +73,12 @@ impl Flow {
         self.require_plan(&right.plan)?;
         let resources = self.resources();
         let shape = Arc::new(Shape::new(&self.schema, &right.schema, join, resources)?);
-        let state = Arc::new(JoinState::new(shape.layout.partitions(), self.drivers()));
+        let (partitions, left_unwanted) = (shape.layout.partitions(), Latch::new());
+        let state = Arc::new(JoinState::new(partitions, self.drivers(), left_unwanted.guard()));
+        self.stop_upstream_on(&left_unwanted);
         let (schema, layout) = (Arc::clone(&shape.schema), shape.layout);
 
-        right.end_in(
+        let build_turns = right.end_in(
             turn,
             Step::new("hash_join build", resources.scratch_bytes(), layout.workspace_bytes(), {
                 let (shape, state, built) = (Arc::clone(&shape), Arc::clone(&state), Latch::new());
@@ -96,6 +99,6 @@ impl Flow {
                 latches.each_ref().map(Latch::guard),
             )
         });
-        Ok(self.then(schema, probe))
+        Ok(self.then(schema, probe).fed_by(build_turns))
     }
 }

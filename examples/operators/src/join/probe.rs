@@ -43,13 +43,15 @@ pub(super) fn operator(
     let operator = Operator::new(&context.clone(), async move |port: Port| {
         let [indexed, probed] = guards;
         let mut prober = Prober { port, context: context.clone(), shape };
-        if prober.shape.join_type == JoinType::NotIn && state.build_has_null.load(Relaxed) {
+        if !state.wants_probe_side() && !prober.shape.join_type.keeps_unmatched_build() {
             return Ok(());
         }
         prober.index_partitions(&state).await?;
         context.wait_for(&indexed.arrive()).await;
 
-        prober.probe_input(&state).await?;
+        if state.wants_probe_side() {
+            prober.probe_input(&state).await?;
+        }
         context.wait_for(&probed.arrive()).await;
 
         while let Some(table) = state.take_table() {

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use memweir::spill::{OperatorContext, Partition, PartitionQueue, Spillable};
+use memweir::spill::{LatchGuard, OperatorContext, Partition, PartitionQueue, Spillable};
 
+use super::JoinType;
 use super::table::JoinTable;
 use crate::error::Outcome;
 use memweir::Lock;
@@ -21,6 +22,10 @@ pub(super) struct JoinState {
     pub(super) queue: PartitionQueue,
     pub(super) build_has_rows: AtomicBool,
     pub(super) build_has_null: AtomicBool,
+    /// Some build row has a key that a probe row could match.
+    pub(super) build_has_keys: AtomicBool,
+    /// Keeps the pipelines that feed the probe side from being skipped.
+    probe_side_wanted: Lock<Option<LatchGuard>>,
     probers: usize,
     inner: Lock<Inner>,
 }
@@ -67,7 +72,7 @@ impl Drop for Pin {
 }
 
 impl JoinState {
-    pub(super) fn new(partitions: usize, probers: usize) -> Self {
+    pub(super) fn new(partitions: usize, probers: usize, probe_side_wanted: LatchGuard) -> Self {
         let spilled = std::iter::repeat_with(Default::default).take(partitions).collect();
         let inner = Inner {
             tables: Arc::new(vec![None; partitions]),
@@ -75,14 +80,29 @@ impl JoinState {
             retiring: Vec::new(),
             spilled,
         };
-        let (build_has_rows, build_has_null) = Default::default();
+        let (build_has_rows, build_has_null, build_has_keys) = Default::default();
         Self {
             queue: PartitionQueue::new(probers),
             build_has_rows,
             build_has_null,
+            build_has_keys,
+            probe_side_wanted: Lock::new(Some(probe_side_wanted)),
             probers,
             inner: Lock::new(inner),
         }
+    }
+
+    /// After the build: gives the probe side up if none of its rows can change the result.
+    pub(super) fn end_build(&self, join_type: JoinType) {
+        let is_unwanted = match join_type {
+            JoinType::NotIn => self.build_has_null.load(Relaxed),
+            other => other.ignores_unmatched_left() && !self.build_has_keys.load(Relaxed),
+        };
+        self.probe_side_wanted.lock().take_if(|_| is_unwanted);
+    }
+
+    pub(super) fn wants_probe_side(&self) -> bool {
+        self.probe_side_wanted.lock().is_some()
     }
 
     pub(super) fn add_table(&self, number: usize, table: JoinTable) {

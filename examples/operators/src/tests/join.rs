@@ -8,7 +8,7 @@ use memweir::{Lock, untracked};
 use super::data::*;
 use super::harness::*;
 use super::oracle::{self, JOIN_TYPES};
-use crate::{Flow, Join, JoinSide, JoinType};
+use crate::{Flow, Join, JoinSide, JoinType, SortKey};
 
 /// Joins two tables of the same columns, and compares the result with the oracle's.
 #[track_caller]
@@ -234,5 +234,30 @@ fn operators_that_share_a_pipeline_revoke_each_other() {
         let pairs = oracle::join(&rows, &rows, 6, &[NUMBER], JoinType::Full);
         let kept = oracle::join(&pairs, &third, 6, &[NUMBER], JoinType::Semi);
         run.assert_rows(&oracle::aggregate(&kept, &[], &[ID], &[crate::Aggregate::CountRows]));
+    }
+}
+
+#[test]
+fn a_right_side_with_no_key_skips_the_left_side_where_that_cannot_matter() {
+    let rng = &mut seeded();
+    let left = batch([("key", ints([1, 2, 3]))]);
+    let nulls = batch([("key", Arc::new(arrow::array::Int64Array::new_null(2)))]);
+    for (join_type, right) in
+        JOIN_TYPES.into_iter().flat_map(|kind| [0, 2].map(|rows| (kind, nulls.slice(0, rows))))
+    {
+        let was_read = Arc::new(Lock::new(false));
+        let run = Setup::random(rng).run(|plan| {
+            let (built, was_read) = (input(plan, &right).build_side(), Arc::clone(&was_read));
+            let watched = input(plan, &left).inspect("watch", move |_| {
+                *was_read.lock() = true;
+                Ok(())
+            });
+            let sorted = watched.aggregate(&["key"], &[])?.sort(&[SortKey::ascending("key")])?;
+            sorted.probe(built, &Join::new(join_type, &[("key", "key")]))
+        });
+        run.assert_rows(&oracle::join(&rows_of(&left), &rows_of(&right), 1, &[0], join_type));
+        let is_skipped = join_type.ignores_unmatched_left()
+            || join_type == JoinType::NotIn && right.num_rows() > 0;
+        assert_eq!(*was_read.lock(), !is_skipped, "{join_type:?}");
     }
 }

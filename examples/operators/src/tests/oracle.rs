@@ -127,7 +127,7 @@ pub fn function(rows: &[&Row], names: &[&str], function: &Aggregate) -> Value {
         Aggregate::CountDistinct(_) => Some(Value::count(BTreeSet::from_iter(&values).len())),
         Aggregate::Min(_) => values.into_iter().min_by(compare),
         Aggregate::Max(_) => values.into_iter().max_by(compare),
-        Aggregate::Sum(_) => sum,
+        Aggregate::Sum(_) | Aggregate::WideSum(_) => sum,
         Aggregate::Avg(_) => sum.map(|sum| match sum {
             Value::Int(sum) => Value::float(sum as f64 / values.len() as f64),
             Value::Float(sum) => Value::float(f64::from_bits(sum) / values.len() as f64),

@@ -16,7 +16,7 @@ pub(crate) use count::Count;
 pub(crate) use extreme::extreme;
 use memweir::MemoryError;
 pub(crate) use staged::{FromStates, ToStates};
-pub(crate) use sum::{average, sum};
+pub(crate) use sum::{SumAs, sum};
 
 use crate::error::Result;
 use crate::rows::Encoded;

@@ -7,9 +7,9 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Decimal128Array, Float64Array};
+use arrow::array::{Array, ArrayRef, AsArray, Decimal128Array, Decimal256Array, Float64Array};
 use arrow::buffer::NullBuffer;
-use arrow::datatypes::{DataType, Decimal128Type, DecimalType, Field, Float64Type};
+use arrow::datatypes::{DataType, Decimal128Type, DecimalType, Field, Float64Type, i256};
 use bytemuck::{Pod, Zeroable};
 use memweir::{MemoryError, PodArray};
 
@@ -17,20 +17,25 @@ use super::{Accumulator, Count, WIDE_VARINT_BYTES, for_each_valid, unzigzag, wid
 use crate::error::{OperatorError, Result, unsupported};
 use crate::rows::{Encoded, read_varint};
 
-const MAX_DIGITS: u8 = 38;
+const NARROW_DIGITS: u8 = 38;
+const WIDE_DIGITS: u8 = 76;
+
+/// What becomes of a total of integers or decimals. One of floats is always a double.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum SumAs {
+    Narrow,
+    Wide,
+    Average,
+}
 
 /// A group can be empty if the column can be NULL, or if there is only one group.
-pub(crate) fn sum(field: &Field, may_be_empty: bool) -> Result<Box<dyn Accumulator>> {
-    create(field, false, may_be_empty)
-}
-
-pub(crate) fn average(field: &Field, may_be_empty: bool) -> Result<Box<dyn Accumulator>> {
-    create(field, true, may_be_empty)
-}
-
-fn create(field: &Field, is_average: bool, may_be_empty: bool) -> Result<Box<dyn Accumulator>> {
+pub(crate) fn sum(
+    field: &Field,
+    result: SumAs,
+    may_be_empty: bool,
+) -> Result<Box<dyn Accumulator>> {
     use DataType::{Decimal32, Decimal64, Decimal128};
-    let kind = |scale| Kind { name: field.name().as_str().into(), scale, is_average, may_be_empty };
+    let kind = |scale| Kind { name: field.name().as_str().into(), scale, result, may_be_empty };
     Ok(match *field.data_type() {
         Decimal128(19.., scale) => Sum::<Wide>::boxed(kind(Some(scale))),
         Decimal32(_, scale) | Decimal64(_, scale) | Decimal128(_, scale) => {
@@ -47,7 +52,7 @@ struct Kind {
     name: Arc<str>,
     /// `None` for floats.
     scale: Option<i8>,
-    is_average: bool,
+    result: SumAs,
     may_be_empty: bool,
 }
 
@@ -58,7 +63,8 @@ trait Total: Pod + Send + Sync {
     fn add(&mut self, value: Self::Value);
     fn merge(&mut self, state: &mut &[u8]);
     fn write(self, row: usize, out: &mut Encoded);
-    fn exact(self) -> Option<i128>;
+    /// Zero for floats.
+    fn exact(self) -> i256;
     fn approximate(self) -> f64;
 }
 
@@ -87,8 +93,8 @@ impl Total for i128 {
         out.push_varint(row, zigzag(self));
     }
 
-    fn exact(self) -> Option<i128> {
-        Some(self)
+    fn exact(self) -> i256 {
+        i256::from_i128(self)
     }
 
     fn approximate(self) -> f64 {
@@ -129,8 +135,8 @@ impl Total for Wide {
         out.push_varint(row, zigzag(self.wraps));
     }
 
-    fn exact(self) -> Option<i128> {
-        (self.wraps == 0).then_some(self.low)
+    fn exact(self) -> i256 {
+        i256::from_i128(self.low).wrapping_add(i256::from_parts(0, self.wraps))
     }
 
     fn approximate(self) -> f64 {
@@ -181,8 +187,8 @@ impl Total for Compensated {
         out.push(row, bytemuck::bytes_of(&self));
     }
 
-    fn exact(self) -> Option<i128> {
-        None
+    fn exact(self) -> i256 {
+        i256::ZERO
     }
 
     fn approximate(self) -> f64 {
@@ -200,7 +206,7 @@ struct Sum<T: Total> {
 
 impl<T: Total> Sum<T> {
     fn boxed(kind: Kind) -> Box<dyn Accumulator> {
-        let count = (kind.is_average || kind.may_be_empty).then(Count::values);
+        let count = (kind.result == SumAs::Average || kind.may_be_empty).then(Count::values);
         Box::new(Self { kind, totals: PodArray::new(), count })
     }
 }
@@ -211,11 +217,12 @@ impl<T: Total> Accumulator for Sum<T> {
     }
 
     fn output(&self) -> (DataType, bool) {
-        let exact = self.kind.scale.filter(|_| !self.kind.is_average);
-        (
-            exact.map_or(DataType::Float64, |scale| DataType::Decimal128(MAX_DIGITS, scale)),
-            self.kind.may_be_empty,
-        )
+        let data_type = match (self.kind.result, self.kind.scale) {
+            (SumAs::Narrow, Some(scale)) => DataType::Decimal128(NARROW_DIGITS, scale),
+            (SumAs::Wide, Some(scale)) => DataType::Decimal256(WIDE_DIGITS, scale),
+            _ => DataType::Float64,
+        };
+        (data_type, self.kind.may_be_empty)
     }
 
     fn allocated_bytes(&self) -> usize {
@@ -266,7 +273,7 @@ impl<T: Total> Accumulator for Sum<T> {
         let nulls = counts
             .contains(&0)
             .then(|| counts.iter().map(|&count| count > 0).collect::<NullBuffer>());
-        if self.kind.is_average {
+        if self.kind.result == SumAs::Average {
             let unit = 10f64.powi(self.kind.scale.unwrap_or(0).into());
             let averages = totals
                 .zip(counts)
@@ -279,12 +286,18 @@ impl<T: Total> Accumulator for Sum<T> {
                 nulls,
             )));
         };
-        let fits = |&sum: &i128| Decimal128Type::is_valid_decimal_precision(sum, MAX_DIGITS);
-        let sums: Option<Vec<i128>> = totals.map(|total| total.exact().filter(fits)).collect();
+        let sums = totals.map(|total| total.exact());
+        if self.kind.result == SumAs::Wide {
+            let sums = Decimal256Array::new(sums.collect(), nulls);
+            return Ok(Arc::new(sums.with_precision_and_scale(WIDE_DIGITS, scale)?));
+        }
+        let fits = |&sum: &i128| Decimal128Type::is_valid_decimal_precision(sum, NARROW_DIGITS);
+        let sums: Option<Vec<i128>> = sums.map(|sum| sum.to_i128().filter(fits)).collect();
         let sums =
             sums.ok_or_else(|| OperatorError::SumOverflow { name: self.kind.name.to_string() })?;
         Ok(Arc::new(
-            Decimal128Array::new(sums.into(), nulls).with_precision_and_scale(MAX_DIGITS, scale)?,
+            Decimal128Array::new(sums.into(), nulls)
+                .with_precision_and_scale(NARROW_DIGITS, scale)?,
         ))
     }
 }
