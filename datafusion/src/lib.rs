@@ -20,7 +20,7 @@
 //! }
 //! ```
 //!
-//! Each plan that the session executes is then one memweir query, with a tracker for each operator.
+//! Each plan that the session executes then runs as a memweir query, with a tracker for each operator.
 //! Its hash joins are memweir's, and so are the sorts and aggregations that may not fit. DataFusion's
 //! other operators get a pool that goes by measured bytes, and spill to memweir's storage. A query
 //! that cannot go on fails alone, with `ResourcesExhausted`.
@@ -29,12 +29,14 @@
 
 #![forbid(unsafe_code)]
 
-mod attempt;
+mod disk;
 mod error;
 mod exec;
-mod handout;
+mod execution;
+mod glue;
 mod object_store;
 mod pool;
+mod prepared;
 mod query;
 mod root;
 mod rule;
@@ -46,3 +48,5 @@ mod tracked;
 
 pub use session::SessionMemory;
 pub use tracer::ScopeTracer;
+
+type Node = std::sync::Arc<dyn datafusion::physical_plan::ExecutionPlan>;

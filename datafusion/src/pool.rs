@@ -2,10 +2,11 @@
 //!
 //! The allocator has measured most of what an operator declares by the time that it does. So only
 //! what the declarations are ahead of the query's measured bytes is reserved, and each decision goes by
-//! what the query and the process really hold.
+//! what the query and the process really hold. The session's own pool is told all too, and may refuse.
 
 use std::collections::HashMap;
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -17,6 +18,7 @@ use futures::FutureExt;
 use memweir::{Bytes, Lock, MemLimiter, MemTracker, MemoryError, Reservation, untracked};
 
 use crate::error::to_datafusion;
+use crate::glue::{Broadcast, Glue};
 use crate::sizing::Sizing;
 
 /// Consumers that can spill get one part in this many. Nobody can ask them to give it back, and they
@@ -26,11 +28,20 @@ const SPILLER_SHARE: usize = 2;
 /// A consumer with less than one part in this many has nothing worth spilling.
 const FLOOR_SHARE: usize = 32;
 
+/// An exchange keeps rows for partitions that the host may execute much later, or never. Where it can,
+/// those beyond one part in this many go to disk, so that the query can end and leave little behind.
+const EXCHANGE_SHARE: usize = 8;
+
+/// A query's minimum fits beside one part in this many.
+const LEFTOVER_SHARE: usize = 4;
+
 #[derive(Debug)]
 pub(crate) struct QueryPool {
     /// Measures the whole query, and does not keep it from ending.
     whole: MemTracker,
     sizing: Sizing,
+    host: Arc<dyn MemoryPool>,
+    may_spill: bool,
     state: Lock<State>,
     /// Memory was granted that did not fit yet.
     is_in_debt: AtomicBool,
@@ -54,9 +65,21 @@ struct Consumer {
 }
 
 impl QueryPool {
-    pub(crate) fn new(limiter: &MemLimiter, sizing: Sizing) -> Self {
+    pub(crate) fn new(limiter: &MemLimiter, sizing: Sizing, host: Arc<dyn MemoryPool>) -> Self {
         let (state, is_in_debt) = Default::default();
-        Self { whole: limiter.detached(), sizing, state, is_in_debt }
+        Self {
+            whole: limiter.detached(),
+            sizing,
+            host,
+            may_spill: limiter.spill_enabled(),
+            state,
+            is_in_debt,
+        }
+    }
+
+    /// Whether a later query of the same plan could fail to start, were this one to end now.
+    pub(crate) fn holds_much(&self) -> bool {
+        self.reserved() > self.sizing.ceiling_bytes / LEFTOVER_SHARE
     }
 
     /// What must be reserved before the query's operators go on, if memory was granted on credit.
@@ -127,7 +150,7 @@ impl QueryPool {
     }
 
     fn admit(&self, state: &mut State, consumer: &MemoryConsumer, more_bytes: usize) -> Result<()> {
-        let Sizing { ceiling_bytes, operator_bytes, .. } = self.sizing;
+        let Sizing { ceiling_bytes, operator_bytes, partitions, .. } = self.sizing;
         let Consumer { tracker, declared_bytes } = self.account(state, consumer);
         let (tracker, declared_bytes) = (tracker.clone(), *declared_bytes);
         let wanted_bytes = declared_bytes.saturating_add(more_bytes);
@@ -135,6 +158,18 @@ impl QueryPool {
         let own_bytes = wanted_bytes.max(tracker.used_bytes());
         let with_others = |all_bytes: usize| (all_bytes - declared_bytes).saturating_add(own_bytes);
 
+        let is_exchange =
+            consumer.name().starts_with("RepartitionExec[") || consumer.name() == Broadcast::NAME;
+        let exchange_bytes = ceiling_bytes / EXCHANGE_SHARE / partitions.max(1);
+        if partitions > 1
+            && is_exchange
+            && consumer.can_spill()
+            && self.may_spill
+            && declared_bytes > 0
+            && wanted_bytes > exchange_bytes
+        {
+            return resources_err!("{} keeps only {}", consumer.name(), Bytes(exchange_bytes));
+        }
         if consumer.can_spill() && declared_bytes > 0 && wanted_bytes > ceiling_bytes / FLOOR_SHARE
         {
             let room_bytes = self.ahead_bytes(state, more_bytes).saturating_add(own_bytes / 2);
@@ -170,16 +205,19 @@ impl MemoryPool for QueryPool {
     }
 
     fn register(&self, consumer: &MemoryConsumer) {
+        untracked(|| self.host.register(consumer));
         self.account(&mut self.state.lock(), consumer);
     }
 
     fn unregister(&self, consumer: &MemoryConsumer) {
+        self.host.unregister(consumer);
         let mut state = self.state.lock();
         state.promises.remove(&consumer.id());
         state.consumers.remove(&consumer.id());
     }
 
     fn grow(&self, reservation: &MemoryReservation, more_bytes: usize) {
+        self.host.grow(reservation, more_bytes);
         let (state, consumer) = (&mut *self.state.lock(), reservation.consumer());
         if self.promise(state, consumer, more_bytes).is_err() {
             self.is_in_debt.store(true, Relaxed);
@@ -188,6 +226,7 @@ impl MemoryPool for QueryPool {
     }
 
     fn shrink(&self, reservation: &MemoryReservation, fewer_bytes: usize) {
+        self.host.shrink(reservation, fewer_bytes);
         let (state, consumer) = (&mut *self.state.lock(), reservation.consumer());
         self.declare(state, consumer, |bytes| bytes.saturating_sub(fewer_bytes));
         if state.promises.contains_key(&consumer.id()) {
@@ -197,8 +236,10 @@ impl MemoryPool for QueryPool {
     }
 
     fn try_grow(&self, reservation: &MemoryReservation, more_bytes: usize) -> Result<()> {
+        self.host.try_grow(reservation, more_bytes)?;
         let (state, consumer) = (&mut *self.state.lock(), reservation.consumer());
-        self.admit(state, consumer, more_bytes)?;
+        self.admit(state, consumer, more_bytes)
+            .inspect_err(|_| self.host.shrink(reservation, more_bytes))?;
         self.declare(state, consumer, |bytes| bytes.saturating_add(more_bytes));
         Ok(())
     }

@@ -1,13 +1,12 @@
 //! Fits a plan's buffers to the memory that its query can get.
 
-use std::sync::Arc;
-
 use datafusion::common::Result;
-use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
+use datafusion::execution::config::SessionConfig;
+use datafusion::physical_plan::ExecutionPlanProperties;
 use memweir_operators::Resources;
 
 use crate::exec::MemweirExec;
-use crate::spill_file;
+use crate::{Node, spill_file};
 
 /// A partition with less than this would spend it all on scanning and on its buffers.
 const LEAST_PARTITION_BYTES: usize = 48 << 20;
@@ -24,6 +23,8 @@ pub(crate) fn most_partitions(ceiling_bytes: usize) -> usize {
 pub(crate) struct Sizing {
     pub(crate) ceiling_bytes: usize,
     pub(crate) resources: Resources,
+    /// How many the plan gives its host.
+    pub(crate) partitions: usize,
     /// The minimum of memweir's operators.
     pub(crate) operator_bytes: usize,
     allowance_bytes: usize,
@@ -33,19 +34,27 @@ impl Sizing {
     /// The operators' buffers shrink until they take at most a third of the ceiling. The rest is for
     /// scans, and for the data that need not be spilled.
     pub(crate) fn choose(
-        plan: &Arc<dyn ExecutionPlan>,
-        target_partitions: usize,
+        plan: &Node,
+        config: &SessionConfig,
         ceiling_bytes: usize,
     ) -> Result<Self> {
+        let target_partitions = config.target_partitions();
+        let partitions = plan.output_partitioning().partition_count();
         let mut planned_bytes = ceiling_bytes;
         loop {
-            let resources = Resources::new(target_partitions, planned_bytes);
+            let resources = Resources::new(target_partitions, planned_bytes)
+                .with_batch_rows(config.batch_size());
             let operator_bytes = minimum_bytes(plan, resources, false)?;
             if operator_bytes <= ceiling_bytes / 3 || planned_bytes < 1 << 20 {
-                let partitions = most_leaf_partitions(plan).min(target_partitions);
-                let allowance_bytes =
-                    (partitions * PARTITION_ALLOWANCE_BYTES).min(ceiling_bytes / 4);
-                return Ok(Self { ceiling_bytes, resources, operator_bytes, allowance_bytes });
+                let scans = most_leaf_partitions(plan).min(target_partitions);
+                let allowance_bytes = (scans * PARTITION_ALLOWANCE_BYTES).min(ceiling_bytes / 4);
+                return Ok(Self {
+                    ceiling_bytes,
+                    resources,
+                    partitions,
+                    operator_bytes,
+                    allowance_bytes,
+                });
             }
             planned_bytes /= 2;
         }
@@ -58,11 +67,7 @@ impl Sizing {
 }
 
 /// Each group of memweir's nodes counts in full, as DataFusion may run any of them at the same time.
-fn minimum_bytes(
-    node: &Arc<dyn ExecutionPlan>,
-    resources: Resources,
-    is_in_group: bool,
-) -> Result<usize> {
+fn minimum_bytes(node: &Node, resources: Resources, is_in_group: bool) -> Result<usize> {
     let ours = node.downcast_ref::<MemweirExec>();
     let mut bytes = match ours {
         Some(top) if !is_in_group => top.minimum_bytes(resources)?,
@@ -74,7 +79,7 @@ fn minimum_bytes(
     Ok(bytes)
 }
 
-fn most_leaf_partitions(node: &Arc<dyn ExecutionPlan>) -> usize {
+fn most_leaf_partitions(node: &Node) -> usize {
     let children = node.children().into_iter().map(most_leaf_partitions);
     children.max().unwrap_or_else(|| node.output_partitioning().partition_count())
 }

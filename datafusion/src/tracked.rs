@@ -16,7 +16,7 @@ use datafusion::physical_plan::execution_plan::{
     CardinalityEffect, InvariantLevel, replace_children_if_necessary,
 };
 use datafusion::physical_plan::metrics::MetricsSet;
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::scalar_subquery::ScalarSubqueryExec;
 use datafusion::physical_plan::{
     ChildStats, DisplayAs, DisplayFormatType, ExecutionPlan, InputDistributionRequirements,
     PhysicalExpr, PlanProperties, StatisticsArgs,
@@ -25,6 +25,7 @@ use futures::{FutureExt, Stream, StreamExt};
 use memweir::spill::OperatorContext;
 use memweir::{MemoryError, Reserve};
 
+use crate::glue::with_private_results;
 use crate::query::Query;
 
 /// What tells a node from all others.
@@ -47,20 +48,33 @@ impl NodeName {
 }
 
 /// It stands in for its node, so `EXPLAIN` and downcasts do not see it.
-#[derive(Debug)]
 pub(crate) struct TrackedExec {
     pub(crate) node: Arc<dyn ExecutionPlan>,
     pub(crate) name: NodeName,
+    /// What is executed in the place of `node`. It is nearly always the same.
+    executed: Arc<dyn ExecutionPlan>,
 }
 
 impl TrackedExec {
+    pub(crate) fn new(node: Arc<dyn ExecutionPlan>, name: NodeName) -> Self {
+        let executed = node.downcast_ref().map_or_else(|| Arc::clone(&node), with_private_results);
+        Self { node, name, executed }
+    }
+
     /// The wrapper itself, which DataFusion's downcast looks through.
     pub(crate) fn of(node: &Arc<dyn ExecutionPlan>) -> Option<&Self> {
         (&**node as &dyn Any).downcast_ref()
     }
 
     fn around(&self, node: Arc<dyn ExecutionPlan>) -> Arc<dyn ExecutionPlan> {
-        Arc::new(Self { node, name: self.name.clone() })
+        Arc::new(Self::new(node, self.name.clone()))
+    }
+}
+
+/// Some of DataFusion's errors print a node so.
+impl fmt::Debug for TrackedExec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.node.fmt(f)
     }
 }
 
@@ -113,7 +127,9 @@ impl ExecutionPlan for TrackedExec {
     }
 
     fn reset_state(self: Arc<Self>) -> Result<Arc<dyn ExecutionPlan>> {
-        Ok(self.around(Arc::clone(&self.node).reset_state()?))
+        // Another copy may be reading its values. They are cleared when an execution starts alone.
+        let node = Arc::clone(&self.node);
+        Ok(self.around(if node.is::<ScalarSubqueryExec>() { node } else { node.reset_state()? }))
     }
 
     fn execute(
@@ -123,12 +139,10 @@ impl ExecutionPlan for TrackedExec {
     ) -> Result<SendableRecordBatchStream> {
         let Some(query) = Query::of(&context) else { return self.node.execute(partition, context) };
         let instance = query.instance(&self.name)?;
-        let stream = instance.tracker().in_scope(|| self.node.execute(partition, context))?;
-        let (schema, stream) = (
-            stream.schema(),
-            TrackedStream { stream, instance, query, wait: None, is_in_batch: false },
-        );
-        Ok(Box::pin(RecordBatchStreamAdapter::new(schema, stream)))
+        let stream = instance.tracker().in_scope(|| self.executed.execute(partition, context))?;
+        let (schema, owner) = (stream.schema(), Arc::clone(&query));
+        let stream = TrackedStream { stream, instance, query, wait: None, is_in_batch: false };
+        Ok(owner.watch(schema, stream))
     }
 }
 

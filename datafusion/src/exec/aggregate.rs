@@ -4,12 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray};
-use datafusion::arrow::compute::{cast, is_null, not, nullif, or_kleene};
+use datafusion::arrow::compute::{CastOptions, cast_with_options, is_null, nullif};
 use datafusion::arrow::datatypes::{
-    DataType, Decimal128Type, Field, Int64Type, Schema, SchemaRef, UInt64Type,
+    DECIMAL128_MAX_PRECISION, DataType, Decimal128Type, Decimal256Type, DecimalType, Field,
+    Int64Type, Schema, SchemaRef, UInt64Type,
 };
-use datafusion::common::cast::as_boolean_array;
-use datafusion::common::{Result, not_impl_err};
+use datafusion::common::{Result, exec_datafusion_err};
 use datafusion::functions_aggregate::average::Avg;
 use datafusion::functions_aggregate::count::Count;
 use datafusion::functions_aggregate::min_max::{Max, Min};
@@ -20,7 +20,7 @@ use datafusion::physical_plan::expressions::Literal;
 use datafusion::physical_plan::udaf::AggregateFunctionExpr;
 use memweir_operators::Aggregate;
 
-use super::relation::{Evaluated, Relation, Term, View, place_in};
+use super::relation::{Evaluated, Relation, Term, View, flow_name, place_in};
 use super::stateless::list;
 use super::{Expr, Inputs, Operation, Source};
 use crate::error::to_datafusion;
@@ -104,24 +104,16 @@ impl Measure {
 
     /// What memweir's functions read. A row that the filter drops is NULL in it.
     fn input(&self, schema: &Schema) -> Result<Option<Term>> {
-        let term = Term::of(&self.argument, schema)?;
-        let term = match self.kind {
-            Kind::CountRows => return Ok(None),
-            // DataFusion counts the two zeros apart.
-            Kind::CountDistinct | Kind::Min | Kind::Max => term.for_order()?,
-            _ => term,
+        let term = match &self.filter {
+            Some(filter) => Term::guarded(&self.argument, filter, schema)?,
+            None => Term::of(&self.argument, schema)?,
         };
-        let Some(filter) = self.filter.clone() else { return Ok(Some(term)) };
-        if matches!(term.data_type, DataType::Union(..) | DataType::RunEndEncoded(..)) {
-            return not_impl_err!("{} has no NULLs of its own", term.data_type);
-        }
-        let data_type = term.data_type.clone();
-        let filtered = term.nullable(true).converted(data_type, move |values, batch| {
-            let kept = filter.evaluate(batch)?.into_array(batch.num_rows())?;
-            let kept = as_boolean_array(&kept)?;
-            Ok(nullif(&values, &or_kleene(&not(kept)?, &is_null(kept)?)?)?)
-        });
-        Ok(Some(filtered))
+        Ok(match self.kind {
+            Kind::CountRows => None,
+            // DataFusion counts the two zeros apart.
+            Kind::CountDistinct | Kind::Min | Kind::Max => Some(term.for_order()?),
+            _ => Some(term),
+        })
     }
 
     /// memweir's functions for it, on `input`.
@@ -137,23 +129,24 @@ impl Measure {
             Kind::CountDistinct => vec![Aggregate::CountDistinct(column)],
             Kind::Min => vec![Aggregate::Min(column)],
             Kind::Max => vec![Aggregate::Max(column)],
-            Kind::Sum => vec![Aggregate::Sum(column)],
+            Kind::Sum => vec![Aggregate::WideSum(column)],
             Kind::FloatAverage => vec![Aggregate::Avg(column)],
-            Kind::DecimalAverage => vec![Aggregate::Sum(column), count],
+            Kind::DecimalAverage => vec![Aggregate::WideSum(column), count],
         }
     }
 
     /// DataFusion's result, from those of memweir's functions, which are in `columns`.
     fn output(&self, columns: &[usize], results: &Schema) -> Term {
         let term = Term::column(columns[0], results);
-        let wanted = self.function.field().data_type().clone();
+        let (function, wanted) =
+            (Arc::clone(&self.function), self.function.field().data_type().clone());
         match self.kind {
             Kind::Min | Kind::Max => term.unranked(&wanted),
             Kind::Sum if !wanted.is_floating() => {
-                term.converted(wanted.clone(), move |sums, _| Ok(narrow_sums(&sums, &wanted)))
+                term.converted(wanted, move |sums, _| narrow_sums(&function, &sums))
             }
             Kind::DecimalAverage => {
-                let (function, counts) = (Arc::clone(&self.function), columns[1]);
+                let counts = columns[1];
                 term.converted(wanted, move |sums, batch| {
                     average(&function, &sums, batch.column(counts))
                 })
@@ -164,13 +157,21 @@ impl Measure {
 }
 
 /// DataFusion's sums of integers wrap, and it does not check a decimal's precision.
-fn narrow_sums(sums: &ArrayRef, to: &DataType) -> ArrayRef {
-    let sums = sums.as_primitive::<Decimal128Type>();
-    match to {
-        DataType::Int64 => Arc::new(sums.unary::<_, Int64Type>(|sum| sum as i64)),
-        DataType::UInt64 => Arc::new(sums.unary::<_, UInt64Type>(|sum| sum as u64)),
-        _ => Arc::new(sums.clone().with_data_type(to.clone())),
-    }
+fn narrow_sums(function: &AggregateFunctionExpr, sums: &ArrayRef) -> Result<ArrayRef> {
+    let sums = sums.as_primitive::<Decimal256Type>();
+    let fits =
+        |&sum: &i128| Decimal128Type::is_valid_decimal_precision(sum, DECIMAL128_MAX_PRECISION);
+    let overflow = || exec_datafusion_err!("{} does not fit in 38 digits", function.name());
+    Ok(match function.field().data_type() {
+        DataType::Int64 => Arc::new(sums.unary::<_, Int64Type>(|sum| sum.as_i128() as i64)),
+        DataType::UInt64 => Arc::new(sums.unary::<_, UInt64Type>(|sum| sum.as_i128() as u64)),
+        decimal => Arc::new(
+            sums.try_unary::<_, Decimal128Type, _>(|sum| {
+                sum.to_i128().filter(fits).ok_or_else(overflow)
+            })?
+            .with_data_type(decimal.clone()),
+        ),
+    })
 }
 
 fn average(
@@ -181,7 +182,8 @@ fn average(
     let counts = nullif(counts, &is_null(sums)?)?;
     let fields = function.state_fields()?;
     let states = [&counts, sums].into_iter().zip(&fields);
-    let states = states.map(|(state, field)| cast(state, field.data_type()));
+    let exactly = CastOptions { safe: false, ..CastOptions::default() };
+    let states = states.map(|(state, field)| cast_with_options(state, field.data_type(), &exactly));
     let mut accumulator = function.create_groups_accumulator()?;
     let groups: Vec<usize> = (0..sums.len()).collect();
     accumulator.merge_batch(&states.collect::<Result<Vec<_>, _>>()?, &groups, groups.len())?;
@@ -214,8 +216,8 @@ impl Operation for Aggregation {
         true
     }
 
-    fn compile(&self, inputs: Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {
-        let (input, mut terms) = (inputs(0, Vec::new())?, Vec::new());
+    fn compile(&self, inputs: &Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {
+        let (input, mut terms) = (inputs.read(0, Vec::new())?, Vec::new());
         for key in &self.keys {
             terms.push(Term::of(key, input.schema())?.for_equality()?);
         }
@@ -237,9 +239,9 @@ impl Operation for Aggregation {
         let flow = evaluated.flow.aggregate(&keys, &functions).map_err(to_datafusion)?;
 
         // A key may come twice, and so may its name.
-        let numbers: Vec<String> =
-            (0..flow.schema().fields().len()).map(|at| at.to_string()).collect();
-        let flow = flow.rename(&numbers.iter().map(String::as_str).collect::<Vec<_>>());
+        let fields = flow.schema().fields().iter().enumerate();
+        let unique: Vec<String> = fields.map(|(at, field)| flow_name(field.name(), at)).collect();
+        let flow = flow.rename(&unique.iter().map(String::as_str).collect::<Vec<_>>());
         let flow = flow.map_err(to_datafusion)?;
         let results = Arc::clone(flow.schema());
         let keys = (0..keys.len())

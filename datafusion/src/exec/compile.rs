@@ -10,8 +10,9 @@ use futures::{StreamExt, TryStreamExt};
 use memweir_operators::{Plan, Resources, Section};
 
 use super::relation::Relation;
-use super::{MemweirExec, Sifting, Source};
+use super::{MemweirExec, Mode, Sifting, Source};
 use crate::error::to_memweir;
+use crate::query::{IsAlone, Query};
 use crate::tracked::TrackedExec;
 
 type Input = BoxStream<'static, Result<datafusion::arrow::array::RecordBatch, memweir::Error>>;
@@ -21,15 +22,56 @@ pub(super) struct Compiler {
     drivers: usize,
     /// `None` for a plan that is only measured.
     context: Option<Arc<TaskContext>>,
+    /// The one that it runs, if the group is partition-wise.
+    partition: Option<usize>,
+}
+
+/// The children of the node that is being compiled.
+pub(crate) struct Inputs<'a> {
+    compiler: &'a Compiler,
+    node: &'a MemweirExec,
+    /// For each child, those that came down from above.
+    siftings: Vec<Vec<Sifting>>,
+}
+
+impl Inputs<'_> {
+    /// Adds a child to the plan, less rows that the sieves turn away. The order of the calls is the
+    /// order that they run in.
+    pub(super) fn read(&self, child: usize, own: Vec<Sifting>) -> Result<Relation> {
+        let siftings = [&self.siftings[child][..], &own].concat();
+        self.compiler.child(&self.node.children[child], siftings)
+    }
+
+    /// `None` if the keys of this child must not narrow the plan's scans. Those serve all partitions,
+    /// so one partition's keys will not do.
+    pub(super) fn may_publish_keys(&self, child: usize) -> Option<IsAlone> {
+        let is_whole = self.node.mode == Mode::Pooled || is_broadcast(self.node, child);
+        let query = self.compiler.context.as_deref().and_then(Query::of);
+        is_whole.then(|| query.map(|query| Arc::clone(&query.is_alone)).unwrap_or_default())
+    }
+}
+
+fn is_broadcast(node: &MemweirExec, child: usize) -> bool {
+    node.mode == Mode::PartitionWise
+        && node.children[child].output_partitioning().partition_count() == 1
 }
 
 impl Compiler {
     pub(super) fn dry(resources: Resources) -> Self {
-        Self { plan: Plan::new(resources), drivers: resources.drivers(), context: None }
+        Self {
+            plan: Plan::new(resources),
+            drivers: resources.drivers(),
+            context: None,
+            partition: None,
+        }
     }
 
-    pub(super) fn live(resources: Resources, context: Arc<TaskContext>) -> Self {
-        Self { context: Some(context), ..Self::dry(resources) }
+    pub(super) fn live(
+        resources: Resources,
+        context: Arc<TaskContext>,
+        partition: Option<usize>,
+    ) -> Self {
+        Self { context: Some(context), partition, ..Self::dry(resources) }
     }
 
     pub(super) fn into_plan(self) -> Plan {
@@ -46,20 +88,20 @@ impl Compiler {
     fn node(&self, node: &MemweirExec, siftings: Vec<Sifting>) -> Result<Relation> {
         let section = Section::new(&node.name.label);
         if self.context.is_some() {
-            *node.section.lock() = Some(section.clone());
+            node.sections.lock().push(section.clone());
         }
         let (mut here, mut below) = (Vec::new(), vec![Vec::new(); node.children.len()]);
         for sifting in siftings {
-            let sources = node.operation.sources(sifting.column);
+            let mut sources = node.operation.sources(sifting.column);
+            // Its keys narrow scans that all partitions share, and this sieve may be one partition's.
+            sources.retain(|source| !is_broadcast(node, source.child));
             let by_whole_keys = sifting.by_whole_keys || node.operation.makes_groups();
             for &Source { child, column } in &sources {
                 below[child].push(Sifting { column, by_whole_keys, ..sifting.clone() });
             }
             here.extend(sources.is_empty().then_some(sifting));
         }
-        let inputs = |number: usize, own: Vec<Sifting>| {
-            self.child(&node.children[number], [&below[number][..], &own].concat())
-        };
+        let inputs = Inputs { compiler: self, node, siftings: below };
         self.plan
             .in_section(&section, || node.operation.compile(&inputs, &node.schema())?.sift(&here))
     }
@@ -69,9 +111,13 @@ impl Compiler {
             return self.node(node, siftings);
         }
         let partitions = child.output_partitioning().partition_count();
-        let drivers = partitions.min(self.drivers);
+        let read = match self.partition {
+            Some(own) if partitions > 1 => own..own + 1,
+            _ => 0..partitions,
+        };
+        let drivers = read.len().min(self.drivers);
         let streams = (0..drivers).map(|driver| {
-            let own = (driver..partitions).step_by(drivers);
+            let own = read.clone().skip(driver).step_by(drivers);
             stream::select_all(own.map(|partition| self.partition(child, partition))).boxed()
         });
         let label = TrackedExec::of(child).map_or(child.name(), |tracked| &tracked.name.label);

@@ -119,11 +119,11 @@ impl HashJoin {
 
     fn input(
         &self,
-        inputs: Inputs<'_>,
+        inputs: &Inputs<'_>,
         side: JoinSide,
         siftings: Vec<Sifting>,
     ) -> Result<(Evaluated, Names)> {
-        let (input, mut terms) = (inputs(child(side), siftings)?, Vec::new());
+        let (input, mut terms) = (inputs.read(child(side), siftings)?, Vec::new());
         for key in self.keys(side) {
             terms.push(Term::of(key, input.schema())?.for_equality()?);
         }
@@ -208,11 +208,12 @@ impl Operation for HashJoin {
         partners.chain([Source { child: child(side), column: index }]).collect()
     }
 
-    fn compile(&self, inputs: Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {
+    fn compile(&self, inputs: &Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {
         let (join_type, build_side) = self.translate();
         let (build, build_names) = self.input(inputs, build_side, Vec::new())?;
-        let mut build = match self.key_filter(&build) {
-            Some(filter) => filter.watch(build.flow),
+        let filter = self.key_filter(&build).zip(inputs.may_publish_keys(child(build_side)));
+        let mut build = match filter {
+            Some((filter, is_alone)) => filter.watch(build.flow, is_alone),
             None => build.flow,
         };
         let (mut of_columns, mut of_computed) = (Vec::new(), Vec::new());

@@ -14,6 +14,7 @@ use memweir_operators::Flow;
 
 use super::Expr;
 use crate::error::to_arrow;
+use crate::query::IsAlone;
 
 /// A build side of up to this many rows is listed. DataFusion prunes by no longer a list by default.
 const MOST_LISTED_ROWS: usize = 20;
@@ -90,13 +91,16 @@ impl KeyFilter {
     }
 
     /// Fills the filter in once all of `build` has passed.
-    pub(super) fn watch(self, build: Flow) -> Flow {
+    pub(super) fn watch(self, build: Flow, is_alone: IsAlone) -> Flow {
         let seen: Lock<Vec<_>> = Lock::new(self.keys.iter().map(|_| Seen::default()).collect());
         build.inspect("key bounds", move |batch| {
             let outcome = match batch {
                 Some(batch) => self.observe(batch, &seen),
-                // The filter belongs to the plan, which outlives the query.
-                None => untracked(|| self.publish(&seen.lock())),
+                None => match *is_alone.lock() {
+                    // The filter belongs to the plan, which outlives the query.
+                    true => untracked(|| self.publish(&seen.lock())),
+                    false => Ok(()),
+                },
             };
             outcome.map_err(to_arrow)
         })

@@ -8,8 +8,9 @@ use datafusion::physical_plan::metrics::{
 };
 use memweir::spill::OperatorProfile;
 
-/// `profiles` are those of the node's operators, in the order that they run.
-pub(super) fn of(profiles: &[OperatorProfile]) -> MetricsSet {
+/// Each of `runs` has the profiles of the node's operators, in the order that they run.
+pub(super) fn of(runs: &[Vec<OperatorProfile>]) -> MetricsSet {
+    let profiles = runs.concat();
     let sum = |part: fn(&OperatorProfile) -> u64| profiles.iter().map(part).sum::<u64>() as usize;
     let most = |part: fn(&OperatorProfile) -> usize| profiles.iter().map(part).max().unwrap_or(0);
     let time_in = |part: fn(&OperatorProfile) -> Duration| time(profiles.iter().map(part).sum());
@@ -25,8 +26,9 @@ pub(super) fn of(profiles: &[OperatorProfile]) -> MetricsSet {
         },
     ];
     // A projection that only renames has no operator.
+    let output_rows = runs.iter().filter_map(|run| Some(run.last()?.output_rows as usize));
     summary.extend(
-        profiles.last().map(|last| MetricValue::OutputRows(count(last.output_rows as usize))),
+        output_rows.reduce(|all, rows| all + rows).map(|rows| MetricValue::OutputRows(count(rows))),
     );
     let named_time = |name: &'static str, time| MetricValue::Time { name: name.into(), time };
     let details = [

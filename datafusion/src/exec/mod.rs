@@ -1,11 +1,13 @@
 //! The plan nodes that memweir's operators run.
 //!
 //! Such nodes that lie directly under each other form a group, which runs as one set of drivers with
-//! no exchange between them. Only the top one is executed.
+//! no exchange between them. Only the top one is executed. A group either pools its partitions in one
+//! run, or has a run for each.
 
 mod aggregate;
 mod compile;
 mod float;
+mod handout;
 mod join;
 mod key_filter;
 mod metrics;
@@ -18,17 +20,18 @@ use std::fmt;
 use std::sync::Arc;
 
 pub(crate) use aggregate::Aggregation;
-use compile::Compiler;
+use compile::{Compiler, Inputs};
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, exec_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::execution_plan::apply_expression_roots;
-use datafusion::physical_plan::expressions::Column;
+use datafusion::physical_plan::expressions::{Column, DynamicFilterPhysicalExpr};
 use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, PhysicalExpr, PlanProperties,
 };
+pub(crate) use handout::Handout;
 pub(crate) use join::HashJoin;
 use memweir::Lock;
 use memweir_operators::{Resources, Section, Sieve};
@@ -42,9 +45,15 @@ use crate::tracked::NodeName;
 
 type Expr = Arc<dyn PhysicalExpr>;
 
-/// Adds the child with this number to the plan, less rows that the sieves turn away. The order of the
-/// calls is the order that they run in.
-type Inputs<'a> = &'a dyn Fn(usize, Vec<Sifting>) -> Result<Relation>;
+/// How the partitions of a node relate to those of its children.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Mode {
+    /// One run reads them all, and any of its partitions may get any row.
+    Pooled,
+    /// Each partition has a run of its own. It reads the same partition of each child, or the whole of
+    /// a child that has only one.
+    PartitionWise,
+}
 
 /// A join further up has no use for rows whose value in `column` is NULL or not in `sieve`.
 #[derive(Clone)]
@@ -90,30 +99,40 @@ pub(crate) trait Operation: fmt::Debug + fmt::Display + Send + Sync {
     }
 
     /// Adds its operators to the plan. An error says that it cannot be run exactly.
-    fn compile(&self, inputs: Inputs<'_>, schema: &SchemaRef) -> Result<Relation>;
+    fn compile(&self, inputs: &Inputs<'_>, schema: &SchemaRef) -> Result<Relation>;
 }
 
 #[derive(Debug)]
 pub(crate) struct MemweirExec {
     operation: Arc<dyn Operation>,
     children: Vec<Arc<dyn ExecutionPlan>>,
-    /// They follow from the rows alone, however the children order and partition those.
+    mode: Mode,
+    /// They hold however the children order their rows.
     properties: Arc<PlanProperties>,
     /// A limit lies on top, which must get each row as soon as there is one.
     is_limited: bool,
     name: NodeName,
-    /// That of its latest execution.
-    section: Lock<Option<Section>>,
+    /// One for each of its runs.
+    sections: Lock<Vec<Section>>,
 }
 
 impl MemweirExec {
     pub(crate) fn new(
         operation: Arc<dyn Operation>,
         children: Vec<Arc<dyn ExecutionPlan>>,
+        mode: Mode,
         properties: Arc<PlanProperties>,
     ) -> Self {
         let name = NodeName::labelled(operation.name());
-        Self { operation, children, properties, is_limited: false, name, section: Lock::default() }
+        Self {
+            operation,
+            children,
+            mode,
+            properties,
+            is_limited: false,
+            name,
+            sections: Lock::default(),
+        }
     }
 
     pub(crate) fn limited(self, is_limited: bool) -> Self {
@@ -124,15 +143,30 @@ impl MemweirExec {
         Self {
             name,
             is_limited: self.is_limited,
-            ..Self::new(Arc::clone(&self.operation), children, Arc::clone(&self.properties))
+            ..Self::new(
+                Arc::clone(&self.operation),
+                children,
+                self.mode,
+                Arc::clone(&self.properties),
+            )
         }
     }
 
     /// The minimum of the group that it is the top of.
     pub(crate) fn minimum_bytes(&self, resources: Resources) -> Result<usize> {
+        let (runs, resources) = match self.mode {
+            Mode::Pooled => (1, resources),
+            Mode::PartitionWise => {
+                (self.partitions().min(resources.drivers()), resources.of_one_driver())
+            }
+        };
         let compiler = Compiler::dry(resources);
         compiler.top(self)?.for_each(|_| async {});
-        Ok(compiler.into_plan().minimum_bytes())
+        Ok(runs * compiler.into_plan().minimum_bytes())
+    }
+
+    fn partitions(&self) -> usize {
+        self.properties.output_partitioning().partition_count()
     }
 
     /// Whether memweir's operators take the types of its inputs.
@@ -145,7 +179,8 @@ impl DisplayAs for MemweirExec {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match format {
             DisplayFormatType::TreeRender => write!(f, "{}", self.operation),
-            _ => write!(f, "{}: {}", self.name(), self.operation),
+            _ if self.mode == Mode::Pooled => write!(f, "{}: {}", self.name(), self.operation),
+            _ => write!(f, "{}: {}, partition-wise", self.name(), self.operation),
         }
     }
 }
@@ -182,8 +217,19 @@ impl ExecutionPlan for MemweirExec {
         Ok(Arc::new(self.rebuilt(children, NodeName::labelled(&self.name.label))))
     }
 
+    fn reset_state(self: Arc<Self>) -> Result<Arc<dyn ExecutionPlan>> {
+        // It would still have the keys of the last execution, which a scan may read before the next.
+        if let Some(filter) = self.operation.dynamic_filter()
+            && let Some(filter) = filter.downcast_ref::<DynamicFilterPhysicalExpr>()
+        {
+            filter.reset();
+        }
+        Ok(Arc::new(self.rebuilt(self.children.clone(), NodeName::labelled(&self.name.label))))
+    }
+
     fn metrics(&self) -> Option<MetricsSet> {
-        self.section.lock().as_ref().map(|section| metrics::of(&section.profiles()))
+        let runs: Vec<_> = self.sections.lock().iter().map(Section::profiles).collect();
+        (!runs.is_empty()).then(|| metrics::of(&runs))
     }
 
     fn execute(
@@ -194,10 +240,18 @@ impl ExecutionPlan for MemweirExec {
         let Some(query) = Query::of(&context) else {
             return exec_err!("{} runs only under a MemweirQueryExec", self.name());
         };
-        let partitions = self.properties.output_partitioning().partition_count();
-        let run = query.run(&self.name, partition, partitions, || {
-            Run::new(Compiler::live(query.resources, context), self, partitions).map(Arc::new)
-        })?;
-        Ok(run.stream(query, self.schema()))
+        let (run, starts) = match self.mode {
+            Mode::Pooled => {
+                let compiler = Compiler::live(query.resources, context, None);
+                let begin = || Run::new(compiler, self, self.partitions()).map(Arc::new);
+                (query.run(&self.name, partition, self.partitions(), begin)?, None)
+            }
+            Mode::PartitionWise => {
+                let resources = query.resources.of_one_driver();
+                let compiler = Compiler::live(resources, context, Some(partition));
+                (Arc::new(Run::new(compiler, self, 1)?), Some(query.starts(&self.name)?))
+            }
+        };
+        Ok(query.watch(self.schema(), run.stream(Arc::clone(&query), starts)))
     }
 }

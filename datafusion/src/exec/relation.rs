@@ -1,8 +1,8 @@
 //! A flow of memweir's, seen as the output of one of DataFusion's nodes.
 //!
 //! A flow finds columns by name, and expands dictionaries. DataFusion goes by position, and its
-//! expressions need their exact types. So a flow's columns are numbered, and a relation knows which of
-//! them is which.
+//! expressions need their exact types. So a flow's columns are named as in `EXPLAIN`, with their
+//! numbers, and a relation knows which of them is which.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,8 +10,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use datafusion::arrow::array::{
     ArrayRef, RecordBatch, RecordBatchOptions, UInt64Array, new_empty_array,
 };
-use datafusion::arrow::compute::{CastOptions, cast, cast_with_options};
+use datafusion::arrow::compute::{
+    CastOptions, and_kleene, cast, cast_with_options, is_not_null, not, nullif,
+};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::common::cast::as_boolean_array;
 use datafusion::common::{Result, not_impl_err};
 use datafusion::physical_plan::expressions::Column;
 use futures::FutureExt;
@@ -58,6 +61,8 @@ type Compute = Arc<dyn Fn(&RecordBatch) -> Result<ArrayRef> + Send + Sync>;
 /// A column that an operator wants of a relation.
 #[derive(Clone)]
 pub(super) struct Term {
+    /// What an error would call it.
+    name: String,
     pub(super) data_type: DataType,
     is_nullable: bool,
     /// Set if the relation has it already.
@@ -70,6 +75,7 @@ impl Term {
         let (column, computed) =
             (expr.downcast_ref::<Column>().map(Column::index), Arc::clone(expr));
         Ok(Self {
+            name: column.map_or_else(|| expr.to_string(), |at| input.field(at).name().clone()),
             data_type: expr.data_type(input)?,
             is_nullable: expr.nullable(input)?,
             column,
@@ -77,8 +83,30 @@ impl Term {
         })
     }
 
+    /// `expr` in the rows where `filter` is true, and NULL in the others, where it is not evaluated.
+    pub(super) fn guarded(expr: &Expr, filter: &Expr, input: &Schema) -> Result<Self> {
+        let term = Self::of(expr, input)?;
+        if matches!(term.data_type, DataType::Union(..) | DataType::RunEndEncoded(..)) {
+            return not_impl_err!("{} has no NULLs of its own", term.data_type);
+        }
+        let (expr, filter, cannot_fail) =
+            (Arc::clone(expr), Arc::clone(filter), term.column.is_some());
+        let compute = Arc::new(move |batch: &RecordBatch| {
+            let kept = filter.evaluate(batch)?.into_array(batch.num_rows())?;
+            let kept = as_boolean_array(&kept)?;
+            let kept = and_kleene(kept, &is_not_null(kept)?)?;
+            let values = match cannot_fail {
+                true => expr.evaluate(batch)?,
+                false => expr.evaluate_selection(batch, &kept)?,
+            };
+            Ok(nullif(&values.into_array(batch.num_rows())?, &not(&kept)?)?)
+        });
+        Ok(Self { is_nullable: true, column: None, compute, ..term })
+    }
+
     pub(super) fn column(at: usize, input: &Schema) -> Self {
         Self {
+            name: input.field(at).name().clone(),
             data_type: input.field(at).data_type().clone(),
             is_nullable: input.field(at).is_nullable(),
             column: Some(at),
@@ -94,24 +122,35 @@ impl Term {
             let first = next.fetch_add(rows, Ordering::Relaxed);
             Ok(Arc::new(UInt64Array::from_iter_values(first..first + rows)) as ArrayRef)
         });
-        Self { data_type: DataType::UInt64, is_nullable: false, column: None, compute }
+        Self {
+            name: "row number".to_owned(),
+            data_type: DataType::UInt64,
+            is_nullable: false,
+            column: None,
+            compute,
+        }
     }
 
-    /// `convert` is given its values and their batch, and must not add NULLs unless it is [`nullable`].
-    ///
-    /// [`nullable`]: Self::nullable
+    /// `convert` is given its values and their batch, and must not add NULLs unless it has some.
     pub(super) fn converted(
         self,
         data_type: DataType,
         convert: impl Fn(ArrayRef, &RecordBatch) -> Result<ArrayRef> + Send + Sync + 'static,
     ) -> Self {
-        let compute = Arc::new(move |batch: &RecordBatch| convert((self.compute)(batch)?, batch));
-        Self { data_type, is_nullable: self.is_nullable, column: None, compute }
+        let Self { name, is_nullable, compute, .. } = self;
+        let compute = Arc::new(move |batch: &RecordBatch| convert(compute(batch)?, batch));
+        Self { name, data_type, is_nullable, column: None, compute }
     }
 
-    pub(super) fn nullable(self, is_nullable: bool) -> Self {
-        Self { is_nullable, ..self }
+    /// As the column `field` of a result.
+    pub(super) fn giving(self, field: &Field) -> Self {
+        Self { name: field.name().clone(), is_nullable: field.is_nullable(), ..self }
     }
+}
+
+/// What a flow calls its column `at`. Two columns may have one name in DataFusion, and not there.
+pub(super) fn flow_name(name: &str, at: usize) -> String {
+    format!("{name}@{at}")
 }
 
 /// A flow, and the column that each of some terms is in.
@@ -167,7 +206,7 @@ impl Relation {
         streams: Vec<BoxStream<'static, Result<RecordBatch, memweir::Error>>>,
     ) -> Result<Self> {
         let numbered = schema.fields().iter().enumerate().map(|(at, field)| {
-            Field::new(at.to_string(), field.data_type().clone(), field.is_nullable())
+            Field::new(flow_name(field.name(), at), field.data_type().clone(), field.is_nullable())
         });
         let flow = plan.streams(Arc::new(Schema::new(numbered.collect::<Vec<_>>())), streams);
         Self::new(flow, &schema, View::of_all(&schema).columns)
@@ -209,10 +248,9 @@ impl Relation {
             columns.push(known.unwrap_or(distinct.len()));
             distinct.extend(known.is_none().then_some(term));
         }
-        let fields = distinct
-            .iter()
-            .enumerate()
-            .map(|(at, term)| Field::new(at.to_string(), term.data_type.clone(), term.is_nullable));
+        let fields = distinct.iter().enumerate().map(|(at, term)| {
+            Field::new(flow_name(&term.name, at), term.data_type.clone(), term.is_nullable)
+        });
         let flow = flow.map("expressions", fields.collect::<Vec<_>>(), move |batch| {
             let batch = view.apply(batch).map_err(to_arrow)?;
             distinct.iter().map(|term| (term.compute)(&batch).map_err(to_arrow)).collect()

@@ -5,20 +5,20 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use async_channel::{Receiver, Sender};
 use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::{Result, exec_datafusion_err, exec_err};
-use datafusion::execution::SendableRecordBatchStream;
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use futures::Stream;
+use futures::future::OptionFuture;
 use memweir::Lock;
 use memweir::spill::{Latch, LatchGuard};
 use memweir_operators::Plan;
 use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
 
 use super::MemweirExec;
 use super::compile::Compiler;
 use crate::query::Query;
 
-/// Any partition takes any batch, so none waits for another to be polled. The drivers are tasks of
+/// Any of its partitions takes any batch, so none waits for another to be polled. The drivers are tasks of
 /// their own, because they must serve revocations while nobody asks for rows.
 #[derive(Debug)]
 pub(crate) struct Run {
@@ -46,15 +46,17 @@ impl Run {
         Ok(Self { _wanted: unwanted.guard(), unwanted, batches, unstarted, unfinished_drivers })
     }
 
+    /// It holds one of `starts` until its first batch. Runs take their minimums bit by bit, so too many
+    /// that start at once could each get a part, and none all of it.
     pub(super) fn stream(
         self: Arc<Self>,
         query: Arc<Query>,
-        schema: SchemaRef,
-    ) -> SendableRecordBatchStream {
-        let batches = futures::stream::try_unfold((self, query), |(run, query)| async {
-            Ok(run.next_batch(&query).await?.map(|batch| (batch, (run, query))))
-        });
-        Box::pin(RecordBatchStreamAdapter::new(schema, batches))
+        starts: Option<Arc<Semaphore>>,
+    ) -> impl Stream<Item = Result<RecordBatch>> + Send {
+        futures::stream::try_unfold((self, query, starts), |(run, query, starts)| async {
+            let _start = OptionFuture::from(starts.map(Semaphore::acquire_owned)).await;
+            Ok(run.next_batch(&query).await?.map(|batch| (batch, (run, query, None))))
+        })
     }
 
     async fn next_batch(&self, query: &Query) -> Result<Option<RecordBatch>> {

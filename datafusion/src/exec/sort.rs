@@ -34,8 +34,8 @@ impl Operation for Sort {
         vec![Source { child: 0, column }]
     }
 
-    fn compile(&self, inputs: Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {
-        let (input, width) = (inputs(0, Vec::new())?, schema.fields().len());
+    fn compile(&self, inputs: &Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {
+        let (input, width) = (inputs.read(0, Vec::new())?, schema.fields().len());
         let payload = (0..width).map(|column| Ok(Term::column(column, input.schema())));
         let keys = self.0.iter().map(|key| Term::of(&key.expr, input.schema())?.for_order());
         let terms = payload.chain(keys).collect::<Result<_>>()?;

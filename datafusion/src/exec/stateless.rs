@@ -69,8 +69,8 @@ impl Operation for Filter {
         }]
     }
 
-    fn compile(&self, inputs: Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {
-        let (flow, view) = inputs(0, Vec::new())?.into_parts();
+    fn compile(&self, inputs: &Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {
+        let (flow, view) = inputs.read(0, Vec::new())?.into_parts();
         let columns = match &self.projection {
             Some(kept) => kept.iter().map(|&column| view.columns[column]).collect(),
             None => view.columns.clone(),
@@ -107,12 +107,13 @@ impl Operation for Projection {
         Vec::from_iter(Source::of(0, &self.0[column]))
     }
 
-    fn compile(&self, inputs: Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {
-        let input = inputs(0, Vec::new())?;
-        let terms =
-            self.0.iter().zip(schema.fields()).map(|(expr, field)| {
-                Ok(Term::of(expr, input.schema())?.nullable(field.is_nullable()))
-            });
+    fn compile(&self, inputs: &Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {
+        let input = inputs.read(0, Vec::new())?;
+        let terms = self
+            .0
+            .iter()
+            .zip(schema.fields())
+            .map(|(expr, field)| Ok(Term::of(expr, input.schema())?.giving(field)));
         let terms = terms.collect::<Result<_>>()?;
         let Evaluated { flow, columns } = input.evaluate(terms);
         Relation::new(flow, schema, columns)

@@ -1,5 +1,6 @@
 //! The physical optimizer rule: it replaces nodes, gives each a tracker, and puts the query on top.
 
+mod partitions;
 mod promises;
 mod replace;
 mod sorts;
@@ -10,32 +11,28 @@ use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
-use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use promises::Demand;
 use replace::Replacer;
 pub(crate) use sorts::{FIRST_RULE_NAME, NoteSorts};
 
-use crate::SessionMemory;
+use crate::Node;
 use crate::exec::MemweirExec;
 use crate::root::QueryExec;
+use crate::session::Session;
 use crate::tracked::{NodeName, TrackedExec};
-
-type Node = Arc<dyn ExecutionPlan>;
 
 pub(crate) const RULE_NAME: &str = "memweir";
 
 #[derive(Debug)]
-pub(crate) struct MemweirRule(pub(crate) Arc<SessionMemory>);
+pub(crate) struct MemweirRule(pub(crate) Arc<Session>);
 
 impl PhysicalOptimizerRule for MemweirRule {
     fn optimize(&self, plan: Node, _: &ConfigOptions) -> Result<Node> {
         let asks_for_order = sorts::asks_for_order();
-        let mut plan = unwrap_all(plan)?;
-        if self.0.may_spill() {
-            let demand = Demand { order: asks_for_order, partitioning: true };
-            plan = Replacer::new(&self.0, asks_for_order).rewrite(&plan, demand)?;
-        }
+        let demand = Demand { order: asks_for_order, partitioning: true, membership: true };
+        let plan = Replacer::new(&self.0, asks_for_order).rewrite(&plan, demand)?;
+        let plan = unwrap_all(plan)?;
         // The first line of the plan is the query's.
         Ok(Arc::new(QueryExec::new(track(&plan, &mut 1)?, Arc::clone(&self.0))))
     }
@@ -52,10 +49,10 @@ impl PhysicalOptimizerRule for MemweirRule {
 /// A table provider may give a plan that has been through this rule already.
 fn unwrap_all(plan: Node) -> Result<Node> {
     let unwrapped = plan.transform_up(|node| {
-        let query = node.downcast_ref::<QueryExec>().map(|query| &query.input);
-        Ok(match TrackedExec::of(&node).map(|tracked| &tracked.node).or(query) {
-            Some(inner) => Transformed::yes(Arc::clone(inner)),
-            None => Transformed::no(node),
+        Ok(match (node.downcast_ref::<QueryExec>(), TrackedExec::of(&node)) {
+            (Some(query), _) => Transformed::yes(unwrap_all(Arc::clone(&query.input))?),
+            (_, Some(tracked)) => Transformed::yes(Arc::clone(&tracked.node)),
+            _ => Transformed::no(node),
         })
     });
     Ok(unwrapped?.data)
@@ -74,5 +71,5 @@ fn track(node: &Node, last_line: &mut usize) -> Result<Node> {
         true => Arc::clone(node),
         false => replace_children_if_necessary(Arc::clone(node), children)?,
     };
-    Ok(Arc::new(TrackedExec { node, name }))
+    Ok(Arc::new(TrackedExec::new(node, name)))
 }

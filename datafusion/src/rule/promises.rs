@@ -1,17 +1,15 @@
 //! What a node promises about its order and its partitions, and who relies on that.
 //!
-//! memweir's nodes promise neither. Where the plan relies on one, a sort or a repartition on top of
-//! the new node makes it true again.
+//! memweir's nodes promise no order, and when pooled no partitioning. Where the plan relies on one, a
+//! sort or a repartition on top of the new node makes it true again.
 
 use std::sync::Arc;
 
 use datafusion::common::Result;
-use datafusion::common::tree_node::TreeNode;
 use datafusion::physical_expr::{AcrossPartitions, LexOrdering};
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::execution_plan::{EvaluationType, SchedulingType};
-use datafusion::physical_plan::expressions::UnKnownColumn;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::union::InterleaveExec;
@@ -19,18 +17,26 @@ use datafusion::physical_plan::{
     Distribution, ExecutionPlanProperties, Partitioning, PlanProperties,
 };
 
-use super::Node;
+use super::partitions::{has_hash_keys, padded, partitions, routes_by_value};
+use crate::Node;
+use crate::exec::Mode;
+
+/// A batch that is dealt among more partitions than this leaves too few rows in each part.
+const MOST_UNJOINED_PARTITIONS: usize = 8;
 
 /// Which of a node's promises the nodes above it, or the host, may rely on.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Demand {
     pub(super) order: bool,
     pub(super) partitioning: bool,
+    /// The host can see which partition each row is in.
+    pub(super) membership: bool,
 }
 
 impl Demand {
-    pub(super) const NONE: Self = Self { order: false, partitioning: false };
-    pub(super) const ORDER: Self = Self { order: true, partitioning: false };
+    pub(super) const NONE: Self = Self { order: false, partitioning: false, membership: false };
+    pub(super) const ORDER: Self = Self { order: true, ..Self::NONE };
+    pub(super) const PARTITIONS: Self = Self { order: false, partitioning: true, membership: true };
 
     /// The demands on the children of `node`, when this is the one on it. A node that is not known
     /// to start afresh may have made its own promises out of theirs.
@@ -48,7 +54,7 @@ impl Demand {
             (&Node, bool),
             (&Option<_>, &Distribution),
         )| {
-            let has_one_partition = child.output_partitioning().partition_count() == 1;
+            let has_one_partition = partitions(child) == 1;
             let mixes_rows = node.is::<SortExec>()
                 || !maintains_order && (aggregation.is_some() || is_exchange && !has_one_partition);
             Self {
@@ -56,6 +62,7 @@ impl Demand {
                 partitioning: !is_exchange && self.partitioning
                     || node.is::<InterleaveExec>()
                     || !matches!(distribution, Distribution::UnspecifiedDistribution),
+                membership: self.membership && !routes_by_value(node),
             }
         };
         node.children()
@@ -67,16 +74,40 @@ impl Demand {
     }
 }
 
+/// Which partitions one of memweir's nodes gives its rows in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Layout {
+    /// Any.
+    Pooled,
+    /// Those that the old node did.
+    PartitionWise,
+    /// The first. It is for rows that the old node gave in whichever partition ended last.
+    First,
+}
+
+impl Layout {
+    pub(super) fn mode(self) -> Mode {
+        if self == Self::PartitionWise { Mode::PartitionWise } else { Mode::Pooled }
+    }
+}
+
 /// The properties of one of memweir's nodes that gives the rows of `old`, in `order` or in none.
-pub(super) fn properties(old: &Node, order: Option<&LexOrdering>) -> Arc<PlanProperties> {
-    let old_partitions = old.output_partitioning().partition_count();
+pub(super) fn properties(
+    old: &Node,
+    layout: Layout,
+    order: Option<&LexOrdering>,
+) -> Arc<PlanProperties> {
     let mut facts = old.equivalence_properties().clone();
     facts.clear_orderings();
-    if old_partitions > 1 {
+    if partitions(old) > 1 && layout != Layout::PartitionWise {
         facts.clear_per_partition_constants();
     }
     facts.add_orderings(order.cloned());
-    let partitioning = Partitioning::UnknownPartitioning(order.map_or(old_partitions, |_| 1));
+    let partitioning = match (layout, order) {
+        (Layout::PartitionWise, _) => old.output_partitioning().clone(),
+        (Layout::Pooled, None) => Partitioning::UnknownPartitioning(partitions(old)),
+        _ => Partitioning::UnknownPartitioning(1),
+    };
     driven(PlanProperties::new(facts, partitioning, old.pipeline_behavior(), old.boundedness()))
 }
 
@@ -92,27 +123,24 @@ fn driven(properties: PlanProperties) -> Arc<PlanProperties> {
 }
 
 /// `new`, partitioned as `old` was, or `None` if it cannot keep what is demanded.
-pub(super) fn keep(old: &Node, new: Node, demand: Demand) -> Result<Option<Node>> {
-    let (was, is) = (old.output_partitioning(), new.output_partitioning());
-    let partitions = was.partition_count();
-    let repartition = match was {
-        _ if partitions == 1 => None,
-        Partitioning::Hash(keys, _) if demand.partitioning => {
-            let mut is_known = true;
-            for key in keys {
-                is_known &= !key.exists(|part| Ok(part.is::<UnKnownColumn>()))?;
-            }
-            is_known.then(|| was.clone())
+pub(super) fn keep(old: &Node, new: Node, layout: Layout, demand: Demand) -> Result<Option<Node>> {
+    let was = old.output_partitioning();
+    // With one input partition, as after a sort, it keeps the order.
+    let repartition = |new, partitioning| {
+        let exchange = RepartitionExec::try_new(new, partitioning)?;
+        // It would join batches by their rows, however long those are. At this size it joins none.
+        let is_unjoined = demand.membership && partitions(old) <= MOST_UNJOINED_PARTITIONS;
+        if is_unjoined { exchange.with_batch_size(1) } else { Ok(exchange) }.map(Arc::new)
+    };
+    let new: Node = match was {
+        _ if partitions(old) == 1 || layout == Layout::PartitionWise => new,
+        _ if (demand.partitioning || demand.membership) && has_hash_keys(old) => {
+            repartition(new, was.clone())?
         }
         Partitioning::Range(_) if demand.partitioning => return Ok(None),
-        _ => None,
-    };
-    let spread =
-        (is.partition_count() != partitions).then_some(Partitioning::RoundRobinBatch(partitions));
-    let new = match repartition.or(spread) {
-        // With one input partition, as after a sort, it keeps the order.
-        Some(partitioning) => Arc::new(RepartitionExec::try_new(new, partitioning)?),
-        None => new,
+        _ if layout == Layout::First => padded(new, old),
+        _ if partitions(&new) == partitions(old) => new,
+        _ => repartition(new, Partitioning::RoundRobinBatch(partitions(old)))?,
     };
     Ok((!demand.order || keeps_order(old, &new)?).then_some(new))
 }

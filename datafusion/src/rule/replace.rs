@@ -21,10 +21,14 @@ use datafusion::physical_plan::{
     ExecutionPlan, ExecutionPlanProperties, StatisticsArgs, StatisticsContext,
 };
 
-use super::Node;
-use super::promises::{self, Demand};
-use crate::SessionMemory;
+use super::partitions::{
+    can_be_rehashed, needs_all_partitions, partitions, repeatable, with_hash_keys,
+};
+use super::promises::{self, Demand, Layout};
+use crate::Node;
 use crate::exec::{Aggregation, Filter, HashJoin, MemweirExec, Operation, Projection, Sort};
+use crate::glue::{Broadcast, Glue};
+use crate::session::Session;
 
 /// DataFusion's operators get half of a query's memory, and take about twice the size of their rows.
 const FITTING_SHARE: usize = 4;
@@ -44,6 +48,8 @@ struct Candidate<'a> {
     inputs: Vec<&'a Node>,
     order: Order<'a>,
     fetch: Option<usize>,
+    /// Each partition's rows follow from the same partition of each input, or all of one that has only one.
+    is_partition_wise: bool,
 }
 
 /// The order that a candidate gives its rows in.
@@ -64,6 +70,7 @@ enum Reader {
 }
 
 pub(super) struct Replacer {
+    replaces_nodes: bool,
     /// How large the rows may be that are left to DataFusion. `None` leaves it none.
     fitting_bytes: Option<usize>,
     /// If so, the plan may rely on an order by columns that it has dropped.
@@ -72,10 +79,15 @@ pub(super) struct Replacer {
 }
 
 impl Replacer {
-    pub(super) fn new(memory: &SessionMemory, asks_for_order: bool) -> Self {
+    pub(super) fn new(session: &Session, asks_for_order: bool) -> Self {
         let fitting_bytes =
-            (!memory.forces_spill()).then(|| memory.ceiling_bytes() / FITTING_SHARE);
-        Self { fitting_bytes, asks_for_order, statistics: StatisticsContext::new() }
+            (!session.forces_spill()).then(|| session.ceiling_bytes() / FITTING_SHARE);
+        Self {
+            replaces_nodes: session.replaces_nodes(),
+            fitting_bytes,
+            asks_for_order,
+            statistics: StatisticsContext::new(),
+        }
     }
 
     pub(super) fn rewrite(&self, node: &Node, demand: Demand) -> Result<Node> {
@@ -88,15 +100,26 @@ impl Replacer {
         }
         // Which rows a limit keeps depends on their order.
         let cuts_rows = node.fetch().is_some() || node.is::<GlobalLimitExec>();
-        let demand = Demand { order: demand.order || cuts_rows && self.asks_for_order, ..demand };
-        if let Some(candidate) = self.candidate(node, demand, reader)
-            && let Some(replacement) = self.replace(node, candidate, demand)?
-        {
-            return Ok(replacement);
+        let demand = Demand {
+            order: demand.order || cuts_rows && self.asks_for_order,
+            membership: demand.membership && partitions(node) > 1,
+            ..demand
+        };
+        if let Some(candidate) = self.candidate(node, demand, reader) {
+            if demand.membership
+                && let Some(projection) = with_hash_keys(node)?
+            {
+                return self.rewrite(&projection, demand);
+            }
+            if let Some(replacement) = self.replace(node, candidate, demand)? {
+                return Ok(replacement);
+            }
         }
         let children = node.children().into_iter().zip(demand.on_children(node));
         let children = children.map(|(child, demand)| self.rewrite(child, demand));
-        replace_children_if_necessary(Arc::clone(node), children.collect::<Result<_>>()?)
+        let kept =
+            replace_children_if_necessary(Arc::clone(node), children.collect::<Result<_>>()?)?;
+        if demand.membership { repeatable(kept) } else { Ok(kept) }
     }
 
     fn candidate<'a>(
@@ -106,7 +129,7 @@ impl Replacer {
         reader: Reader,
     ) -> Option<Candidate<'a>> {
         // memweir's operators give nothing before the end of their input.
-        if node.boundedness().is_unbounded() {
+        if node.boundedness().is_unbounded() || !self.replaces_nodes {
             return None;
         }
         if let Some(join) = node.downcast_ref::<HashJoinExec>() {
@@ -124,6 +147,7 @@ impl Replacer {
                 inputs: node.children(),
                 order: if keeps_order { Order::OfInputs } else { Order::Any },
                 fetch: node.fetch(),
+                is_partition_wise: !needs_all_partitions(node),
             });
         }
         if let Some(last) = node.downcast_ref::<AggregateExec>() {
@@ -142,6 +166,8 @@ impl Replacer {
                 inputs,
                 order: Order::Any,
                 fetch: None,
+                is_partition_wise: under_exchange(last.input()).is_none()
+                    || std::ptr::eq(first, last),
             });
         }
         let sort = whole_sort(node)?;
@@ -154,6 +180,7 @@ impl Replacer {
             inputs: vec![sort.input()],
             order: Order::By(sort.expr()),
             fetch: node.fetch(),
+            is_partition_wise: true,
         })
     }
 
@@ -164,23 +191,35 @@ impl Replacer {
         candidate: Candidate<'_>,
         demand: Demand,
     ) -> Result<Option<Node>> {
+        let layout = match demand.membership && !can_be_rehashed(old) {
+            false => Layout::Pooled,
+            true if candidate.is_partition_wise => Layout::PartitionWise,
+            true => Layout::First,
+        };
         // Tried on the inputs as they are, so that no part of the plan is rewritten twice.
         let unchanged = candidate.inputs.iter().copied().cloned().collect();
-        if candidate.assemble(old, unchanged, demand)?.is_none() {
+        if candidate.assemble(old, unchanged, layout, demand)?.is_none() {
             return Ok(None);
         }
         let reader = if old.is::<HashJoinExec>() { Reader::Join } else { Reader::Other };
         let inputs = candidate.inputs.iter().map(|input| match candidate.order {
             Order::OfInputs => self.rewrite_for(input, Demand::ORDER, reader),
-            _ => self.input(input, reader),
+            _ if layout != Layout::PartitionWise => self.input(input, Layout::Pooled, reader),
+            _ if partitions(input) > 1 => self.input(input, layout, reader),
+            _ => {
+                let whole = self.rewrite_for(input, Demand::NONE, reader)?;
+                let properties = Arc::clone(whole.properties());
+                Ok(Broadcast::new(partitions(old)).over(whole, properties))
+            }
         });
-        candidate.assemble(old, inputs.collect::<Result<_>>()?, demand)
+        candidate.assemble(old, inputs.collect::<Result<_>>()?, layout, demand)
     }
 
-    /// Rewrites an input of one of memweir's nodes, which asks nothing of its order or partitions.
-    fn input(&self, node: &Node, reader: Reader) -> Result<Node> {
-        if let Some(below) = under_exchange(node) {
-            let below = self.input(below, reader)?;
+    /// Rewrites an input of one of memweir's nodes, which asks nothing of its order. A pooled one asks
+    /// nothing of its partitions either.
+    fn input(&self, node: &Node, layout: Layout, reader: Reader) -> Result<Node> {
+        if let Some(below) = under_exchange(node).filter(|_| layout == Layout::Pooled) {
+            let below = self.input(below, layout, reader)?;
             // It stays if it spreads one of DataFusion's nodes over more threads.
             let spreads = partitions(&below) < partitions(node) && !below.is::<MemweirExec>();
             return if spreads {
@@ -193,14 +232,18 @@ impl Replacer {
             match (node.downcast_ref::<FilterExec>(), node.downcast_ref::<ProjectionExec>()) {
                 (Some(filter), _) if filter.fetch().is_none() => Arc::new(Filter::from(filter)),
                 (_, Some(projection)) => Arc::new(Projection::from(projection)),
-                _ => return self.rewrite_for(node, Demand::NONE, reader),
+                _ if layout == Layout::Pooled => {
+                    return self.rewrite_for(node, Demand::NONE, reader);
+                }
+                _ => return self.rewrite_for(node, Demand::PARTITIONS, reader),
             };
-        let below = self.input(node.children()[0], reader)?;
+        let below = self.input(node.children()[0], layout, reader)?;
         if below.is::<MemweirExec>() {
             let fused = MemweirExec::new(
                 operation,
                 vec![Arc::clone(&below)],
-                promises::properties(node, None),
+                layout.mode(),
+                promises::properties(node, layout, None),
             );
             if fused.can_run() {
                 return Ok(Arc::new(fused));
@@ -227,31 +270,35 @@ impl Replacer {
 
 impl Candidate<'_> {
     /// The new node over `inputs`, under whatever keeps the promises of `old`.
-    fn assemble(&self, old: &Node, inputs: Vec<Node>, demand: Demand) -> Result<Option<Node>> {
+    fn assemble(
+        &self,
+        old: &Node,
+        inputs: Vec<Node>,
+        layout: Layout,
+        demand: Demand,
+    ) -> Result<Option<Node>> {
         let properties = match self.order {
-            Order::Any => promises::properties(old, None),
-            Order::By(order) => promises::properties(old, Some(order)),
+            Order::Any => promises::properties(old, layout, None),
+            Order::By(order) => promises::properties(old, layout, Some(order)),
             Order::OfInputs => promises::same_properties(old),
         };
-        let mut new = MemweirExec::new(Arc::clone(&self.operation), inputs, properties);
+        let mut new =
+            MemweirExec::new(Arc::clone(&self.operation), inputs, layout.mode(), properties);
         if let (Order::Any, true, Some(order)) = (self.order, demand.order, old.output_ordering()) {
-            let (sort, sorted) = (Sort(order.clone()), promises::properties(old, Some(order)));
-            new = MemweirExec::new(Arc::new(sort), vec![Arc::new(new)], sorted);
+            let (sort, sorted) =
+                (Sort(order.clone()), promises::properties(old, layout, Some(order)));
+            new = MemweirExec::new(Arc::new(sort), vec![Arc::new(new)], layout.mode(), sorted);
         }
         let new = new.limited(self.fetch.is_some());
         if !new.can_run() {
             return Ok(None);
         }
-        let kept = promises::keep(old, Arc::new(new), demand)?;
+        let kept = promises::keep(old, Arc::new(new), layout, demand)?;
         Ok(kept.map(|new| match self.fetch {
             Some(rows) => Arc::new(LocalLimitExec::new(new, rows)),
             None => new,
         }))
     }
-}
-
-fn partitions(node: &Node) -> usize {
-    node.output_partitioning().partition_count()
 }
 
 /// The input of `node`, if that only moves rows between partitions.

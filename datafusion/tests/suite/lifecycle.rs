@@ -13,11 +13,11 @@ use memweir_datafusion::SessionMemory;
 use crate::support::*;
 
 /// Its build side alone takes 20 MiB and more.
-const LARGE_JOIN: &str = "SELECT a.text, b.value FROM \
+pub const LARGE_JOIN: &str = "SELECT a.text, b.value FROM \
     (SELECT value * 7 % 100003 AS n, repeat(CAST(value AS VARCHAR), 40) AS text FROM range(100000)) a \
     JOIN (SELECT value, value * 11 % 100003 AS n FROM range(4000000)) b ON a.n = b.n";
 
-fn assert_exhausted(error: &DataFusionError, part: &str) {
+pub fn assert_exhausted(error: &DataFusionError, part: &str) {
     assert!(
         matches!(error, DataFusionError::ResourcesExhausted(text) if text.contains(part)),
         "{error:?}"
@@ -71,41 +71,6 @@ async fn a_stream_that_nobody_polls_is_still_revoked() {
         .reserve(80 * MIB - rig.runtime.used_bytes() - rig.runtime.snapshot().reserved_bytes + MIB)
         .await;
     assert!(room.is_ok() && rig.spilled_bytes() > 0, "{room:?}");
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn partitions_may_be_run_one_after_another_and_again() {
-    let rig = Rig::new(256 * MIB);
-    let session = rig.session(3);
-    let sql = "SELECT value FROM range(0, 9000, 3) a JOIN range(9000) b USING (value)";
-    let plan = plan(&session, sql).await;
-    let partitions = plan.properties().output_partitioning().partition_count();
-    for plan in [
-        Arc::clone(&plan),
-        datafusion::physical_plan::execution_plan::reset_plan_states(plan).unwrap(),
-    ] {
-        let mut rows = 0;
-        for partition in 0..partitions {
-            let batches = plan.execute(partition, session.task_ctx()).unwrap();
-            rows +=
-                batches.try_fold(0, async |rows, batch| Ok(rows + batch.num_rows())).await.unwrap();
-        }
-        assert_eq!((rows, rig.settle().await.outcome), (3000, TaskOutcome::Finished));
-    }
-    assert_eq!(rig.runtime.history().ended_tasks.len(), 2);
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn dropping_the_only_partition_that_ran_ends_the_query_and_repeats_no_row() {
-    let rig = Rig::new(32 * MIB);
-    let session = rig.session(2);
-    let plan = plan(&session, LARGE_JOIN).await;
-    let mut first = plan.execute(0, session.task_ctx()).unwrap();
-    first.next().await.unwrap().unwrap();
-    drop(first);
-    assert_eq!(rig.settle().await.outcome, TaskOutcome::Cancelled);
-    let error = plan.execute(1, session.task_ctx()).err().unwrap();
-    assert!(error.to_string().contains("dropped unfinished"), "{error}");
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -2,10 +2,13 @@
 
 mod answers;
 mod lifecycle;
+mod partitions;
 mod plans;
 mod pool;
 mod query_file;
 mod query_folders;
+mod results;
+mod session;
 mod spill_files;
 mod support;
 mod tables;

@@ -1,0 +1,91 @@
+//! A query's wait for its turn, and how it ends.
+
+use std::sync::Arc;
+
+use datafusion::common::{DataFusionError, Result};
+use datafusion::execution::TaskContext;
+use futures::future::{BoxFuture, Shared};
+use futures::{FutureExt, TryFutureExt};
+use memweir::{Lock, TaskOutcome};
+
+use crate::Node;
+use crate::disk::SpillPlace;
+use crate::error::{surface_exhaustion, to_datafusion};
+use crate::query::{IsAlone, Query};
+use crate::session::Session;
+use crate::sizing::Sizing;
+
+/// Waits for the query's turn. Any of its partitions can drive it.
+pub(super) type Admission = Shared<BoxFuture<'static, Result<Arc<Admitted>, Arc<DataFusionError>>>>;
+
+pub(super) fn admit(
+    plan: Node,
+    session: Arc<Session>,
+    host: Arc<TaskContext>,
+    is_alone: IsAlone,
+) -> Admission {
+    let admission = async move {
+        let place = session.disk.place_of(&host.runtime_env().disk_manager);
+        let (task, ceiling_bytes) = session.describe_query(&host, &place);
+        let sizing = Sizing::choose(&plan, host.session_config(), ceiling_bytes)?;
+        let task = task.minimum(sizing.minimum_bytes()).start_async().await;
+        let (query, context) =
+            Query::begin(task.map_err(to_datafusion)?, sizing, &place, &host, is_alone).await?;
+        Ok(Arc::new(Admitted { query, context, place, failure: Lock::default() }))
+    };
+    admission.map_err(Arc::new).boxed().shared()
+}
+
+/// Ends the query when it is dropped.
+#[derive(Debug)]
+pub(super) struct Admitted {
+    pub(super) query: Arc<Query>,
+    pub(super) context: Arc<TaskContext>,
+    place: SpillPlace,
+    failure: Lock<Option<(TaskOutcome, String)>>,
+}
+
+impl Admitted {
+    pub(super) fn note_failure(&self, error: DataFusionError) -> DataFusionError {
+        // DataFusion's operators can turn a cancellation into an error of their own.
+        let (error, outcome) = match surface_exhaustion(self.query.check().err().unwrap_or(error)) {
+            DataFusionError::ResourcesExhausted(mut message) => {
+                if let SpillPlace::Nowhere(why) = &self.place {
+                    message = format!("{message}\nThe query could not spill: {why}");
+                }
+                (DataFusionError::ResourcesExhausted(message), TaskOutcome::OutOfMemory)
+            }
+            error => (error, TaskOutcome::Failed),
+        };
+        let mut failure = self.failure.lock();
+        if failure.as_ref().is_none_or(|(earlier, _)| *earlier == TaskOutcome::Cancelled) {
+            *failure = Some((outcome, error.to_string()));
+        }
+        error
+    }
+
+    pub(super) fn note_dropped_stream(&self) {
+        let dropped = || (TaskOutcome::Cancelled, "its stream was dropped".to_owned());
+        self.failure.lock().get_or_insert_with(dropped);
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        let is_error = |(outcome, _): &(_, _)| *outcome != TaskOutcome::Cancelled;
+        self.query.check().is_err() || self.failure.lock().as_ref().is_some_and(is_error)
+    }
+
+    pub(super) fn is_cut_short(&self) -> bool {
+        self.failure.lock().is_some()
+    }
+
+    /// Whether partitions that have yet to be executed cannot do without this very query.
+    pub(super) fn is_in_use(&self) -> bool {
+        self.query.has_unfinished_streams() || self.query.pool.holds_much()
+    }
+}
+
+impl Drop for Admitted {
+    fn drop(&mut self) {
+        self.query.end(self.failure.lock().take());
+    }
+}

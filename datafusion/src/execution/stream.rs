@@ -1,0 +1,90 @@
+//! The stream of one of a plan's partitions, from its wait for the query's turn to its end.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::common::{DataFusionError, Result};
+use datafusion::execution::SendableRecordBatchStream;
+use futures::{FutureExt, Stream, StreamExt};
+use memweir::Worker;
+
+use super::Open;
+use super::admission::{Admission, Admitted};
+use crate::Node;
+use crate::error::surface_exhaustion;
+
+/// After its end or its error it holds nothing, however long the host keeps it. The phase is
+/// dropped first, so the execution knows how it ended when it closes.
+pub(crate) struct PartitionStream(Option<(Phase, Open)>);
+
+enum Phase {
+    Queued { admission: Admission, plan: Node, partition: usize },
+    Active(Active),
+}
+
+struct Active {
+    stream: SendableRecordBatchStream,
+    worker: Worker,
+    admitted: Arc<Admitted>,
+    is_finished: bool,
+}
+
+impl PartitionStream {
+    pub(super) fn new(plan: Node, partition: usize, admission: Admission, open: Open) -> Self {
+        Self(Some((Phase::Queued { admission, plan, partition }, open)))
+    }
+}
+
+impl Active {
+    fn new(admitted: Arc<Admitted>, plan: &Node, partition: usize) -> Result<Self> {
+        let worker = admitted.query.task()?.worker();
+        match plan.execute(partition, Arc::clone(&admitted.context)) {
+            Ok(stream) => Ok(Self { stream, worker, admitted, is_finished: false }),
+            Err(error) => Err(admitted.note_failure(error)),
+        }
+    }
+
+    fn poll_next(&mut self, cx: &Context<'_>) -> Poll<Option<Result<RecordBatch>>> {
+        let next = ready!(self.worker.poll(cx, |cx| match self.admitted.query.check() {
+            Ok(()) => self.stream.poll_next_unpin(cx),
+            Err(error) => Poll::Ready(Some(Err(error))),
+        }));
+        self.is_finished = next.is_none();
+        Poll::Ready(next.map(|batch| batch.map_err(|error| self.admitted.note_failure(error))))
+    }
+}
+
+impl Drop for Active {
+    fn drop(&mut self) {
+        if !self.is_finished {
+            self.admitted.note_dropped_stream();
+        }
+    }
+}
+
+impl Stream for PartitionStream {
+    type Item = Result<RecordBatch>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let next = loop {
+            let Some((phase, _)) = &mut self.0 else { break None };
+            match phase {
+                Phase::Queued { admission, plan, partition } => {
+                    let admitted = ready!(admission.poll_unpin(cx))
+                        .map_err(|error| surface_exhaustion(DataFusionError::Shared(error)));
+                    match admitted.and_then(|admitted| Active::new(admitted, plan, *partition)) {
+                        Ok(active) => *phase = Phase::Active(active),
+                        Err(error) => break Some(Err(error)),
+                    }
+                }
+                Phase::Active(active) => break ready!(active.poll_next(cx)),
+            }
+        };
+        if !matches!(next, Some(Ok(_))) {
+            self.0 = None;
+        }
+        Poll::Ready(next)
+    }
+}

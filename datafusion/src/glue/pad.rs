@@ -1,0 +1,39 @@
+//! Gives a node another number of partitions, whatever order its batches come in.
+
+use std::sync::Arc;
+
+use datafusion::common::Result;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_plan::ExecutionPlanProperties;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use futures::StreamExt;
+
+use super::Glue;
+use crate::Node;
+
+/// Input partition `n` goes to output partition `n % partitions`. The others are empty.
+#[derive(Clone, Debug)]
+pub(crate) struct Pad {
+    pub(crate) partitions: usize,
+}
+
+impl Glue for Pad {
+    const NAME: &str = "MemweirPadExec";
+
+    fn unused(&self) -> Self {
+        self.clone()
+    }
+
+    fn execute(
+        &self,
+        input: &Node,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
+        let own = (partition..input.output_partitioning().partition_count())
+            .step_by(self.partitions)
+            .map(|partition| input.execute(partition, Arc::clone(&context)));
+        let batches = futures::stream::iter(own.collect::<Result<Vec<_>>>()?).flatten();
+        Ok(Box::pin(RecordBatchStreamAdapter::new(input.schema(), batches)))
+    }
+}

@@ -1,0 +1,142 @@
+//! How a node gives each partition its own rows, where the host can see partitions.
+//!
+//! A host may execute a partition alone, twice, or in another process. So which rows a partition has
+//! must follow from the plan and the data alone, and not from what ran first or what spilled. Under
+//! an exchange by hash, or a merge, none of that shows, and memweir's nodes pool their partitions.
+
+use std::sync::Arc;
+
+use datafusion::common::tree_node::TreeNode;
+use datafusion::common::{JoinType, Result};
+use datafusion::datasource::physical_plan::FileScanConfig;
+use datafusion::datasource::source::DataSourceExec;
+use datafusion::physical_expr::utils::collect_columns;
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
+use datafusion::physical_plan::expressions::{Column, UnKnownColumn};
+use datafusion::physical_plan::joins::{
+    HashJoinExec, HashJoinExecBuilder, NestedLoopJoinExec, PartitionMode, PiecewiseMergeJoinExec,
+};
+use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::repartition::RepartitionExec;
+use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, Partitioning, PhysicalExpr};
+
+use crate::Node;
+use crate::exec::MemweirExec;
+use crate::glue::{Glue, Pad};
+
+pub(super) fn partitions(node: &Node) -> usize {
+    node.output_partitioning().partition_count()
+}
+
+/// Whether `node` has the columns that it is hashed by.
+pub(super) fn has_hash_keys(node: &Node) -> bool {
+    let is_dropped = |key: &Arc<dyn PhysicalExpr>| {
+        key.exists(|part| Ok(part.is::<UnKnownColumn>())).unwrap_or(true)
+    };
+    matches!(node.output_partitioning(), Partitioning::Hash(keys, _) if !keys.iter().any(is_dropped))
+}
+
+/// Whether `node` sends each row to a partition by its values.
+pub(super) fn routes_by_value(node: &Node) -> bool {
+    node.downcast_ref::<RepartitionExec>().is_some_and(|exchange| {
+        matches!(exchange.partitioning(), Partitioning::Hash(..) | Partitioning::Range(_))
+    })
+}
+
+/// Whether any one partition of `node` reads all of its inputs, and its rows can be told by their
+/// hashes. Then pooling its partitions and hashing the result again reads no more than that.
+pub(super) fn can_be_rehashed(node: &Node) -> bool {
+    fn is_behind_exchanges(node: &Node) -> bool {
+        let mut partitioned = node.children().into_iter().filter(|child| partitions(child) > 1);
+        routes_by_value(node)
+            || partitioned.next().is_some_and(is_behind_exchanges)
+                && partitioned.all(is_behind_exchanges)
+    }
+    has_hash_keys(node) && is_behind_exchanges(node)
+}
+
+/// Whether `node` is a join whose partitions share a build side, and that gives rows of that side by
+/// whether any partition matched them. DataFusion gives those in whichever partition ends last.
+pub(super) fn needs_all_partitions(node: &Node) -> bool {
+    use JoinType::{Full, Left, LeftAnti, LeftMark, LeftSemi};
+    let hash = node.downcast_ref::<HashJoinExec>();
+    let hash =
+        hash.filter(|join| join.mode != PartitionMode::Partitioned).map(HashJoinExec::join_type);
+    let join_type = hash.or(node.downcast_ref().map(NestedLoopJoinExec::join_type)).copied();
+    let join_type = join_type.or(node.downcast_ref().map(PiecewiseMergeJoinExec::join_type));
+    matches!(join_type, Some(Left | Full | LeftSemi | LeftAnti | LeftMark))
+}
+
+/// A join that drops the columns that it is hashed by, as one that keeps them under a projection.
+pub(super) fn with_hash_keys(node: &Node) -> Result<Option<Node>> {
+    let join = node.downcast_ref::<HashJoinExec>().filter(|_| !has_hash_keys(node));
+    let Some((join, kept)) = join.and_then(|join| Some((join, join.projection.as_ref()?))) else {
+        return Ok(None);
+    };
+    let whole = join.builder().with_projection(None).build_exec()?;
+    let Partitioning::Hash(keys, _) = whole.output_partitioning() else { return Ok(None) };
+    let mut columns = kept.to_vec();
+    for key in keys.iter().flat_map(collect_columns) {
+        columns.extend(Some(key.index()).filter(|key| !columns.contains(key)));
+    }
+    let wider = join.builder().with_projection(Some(columns)).build_exec()?;
+    if !can_be_rehashed(&wider) {
+        return Ok(None);
+    }
+    let schema = node.schema();
+    let outputs = schema.fields().iter().enumerate().map(|(at, field)| {
+        (Arc::new(Column::new(field.name(), at)) as Arc<dyn PhysicalExpr>, field.name().clone())
+    });
+    Ok(Some(Arc::new(ProjectionExec::try_new(outputs, wider)?)))
+}
+
+/// One of DataFusion's nodes, over inputs that have been rewritten, made to give each partition the
+/// same rows every time.
+pub(super) fn repeatable(node: Node) -> Result<Node> {
+    // Its partitions would take files from one queue, so one that runs alone would read them all.
+    if let Some(scan) = node.downcast_ref::<DataSourceExec>()
+        && let Some(files) = scan.data_source().downcast_ref::<FileScanConfig>()
+    {
+        let mut files = files.clone();
+        files.preserve_order = true;
+        return Ok(Arc::new(scan.clone().with_data_source(Arc::new(files))));
+    }
+    // Before it fills in its dynamic filter, it waits for all of its partitions to be executed.
+    let waits_for_all = |join: &&HashJoinExec| !join.dynamic_expressions_produced().is_empty();
+    let filtering = node.downcast_ref::<HashJoinExec>().filter(waits_for_all);
+    if needs_all_partitions(&node) || filtering.is_some_and(|join| join.null_aware) {
+        return Ok(padded(Arc::new(CoalescePartitionsExec::new(Arc::clone(&node))), &node));
+    }
+    if let Some(join) = filtering {
+        let (left, right) = (Arc::clone(&join.left), Arc::clone(&join.right));
+        return HashJoinExecBuilder::new(left, right, join.on.clone(), join.join_type)
+            .with_filter(join.filter.clone())
+            .with_projection_ref(join.projection.clone())
+            .with_partition_mode(join.mode)
+            .with_null_equality(join.null_equality)
+            .with_fetch(node.fetch())
+            .build_exec();
+    }
+    // It deals batches out in turn, and memweir's come in no fixed order.
+    if node.is::<RepartitionExec>()
+        && !routes_by_value(&node)
+        && node.exists(|below| Ok(below.is::<MemweirExec>()))?
+    {
+        return Ok(padded(Arc::clone(node.children()[0]), &node));
+    }
+    Ok(node)
+}
+
+/// `new` with as many partitions as `old`.
+pub(super) fn padded(new: Node, old: &Node) -> Node {
+    let partitions = partitions(old);
+    let mut properties = (**new.properties()).clone();
+    if self::partitions(&new) > partitions {
+        let mut facts = properties.equivalence_properties().clone();
+        facts.clear_orderings();
+        facts.clear_per_partition_constants();
+        properties = properties.with_eq_properties(facts);
+    }
+    let properties = properties.with_partitioning(Partitioning::UnknownPartitioning(partitions));
+    Pad { partitions }.over(new, Arc::new(properties))
+}
