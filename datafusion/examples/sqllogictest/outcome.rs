@@ -1,0 +1,181 @@
+//! What one statement gave, and when two sessions gave the same.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use datafusion::arrow::array::{Array, AsArray, RecordBatch};
+use datafusion::arrow::compute::cast;
+use datafusion::arrow::datatypes::{DataType, Float64Type, SchemaRef};
+use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
+use datafusion::common::Result;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::{Expr, LogicalPlan, Volatility};
+use datafusion::physical_plan::{ExecutionPlanProperties, execute_stream};
+use datafusion::prelude::SessionContext;
+use futures::TryStreamExt;
+
+/// It only turns a hang into a difference.
+const DEADLINE: Duration = Duration::from_secs(300);
+
+const SHOWN_ROWS: usize = 6;
+
+pub enum Outcome {
+    Rows(Rows),
+    Error(String),
+}
+
+pub struct Rows {
+    schema: SchemaRef,
+    rows: Vec<String>,
+    /// What must come in the same order, if the query asks for one: the sort keys where the plan shows
+    /// them all, since ties may come in any order, and else the rows.
+    sequence: Vec<String>,
+    /// It shows a plan, or calls a function such as `random` or `now`.
+    is_volatile: bool,
+    is_explain: bool,
+    has_memweir_operators: bool,
+}
+
+impl Outcome {
+    pub async fn of(context: &SessionContext, sql: &str) -> Self {
+        let (context, sql) = (context.clone(), sql.to_owned());
+        let rows = tokio::spawn(async move { Rows::of(&context, &sql).await });
+        match tokio::time::timeout(DEADLINE, rows).await {
+            Ok(Ok(Ok(rows))) => Self::Rows(rows),
+            Ok(Ok(Err(error))) => {
+                let message = error.find_root().strip_backtrace();
+                // Among names that are as near, it suggests any.
+                Self::Error(message.split("\nDid you mean").take(1).collect())
+            }
+            Ok(Err(_)) => Self::Error("it panicked".to_owned()),
+            Err(_) => Self::Error("it did not end".to_owned()),
+        }
+    }
+
+    pub fn is_volatile(&self) -> bool {
+        matches!(self, Self::Rows(rows) if rows.is_volatile)
+    }
+
+    pub fn has_memweir_operators(&self) -> bool {
+        matches!(self, Self::Rows(rows) if rows.has_memweir_operators)
+    }
+
+    /// Whether both fail, or both have the same columns and as many rows.
+    pub fn has_shape_of(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Rows(one), Self::Rows(other)) => {
+                one.schema == other.schema
+                    && (one.is_volatile || one.rows.len() == other.rows.len())
+            }
+            (one, other) => matches!((one, other), (Self::Error(_), Self::Error(_))),
+        }
+    }
+
+    pub fn difference_from(&self, expected: &Self) -> Option<String> {
+        let differ = |what: &str, found: &dyn std::fmt::Debug, expected: &dyn std::fmt::Debug| {
+            Some(format!("{what} with memweir: {found:?}\n{what} without: {expected:?}"))
+        };
+        match (self, expected) {
+            (Self::Error(found), Self::Error(expected)) if found == expected => None,
+            (Self::Error(found), Self::Error(expected)) => differ("error", found, expected),
+            (Self::Error(found), Self::Rows(_)) => differ("error", found, &"none"),
+            (Self::Rows(_), Self::Error(expected)) => differ("error", &"none", expected),
+            (Self::Rows(found), Self::Rows(expected)) => {
+                let mut lists = [
+                    ("rows", &found.rows, &expected.rows),
+                    ("order", &found.sequence, &expected.sequence),
+                ]
+                .into_iter();
+                if found.schema != expected.schema {
+                    return differ("columns", &found.schema, &expected.schema);
+                }
+                let (what, one, other) =
+                    lists.find(|(_, one, other)| one != other && !found.is_explain)?;
+                let same = one.iter().zip(other).take_while(|(one, other)| one == other).count();
+                let rest = |rows: &[String]| {
+                    (rows.len(), Vec::from_iter(rows[same..].iter().take(SHOWN_ROWS).cloned()))
+                };
+                differ(what, &rest(one), &rest(other))
+            }
+        }
+    }
+}
+
+impl Rows {
+    async fn of(context: &SessionContext, sql: &str) -> Result<Self> {
+        let frame = context.sql(sql).await?;
+        let logical = frame.logical_plan();
+        let (sort_keys, is_volatile) = (sort_keys(logical), is_volatile(logical)?);
+        let is_explain = matches!(logical, LogicalPlan::Explain(_) | LogicalPlan::Analyze(_));
+        let plan = frame.create_physical_plan().await?;
+        let shown_order = plan.output_ordering().filter(|order| Some(order.len()) >= sort_keys);
+
+        let (mut rows, mut sequence) = (Vec::new(), Vec::new());
+        let mut batches = execute_stream(Arc::clone(&plan), context.task_ctx())?;
+        while let Some(batch) = batches.try_next().await? {
+            rows.extend(texts(batch.columns(), &batch)?);
+            let keys = shown_order.into_iter().flatten().take(sort_keys.unwrap_or(0));
+            let keys = keys.map(|key| key.expr.evaluate(&batch)?.into_array(batch.num_rows()));
+            sequence.extend(texts(&keys.collect::<Result<Vec<_>>>()?, &batch)?);
+        }
+        if sort_keys.is_some() && shown_order.is_none() {
+            sequence.clone_from(&rows);
+        }
+        rows.sort_unstable();
+        let operators = ["MemweirHashJoinExec", "MemweirAggregateExec", "MemweirSortExec"];
+        let has_memweir_operators = plan.exists(|node| Ok(operators.contains(&node.name())))?;
+        Ok(Self {
+            schema: plan.schema(),
+            rows,
+            sequence,
+            is_volatile,
+            is_explain,
+            has_memweir_operators,
+        })
+    }
+}
+
+/// How many keys the query's own `ORDER BY` has.
+fn sort_keys(plan: &LogicalPlan) -> Option<usize> {
+    match plan {
+        LogicalPlan::Sort(sort) => Some(sort.expr.len()),
+        LogicalPlan::Projection(_) | LogicalPlan::Limit(_) => sort_keys(plan.inputs()[0]),
+        _ => None,
+    }
+}
+
+fn is_volatile(plan: &LogicalPlan) -> Result<bool> {
+    let varies = |expr: &Expr| {
+        Ok(
+            matches!(expr, Expr::ScalarFunction(call) if call.func.signature().volatility == Volatility::Volatile || call.name() == "now" || call.name() == "current_time"),
+        )
+    };
+    let mut found = false;
+    plan.apply_with_subqueries(|node| {
+        node.apply_expressions(|expr| {
+            found |= expr.exists(varies)?;
+            Ok(TreeNodeRecursion::Continue)
+        })
+    })?;
+    Ok(found)
+}
+
+/// A line for each row. Floats keep 12 digits, since their sums depend on the order of their terms.
+fn texts(columns: &[Arc<dyn Array>], batch: &RecordBatch) -> Result<Vec<String>> {
+    let mut rows = vec![String::new(); batch.num_rows()];
+    for column in columns {
+        let formatter = ArrayFormatter::try_new(column, &FormatOptions::new().with_null("NULL"))?;
+        let floats = column
+            .data_type()
+            .is_floating()
+            .then(|| cast(column, &DataType::Float64))
+            .transpose()?;
+        for (at, row) in rows.iter_mut().enumerate() {
+            *row += &match floats.as_ref().filter(|floats| floats.is_valid(at)) {
+                Some(floats) => format!("{:.11e}|", floats.as_primitive::<Float64Type>().value(at)),
+                None => format!("{}|", formatter.value(at)),
+            };
+        }
+    }
+    Ok(rows)
+}
