@@ -1,4 +1,4 @@
-//! [`Runtime`]: one limit, one spill store, and the tasks that share them.
+//! [`Runtime`]: one limit, spill storage, and the tasks that share them.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
