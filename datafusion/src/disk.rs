@@ -54,11 +54,6 @@ impl SessionDisk {
         (disk, unasked)
     }
 
-    /// The place of the latest manager that gave one.
-    pub(crate) fn last_place(&self) -> SpillPlace {
-        self.last.lock().1.clone()
-    }
-
     pub(crate) fn place_of(&self, manager: &Arc<DiskManager>) -> SpillPlace {
         let (known, place) = &mut *self.last.lock();
         if known.as_ptr() != Arc::as_ptr(manager) {

@@ -33,9 +33,11 @@ pub(crate) fn to_arrow(error: DataFusionError) -> ArrowError {
 pub(crate) fn to_datafusion(error: impl Into<Error>) -> DataFusionError {
     match error.into() {
         error @ (Error::Memory(_)
-        | Error::Spill(SpillError::QuotaExceeded { .. } | SpillError::DiskFull { .. })) => {
-            DataFusionError::ResourcesExhausted(error.to_string())
-        }
+        | Error::Spill(
+            SpillError::QuotaExceeded { .. }
+            | SpillError::DiskFull { .. }
+            | SpillError::TooManyOpenFiles { .. },
+        )) => DataFusionError::ResourcesExhausted(error.to_string()),
         Error::Operator(ref error) if let Some(Carried(error)) = carried(&**error) => {
             DataFusionError::Shared(Arc::clone(error))
         }

@@ -34,6 +34,7 @@ mod error;
 mod exec;
 mod execution;
 mod glue;
+mod install;
 mod object_store;
 mod pool;
 mod prepared;
@@ -46,7 +47,7 @@ mod spill_file;
 mod tracer;
 mod tracked;
 
-pub use session::SessionMemory;
+pub use install::SessionMemory;
 pub use tracer::ScopeTracer;
 
 type Node = std::sync::Arc<dyn datafusion::physical_plan::ExecutionPlan>;

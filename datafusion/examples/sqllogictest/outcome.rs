@@ -17,6 +17,10 @@ use futures::TryStreamExt;
 /// It only turns a hang into a difference.
 const DEADLINE: Duration = Duration::from_secs(300);
 
+/// From these words on, DataFusion's errors differ from run to run: it suggests any of the nearest
+/// names, and numbers its memory consumers through the whole process.
+const VARYING_ENDS: [&str; 2] = ["\nDid you mean", " with top memory consumers"];
+
 const SHOWN_ROWS: usize = 6;
 
 pub enum Outcome {
@@ -44,8 +48,8 @@ impl Outcome {
             Ok(Ok(Ok(rows))) => Self::Rows(rows),
             Ok(Ok(Err(error))) => {
                 let message = error.find_root().strip_backtrace();
-                // Among names that are as near, it suggests any.
-                Self::Error(message.split("\nDid you mean").take(1).collect())
+                let mut varying = VARYING_ENDS.iter().filter_map(|words| message.find(words));
+                Self::Error(message[..varying.next().unwrap_or(message.len())].to_owned())
             }
             Ok(Err(_)) => Self::Error("it panicked".to_owned()),
             Err(_) => Self::Error("it did not end".to_owned()),

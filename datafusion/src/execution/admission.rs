@@ -26,7 +26,8 @@ pub(super) fn admit(
 ) -> Admission {
     let admission = async move {
         let place = session.disk.place_of(&host.runtime_env().disk_manager);
-        let (task, ceiling_bytes) = session.describe_query(&host, &place);
+        let task = session.describe_query(&host, &place);
+        let ceiling_bytes = session.ceiling_bytes(&host.runtime_env());
         let sizing = Sizing::choose(&plan, host.session_config(), ceiling_bytes)?;
         let task = task.minimum(sizing.minimum_bytes()).start_async().await;
         let (query, context) =

@@ -31,7 +31,7 @@ impl PhysicalOptimizerRule for MemweirRule {
     fn optimize(&self, plan: Node, _: &ConfigOptions) -> Result<Node> {
         let asks_for_order = sorts::asks_for_order();
         let demand = Demand { order: asks_for_order, partitioning: true, membership: true };
-        let plan = Replacer::new(&self.0, asks_for_order).rewrite(&plan, demand)?;
+        let plan = Replacer::new(self.0.room(), asks_for_order).rewrite(&plan, demand)?;
         let plan = unwrap_all(plan)?;
         // The first line of the plan is the query's.
         Ok(Arc::new(QueryExec::new(track(&plan, &mut 1)?, Arc::clone(&self.0))))

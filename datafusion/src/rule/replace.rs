@@ -28,7 +28,7 @@ use super::promises::{self, Demand, Layout};
 use crate::Node;
 use crate::exec::{Aggregation, Filter, HashJoin, MemweirExec, Operation, Projection, Sort};
 use crate::glue::{Broadcast, Glue};
-use crate::session::Session;
+use crate::session::Room;
 
 /// DataFusion's operators get half of a query's memory, and take about twice the size of their rows.
 const FITTING_SHARE: usize = 4;
@@ -79,11 +79,10 @@ pub(super) struct Replacer {
 }
 
 impl Replacer {
-    pub(super) fn new(session: &Session, asks_for_order: bool) -> Self {
-        let fitting_bytes =
-            (!session.forces_spill()).then(|| session.ceiling_bytes() / FITTING_SHARE);
+    pub(super) fn new(room: Room, asks_for_order: bool) -> Self {
+        let fitting_bytes = (!room.forces_spill).then(|| room.ceiling_bytes / FITTING_SHARE);
         Self {
-            replaces_nodes: session.replaces_nodes(),
+            replaces_nodes: room.replaces_nodes,
             fitting_bytes,
             asks_for_order,
             statistics: StatisticsContext::new(),

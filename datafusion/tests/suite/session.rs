@@ -105,6 +105,10 @@ async fn setting_a_memory_limit_limits_each_query_until_it_is_reset() {
     assert_eq!(rows(&session, &count_of_large_join()).await.unwrap(), ["199994|"]);
     assert!(rig.spilled_bytes() > 0 && rig.settle().await.peak_bytes <= 12 * MIB);
 
+    session.sql("SET datafusion.runtime.memory_limit = '1M'").await.unwrap();
+    assert_exhausted(&rows(&session, &count_of_large_join()).await.unwrap_err(), "HashJoinInput");
+    assert_eq!(rows(&session, "SELECT sum(value) FROM range(5)").await.unwrap(), ["10|"]);
+
     session.sql("RESET datafusion.runtime.memory_limit").await.unwrap();
     assert_eq!(rows(&session, hoard).await.unwrap(), ["2500000|"]);
 }
