@@ -55,7 +55,9 @@ pub fn convert(column: &ArrayRef, to: &DataType) -> Result<ArrayRef, ArrowError>
         (Null, _) => Ok(new_null_array(to, column.len())),
         (Dictionary(_, values), _) => convert(&cast_exactly(column, values)?, to),
         (&PACKED_INTERVAL, Interval(IntervalUnit::MonthDayNano)) => Ok(unpack_intervals(column)),
-        (Interval(IntervalUnit::MonthDayNano), &PACKED_INTERVAL) => pack_intervals(column),
+        (Interval(_), &PACKED_INTERVAL) => {
+            pack_intervals(&cast_exactly(column, &Interval(IntervalUnit::MonthDayNano))?)
+        }
         (Struct(own), Struct(fields)) => convert_struct(column.as_struct(), own, fields),
         // Writers name a map's key and value as they like, so these go by position.
         (Map(..), Map(..)) => {

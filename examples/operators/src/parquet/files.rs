@@ -44,7 +44,12 @@ fn collect(folder: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Result<()> 
         if name.starts_with(['_', '.']) && !name.contains('=') {
             continue;
         }
-        if path.is_dir() {
+        // A link that leads nowhere, as to a volume that is not mounted, may stand for rows.
+        let found = fs::metadata(&path).map_err(|error| cannot_read(&path, explain(&error)))?;
+        if found.is_dir() {
+            if name.contains('=') && entry.file_name().to_str().is_none() {
+                return Err(cannot_read(&path, "the name of this partition is not UTF-8"));
+            }
             collect(&path, depth + 1, files)?;
         } else if is_parquet(&path).map_err(|error| cannot_read(&path, explain(&error)))? {
             files.push(path);

@@ -16,7 +16,7 @@ use parquet::schema::types::{SchemaDescriptor, Type};
 use super::convert::{PACKED_INTERVAL, as_views};
 use super::input::Input;
 use super::logical::{self, Node};
-use super::{cannot_read, hint, pages};
+use super::{cannot_read, hint, int96, pages};
 use crate::error::Result;
 use crate::map::expanded;
 use crate::names::with_unique_names;
@@ -38,12 +38,27 @@ pub(super) struct Layout {
     /// The columns that the decoder would give another type or name if it were not told.
     pub(super) overridden: Vec<usize>,
     pub(super) encrypted: Vec<usize>,
+    /// The columns whose INT96 values are read in nanoseconds, though the file names no unit.
+    pub(super) in_nanoseconds: Vec<usize>,
     /// Whether the footer has another Parquet schema than the file states.
     pub(super) is_rewritten: bool,
 }
 
 impl Footer {
-    pub(super) fn read(input: &Input, statistics: ParquetStatisticsPolicy) -> Result<Self> {
+    /// Chooses the file's layout.
+    pub(super) fn inspect(input: &Input) -> Result<Self> {
+        let footer = Self::read(input, ParquetStatisticsPolicy::SkipAll, &[])?;
+        match &int96::finer_columns(input, &footer)?[..] {
+            [] => Ok(footer),
+            finer => Self::read(input, ParquetStatisticsPolicy::SkipAll, finer),
+        }
+    }
+
+    pub(super) fn read(
+        input: &Input,
+        statistics: ParquetStatisticsPolicy,
+        in_nanoseconds: &[usize],
+    ) -> Result<Self> {
         let magic = input.get_bytes(input.len().saturating_sub(4), 4);
         if magic.is_ok_and(|magic| magic == ENCRYPTED_MAGIC) {
             return Err(cannot_read(input.path(), "it is encrypted; decrypt it first"));
@@ -56,7 +71,7 @@ impl Footer {
             load(input, options.clone()).map(|footer| (hint::read(footer.file_metadata()), footer))
         })?;
         let hints = hints.map_err(|problem| cannot_read(input.path(), problem))?;
-        input.decode(|| Self::interpret(input, options, footer, &hints))
+        input.decode(|| Self::interpret(input, options, footer, &hints, in_nanoseconds))
     }
 
     fn interpret(
@@ -64,6 +79,7 @@ impl Footer {
         options: ParquetMetaDataOptions,
         mut footer: ParquetMetaData,
         hints: &Schema,
+        in_nanoseconds: &[usize],
     ) -> ParquetResult<Self> {
         let stated = footer.file_metadata().schema_descr_ptr();
         let inferred =
@@ -75,7 +91,11 @@ impl Footer {
         for (index, (field, stored)) in
             named.iter().zip(stated.root_schema().get_fields()).enumerate()
         {
-            let column = Column::new(field, stored, hints.fields().get(index))?;
+            let unit = match in_nanoseconds.contains(&index) {
+                true => TimeUnit::Nanosecond,
+                false => TimeUnit::Microsecond,
+            };
+            let column = Column::new(field, stored, hints.fields().get(index), unit)?;
             if column.is_overridden {
                 overridden.push(index);
             }
@@ -104,6 +124,7 @@ impl Footer {
                 schema: Arc::new(Schema::new(decoded)),
                 overridden,
                 encrypted,
+                in_nanoseconds: in_nanoseconds.to_vec(),
                 is_rewritten,
             },
             schema: Schema::new_with_metadata(fields, inferred.metadata),
@@ -124,14 +145,20 @@ struct Column {
 }
 
 impl Column {
-    fn new(inferred: &FieldRef, stated: &Type, hint: Option<&FieldRef>) -> ParquetResult<Self> {
+    fn new(
+        inferred: &FieldRef,
+        stated: &Type,
+        hint: Option<&FieldRef>,
+        int96_unit: TimeUnit,
+    ) -> ParquetResult<Self> {
         let types = logical::types_of(stated)?;
         let hints = hint.map(|hint| logical::fields_of(&expanded(hint))).unwrap_or_default();
         let mut intervals: Vec<Node> = Vec::new();
         let mut is_overridden = inferred.name() != stated.name();
         let decoded = logical::map_nodes(inferred, |node, mut field| {
             let Some(stored) = types.get(&node) else { return field };
-            if let Some(exact) = exact_type(&field, stored, hints.get(&node).map(Field::data_type))
+            if let Some(exact) =
+                exact_type(&field, stored, hints.get(&node).map(Field::data_type), int96_unit)
             {
                 intervals.extend((exact == PACKED_INTERVAL).then_some(node));
                 field.set_data_type(exact);
@@ -166,12 +193,17 @@ impl Column {
 }
 
 /// The type to decode a leaf in, where the one that the decoder has inferred loses something.
-fn exact_type(inferred: &Field, stored: &Type, hint: Option<&DataType>) -> Option<DataType> {
+fn exact_type(
+    inferred: &Field,
+    stored: &Type,
+    hint: Option<&DataType>,
+    int96_unit: TimeUnit,
+) -> Option<DataType> {
     use DataType::{Interval, Timestamp};
     let is_int96 = stored.is_primitive() && stored.get_physical_type() == PhysicalType::INT96;
     match (inferred.data_type(), hint) {
-        // As Spark writes it. In nanoseconds, the year 9999 would silently wrap around.
-        (_, None) if is_int96 => Some(Timestamp(TimeUnit::Microsecond, None)),
+        // The decoder would choose nanoseconds, in which the year 9999 silently wraps around.
+        (_, None) if is_int96 => Some(Timestamp(int96_unit, None)),
         // The decoder drops the zone if the writer changed the unit, as it must for seconds.
         (Timestamp(unit, Some(zone)), Some(Timestamp(_, Some(named)))) if zone != named => {
             Some(Timestamp(*unit, Some(Arc::clone(named))))

@@ -137,7 +137,7 @@ impl FileGroup {
         input: &Input,
         statistics: ParquetStatisticsPolicy,
     ) -> Result<ParquetMetaData> {
-        let footer = Footer::read(input, statistics)?;
+        let footer = Footer::read(input, statistics, &self.layout.in_nanoseconds)?;
         if footer.layout != *self.layout {
             return Err(cannot_read(input.path(), "it changed while it was being read"));
         }

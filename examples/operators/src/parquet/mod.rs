@@ -13,6 +13,7 @@ mod footer;
 mod group;
 mod hint;
 mod input;
+mod int96;
 mod logical;
 mod metadata;
 mod pages;

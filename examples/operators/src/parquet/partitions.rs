@@ -4,7 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, StringArray, new_null_array};
-use arrow::datatypes::{DataType, TimeUnit};
+use arrow::datatypes::DataType::{self, *};
+use arrow::datatypes::TimeUnit;
 use arrow::error::ArrowError;
 
 use crate::rows::cast_exactly;
@@ -32,21 +33,47 @@ pub(super) fn parse(value: Option<&str>, data_type: &DataType) -> Result<ArrayRe
     }
 }
 
+/// Whether `data_type` holds the value as it is. Parsing would round a decimal, cut a timestamp to a
+/// date or a coarser unit, and drop its offset.
+pub(super) fn is_exact(value: Option<&str>, data_type: &DataType) -> bool {
+    let Ok(parsed) = parse(value, data_type) else { return false };
+    match (data_type, infer_type(value)) {
+        (
+            &(Decimal32(_, scale)
+            | Decimal64(_, scale)
+            | Decimal128(_, scale)
+            | Decimal256(_, scale)),
+            _,
+        ) => {
+            let fraction =
+                value.and_then(|text| text.split_once('.')).map_or("", |(_, digits)| digits);
+            fraction.trim_end_matches('0').len() <= usize::try_from(scale).unwrap_or(0)
+        }
+        (Date32 | Date64 | Timestamp(_, None), Timestamp(_, Some(_))) => false,
+        (Date32 | Date64 | Timestamp(..), own @ Timestamp(..)) => {
+            let has_same_zone =
+                matches!(own, Timestamp(_, Some(_))) || !matches!(data_type, Timestamp(_, Some(_)));
+            has_same_zone && cast_exactly(&parsed, &own).ok() == parse(value, &own).ok()
+        }
+        _ => true,
+    }
+}
+
 /// A value has a type only if it is spelled as writers spell that type, so `007` stays text.
 pub(super) fn infer_type(value: Option<&str>) -> DataType {
-    let Some(text) = value else { return DataType::Null };
+    let Some(text) = value else { return Null };
     if text.parse::<i64>().is_ok_and(|number| number.to_string() == text) {
-        return DataType::Int64;
+        return Int64;
     }
     let pattern = text.replace(|char: char| char.is_ascii_digit(), "0");
-    temporal_type(&pattern).filter(|found| parse(value, found).is_ok()).unwrap_or(DataType::Utf8)
+    temporal_type(&pattern).filter(|found| parse(value, found).is_ok()).unwrap_or(Utf8)
 }
 
 /// `pattern` has a zero for each digit.
 fn temporal_type(pattern: &str) -> Option<DataType> {
     let time = pattern.strip_prefix("0000-00-00")?;
     if time.is_empty() {
-        return Some(DataType::Date32);
+        return Some(Date32);
     }
     let rest = time.strip_prefix([' ', 'T'])?.strip_prefix("00:00:00")?;
     let (fraction, offset) = rest.split_at(rest.find(['Z', '+', '-']).unwrap_or(rest.len()));
@@ -55,5 +82,5 @@ fn temporal_type(pattern: &str) -> Option<DataType> {
         8..=10 => TimeUnit::Nanosecond,
         _ => return None,
     };
-    Some(DataType::Timestamp(unit, (!offset.is_empty()).then(|| "+00:00".into())))
+    Some(Timestamp(unit, (!offset.is_empty()).then(|| "+00:00".into())))
 }

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
-use parquet::file::metadata::ParquetStatisticsPolicy;
 
 use super::footer::Footer;
 use super::group::FileGroup;
@@ -40,8 +39,7 @@ impl ParquetTable {
         let mut metadata = None;
         for path in files::list(&root)? {
             let input = Input::open(&path)?;
-            let Footer { metadata: footer, layout, schema } =
-                Footer::read(&input, ParquetStatisticsPolicy::SkipAll)?;
+            let Footer { metadata: footer, layout, schema } = Footer::inspect(&input)?;
             let schema = distribute(schema);
             metadata = Some(shared_metadata(
                 metadata.as_ref().unwrap_or(&schema.metadata),
@@ -60,7 +58,7 @@ impl ParquetTable {
     }
 
     /// The columns. A dictionary has the type of its values, and INT96 is in microseconds unless
-    /// the file names its Arrow types. A name that a file repeats gets `_1`, `_2` and so on.
+    /// it has finer digits or the file names its Arrow types. A name that a file repeats gets `_1`, `_2` and so on.
     pub fn schema(&self) -> &SchemaRef {
         &self.schema
     }
@@ -92,7 +90,11 @@ impl ParquetTable {
     }
 
     fn folder_text(&self, file: &Path, column: &str) -> Option<String> {
-        partitions::values(&self.root, file).find(|(name, _)| name == column)?.1
+        let is_own = |name: &str| {
+            column_named(self.schema.fields(), name)
+                .is_some_and(|at| self.schema.field(at).name() == column)
+        };
+        partitions::values(&self.root, file).find(|(name, _)| is_own(name))?.1
     }
 
     /// A folder's name has no type. So if `column` comes from folders alone, and cannot be compared
@@ -164,6 +166,13 @@ fn unite_groups(groups: &mut [FileGroup]) -> Result<Vec<FieldRef>> {
     Ok(fields)
 }
 
+/// The column that a folder's `name` stands for: the one spelled so, or else in another case.
+fn column_named(fields: &[FieldRef], name: &str) -> Option<usize> {
+    let lowercase = name.to_lowercase();
+    (fields.iter().position(|field| field.name() == name))
+        .or_else(|| fields.iter().position(|field| field.name().to_lowercase() == lowercase))
+}
+
 fn add_partition_columns(
     root: &Path,
     groups: &[FileGroup],
@@ -177,11 +186,10 @@ fn add_partition_columns(
         groups.iter().flat_map(|group| group.files().iter().map(move |file| (group, file)))
     {
         for (name, value) in partitions::values(root, file) {
-            let column =
-                fields.iter().position(|field| *field.name() == name).unwrap_or_else(|| {
-                    fields.push(Arc::new(Field::new(&name, DataType::Null, true)));
-                    fields.len() - 1
-                });
+            let column = column_named(fields, &name).unwrap_or_else(|| {
+                fields.push(Arc::new(Field::new(&name, DataType::Null, true)));
+                fields.len() - 1
+            });
             if group.position(column).is_none() && seen.insert((column, value.clone())) {
                 values.push((column, value, file));
             }
@@ -198,7 +206,7 @@ fn add_partition_columns(
     }
     for (column, value, file) in values {
         let field = &fields[column];
-        if partitions::parse(value.as_deref(), field.data_type()).is_err() {
+        if !partitions::is_exact(value.as_deref(), field.data_type()) {
             match groups.iter().find(|group| group.position(column).is_some()) {
                 Some(other) => {
                     let own = Field::new(field.name(), DataType::Utf8, true);

@@ -249,3 +249,42 @@ fn a_value_that_the_united_type_would_change_is_refused() {
         assert!(message.contains("/a: its column \"x\" does not fit"), "{message}");
     }
 }
+
+#[test]
+fn a_partition_that_cannot_be_reached_or_read_is_an_error() {
+    use std::os::unix::ffi::OsStrExt;
+    let folder = folder_of([("day=1/part", batch([("id", ints([1]))]))]);
+    let refusal = || ParquetTable::open(folder.path()).unwrap_err().to_string();
+    let link = folder.path().join("day=2");
+    std::os::unix::fs::symlink("unmounted", &link).unwrap();
+    assert!(refusal().contains("day=2"), "{}", refusal());
+
+    fs::remove_file(link).unwrap();
+    fs::create_dir(folder.path().join(std::ffi::OsStr::from_bytes(b"day=\xfc"))).unwrap();
+    assert!(refusal().contains("not UTF-8"), "{}", refusal());
+}
+
+#[test]
+fn a_folder_names_its_column_in_any_case() {
+    let (stored, bare) =
+        (batch([("id", ints([1])), ("Year", ints([7]))]), batch([("id", ints([2]))]));
+    let folder = folder_of([("YEAR=8/part", bare.clone()), ("old", stored), ("year=9/part", bare)]);
+    let (data_type, mut years) = last_column(&folder);
+    years.sort();
+    assert_eq!((data_type, years), (Int64, [7, 8, 9].map(Value::Int).to_vec()));
+}
+
+#[test]
+fn a_folders_value_is_never_rounded_to_the_type_that_files_store() {
+    for (stored, data_type, value, is_exact) in [
+        ("1.5", Decimal128(5, 1), "1.20", true),
+        ("1.5", Decimal128(5, 1), "1.25", false),
+        ("2024-01-01", Date32, "2024-01-01T23:00:00-05:00", false),
+        ("2024-01-01", Timestamp(Microsecond, None), "2024-01-01T23:00:00-05:00", false),
+        ("2024-01-01", Timestamp(Microsecond, None), "2024-01-01 23:00:00", true),
+    ] {
+        let (stored, name) = (batch([("x", typed(stored, &data_type))]), format!("x={value}/part"));
+        let folder = folder_of([("old", stored), (&name, batch([("id", ints([1]))]))]);
+        assert_eq!(ParquetTable::open(folder.path()).is_ok(), is_exact, "{value}");
+    }
+}

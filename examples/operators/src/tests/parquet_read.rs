@@ -82,33 +82,38 @@ fn one_row_group_far_above_the_limit() {
     );
 }
 
-#[test]
-fn int96_reaches_the_year_9999() {
-    let folder = tempdir().unwrap();
-    let path = folder.path().join("table.parquet");
+/// Writes a nested and a plain INT96 column, from Julian days and the nanoseconds into them.
+fn write_int96(path: &Path, columns: [&[(u32, u32)]; 2]) {
     let schema = parse_message_type(
         "message m { required group s { required int96 t; } required int96 t; }",
     );
-    let mut writer = SerializedFileWriter::new(
-        File::create(&path).unwrap(),
-        Arc::new(schema.unwrap()),
-        Arc::default(),
-    )
-    .unwrap();
+    let (file, schema) = (File::create(path).unwrap(), Arc::new(schema.unwrap()));
+    let mut writer = SerializedFileWriter::new(file, schema, Arc::default()).unwrap();
     let mut group = writer.next_row_group().unwrap();
-    while let Some(mut column) = group.next_column().unwrap() {
-        let julian_day = 5_373_484;
-        column
-            .typed::<Int96Type>()
-            .write_batch(&[Int96::from(vec![0, 0, julian_day])], None, None)
-            .unwrap();
+    for values in columns {
+        let values = values.iter().map(|&(day, nanos)| Int96::from(vec![nanos, 0, day]));
+        let mut column = group.next_column().unwrap().unwrap();
+        column.typed::<Int96Type>().write_batch(&Vec::from_iter(values), None, None).unwrap();
         column.close().unwrap();
     }
     group.close().unwrap();
     writer.close().unwrap();
-    let expected =
-        ["{t: 9999-12-31T00:00:00}", "9999-12-31T00:00:00"].map(|text| Value::Text(text.into()));
-    scan(&TIGHT, &path).unwrap().assert_rows(&[expected.to_vec()]);
+}
+
+#[test]
+fn int96_reaches_the_year_9999_or_keeps_its_nanoseconds() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("table.parquet");
+    let (far, fine) = ((5_373_484, 0), (2_440_587, 123_456_789));
+    for (last, expected) in [(far, "9999-12-31T00:00:00"), (fine, "1969-12-31T00:00:00.123456789")]
+    {
+        write_int96(&path, [&[far], &[last]]);
+        let expected = ["{t: 9999-12-31T00:00:00}", expected].map(|text| Value::Text(text.into()));
+        scan(&TIGHT, &path).unwrap().assert_rows(&[expected.to_vec()]);
+    }
+    write_int96(&path, [&[far, far], &[far, fine]]);
+    let error = ParquetTable::open(&path).unwrap_err().to_string();
+    assert!(error.contains("column \"t\" has both nanoseconds and"), "{error}");
 }
 
 #[test]

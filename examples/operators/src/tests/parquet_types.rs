@@ -204,9 +204,9 @@ fn a_value_that_parquet_cannot_hold_is_refused_by_name() {
     };
     let dates =
         [1, 86_400_000 << 32].map(|millis| Arc::new(Date64Array::from(vec![millis])) as ArrayRef);
-    for column in
-        [interval(-1, 0), interval(0, 1), interval(0, 1_000_000 << 32)].into_iter().chain(dates)
-    {
+    let months = Arc::new(arrow::array::IntervalYearMonthArray::from(vec![-1]));
+    let intervals = [interval(-1, 0), interval(0, 1), interval(0, 1_000_000 << 32), months];
+    for column in intervals.into_iter().chain(dates) {
         let table = batch([("odd", column)]);
         let mut writer =
             ParquetWriter::create(folder.path().join("out"), &table.schema(), 1).unwrap();
