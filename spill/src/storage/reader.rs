@@ -78,7 +78,10 @@ impl SpillReader {
                 ready!(refill)?;
             }
         }
-        let delivery = ready!(self.inbox.poll_oldest(cx.waker()));
+        let Poll::Ready(delivery) = self.inbox.poll_oldest(cx.waker()) else {
+            self.segments[0].space.store().engine.check_process()?;
+            return Poll::Pending;
+        };
         let result = delivery.and_then(|(block, timing)| self.hand_out(block, timing));
         Poll::Ready(result.map(Some).inspect_err(|error| self.error = Some(error.clone())))
     }

@@ -220,6 +220,7 @@ impl SpillSpace {
         if until.holds(self.in_flight_bytes(), &state.writing) {
             return Poll::Ready(state.check());
         }
+        self.store().engine.check_process()?;
         if let Some(waker) = waker
             && !state.waiters.iter().any(|(u, w)| *u == until && w.will_wake(waker))
         {

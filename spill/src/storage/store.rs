@@ -148,8 +148,10 @@ impl SpillStore {
     /// system has. For tests and orderly shutdown: it may never return while queries keep
     /// spilling, to this store or to a sibling.
     pub fn wait_idle(&self) {
-        untracked(|| self.0.pool.queue.wait_idle());
-        self.0.disk.files.janitor.settle();
+        if self.0.engine.check_process().is_ok() {
+            untracked(|| self.0.pool.queue.wait_idle());
+            self.0.disk.files.janitor.settle();
+        }
     }
 
     pub(super) fn inner(&self) -> &Store {
