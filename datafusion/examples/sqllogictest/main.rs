@@ -80,7 +80,7 @@ async fn compare(file: &Path, runtimes: &[(&str, Runtime)], tally: &mut Tally) -
             replaced.extend(found.has_memweir_operators().then_some(at));
             let Some(difference) = found.difference_from(expected) else { continue };
             let is_listed = OPEN_RESULTS.lines().any(|line| line.split(' ').next() == Some(place));
-            if found.has_shape_of(expected) && (is_listed || expected.is_volatile()) {
+            if found.has_shape_of(expected) && (is_listed || expected.is_open()) {
                 open.insert(at);
             } else if different.insert(at) {
                 let report = format!("{place}, {how}:\n{sql}\n{difference}\n");

@@ -34,8 +34,9 @@ pub struct Rows {
     /// What must come in the same order, if the query asks for one: the sort keys where the plan shows
     /// them all, since ties may come in any order, and else the rows.
     sequence: Vec<String>,
-    /// It shows a plan, or calls a function such as `random` or `now`.
+    /// It calls a function such as `random` or `now`.
     is_volatile: bool,
+    has_unordered_limit: bool,
     is_explain: bool,
     has_memweir_operators: bool,
 }
@@ -56,8 +57,9 @@ impl Outcome {
         }
     }
 
-    pub fn is_volatile(&self) -> bool {
-        matches!(self, Self::Rows(rows) if rows.is_volatile)
+    /// Whether its plan shows that other rows would be as right.
+    pub fn is_open(&self) -> bool {
+        matches!(self, Self::Rows(rows) if rows.is_volatile || rows.has_unordered_limit)
     }
 
     pub fn has_memweir_operators(&self) -> bool {
@@ -110,6 +112,9 @@ impl Rows {
         let frame = context.sql(sql).await?;
         let logical = frame.logical_plan();
         let (sort_keys, is_volatile) = (sort_keys(logical), is_volatile(logical)?);
+        let has_unordered_limit = logical.exists(|node| {
+            Ok(matches!(node, LogicalPlan::Limit(_)) && self::sort_keys(node).is_none())
+        })?;
         let is_explain = matches!(logical, LogicalPlan::Explain(_) | LogicalPlan::Analyze(_));
         let plan = frame.create_physical_plan().await?;
         let shown_order = plan.output_ordering().filter(|order| Some(order.len()) >= sort_keys);
@@ -133,6 +138,7 @@ impl Rows {
             rows,
             sequence,
             is_volatile,
+            has_unordered_limit,
             is_explain,
             has_memweir_operators,
         })
