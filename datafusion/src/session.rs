@@ -11,7 +11,7 @@ use datafusion::execution::disk_manager::DEFAULT_MAX_TEMP_DIRECTORY_SIZE;
 use datafusion::execution::memory_pool::MemoryLimit;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::logical_expr::LogicalPlan;
-use memweir::{Lock, TaskBuilder, WorkloadGroup};
+use memweir::{Bytes, Lock, TaskBuilder, WorkloadGroup};
 
 use crate::disk::{SessionDisk, SpillPlace};
 use crate::{Node, SessionMemory};
@@ -34,6 +34,7 @@ pub(crate) struct Room {
     /// memweir's operators can run and spill.
     pub(crate) replaces_nodes: bool,
     pub(crate) forces_spill: bool,
+    pub(crate) has_pool_limit: bool,
 }
 
 impl Session {
@@ -57,7 +58,8 @@ impl Session {
             && pool_bytes(environment).is_none_or(|bytes| bytes >= LEAST_POOL_BYTES);
         let (ceiling_bytes, forces_spill) =
             (self.ceiling_bytes(environment), runtime.forces_spill());
-        *self.room.lock() = Room { ceiling_bytes, replaces_nodes, forces_spill };
+        let has_pool_limit = pool_bytes(environment).is_some();
+        *self.room.lock() = Room { ceiling_bytes, replaces_nodes, forces_spill, has_pool_limit };
     }
 
     fn query_limit_bytes(&self, environment: &RuntimeEnv) -> Option<usize> {
@@ -75,9 +77,8 @@ impl Session {
     /// The task of a query that runs in `host`.
     pub(crate) fn describe_query(&self, host: &TaskContext, place: &SpillPlace) -> TaskBuilder {
         let (memory, environment) = (&self.memory, host.runtime_env());
-        let directory_bytes = Some(environment.disk_manager.max_temp_directory_size())
-            .filter(|&bytes| bytes != DEFAULT_MAX_TEMP_DIRECTORY_SIZE);
-        let quota_bytes = memory.spill_quota_bytes.into_iter().chain(directory_bytes).min();
+        let quota_bytes =
+            memory.spill_quota_bytes.into_iter().chain(directory_bytes(&environment)).min();
 
         let mut query = memory.runtime.query(host.task_id().as_ref().unwrap_or(&memory.label));
         query = self.query_limit_bytes(&environment).into_iter().fold(query, TaskBuilder::limit);
@@ -90,6 +91,26 @@ impl Session {
             SpillPlace::Factory | SpillPlace::Nowhere(_) => query.spill(false),
         }
     }
+}
+
+/// What to add to an error of memweir's, which knows only its own settings.
+pub(crate) fn advice(environment: &RuntimeEnv, place: &SpillPlace) -> String {
+    let mut advice = String::new();
+    if let SpillPlace::Nowhere(why) = place {
+        advice += &format!("; the query could not spill because {why}");
+    }
+    let pool = pool_bytes(environment).map(|bytes| ("memory_limit", bytes));
+    let directory =
+        directory_bytes(environment).map(|bytes| ("max_temp_directory_size", bytes as usize));
+    for (name, bytes) in pool.into_iter().chain(directory) {
+        advice += &format!("; the session's `datafusion.runtime.{name}` is {}", Bytes(bytes));
+    }
+    advice
+}
+
+fn directory_bytes(environment: &RuntimeEnv) -> Option<u64> {
+    Some(environment.disk_manager.max_temp_directory_size())
+        .filter(|&bytes| bytes != DEFAULT_MAX_TEMP_DIRECTORY_SIZE)
 }
 
 fn pool_bytes(environment: &RuntimeEnv) -> Option<usize> {

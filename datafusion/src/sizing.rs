@@ -1,7 +1,7 @@
 //! Fits a plan's buffers to the memory that its query can get.
 
 use datafusion::common::Result;
-use datafusion::execution::config::SessionConfig;
+use datafusion::common::config::ConfigOptions;
 use datafusion::physical_plan::ExecutionPlanProperties;
 use memweir_operators::Resources;
 
@@ -35,15 +35,15 @@ impl Sizing {
     /// scans, and for the data that need not be spilled.
     pub(crate) fn choose(
         plan: &Node,
-        config: &SessionConfig,
+        options: &ConfigOptions,
         ceiling_bytes: usize,
     ) -> Result<Self> {
-        let target_partitions = config.target_partitions();
+        let target_partitions = options.execution.target_partitions;
         let partitions = plan.output_partitioning().partition_count();
         let mut planned_bytes = ceiling_bytes;
         loop {
             let resources = Resources::new(target_partitions, planned_bytes)
-                .with_batch_rows(config.batch_size());
+                .with_batch_rows(options.execution.batch_size.get());
             let operator_bytes = minimum_bytes(plan, resources, false)?;
             if operator_bytes <= ceiling_bytes / 3 || planned_bytes < 1 << 20 {
                 let scans = most_leaf_partitions(plan).min(target_partitions);

@@ -9,10 +9,9 @@ use futures::{FutureExt, TryFutureExt};
 use memweir::{Lock, TaskOutcome};
 
 use crate::Node;
-use crate::disk::SpillPlace;
 use crate::error::{surface_exhaustion, to_datafusion};
 use crate::query::{IsAlone, Query};
-use crate::session::Session;
+use crate::session::{Session, advice};
 use crate::sizing::Sizing;
 
 /// Waits for the query's turn. Any of its partitions can drive it.
@@ -28,11 +27,12 @@ pub(super) fn admit(
         let place = session.disk.place_of(&host.runtime_env().disk_manager);
         let task = session.describe_query(&host, &place);
         let ceiling_bytes = session.ceiling_bytes(&host.runtime_env());
-        let sizing = Sizing::choose(&plan, host.session_config(), ceiling_bytes)?;
+        let sizing = Sizing::choose(&plan, host.session_config().options(), ceiling_bytes)?;
         let task = task.minimum(sizing.minimum_bytes()).start_async().await;
         let (query, context) =
             Query::begin(task.map_err(to_datafusion)?, sizing, &place, &host, is_alone).await?;
-        Ok(Arc::new(Admitted { query, context, place, failure: Lock::default() }))
+        let advice = advice(&host.runtime_env(), &place);
+        Ok(Arc::new(Admitted { query, context, advice, failure: Lock::default() }))
     };
     admission.map_err(Arc::new).boxed().shared()
 }
@@ -42,7 +42,7 @@ pub(super) fn admit(
 pub(super) struct Admitted {
     pub(super) query: Arc<Query>,
     pub(super) context: Arc<TaskContext>,
-    place: SpillPlace,
+    advice: String,
     failure: Lock<Option<(TaskOutcome, String)>>,
 }
 
@@ -50,12 +50,10 @@ impl Admitted {
     pub(super) fn note_failure(&self, error: DataFusionError) -> DataFusionError {
         // DataFusion's operators can turn a cancellation into an error of their own.
         let (error, outcome) = match surface_exhaustion(self.query.check().err().unwrap_or(error)) {
-            DataFusionError::ResourcesExhausted(mut message) => {
-                if let SpillPlace::Nowhere(why) = &self.place {
-                    message = format!("{message}\nThe query could not spill: {why}");
-                }
-                (DataFusionError::ResourcesExhausted(message), TaskOutcome::OutOfMemory)
-            }
+            DataFusionError::ResourcesExhausted(message) => (
+                DataFusionError::ResourcesExhausted(message + &self.advice),
+                TaskOutcome::OutOfMemory,
+            ),
             error => (error, TaskOutcome::Failed),
         };
         let mut failure = self.failure.lock();

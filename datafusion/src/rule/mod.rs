@@ -19,7 +19,8 @@ pub(crate) use sorts::{FIRST_RULE_NAME, NoteSorts};
 use crate::Node;
 use crate::exec::MemweirExec;
 use crate::root::QueryExec;
-use crate::session::Session;
+use crate::session::{Room, Session};
+use crate::sizing::Sizing;
 use crate::tracked::{NodeName, TrackedExec};
 
 pub(crate) const RULE_NAME: &str = "memweir";
@@ -28,11 +29,20 @@ pub(crate) const RULE_NAME: &str = "memweir";
 pub(crate) struct MemweirRule(pub(crate) Arc<Session>);
 
 impl PhysicalOptimizerRule for MemweirRule {
-    fn optimize(&self, plan: Node, _: &ConfigOptions) -> Result<Node> {
+    fn optimize(&self, plan: Node, options: &ConfigOptions) -> Result<Node> {
         let asks_for_order = sorts::asks_for_order();
         let demand = Demand { order: asks_for_order, partitioning: true, membership: true };
-        let plan = Replacer::new(self.0.room(), asks_for_order).rewrite(&plan, demand)?;
-        let plan = unwrap_all(plan)?;
+        let rewrite =
+            |room| unwrap_all(Replacer::new(room, asks_for_order).rewrite(&plan, demand)?);
+        let room = self.0.room();
+        let mut plan = rewrite(room)?;
+        // A pool that was sized for DataFusion's operators may not hold the buffers of many of memweir's.
+        if room.has_pool_limit
+            && Sizing::choose(&plan, options, room.ceiling_bytes)?.minimum_bytes()
+                > room.ceiling_bytes
+        {
+            plan = rewrite(Room { replaces_nodes: false, ..room })?;
+        }
         // The first line of the plan is the query's.
         Ok(Arc::new(QueryExec::new(track(&plan, &mut 1)?, Arc::clone(&self.0))))
     }

@@ -6,25 +6,30 @@
 
 use std::sync::Arc;
 
-use datafusion::common::tree_node::TreeNode;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{JoinType, Result};
 use datafusion::datasource::physical_plan::FileScanConfig;
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
-use datafusion::physical_plan::expressions::{Column, UnKnownColumn};
+use datafusion::physical_plan::coop::CooperativeExec;
+use datafusion::physical_plan::expressions::{Column, DynamicFilterPhysicalExpr, UnKnownColumn};
+use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::joins::{
     HashJoinExec, HashJoinExecBuilder, NestedLoopJoinExec, PartitionMode, PiecewiseMergeJoinExec,
 };
+use datafusion::physical_plan::materialized_cte::MaterializedCteScanExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
+use datafusion::physical_plan::union::UnionExec;
+use datafusion::physical_plan::unnest::UnnestExec;
 use datafusion::physical_plan::{
     ExecutionPlan, ExecutionPlanProperties, Partitioning, PhysicalExpr,
 };
 
 use crate::Node;
-use crate::exec::MemweirExec;
 use crate::glue::{Glue, Pad};
+use crate::root::QueryExec;
 
 pub(super) fn partitions(node: &Node) -> usize {
     node.output_partitioning().partition_count()
@@ -119,14 +124,35 @@ pub(super) fn repeatable(node: Node) -> Result<Node> {
             .with_fetch(node.fetch())
             .build_exec();
     }
-    // It deals batches out in turn, and memweir's come in no fixed order.
-    if node.is::<RepartitionExec>()
-        && !routes_by_value(&node)
-        && node.exists(|below| Ok(below.is::<MemweirExec>()))?
-    {
-        return Ok(padded(Arc::clone(node.children()[0]), &node));
+    // It deals batches out in turn, so it must be given the same ones in the same order.
+    if node.is::<RepartitionExec>() && !routes_by_value(&node) {
+        let input = node.children()[0];
+        if input.exists(may_vary_batches)? {
+            return Ok(padded(Arc::clone(input), &node));
+        }
     }
     Ok(node)
+}
+
+/// Whether `node` may cut or order the same rows otherwise from one execution to the next, as do
+/// merges, operators that spill, and scans that a dynamic filter reaches sooner or later.
+fn may_vary_batches(node: &Node) -> Result<bool> {
+    let is_steady = match node.children().is_empty() {
+        true => !node.is::<MaterializedCteScanExec>() && !node.is::<QueryExec>(),
+        false => {
+            node.is::<ProjectionExec>()
+                || node.is::<FilterExec>()
+                || node.is::<UnnestExec>()
+                || node.is::<UnionExec>()
+                || node.is::<CooperativeExec>()
+        }
+    };
+    let mut has_dynamic_filter = false;
+    node.apply_expressions(&mut |expr| {
+        has_dynamic_filter |= expr.exists(|part| Ok(part.is::<DynamicFilterPhysicalExpr>()))?;
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(!is_steady || has_dynamic_filter)
 }
 
 /// `new` with as many partitions as `old`.

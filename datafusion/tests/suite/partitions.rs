@@ -154,6 +154,26 @@ async fn a_partition_of_a_scan_reads_its_own_files() {
     }
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn nor_do_those_that_come_from_a_merge_or_a_narrowed_scan() {
+    let (folder, session) = (tempfile::tempdir().unwrap(), Rig::new(256 * MIB).session(4));
+    add_files(&session, folder.path()).await;
+    session.sql("SET datafusion.execution.batch_size = 200").await.unwrap();
+    session.sql("SET datafusion.execution.parquet.pushdown_filters = true").await.unwrap();
+    session.sql("CREATE TABLE few AS SELECT value AS n FROM range(7000, 7900)").await.unwrap();
+    for (sql, rows) in [
+        ("SELECT n + 1 FROM (SELECT n FROM t LIMIT 20000) WHERE n % 2 = 0", 7500),
+        (
+            "SELECT r FROM (SELECT n, rank() OVER (ORDER BY n % 5) r FROM t) WHERE (r + n) % 3 = 0",
+            5000,
+        ),
+        ("SELECT n FROM t WHERE n NOT IN (SELECT n FROM few) OR n = 7000", 14_101),
+        ("SELECT n FROM few JOIN t USING (n)", 900),
+    ] {
+        assert_eq!(in_every_way(&session, sql).await.concat().len(), rows, "{sql}");
+    }
+}
+
 /// A table `t` of the numbers `n` below 15,000, in three files.
 async fn add_files(session: &SessionContext, folder: &std::path::Path) {
     let path = folder.to_str().unwrap();

@@ -109,6 +109,11 @@ async fn setting_a_memory_limit_limits_each_query_until_it_is_reset() {
     assert_exhausted(&rows(&session, &count_of_large_join()).await.unwrap_err(), "HashJoinInput");
     assert_eq!(rows(&session, "SELECT sum(value) FROM range(5)").await.unwrap(), ["10|"]);
 
+    session.sql("SET datafusion.runtime.memory_limit = '8M'").await.unwrap();
+    let joins = (0..16).map(|n| format!(" JOIN range(9) t{n} ON t.value = t{n}.value"));
+    let many_joins = format!("SELECT count(*) FROM range(9) t{}", String::from_iter(joins));
+    assert_eq!(rows(&session, &many_joins).await.unwrap(), ["9|"]);
+
     session.sql("RESET datafusion.runtime.memory_limit").await.unwrap();
     assert_eq!(rows(&session, hoard).await.unwrap(), ["2500000|"]);
 }
@@ -118,7 +123,10 @@ async fn setting_a_directory_size_limits_what_a_query_spills() {
     let rig = Rig::new(16 * MIB);
     let session = rig.session(1);
     session.sql("SET datafusion.runtime.max_temp_directory_size = '1M'").await.unwrap();
-    assert_exhausted(&rows(&session, &count_of_large_join()).await.unwrap_err(), "1.0 MiB");
+    assert_exhausted(
+        &rows(&session, &count_of_large_join()).await.unwrap_err(),
+        "max_temp_directory_size` is 1.0 MiB",
+    );
     session.sql("RESET datafusion.runtime.max_temp_directory_size").await.unwrap();
     assert_eq!(rows(&session, &count_of_large_join()).await.unwrap(), ["199994|"]);
 }
