@@ -7,8 +7,8 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use datafusion::common::{Result, resources_err};
 use datafusion::execution::memory_pool::{
@@ -28,8 +28,8 @@ const SPILLER_SHARE: usize = 2;
 /// A consumer with less than one part in this many has nothing worth spilling.
 const FLOOR_SHARE: usize = 32;
 
-/// An exchange keeps rows for partitions that the host may execute much later, or never. Where it can,
-/// those beyond one part in this many go to disk, so that the query can end and leave little behind.
+/// An exchange keeps rows for partitions that the host may execute much later, or never. Until all
+/// have started, those beyond one part in this many go to disk, so that the query can end and leave little behind.
 const EXCHANGE_SHARE: usize = 8;
 
 /// A query's minimum fits beside one part in this many.
@@ -42,6 +42,8 @@ pub(crate) struct QueryPool {
     sizing: Sizing,
     host: Arc<dyn MemoryPool>,
     may_spill: bool,
+    /// How many of the plan's partitions the host has started in this query.
+    started_partitions: AtomicUsize,
     state: Lock<State>,
     /// Memory was granted that did not fit yet.
     is_in_debt: AtomicBool,
@@ -66,15 +68,20 @@ struct Consumer {
 
 impl QueryPool {
     pub(crate) fn new(limiter: &MemLimiter, sizing: Sizing, host: Arc<dyn MemoryPool>) -> Self {
-        let (state, is_in_debt) = Default::default();
+        let (state, is_in_debt, started_partitions) = Default::default();
         Self {
             whole: limiter.detached(),
             sizing,
             host,
+            started_partitions,
             may_spill: limiter.spill_enabled(),
             state,
             is_in_debt,
         }
+    }
+
+    pub(crate) fn count_started_partition(&self) {
+        self.started_partitions.fetch_add(1, Relaxed);
     }
 
     /// Whether a later query of the same plan could fail to start, were this one to end now.
@@ -161,7 +168,7 @@ impl QueryPool {
         let is_exchange =
             consumer.name().starts_with("RepartitionExec[") || consumer.name() == Broadcast::NAME;
         let exchange_bytes = ceiling_bytes / EXCHANGE_SHARE / partitions.max(1);
-        if partitions > 1
+        if self.started_partitions.load(Relaxed) < partitions
             && is_exchange
             && consumer.can_spill()
             && self.may_spill

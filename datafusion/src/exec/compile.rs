@@ -42,12 +42,14 @@ impl Inputs<'_> {
         self.compiler.child(&self.node.children[child], siftings)
     }
 
-    /// `None` if the keys of this child must not narrow the plan's scans. Those serve all partitions,
-    /// so one partition's keys will not do.
-    pub(super) fn may_publish_keys(&self, child: usize) -> Option<IsAlone> {
-        let is_whole = self.node.mode == Mode::Pooled || is_broadcast(self.node, child);
+    /// Whether this run reads all partitions of a child.
+    pub(super) fn is_whole(&self, child: usize) -> bool {
+        self.node.mode == Mode::Pooled || is_broadcast(self.node, child)
+    }
+
+    pub(super) fn is_alone(&self) -> IsAlone {
         let query = self.compiler.context.as_deref().and_then(Query::of);
-        is_whole.then(|| query.map(|query| Arc::clone(&query.is_alone)).unwrap_or_default())
+        query.map(|query| Arc::clone(&query.is_alone)).unwrap_or_default()
     }
 }
 
@@ -93,8 +95,10 @@ impl Compiler {
         let (mut here, mut below) = (Vec::new(), vec![Vec::new(); node.children.len()]);
         for sifting in siftings {
             let mut sources = node.operation.sources(sifting.column);
-            // Its keys narrow scans that all partitions share, and this sieve may be one partition's.
-            sources.retain(|source| !is_broadcast(node, source.child));
+            // What is left of a shared build side narrows scans that serve all partitions.
+            sources.retain(|source| {
+                !(sifting.is_of_one_partition && is_broadcast(node, source.child))
+            });
             let by_whole_keys = sifting.by_whole_keys || node.operation.makes_groups();
             for &Source { child, column } in &sources {
                 below[child].push(Sifting { column, by_whole_keys, ..sifting.clone() });

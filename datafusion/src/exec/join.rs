@@ -211,9 +211,10 @@ impl Operation for HashJoin {
     fn compile(&self, inputs: &Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {
         let (join_type, build_side) = self.translate();
         let (build, build_names) = self.input(inputs, build_side, Vec::new())?;
-        let filter = self.key_filter(&build).zip(inputs.may_publish_keys(child(build_side)));
-        let mut build = match filter {
-            Some((filter, is_alone)) => filter.watch(build.flow, is_alone),
+        // The scans under the probe side serve all partitions, so one partition's keys will not do.
+        let is_of_one_partition = !inputs.is_whole(child(build_side));
+        let mut build = match self.key_filter(&build).filter(|_| !is_of_one_partition) {
+            Some(filter) => filter.watch(build.flow, inputs.is_alone()),
             None => build.flow,
         };
         let (mut of_columns, mut of_computed) = (Vec::new(), Vec::new());
@@ -222,9 +223,12 @@ impl Operation for HashJoin {
             let sieve;
             (build, sieve) = build.gather_keys(&build_names.keys[at]).map_err(to_datafusion)?;
             match Source::of(0, key) {
-                Some(Source { column, .. }) => {
-                    of_columns.push(Sifting { column, sieve, by_whole_keys: false })
-                }
+                Some(Source { column, .. }) => of_columns.push(Sifting {
+                    column,
+                    sieve,
+                    by_whole_keys: false,
+                    is_of_one_partition,
+                }),
                 None => of_computed.push((at, sieve)),
             }
         }

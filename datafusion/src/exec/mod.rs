@@ -62,6 +62,8 @@ pub(crate) struct Sifting {
     sieve: Sieve,
     /// An aggregation lies between. Expressions above it could fail on a part of a group.
     by_whole_keys: bool,
+    /// The sieve has the keys of one partition only.
+    is_of_one_partition: bool,
 }
 
 /// A column of one of a node's children.

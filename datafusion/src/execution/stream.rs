@@ -40,6 +40,7 @@ impl PartitionStream {
 impl Active {
     fn new(admitted: Arc<Admitted>, plan: &Node, partition: usize) -> Result<Self> {
         let worker = admitted.query.task()?.worker();
+        admitted.query.pool.count_started_partition();
         match plan.execute(partition, Arc::clone(&admitted.context)) {
             Ok(stream) => Ok(Self { stream, worker, admitted, is_finished: false }),
             Err(error) => Err(admitted.note_failure(error)),
