@@ -175,16 +175,12 @@ impl Hash for Carried {
 pub(crate) struct Unwrap;
 
 impl AnalyzerRule for Unwrap {
-    fn analyze(&self, plan: LogicalPlan, config: &ConfigOptions) -> Result<LogicalPlan> {
+    fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
         let unwrapped = plan.transform_down(|node| {
-            let LogicalPlan::Extension(Extension { node: extension }) = &node else {
-                return Ok(Transformed::no(node));
-            };
-            match extension.as_any().downcast_ref::<Carried>() {
-                // It has been carried twice if the session was installed twice.
-                Some(carried) => self.analyze(carried.plan.clone(), config).map(Transformed::yes),
-                None => Ok(Transformed::no(node)),
-            }
+            // It has been carried twice if the session was installed twice.
+            let inner = std::iter::successors(carried_plan(&node), |plan| carried_plan(plan));
+            let inner = inner.last().cloned();
+            Ok(inner.map_or(Transformed::no(node), Transformed::yes))
         });
         Ok(unwrapped?.data)
     }
@@ -192,4 +188,9 @@ impl AnalyzerRule for Unwrap {
     fn name(&self) -> &str {
         "memweir_prepared"
     }
+}
+
+fn carried_plan(node: &LogicalPlan) -> Option<&LogicalPlan> {
+    let LogicalPlan::Extension(Extension { node }) = node else { return None };
+    node.as_any().downcast_ref::<Carried>().map(|carried| &carried.plan)
 }

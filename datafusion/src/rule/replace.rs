@@ -80,7 +80,7 @@ pub(super) struct Replacer {
 
 impl Replacer {
     pub(super) fn new(room: Room, asks_for_order: bool) -> Self {
-        let fitting_bytes = (!room.forces_spill).then(|| room.ceiling_bytes / FITTING_SHARE);
+        let fitting_bytes = (!room.forces_spill).then_some(room.ceiling_bytes / FITTING_SHARE);
         Self {
             replaces_nodes: room.replaces_nodes,
             fitting_bytes,
