@@ -177,7 +177,9 @@ async fn datafusions_own_errors_come_through_as_they_are() {
     let in_its_filter = "SELECT * FROM range(9) a JOIN range(9) b ON a.value = b.value AND 9 / (a.value - b.value) > 0";
     let in_an_aggregation = "SELECT sum(9 / (value - 5)) FROM range(9) GROUP BY value % 2";
     for sql in [under_a_join, in_its_filter, in_an_aggregation] {
-        let error = rows(&rig.session(2), sql).await.unwrap_err();
+        // This opens all partitions before it polls any, so they are one query.
+        let session = rig.session(2);
+        let error = session.sql(sql).await.unwrap().collect_partitioned().await.unwrap_err();
         let is_division = matches!(error.find_root(), DataFusionError::ArrowError(cause, _) if matches!(**cause, ArrowError::DivideByZero));
         assert!(is_division, "{sql}: {error:?}");
         assert_eq!(rig.settle().await.outcome, TaskOutcome::Failed);
