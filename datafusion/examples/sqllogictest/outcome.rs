@@ -18,8 +18,10 @@ use futures::TryStreamExt;
 const DEADLINE: Duration = Duration::from_secs(300);
 
 /// From these words on, DataFusion's errors differ from run to run: it suggests any of the nearest
-/// names, and numbers its memory consumers through the whole process. The last start memweir's advice.
-const VARYING_ENDS: [&str; 3] = ["\nDid you mean", " with top memory consumers", "; the session's"];
+/// names, and numbers memory consumers and a node's expressions through the whole process. The last
+/// start memweir's advice.
+const VARYING_ENDS: [&str; 4] =
+    ["\nDid you mean", " with top memory consumers", ", operator: ", "; the session's"];
 
 const SHOWN_ROWS: usize = 6;
 
