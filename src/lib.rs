@@ -1,35 +1,117 @@
-#![doc = include_str!("../README.md")]
+//! memweir knows which query owns every byte, holds the process under a memory limit, and lets
+//! operators finish on disk.
+//!
+//! # 1. Install the allocator, and build a runtime
+//!
+//! [`TrackingAllocator`] counts every block and never refuses one. A [`Runtime`] holds the limit, which
+//! is 90% of the container's memory unless the [`Settings`] give another.
+//!
+//! # 2. Start a task for each query
+//!
+//! A [`Task`] is a scope, and so is each [`MemTracker`] that marks a hot spot in it. What a thread
+//! allocates in a scope is charged to it, and credited to it wherever it is freed. Futures take a scope
+//! with [`tracked`](TrackedFutureExt::tracked), and threads with [`carry_scope`].
+//!
+//! # 3. Reserve, then allocate
+//!
+//! Limits act at safe points: a [reservation](MemTracker::reserve), a
+//! [checkpoint](MemTracker::checkpoint), or the growth of a container such as [`PodArray`] or
+//! [`Arena`]. If a request does not fit, the runtime trims each [`Cache`], asks operators to spill,
+//! waits, and last cancels a task with a [`MemoryError`].
+//!
+//! ```
+//! #[global_allocator]
+//! static ALLOC: memweir::TrackingAllocator = memweir::TrackingAllocator::new();
+//!
+//! fn main() -> Result<(), Box<dyn std::error::Error>> {
+//!     let runtime = memweir::Runtime::builder().memory_limit(512 << 20).build()?;
+//!     let query = runtime.query("q1").limit(64 << 20).start()?;
+//!
+//!     let reservation = query.reserve_blocking(8 << 20)?;
+//!     let rows = query.in_scope(|| vec![0u8; 8 << 20]);
+//!     drop(reservation);
+//!     assert!(query.used_bytes() >= rows.len());
+//!     assert!(query.try_reserve(60 << 20).is_err());
+//!     Ok(())
+//! }
+//! ```
+//!
+//! # 4. Let operators spill
+//!
+//! A [`Driver`] is a future over a chain of [`Operator`]s, and tells each when to give memory back.
+//! [`spill`] has the parts to build them from: a partitioner, sorted runs and streams on disk.
+//!
+//! # 5. See who holds what
+//!
+//! [`Runtime::snapshot`] gives each task's figures now, [`Runtime::history`] the last hour, and
+//! [`Task::profile`] each operator's work. The `status` feature serves them as a page and as metrics.
+
 #![forbid(unsafe_code)]
 
-mod operator_index;
 mod runtime;
-mod settings;
 #[cfg(feature = "status")]
 pub mod status;
-mod task_builder;
 
 #[cfg(feature = "fault-injection")]
 pub use memweir_alloc::faults;
-pub use memweir_alloc::{
-    Allocation, Allocator, ChunkAllocator, ChunkStats, DefaultHeap, Heap, TrackingAllocator,
-};
 #[cfg(feature = "jemalloc")]
-pub use memweir_alloc::{Jemalloc, hook_c_malloc};
+pub use memweir_alloc::hook_c_malloc;
+pub use memweir_alloc::{Allocator, ChunkAllocator, Heap, TrackingAllocator};
 #[doc(inline)]
 pub use memweir_arena as containers;
-pub use memweir_arena::{Arena, BlockPool, HashTable, PartitionedHashTable, PodArray};
+pub use memweir_arena::{Arena, PodArray};
 #[doc(inline)]
 pub use memweir_spill as spill;
-pub use memweir_spill::{Driver, Error, Operator, Task};
+pub use memweir_spill::{Driver, Error, Operator};
 pub use memweir_tracker::{
-    Action, ActionKind, Bytes, Cache, CacheRegistration, CancelReason, Cancellation, Counts,
-    EndedCount, EndedTask, Entered, GroupSettings, GroupSnapshot, History, Holder, KindTotal,
-    Leftover, Limit, LimitReport, Lock, MemLimiter, MemTracker, MemoryError, Printable,
-    ProcessSnapshot, Reservation, Reserve, ResidentParts, Revocable, Sample, SettingsError, Size,
-    SlotPolicy, Snapshot, SpillCounter, SystemMemory, TaskKind, TaskOutcome, TaskSnapshot,
-    TaskState, TotalSource, Tracked, TrackedFutureExt, TrackerSnapshot, Worker, WorkloadGroup,
-    carry_scope, untracked,
+    Bytes, Cache, GroupSettings, Lock, MemTracker, MemoryError, Settings, Size, SlotPolicy, Snapshot,
+    Task, TaskBuilder, TaskKind, TrackedFutureExt, Worker, carry_scope, untracked,
 };
-pub use runtime::{BuildError, Runtime, RuntimeBuilder};
-pub use settings::Settings;
-pub use task_builder::TaskBuilder;
+pub use runtime::{Runtime, RuntimeBuilder};
+
+/// The heaps under [`TrackingAllocator`], and what [`Allocator`] and [`ChunkAllocator`] return.
+pub mod heap {
+    #[cfg(feature = "jemalloc")]
+    pub use memweir_alloc::Jemalloc;
+    pub use memweir_alloc::{Allocation, ChunkStats, DefaultHeap};
+}
+
+/// The guard and the future that keep work in a scope.
+pub mod scope {
+    pub use memweir_tracker::{Entered, Tracked};
+}
+
+/// Reservations, revocable memory, workload groups, and the machine's own limit.
+pub mod limits {
+    pub use memweir_tracker::{
+        CacheRegistration, Reservation, Reserve, Revocable, SystemMemory, TotalSource, WorkloadGroup,
+    };
+}
+
+/// The details of a [`MemoryError`], why a runtime cannot be built, and users' text in messages.
+pub mod error {
+    pub use memweir_tracker::{
+        CancelReason, Cancellation, Holder, Limit, LimitReport, Printable, SettingsError,
+    };
+
+    pub use crate::runtime::BuildError;
+}
+
+/// The parts of a [`Snapshot`]: who holds what now.
+pub mod snapshot {
+    pub use memweir_tracker::{
+        GroupSnapshot, KindTotal, Leftover, ProcessSnapshot, ResidentParts, TaskSnapshot, TaskState,
+        TrackerSnapshot,
+    };
+}
+
+/// What [`Runtime::history`] gives: memory over time, what was done about it, and how tasks ended.
+pub mod history {
+    pub use memweir_tracker::{
+        Action, ActionKind, Counts, EndedCount, EndedTask, History, Sample, TaskOutcome,
+    };
+}
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -5,15 +5,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use memweir_spill::{Compression, IoChoice, OperatorProfile, SpillError, SpillStore};
+use memweir_spill::{SpillConfig, SpillError, SpillStore};
 use memweir_tracker::{
-    Cache, CacheRegistration, GroupSettings, History, MemoryManager, Printable, SettingsError,
-    Size, Snapshot, TaskKind, TaskSnapshot, WorkloadGroup, untracked,
+    Cache, CacheRegistration, Compression, GroupSettings, History, IoChoice, MemoryManager,
+    OperatorProfile, Printable, Settings, SettingsError, Size, Snapshot, TaskBuilder, TaskKind,
+    TaskSnapshot, WorkloadGroup, hook, untracked,
 };
-
-use crate::operator_index::OperatorIndex;
-use crate::settings::Settings;
-use crate::task_builder::TaskBuilder;
 
 /// Why a [`Runtime`] could not be built.
 #[derive(Debug, thiserror::Error)]
@@ -54,8 +51,6 @@ struct Parts {
     manager: MemoryManager,
     store: Option<SpillStore>,
     groups: BTreeMap<String, WorkloadGroup>,
-    force_spill: bool,
-    operators: Arc<OperatorIndex>,
 }
 
 impl Runtime {
@@ -71,13 +66,11 @@ impl Runtime {
 
     /// Describes a task of any kind. Its label appears in snapshots, events and its own errors.
     pub fn task(&self, kind: TaskKind, label: impl AsRef<str>) -> TaskBuilder {
-        let Parts { manager, store, force_spill, operators, .. } = &*self.0;
-        TaskBuilder::new(
-            manager.task(kind, label),
-            store.clone(),
-            *force_spill,
-            Arc::clone(operators),
-        )
+        let builder = self.0.manager.task(kind, label);
+        match &self.0.store {
+            Some(store) => builder.spill_store(store.clone()),
+            None => builder,
+        }
     }
 
     /// The workload group that the settings gave this name.
@@ -139,14 +132,13 @@ impl Runtime {
 
     /// Each queued or running task, oldest first: its state, its memory and what it has spilled.
     pub fn active_tasks(&self) -> Vec<TaskSnapshot> {
-        // Id 0 is the chunk cache, which is listed like a task and is none.
-        self.snapshot_of(|tasks| tasks.retain(|task| task.id != 0)).tasks
+        self.snapshot().tasks
     }
 
     /// What the operators of the running task with this id have done so far. It is empty for a task
     /// that has no stages, or has ended.
     pub fn operators(&self, task_id: u64) -> Vec<OperatorProfile> {
-        self.0.operators.profiles(task_id)
+        self.0.manager.operators(task_id)
     }
 
     /// Memory over the last hour, the last things done about it, and the last tasks that ended.
@@ -156,7 +148,7 @@ impl Runtime {
 
     /// Whether [`Settings::force_spill`] is on.
     pub fn forces_spill(&self) -> bool {
-        self.0.force_spill
+        self.0.manager.settings().force_spill
     }
 
     /// Where tasks spill by default. `None` if `spill` is off.
@@ -233,32 +225,23 @@ impl RuntimeBuilder {
     pub fn build(self) -> Result<Runtime, BuildError> {
         untracked(|| {
             let Self { settings, store } = self;
+            settings.validate()?;
             // The store comes first, so that its threads are in the manager's first sample.
-            let store = settings
-                .storage()?
-                .map(|config| store.map_or_else(|| SpillStore::open(config), Ok))
-                .transpose()?;
-            let manager = MemoryManager::new(
-                settings.memory(),
-                Some(memweir_alloc::heap_control(settings.chunk_cache)),
-            )?;
-            if !settings.manual_counting && !manager.is_hook_installed() {
+            let open = || store.map_or_else(|| SpillStore::open(SpillConfig::from(&settings)), Ok);
+            let store = settings.spill.then(open).transpose()?;
+            let heap = memweir_alloc::heap_control(settings.chunk_cache);
+            let manager = MemoryManager::new(settings, Some(heap))?;
+            if !manager.settings().manual_counting && !hook::is_installed() {
                 return Err(BuildError::HookMissing);
             }
-            let groups = settings.groups.into_iter().map(|(name, group)| {
-                match manager.create_group(&name, group) {
-                    Ok(group) => Ok((name, group)),
-                    Err(cause) => Err(BuildError::Group { name, cause }),
+            let groups = manager.settings().groups.iter().map(|(name, group)| {
+                match manager.create_group(name, group.clone()) {
+                    Ok(group) => Ok((name.clone(), group)),
+                    Err(cause) => Err(BuildError::Group { name: name.clone(), cause }),
                 }
             });
             let groups = groups.collect::<Result<_, _>>()?;
-            Ok(Runtime(Arc::new(Parts {
-                manager,
-                store,
-                groups,
-                force_spill: settings.force_spill,
-                operators: Arc::default(),
-            })))
+            Ok(Runtime(Arc::new(Parts { manager, store, groups })))
         })
     }
 }

@@ -100,7 +100,7 @@ impl Families<'_> {
         self.gauge("limit_bytes", "The process limit, or the budget", snapshot.limit_bytes)?;
         self.gauge("used_bytes", "Live bytes of all tasks", snapshot.used_bytes)?;
         self.gauge("peak_bytes", "The most that tasks have used", snapshot.peak_bytes)?;
-        self.gauge("reserved_bytes", "Promised and not allocated", snapshot.reserved_bytes)?;
+        self.gauge("reserved_bytes", "Reserved and not allocated", snapshot.reserved_bytes)?;
         self.gauge("revocable_bytes", "What tasks could spill", snapshot.revocable_bytes)?;
         self.gauge("cached_bytes", "What can be given back at once", snapshot.cached_bytes)?;
         self.gauge("leftover_bytes", "Still owned by ended tasks", leftover_bytes)
@@ -116,7 +116,7 @@ impl Families<'_> {
             ("unowned", parts.unowned_bytes),
             ("allocator_cached", parts.allocator_cached_bytes),
             ("unused_page", parts.unused_page_bytes),
-            ("untracked", parts.untracked_bytes),
+            ("other", parts.other_bytes),
         ];
         let parts = parts.map(|(part, bytes)| (label("part", part), bytes));
         self.gauges("resident_part_bytes", "What resident memory is made of", parts)

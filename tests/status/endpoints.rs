@@ -107,7 +107,7 @@ fn a_request_picks_its_tasks_and_totals_cover_them_all() {
 }
 
 #[test]
-fn resident_memory_is_explained_and_freed_pages_are_told_from_untracked_ones() {
+fn resident_memory_is_explained_and_freed_pages_are_told_from_other_ones() {
     let runtime = Runtime::builder().build().unwrap();
     let query = runtime.query("q").start().unwrap();
     let _rows = query.in_scope(|| vec![1u8; 16 * M]);

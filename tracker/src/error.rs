@@ -9,7 +9,7 @@ use crate::text::{Brief, Bytes, Printable};
 /// A refused allocation or reservation. Nothing was changed.
 ///
 /// It holds its own task's labels only. Any other task appears by its
-/// [`id`](crate::MemLimiter::id), so a host can show the error to the task's user.
+/// [`id`](crate::Task::id), so a host can show the error to the task's user.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum MemoryError {
@@ -63,7 +63,7 @@ pub enum Limit {
 }
 
 impl Limit {
-    fn remedy(&self) -> &'static str {
+    fn advice(&self) -> &'static str {
         match self {
             Self::Task => "raise the task's `limit`",
             Self::GroupShare(_) => "raise the task's `slots` or the group's `limit`",
@@ -161,7 +161,7 @@ impl LimitReport {
 impl fmt::Display for LimitReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let or_spill = if self.spill_enabled { "" } else { ", or turn `spill` on" };
-        write!(f, "{}; {}{or_spill}", self.facts(), self.limit.remedy())
+        write!(f, "{}; {}{or_spill}", self.facts(), self.limit.advice())
     }
 }
 

@@ -3,10 +3,10 @@
 //! Most programs use this crate through `memweir`, which re-exports it.
 //!
 //! - A [`MemoryManager`] holds one limit, for the whole process or for its own tasks alone.
-//! - A [`MemLimiter`] stands for one task. A [`MemTracker`] marks a hot spot inside it. A thread
-//!   enters either, and the allocator reports each block to the entered scope through [`hook`].
-//! - A [`Reservation`] is memory promised ahead of use. When one does not fit, the manager gives
-//!   back [caches](Cache), asks [`Revocable`] holders to spill, waits, and last cancels a task.
+//! - A [`Task`] is a query or the like, and may have a limit. A [`MemTracker`] marks a hot spot
+//!   inside it. A thread enters either, and the allocator charges that scope through [`hook`].
+//! - A [`Reservation`] is memory set aside ahead of use. When one does not fit, the manager trims
+//!   [caches](Cache), asks [`Revocable`] holders to spill, waits, and last cancels a task.
 //!
 //! ```
 //! use memweir_tracker::{MemoryManager, TaskKind};
@@ -24,57 +24,55 @@
 
 #![forbid(unsafe_code)]
 
-mod account;
-mod arbiter;
-mod cache;
-mod collector;
-mod effects;
+// Plain types, and the kernel's figures.
 mod error;
-mod group;
-mod history;
-pub mod hook;
-mod limiter;
 mod lock;
-mod manager;
-mod process;
-mod registry;
-mod reservation;
-mod revocable;
-mod scope;
+mod os;
+mod profile;
 mod settings;
-mod snapshot;
 mod sync;
-mod task;
 mod text;
-mod tracked;
-mod tracker;
-mod worker;
+
+// The layers, lowest first. Each imports only those before it.
+mod account;
+
+mod root;
+mod task;
+
+mod arbiter;
+
+mod history;
+
+mod collector;
+
+mod handle;
+mod snapshot;
+
+mod manager;
 
 #[cfg(all(test, memweir_loom))]
 mod loom_tests;
 #[cfg(all(test, not(memweir_loom)))]
 mod testing;
 
-pub use cache::{Cache, CacheRegistration, HeapControl};
+pub use account::{Entered, hook, untracked};
 pub use error::{CancelReason, Cancellation, Holder, Limit, LimitReport, MemoryError};
-pub use group::{GroupSettings, SlotPolicy, WorkloadGroup};
-pub use history::{
-    Action, ActionKind, Counts, EndedCount, EndedTask, History, Sample, SpillCounter, TaskOutcome,
+pub use handle::{
+    MemTracker, Reservation, Reserve, Revocable, SpillTarget, Stage, Task, TaskBuilder, Tracked,
+    TrackedFutureExt, Worker, WorkloadGroup, admit, carry_scope,
 };
-pub use limiter::{MemLimiter, TaskBuilder};
+pub use history::{Action, ActionKind, Counts, EndedCount, EndedTask, History, Sample};
 pub use lock::Lock;
 pub use manager::MemoryManager;
-pub use process::{SystemMemory, TotalSource};
-pub use reservation::{Reservation, Reserve};
-pub use revocable::Revocable;
-pub use scope::{Entered, untracked};
-pub use settings::{MemorySettings, SettingsError, Size};
+pub use os::{SystemMemory, TotalSource};
+pub use profile::{OperatorProfile, Profiled, SpillStats, TaskProfile};
+pub use root::{Cache, CacheRegistration, HeapControl};
+pub use settings::{
+    Compression, GroupSettings, IoChoice, Settings, SettingsError, Size, SlotPolicy,
+};
 pub use snapshot::{
     GroupSnapshot, KindTotal, Leftover, ProcessSnapshot, ResidentParts, Snapshot, TaskSnapshot,
     TrackerSnapshot,
 };
-pub use task::{TaskKind, TaskState};
+pub use task::{SpillCounter, TaskKind, TaskOutcome, TaskState};
 pub use text::{Bytes, Printable};
-pub use tracked::{Tracked, TrackedFutureExt, carry_scope};
-pub use tracker::MemTracker;
-pub use worker::Worker;

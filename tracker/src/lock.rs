@@ -15,8 +15,8 @@ impl<T> Lock<T> {
         Self(Mutex::new(value))
     }
 
-    /// Locks it, even after a holder panicked. A driver that panics cancels its task, so nobody
-    /// rests on what it left behind.
+    /// Locks it, even after a holder panicked. A driver that panics cancels its task, so no
+    /// result depends on the state that it left.
     pub fn lock(&self) -> MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

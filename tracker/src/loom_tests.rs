@@ -4,9 +4,9 @@
 
 use loom::thread::{self, JoinHandle};
 
+use crate::handle::block_on;
 use crate::hook::{self, Owner};
-use crate::sync::block_on;
-use crate::{MemLimiter, MemoryManager, MemorySettings, TaskKind};
+use crate::{MemoryManager, Settings, Task, TaskKind};
 
 /// Loom's own stacks are too small for a round.
 fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
@@ -20,12 +20,15 @@ fn model(scenario: fn(&MemoryManager)) {
     builder.max_branches = 100_000;
     builder.check(move || {
         let run = spawn(move || {
-            let settings = MemorySettings { budget: Some(100.into()), ..Default::default() };
+            let settings = Settings { budget: Some(100.into()), ..Default::default() };
             let manager = MemoryManager::without_collector(settings, None, None).unwrap();
             // Loom takes the first use of a global for a write, which would order the threads.
             assert_eq!(manager.used_bytes(), 0);
             scenario(&manager);
-            assert_eq!((manager.used_bytes(), manager.shared.root.committed_bytes()), (0, 0));
+            assert_eq!(
+                (manager.used_bytes(), manager.0.arbiter.root.account.committed_bytes()),
+                (0, 0)
+            );
             drop(manager);
             assert_eq!(hook::live_owners(), 0);
         });
@@ -33,11 +36,11 @@ fn model(scenario: fn(&MemoryManager)) {
     });
 }
 
-fn query(manager: &MemoryManager) -> MemLimiter {
+fn query(manager: &MemoryManager) -> Task {
     manager.task(TaskKind::Query, "q").start().unwrap()
 }
 
-fn with_ledger<R>(work: impl FnOnce() -> R) -> R {
+fn with_counters<R>(work: impl FnOnce() -> R) -> R {
     assert!(hook::attach_thread().is_some());
     let result = work();
     hook::detach_thread();
@@ -50,7 +53,7 @@ fn an_id_is_not_reused_while_a_free_is_on_its_way() {
         let task = query(manager);
         let old = task.tracker("old");
         let owner = old.in_scope(|| hook::charge(8));
-        let freeing = spawn(move || with_ledger(|| hook::credit(owner, 8)));
+        let freeing = spawn(move || with_counters(|| hook::credit(owner, 8)));
         drop(old);
         let new = task.tracker("new");
         let block = new.in_scope(|| hook::charge(5));
@@ -65,7 +68,7 @@ fn guards_on_two_threads_leave_no_pin_behind() {
     model(|manager| {
         let task = query(manager);
         let theirs = task.clone();
-        let nest = |task: &MemLimiter| drop((task.enter(), task.enter()));
+        let nest = |task: &Task| drop((task.enter(), task.enter()));
         let other = spawn(move || nest(&theirs));
         nest(&task);
         drop(task);
@@ -77,13 +80,13 @@ fn guards_on_two_threads_leave_no_pin_behind() {
 fn batches_add_up_when_one_thread_frees_what_another_has_not_flushed() {
     model(|manager| {
         let task = query(manager);
-        with_ledger(|| {
+        with_counters(|| {
             let entered = task.enter();
             let blocks: [Owner; 2] = [hook::charge(8), hook::charge(16)];
-            let freeing = spawn(move || with_ledger(|| hook::credit(blocks[0], 8)));
+            let freeing = spawn(move || with_counters(|| hook::credit(blocks[0], 8)));
             drop(entered);
             freeing.join().unwrap();
-            assert_eq!(task.node.account.flushed_bytes(), 16);
+            assert_eq!(task.handle.scope.account.flushed_bytes(), 16);
             hook::credit(blocks[1], 16);
             assert_eq!(task.used_bytes(), 0);
         });
@@ -95,14 +98,14 @@ fn a_reader_never_counts_a_large_block_twice() {
     model(|manager| {
         let task = query(manager);
         let theirs = task.clone();
-        let allocating = spawn(move || with_ledger(|| theirs.in_scope(|| hook::charge(4096))));
+        let allocating = spawn(move || with_counters(|| theirs.in_scope(|| hook::charge(4096))));
         assert!([0, 4096].contains(&task.used_bytes()));
         hook::credit(allocating.join().unwrap(), 4096);
     });
 }
 
 #[test]
-fn a_free_and_the_end_of_a_reservation_leave_nothing_promised() {
+fn a_free_and_the_end_of_a_reservation_leave_nothing_reserved() {
     model(|manager| {
         let task = query(manager);
         let reserved = task.try_reserve(50).unwrap();
@@ -110,7 +113,7 @@ fn a_free_and_the_end_of_a_reservation_leave_nothing_promised() {
         let freeing = spawn(move || hook::credit(owner, 30));
         drop(reserved);
         freeing.join().unwrap();
-        assert_eq!(task.node.account.committed_bytes(), 0);
+        assert_eq!(task.handle.scope.account.committed_bytes(), 0);
     });
 }
 
@@ -182,7 +185,7 @@ fn two_tasks_that_wait_for_each_other_lose_exactly_one() {
         let (a, b) = (query(manager), query(manager));
         a.consume(50);
         b.consume(40);
-        let finish = |task: MemLimiter| {
+        let finish = |task: Task| {
             let finished = task.reserve_blocking(30).is_ok();
             task.set_bytes(0);
             finished

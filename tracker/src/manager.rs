@@ -1,51 +1,32 @@
-//! [`MemoryManager`]: one limit, and the tasks that share it.
+//! [`MemoryManager`]: puts the layers together, for one limit and the tasks that share it.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
-use std::thread::Thread;
+use std::sync::Arc;
+use std::time::Instant;
 
-use crate::account::{AccountPin, UNLIMITED};
-use crate::arbiter::{self, State};
-use crate::cache::{Caches, HeapControl};
-use crate::collector;
-use crate::effects::Effects;
-use crate::history::SpillTotals;
-use crate::process::{KernelProbe, Probe, SystemMemory, Watch};
-use crate::scope::untracked;
-use crate::settings::{MemorySettings, SettingsError, Size, require};
-use crate::sync::Mutex;
-use crate::sync::atomic::Ordering::Relaxed;
-use crate::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use crate::text::Bytes;
+use crate::account::untracked;
+use crate::arbiter::{Arbiter, View};
+use crate::collector::{self, Collector};
+use crate::handle::{ManagerCore, TaskBuilder, WorkloadGroup};
+use crate::history::{History, Recorder};
+use crate::os::{KernelProbe, Probe};
+use crate::profile::OperatorProfile;
+use crate::root::{Cache, CacheRegistration, HeapControl, Root};
+use crate::settings::{GroupSettings, Settings, SettingsError, Size};
+use crate::snapshot::{self, Snapshot, TaskSnapshot};
+use crate::task::TaskKind;
 
 /// Shares out one limit among tasks, and runs the collector thread that guards it.
 ///
 /// A process should have one that watches it, and may have any number with a budget. The thread
 /// ends when the manager and all its tasks are gone.
 #[derive(Clone)]
-pub struct MemoryManager {
-    pub(crate) shared: Arc<Shared>,
-}
-
-pub(crate) struct Shared {
-    pub(crate) root: AccountPin,
-    pub(crate) settings: MemorySettings,
-    /// `None` with a budget.
-    pub(crate) watch: Option<Watch>,
-    pub(crate) caches: Caches,
-    pub(crate) state: Mutex<State>,
-    pub(crate) spilled: Arc<SpillTotals>,
-    /// Some waiter depends on memory being freed.
-    pub(crate) contended: AtomicBool,
-    pub(crate) collector: OnceLock<Thread>,
-    limit_bytes: AtomicUsize,
-    next_id: AtomicU64,
-}
+pub struct MemoryManager(pub(crate) Arc<ManagerCore>);
 
 impl MemoryManager {
-    /// Starts a manager. `heap` lets it give back the allocator's idle memory.
+    /// Starts a manager. `heap` lets it reclaim the allocator's idle memory.
     pub fn new(
-        settings: MemorySettings,
+        settings: Settings,
         heap: Option<Arc<dyn HeapControl>>,
     ) -> Result<Self, SettingsError> {
         untracked(|| {
@@ -54,154 +35,123 @@ impl MemoryManager {
                 None => Some(Box::new(KernelProbe::open().map_err(SettingsError::System)?)),
             };
             let manager = Self::without_collector(settings, probe, heap)?;
-            collector::spawn(&manager.shared).map_err(SettingsError::System)?;
+            collector::spawn(&manager.0.arbiter, &manager.0.history)
+                .map_err(SettingsError::System)?;
             Ok(manager)
         })
     }
 
     /// Starts a manager with default settings and a budget for its own tasks.
     pub fn with_budget(budget_bytes: usize) -> Result<Self, SettingsError> {
-        Self::new(MemorySettings { budget: Some(budget_bytes.into()), ..Default::default() }, None)
+        Self::new(Settings { budget: Some(budget_bytes.into()), ..Default::default() }, None)
     }
 
     pub(crate) fn without_collector(
-        settings: MemorySettings,
+        settings: Settings,
         probe: Option<Box<dyn Probe>>,
         heap: Option<Arc<dyn HeapControl>>,
     ) -> Result<Self, SettingsError> {
-        let one_limit = settings.budget.is_none() || settings.memory_limit.is_none();
-        require(one_limit, "budget", "cannot be set together with `memory_limit`")?;
-        require(!settings.wait_timeout.is_zero(), "wait_timeout", "is zero")?;
+        settings.validate()?;
         let limit = settings.budget.or(settings.memory_limit).unwrap_or(Size::Percent(90.0));
-        let shared = Shared {
-            root: AccountPin::open(None),
-            settings,
-            watch: probe.map(|probe| Watch::new(probe, heap)),
-            caches: Caches::default(),
-            state: Mutex::default(),
-            spilled: Arc::default(),
-            contended: AtomicBool::new(false),
-            collector: OnceLock::new(),
-            limit_bytes: AtomicUsize::new(UNLIMITED),
-            next_id: AtomicU64::new(1),
-        };
-        let manager = Self { shared: Arc::new(shared) };
+        let history = Arc::new(Recorder::new());
+        let arbiter = Arbiter::new(Root::new(probe, heap), settings.wait_timeout, history.clone());
+        let manager = Self(Arc::new(ManagerCore { arbiter: Arc::new(arbiter), history, settings }));
         manager.set_limit(limit)?;
         Ok(manager)
     }
 
+    fn root(&self) -> &Root {
+        &self.0.arbiter.root
+    }
+
+    /// The settings that it was started with.
+    pub fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+
+    /// Describes a new task. Its label appears in snapshots, events and its own errors.
+    pub fn task(&self, kind: TaskKind, label: impl AsRef<str>) -> TaskBuilder {
+        TaskBuilder::new(&self.0, kind, label.as_ref())
+    }
+
+    /// Creates a workload group. Groups' limits may add up to more than the runtime's.
+    pub fn create_group(
+        &self,
+        name: impl AsRef<str>,
+        settings: GroupSettings,
+    ) -> Result<WorkloadGroup, SettingsError> {
+        WorkloadGroup::new(&self.0, name.as_ref(), settings)
+    }
+
+    /// Registers a cache. Caches of lower `priority` are asked to shrink first.
+    pub fn register_cache(&self, priority: i32, cache: Arc<dyn Cache>) -> CacheRegistration {
+        self.root().caches.register(priority, cache)
+    }
+
     /// The process limit, or the budget.
     pub fn limit_bytes(&self) -> usize {
-        self.shared.limit_bytes()
-    }
-
-    /// What tasks can hold together: the limit, less the rest of the process and a margin.
-    pub fn capacity_bytes(&self) -> usize {
-        self.shared.capacity_bytes()
-    }
-
-    /// The smallest process limit or budget under which tasks could now hold `bytes`.
-    pub fn limit_needed_for(&self, bytes: usize) -> usize {
-        self.shared.watch.as_ref().map_or(bytes, |watch| watch.limit_needed_for(bytes))
-    }
-
-    /// Bytes that all tasks use, leftovers included.
-    pub fn used_bytes(&self) -> usize {
-        self.shared.root.used_bytes()
-    }
-
-    /// The most that [`used_bytes`](Self::used_bytes) has been.
-    pub fn peak_bytes(&self) -> usize {
-        self.used_bytes().max(self.shared.root.peak_bytes())
-    }
-
-    /// Does now what the collector's thread does at its next sample.
-    pub fn collect(&self) {
-        let now = std::time::Instant::now();
-        untracked(|| collector::Collector::new(now).tick(&self.shared, now));
+        self.root().limit_bytes()
     }
 
     /// Changes the process limit, or the budget. A lower one acts at the tasks' next safe points.
     pub fn set_limit(&self, limit: impl Into<Size>) -> Result<(), SettingsError> {
-        let limit = limit.into();
-        let limit_bytes = untracked(|| match (&self.shared.watch, limit) {
-            (Some(watch), _) => {
-                let SystemMemory { total_bytes, source, .. } = watch.system();
-                let bytes = limit.of(*total_bytes);
-                let total = Bytes(*total_bytes);
-                let problem = format_args!("of {limit} is more than the {total} of {source}");
-                require(bytes <= *total_bytes, "memory_limit", problem)?;
-                require(bytes > 0, "memory_limit", "is zero").map(|()| bytes)
-            }
-            (None, _) => {
-                let bytes = match limit {
-                    Size::Bytes(_) => limit.of(0),
-                    Size::Percent(_) => {
-                        limit.of(SystemMemory::read().map_err(SettingsError::System)?.total_bytes)
-                    }
-                };
-                require(bytes > 0, "budget", "is zero").map(|()| bytes)
-            }
-        })?;
-        self.shared.limit_bytes.store(limit_bytes, Relaxed);
-        self.shared.limits_changed();
+        untracked(|| self.root().set_limit(limit.into()))?;
+        self.0.arbiter.limits_changed();
         Ok(())
     }
-}
 
-impl Shared {
-    pub(crate) fn limit_bytes(&self) -> usize {
-        self.limit_bytes.load(Relaxed)
+    /// What tasks can hold together: the limit, less the rest of the process and a margin.
+    pub fn capacity_bytes(&self) -> usize {
+        self.root().capacity_bytes()
     }
 
-    pub(crate) fn capacity_bytes(&self) -> usize {
-        let limit_bytes = self.limit_bytes();
-        self.watch.as_ref().map_or(limit_bytes, |watch| watch.capacity_bytes(limit_bytes))
+    /// The smallest process limit or budget under which tasks could now hold `bytes`.
+    pub fn limit_needed_for(&self, bytes: usize) -> usize {
+        self.root().monitor.as_ref().map_or(bytes, |monitor| monitor.limit_needed_for(bytes))
     }
 
-    pub(crate) fn next_id(&self) -> u64 {
-        self.next_id.fetch_add(1, Relaxed)
+    /// Bytes that all tasks use, leftovers included.
+    pub fn used_bytes(&self) -> usize {
+        self.root().account.used_bytes()
     }
 
-    /// Runs `change` under the lock and outside any task's scope, then carries out its effects.
-    pub(crate) fn decide<R>(&self, change: impl FnOnce(&mut State, &mut Effects) -> R) -> R {
-        untracked(|| {
-            let mut effects = Effects::default();
-            let mut state = self.state.lock();
-            let result = change(&mut state, &mut effects);
-            effects.note_in(&mut state.history);
-            drop(state);
-            effects.carry_out();
-            result
-        })
+    /// The most that [`used_bytes`](Self::used_bytes) has been.
+    pub fn peak_bytes(&self) -> usize {
+        self.used_bytes().max(self.root().account.peak_bytes())
     }
 
-    /// Brings every threshold in line with the limits as they are now set.
-    pub(crate) fn limits_changed(&self) {
-        self.decide(|state, _| {
-            let limit_bytes = self.limit_bytes();
-            if self.watch.is_none() {
-                self.root.limit_bytes.store(limit_bytes, Relaxed);
-                self.root.pressure_bytes.store(arbiter::pressure_bytes(limit_bytes), Relaxed);
-            }
-            state.registry.resize(limit_bytes);
-        });
-        if let Some(watch) = &self.watch {
-            untracked(|| watch.limit_changed(self));
-        }
-        self.arbitrate();
+    /// Does now what the collector's thread does at its next sample.
+    pub fn collect(&self) {
+        let now = Instant::now();
+        untracked(|| Collector::new(&self.0.history, now).tick(&self.0.arbiter, now));
     }
 
-    pub(crate) fn wake_collector(&self) {
-        if let Some(collector) = self.collector.get() {
-            collector.unpark();
-        }
+    /// Reads every figure. Tasks go on meanwhile, so the figures need not add up to the byte.
+    pub fn snapshot(&self) -> Snapshot {
+        self.snapshot_of(|_| {})
     }
-}
 
-impl Drop for Shared {
-    fn drop(&mut self) {
-        self.wake_collector();
+    /// A snapshot that lists only the tasks that `select` leaves in the list, in its order. Totals
+    /// still cover all of them.
+    ///
+    /// Trackers are read afterwards, and only for those tasks, which makes this much the cheaper
+    /// way to watch a few among thousands.
+    pub fn snapshot_of(&self, select: impl FnOnce(&mut Vec<TaskSnapshot>)) -> Snapshot {
+        untracked(|| snapshot::read(&self.0.arbiter, &self.0.history, select))
+    }
+
+    /// What the operators of the running task with this id have done so far.
+    pub fn operators(&self, task_id: u64) -> Vec<OperatorProfile> {
+        let find = |view: View<'_>| view.registry().running.get(&task_id).cloned();
+        let task = self.0.arbiter.inspect(Instant::now(), find);
+        untracked(|| task.map_or_else(Vec::new, |task| task.operator_profiles()))
+    }
+
+    /// Memory over the last hour, the last things done about it, and the last tasks that ended.
+    pub fn history(&self) -> History {
+        // A task can see its cancellation before the arbiter has reported it and released its lock.
+        self.0.arbiter.inspect(Instant::now(), |_| ());
+        untracked(|| self.0.history.read())
     }
 }
 

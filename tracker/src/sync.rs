@@ -4,12 +4,9 @@
 mod chosen {
     pub(crate) use std::sync::atomic;
 
-    pub(crate) use crate::lock::Lock as Mutex;
+    pub(crate) use pollster::block_on;
 
-    /// What a thread sets up for its first wait outlives the caller's task.
-    pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
-        crate::untracked(|| pollster::block_on(future))
-    }
+    pub(crate) use crate::lock::Lock as Mutex;
 
     /// Stands between a `SeqCst` write and a `SeqCst` read of another location. They are ordered
     /// already, but loom only models that order through fences.

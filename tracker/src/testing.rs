@@ -13,35 +13,33 @@ use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata, Subscriber};
 
-use crate::{
-    Cache, MemLimiter, MemoryError, MemoryManager, MemorySettings, Reservation, Revocable, TaskKind,
-};
+use crate::{Cache, MemoryError, MemoryManager, Reservation, Revocable, Settings, Task, TaskKind};
 
 pub(crate) const M: usize = 1 << 20;
 
 /// A manager of 100 MiB that only acts when it is called.
 pub(crate) fn manager() -> MemoryManager {
-    let settings = MemorySettings { budget: Some((100 * M).into()), ..Default::default() };
+    let settings = Settings { budget: Some((100 * M).into()), ..Default::default() };
     MemoryManager::without_collector(settings, None, None).unwrap()
 }
 
-pub(crate) fn task(manager: &MemoryManager, kind: TaskKind, label: &str, mib: usize) -> MemLimiter {
+pub(crate) fn task(manager: &MemoryManager, kind: TaskKind, label: &str, mib: usize) -> Task {
     let task = manager.task(kind, label).start().unwrap();
     task.consume(mib * M);
     task
 }
 
-pub(crate) fn query(manager: &MemoryManager, label: &str, mib: usize) -> MemLimiter {
+pub(crate) fn query(manager: &MemoryManager, label: &str, mib: usize) -> Task {
     task(manager, TaskKind::Query, label, mib)
 }
 
-pub(crate) fn offer(task: &MemLimiter, mib: usize) -> Revocable {
+pub(crate) fn offer(task: &Task, mib: usize) -> Revocable {
     let revocable = task.revocable();
     revocable.set_bytes(mib * M);
     revocable
 }
 
-pub(crate) fn cancelled<const N: usize>(tasks: [&MemLimiter; N]) -> [bool; N] {
+pub(crate) fn cancelled<const N: usize>(tasks: [&Task; N]) -> [bool; N] {
     tasks.map(|task| task.cancellation().is_some())
 }
 
@@ -100,7 +98,7 @@ impl<T: Debug> Waiting<T> {
 }
 
 #[track_caller]
-pub(crate) fn waits(task: &MemLimiter, mib: usize) -> Waiting<Result<Reservation, MemoryError>> {
+pub(crate) fn waits(task: &Task, mib: usize) -> Waiting<Result<Reservation, MemoryError>> {
     Waiting::on(task.reserve(mib * M))
 }
 
@@ -109,17 +107,17 @@ pub(crate) fn at_once<T>(future: impl Future<Output = T>) -> T {
     futures::FutureExt::now_or_never(future).expect("it had to wait")
 }
 
-/// A cache under a Global limiter, which it credits one mebibyte at a time.
+/// A cache under a Global task, which it credits one mebibyte at a time.
 pub(crate) struct PageCache {
-    limiter: MemLimiter,
+    task: Task,
     pages: AtomicUsize,
     pages_per_call: usize,
 }
 
 impl PageCache {
     pub(crate) fn new(manager: &MemoryManager, mib: usize, pages_per_call: usize) -> Arc<Self> {
-        let limiter = task(manager, TaskKind::Global, "pages", mib);
-        Arc::new(Self { limiter, pages: mib.into(), pages_per_call })
+        let task = task(manager, TaskKind::Global, "pages", mib);
+        Arc::new(Self { task, pages: mib.into(), pages_per_call })
     }
 }
 
@@ -131,7 +129,7 @@ impl Cache for PageCache {
     fn release(&self, bytes: usize) {
         for _ in 0..bytes.div_ceil(M).min(self.pages_per_call) {
             self.pages.fetch_sub(1, SeqCst);
-            self.limiter.release(M);
+            self.task.release(M);
         }
     }
 }

@@ -1,6 +1,9 @@
-//! How sizes and users' labels are written for people.
+//! How sizes, times and users' labels are written.
 
 use std::fmt::{self, Write};
+use std::time::Duration;
+
+use serde::Serializer;
 
 /// Displays a number of bytes, as in `1.5 MiB`.
 #[derive(Clone, Copy, Debug)]
@@ -31,7 +34,7 @@ impl fmt::Display for Printable<'_> {
     }
 }
 
-/// Displays a label without its middle, if it is long. One that is a whole SQL statement would bury a message's point.
+/// Displays a long label without its middle, so that a whole SQL statement cannot swamp a message.
 pub(crate) struct Brief<'a>(pub(crate) &'a str);
 
 impl fmt::Display for Brief<'_> {
@@ -47,4 +50,8 @@ impl fmt::Display for Brief<'_> {
         let end = &text[text.ceil_char_boundary(text.len() - END_BYTES)..];
         write!(f, "{}…{}", Printable(start), Printable(end))
     }
+}
+
+pub(crate) fn seconds<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_f64(time.as_secs_f64())
 }

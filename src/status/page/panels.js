@@ -9,7 +9,7 @@ const RESIDENT_PARTS = [
   ["unused_page_bytes", "green", "Heap's unused pages", "Freed, and not yet returned to the kernel"],
   ["unowned_bytes", "violet", "Outside any task", "Allocated by a thread that was in no task's scope"],
   ["code_bytes", "grey", "Code", "The program and its libraries"],
-  ["untracked_bytes", "amber", "Untracked", "Stacks, fragmentation, and memory that bypasses the allocator"],
+  ["other_bytes", "amber", "Other", "Stacks, fragmentation, and memory that bypasses the allocator"],
 ];
 
 const heading = (text) => html("h2", {}, text);

@@ -2,13 +2,9 @@
 
 const NOTABLE_STATES = ["spilling", "paused", "queued", "cancelled"];
 
-// The chunk cache is listed like a task, and has this id.
-const CHUNK_CACHE = 0;
-
 const tasksIn = (report, state) => sum(report.totals, (total) => total[`${state}_tasks`]);
 
-// Without the chunk cache, which a runtime lists if it watches the process.
-const activeTasks = (report) => sum(report.totals, (total) => total.tasks) - (report.process ? 1 : 0);
+const activeTasks = (report) => sum(report.totals, (total) => total.tasks);
 
 function largestHolder(task) {
   const holders = task.trackers.filter((tracker) => tracker.used_bytes > 0);
@@ -35,7 +31,7 @@ function taskColumns(report, view) {
     textColumn("Top holder", holder, { class: "holder", hint: "The operator or tracker that holds the most now" }),
     fieldColumn("Peak", "peak_bytes", bytes),
     fieldColumn("Limit", "limit_bytes", bytes, "Its own limit"),
-    fieldColumn("Reserved", "reserved_bytes", bytes, "Promised to it and not allocated yet"),
+    fieldColumn("Reserved", "reserved_bytes", bytes, "Reserved by it and not allocated yet"),
     fieldColumn("Revocable", "revocable_bytes", bytes, "What it could spill"),
     fieldColumn("Spilled", "spill_written_bytes", bytes, "Written to disk so far"),
     fieldColumn("Read back", "spill_read_bytes", bytes, "Read from disk so far"),
@@ -91,7 +87,6 @@ function trackerTable(trackers) {
 }
 
 function taskDetails(task, operators) {
-  if (task.id === CHUNK_CACHE) return faint("Free chunks kept for reuse. They are the first thing given back.");
   const title = faint(`Task ${task.id}: ${printable(task.label)}`);
   if (operators.length > 0) {
     return [title, operatorTable(operators), html("details", {}, html("summary", {}, "All trackers"), trackerTable(task.trackers))];

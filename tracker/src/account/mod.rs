@@ -1,4 +1,4 @@
-//! The counters behind every scope.
+//! Accounts and scopes: the counters, and which of them each thread is charging.
 //!
 //! Accounts form chains: tracker, the trackers above it, task, group, root. A change is added to
 //! each link directly, so no figure is a sum of others. Each link keeps two:
@@ -6,24 +6,32 @@
 //! - `used`: bytes of live blocks.
 //! - `committed`: those, plus what is reserved and not yet allocated. Limits apply to this one.
 //!
-//! Everything here is lock-free and allocates nothing, because the allocator hook calls it.
+//! This is all that the allocator [`hook`] needs, so counting takes no lock and allocates nothing.
 
-mod allowance;
-pub(crate) mod ledger;
+mod check;
+mod counters;
+pub mod hook;
+mod pin;
+mod reservations;
+mod stack;
 mod table;
+mod unflushed;
 
+use std::any::Any;
 use std::sync::Weak;
 
-use allowance::Allowance;
+pub(crate) use check::{Shortage, pressure_bytes};
 use crossbeam_utils::atomic::AtomicCell;
-pub(crate) use table::{
-    AccountPin, GuardPin, PROCESS, account, live_accounts, process_account, uncounted_account,
-};
+pub(crate) use pin::AccountPin;
+use reservations::Reservations;
+pub use stack::{Entered, untracked};
+pub(crate) use stack::{current_scope, flush, in_scope, is_admitted_at_once};
+pub(crate) use table::process_account;
+pub(crate) use unflushed::Unflushed;
 
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use crate::sync::atomic::{AtomicBool, AtomicIsize, AtomicU32, AtomicUsize};
 use crate::sync::{Mutex, constructor};
-use crate::tracker::Node;
 
 /// Stands for "no limit". Far enough from `isize::MAX` that sums of a few never overflow.
 pub(crate) const UNLIMITED: usize = isize::MAX as usize / 8;
@@ -32,13 +40,16 @@ pub(crate) const UNLIMITED: usize = isize::MAX as usize / 8;
 /// [`UNLIMITED`].
 pub(crate) const MAX_LIMIT_BYTES: usize = UNLIMITED / 4;
 
+/// The most that a host can report for one scope or holder. A thousand such add up without overflow.
+pub(crate) const MAX_REPORTED_BYTES: usize = UNLIMITED >> 10;
+
 /// The most that one thread holds back from an account's figures.
-pub(crate) const MAX_BATCH_BYTES: usize = 1 << 20;
+const MAX_BATCH_BYTES: usize = 1 << 20;
 
 type Link = AtomicCell<Option<&'static Account>>;
 const _: () = assert!(Link::is_lock_free());
 
-/// How a request relates to what its own account has been promised.
+/// What a request is for, which decides what it may draw on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Demand {
     /// An allocation, which draws on the account's reservations and its minimum.
@@ -51,59 +62,34 @@ pub(crate) enum Demand {
     Minimum,
 }
 
-/// Where on a chain a request does not fit.
+/// One reservation or minimum of an account. Its holder must release it exactly once.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Shortage {
-    pub(crate) account: &'static Account,
-    pub(crate) limit_bytes: usize,
-    /// The part of the request that no promise below covers.
-    pub(crate) need_bytes: usize,
-    pub(crate) missing_bytes: usize,
-    /// The limit is the task's share of its group, not its own.
-    pub(crate) is_share: bool,
-}
-
-impl Shortage {
-    /// One that was not found by walking a chain, and only serves to be reported.
-    pub(crate) fn at(account: &'static Account) -> Self {
-        let limit_bytes = account.limit();
-        Self { account, limit_bytes, need_bytes: 0, missing_bytes: 0, is_share: false }
-    }
-
-    /// What it lacks by the latest figures, if no other waiter had a claim.
-    pub(crate) fn missing_bytes_now(&self) -> usize {
-        (self.account.committed_bytes() + self.need_bytes).saturating_sub(self.limit_bytes)
-    }
-}
-
-/// Bytes promised to an account. Its holder withdraws it once.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Promise {
+pub(crate) struct Grant {
     pub(crate) bytes: usize,
     demand: Demand,
     mark: usize,
 }
 
-/// The fullest state that a commitment left any account of its chain in.
+/// How full the fullest account of a chain is after a grant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Fullness {
     Roomy,
-    Pressed,
-    Overfull,
+    UnderPressure,
+    OverLimit,
 }
 
-/// One link of a chain. The counters come first; what follows them is mostly read.
+/// One link of a chain. Counters that are written often come first, apart from the rest.
 #[derive(Debug)]
 #[repr(C, align(64))]
 pub(crate) struct Account {
     used: AtomicIsize,
     committed: AtomicIsize,
-    reserved: Allowance,
-    minimum: Allowance,
+    reserved: Reservations,
+    minimum: Reservations,
     pins: AtomicUsize,
-    /// More pins, which only `first_thread` changes.
+    /// Pins of scope guards on `first_thread`. Only that thread writes this.
     first_thread_guards: AtomicUsize,
-    /// On a task: what it allocated beyond its promises, less what it has freed since.
+    /// On a task: what it allocated beyond its reservations, less what it has freed since.
     unreserved: AtomicUsize,
     /// On a root: growth that may pass before resident memory is sampled again.
     pub(crate) bytes_until_sample: AtomicIsize,
@@ -124,14 +110,14 @@ pub(crate) struct Account {
     task: Link,
     root: Link,
     /// On a task: the batch size of all its scopes.
-    pub(crate) batch_bytes: AtomicU32,
+    batch_bytes: AtomicU32,
     pub(crate) cancelled: AtomicBool,
     /// On a root: the collector has paused tasks.
     pub(crate) paused: AtomicBool,
-    /// Stands for the first thread that entered the account with a guard.
+    /// Identifies the first thread that entered the account with a guard.
     first_thread: AtomicUsize,
-    /// Leads a safe point that knows only the account back to its task.
-    pub(crate) node: Mutex<Weak<Node>>,
+    /// The handle that opened the account, for a safe point that knows only the thread's scope.
+    pub(crate) handle: Mutex<Option<Weak<dyn Any + Send + Sync>>>,
 }
 
 impl Account {
@@ -140,8 +126,8 @@ impl Account {
             Self {
                 used: AtomicIsize::new(0),
                 committed: AtomicIsize::new(0),
-                reserved: Allowance::new(),
-                minimum: Allowance::new(),
+                reserved: Reservations::new(),
+                minimum: Reservations::new(),
                 pins: AtomicUsize::new(0),
                 first_thread_guards: AtomicUsize::new(0),
                 unreserved: AtomicUsize::new(0),
@@ -160,7 +146,7 @@ impl Account {
                 cancelled: AtomicBool::new(false),
                 paused: AtomicBool::new(false),
                 first_thread: AtomicUsize::new(0),
-                node: Mutex::new(Weak::new()),
+                handle: Mutex::new(None),
             }
         }
     }
@@ -219,7 +205,7 @@ impl Account {
 
     /// Live bytes, with what threads still hold back.
     pub(crate) fn used_bytes(&'static self) -> usize {
-        ledger::Pending::collect().used_bytes(self)
+        Unflushed::collect().used_bytes(self)
     }
 
     pub(crate) fn peak_bytes(&self) -> usize {
@@ -240,7 +226,7 @@ impl Account {
         self.held_bytes().saturating_sub(self.flushed_bytes())
     }
 
-    /// On a root: whether `bytes` more would be too many to allocate on the last sample.
+    /// On a root: whether resident memory must be sampled again before `bytes` more are allocated.
     #[inline]
     pub(crate) fn is_sample_due(&self, bytes: usize) -> bool {
         self.bytes_until_sample.load(Relaxed).max(0) as usize <= bytes
@@ -251,7 +237,7 @@ impl Account {
     }
 
     pub(crate) fn minimum_bytes(&self) -> usize {
-        self.minimum.promised_bytes()
+        self.minimum.granted_bytes()
     }
 
     /// Records blocks allocated (positive) or freed (negative) on the whole chain.
@@ -285,104 +271,56 @@ impl Account {
         }
     }
 
-    /// On a task: whether `bytes` more fit on the whole chain, even if no promise covers them. It is
-    /// the usual case, and spares the search for a [`shortage`](Self::shortage).
-    #[inline]
-    pub(crate) fn has_ample_room(&'static self, bytes: usize) -> bool {
-        if bytes > MAX_LIMIT_BYTES
-            || self.committed_bytes() + bytes > self.share_bytes.load(Relaxed)
-        {
-            return false;
-        }
-        let mut account = self;
-        loop {
-            let wanted = account.committed_bytes() + account.claimed_bytes.load(Relaxed) + bytes;
-            if wanted > account.pressure_bytes.load(Relaxed) || wanted > account.limit() {
-                return false;
-            }
-            let Some(parent) = account.parent() else { return true };
-            account = parent;
-        }
-    }
-
-    /// Finds the lowest account of the chain that has no room for `bytes` more. A share that only
-    /// applies above a watermark comes last, so that it cannot hide a limit that always does.
-    #[inline]
-    pub(crate) fn shortage(&'static self, bytes: usize, demand: Demand) -> Option<Shortage> {
-        let mut need = bytes.min(MAX_LIMIT_BYTES + 1);
-        let mut link = if demand == Demand::Minimum { self.parent() } else { Some(self) };
-        let mut draws = matches!(demand, Demand::Allocation | Demand::Minimum);
-        let (mut over_share, mut over_dynamic_share) = (None, None);
-        while let Some(account) = link {
-            if draws {
-                need = account.reserved.uncovered(need)?;
-            }
-            let wanted = account.committed_bytes() + need;
-            let limit_bytes = match demand {
-                Demand::Optional => account.pressure_bytes.load(Relaxed).min(account.limit()),
-                _ => account.limit(),
-            };
-            let claimed = match demand {
-                Demand::Allocation => 0,
-                _ => account.claimed_bytes.load(Relaxed),
-            };
-            let over = |wanted: usize, limit_bytes, is_share| {
-                (wanted > limit_bytes).then(|| {
-                    let missing_bytes = wanted - limit_bytes;
-                    Shortage { account, limit_bytes, need_bytes: need, missing_bytes, is_share }
-                })
-            };
-            if over_share.is_some() {
-                match account.shares_above_bytes.load(Relaxed) {
-                    0 => return over_share,
-                    watermark if wanted > watermark => over_dynamic_share = over_share,
-                    _ => {}
-                }
-            }
-            if let Some(shortage) = over(wanted + claimed, limit_bytes, false) {
-                return Some(shortage);
-            }
-            over_share = over(wanted, account.share_bytes.load(Relaxed), true);
-            need = account.minimum.uncovered(need)?;
-            draws = true;
-            link = account.parent();
-        }
-        over_dynamic_share
-    }
-
-    /// Whether promises on the chain cover `bytes`, so that they would add nothing to the root.
-    pub(crate) fn is_covered(&'static self, bytes: usize, demand: Demand) -> bool {
-        let chain = std::iter::successors(Some(self), |account| account.parent());
-        let allowances = chain.flat_map(|account| [&account.reserved, &account.minimum]);
-        let own = match demand {
-            Demand::Allocation => 0,
-            Demand::Reservation | Demand::Optional => 1,
-            Demand::Minimum => 2,
-        };
-        allowances.skip(own).try_fold(bytes, |need, allowance| allowance.uncovered(need)).is_none()
-    }
-
     #[inline]
     pub(crate) fn limit(&self) -> usize {
         self.limit_bytes.load(Relaxed)
     }
 
-    /// Promises `bytes` to this account, whatever the limits. The caller holds a pin.
-    #[inline]
-    pub(crate) fn promise(&'static self, bytes: usize, demand: Demand) -> (Promise, Fullness) {
-        let mark = self.allowance(demand).promise(bytes);
-        (Promise { bytes, demand, mark }, self.add_committed(bytes as isize, demand))
+    /// Sets the limit, and the pressure threshold that goes with it.
+    pub(crate) fn set_limit(&self, limit_bytes: usize) {
+        let pressure =
+            if limit_bytes < UNLIMITED { pressure_bytes(limit_bytes) } else { UNLIMITED };
+        self.limit_bytes.store(limit_bytes, Relaxed);
+        self.pressure_bytes.store(pressure, Relaxed);
     }
 
-    /// Takes a promise back, as far as it has not been allocated. The caller holds a pin.
+    /// On a task: sets the batch size that keeps each thread's error under 0.4% of `limit_bytes`.
+    pub(crate) fn fit_batch_to(&self, limit_bytes: usize) {
+        self.batch_bytes.store((limit_bytes / 256).clamp(1 << 10, MAX_BATCH_BYTES) as u32, Relaxed);
+    }
+
+    /// Reserves `bytes` if they fit on the whole chain. The caller holds a pin.
+    pub(crate) fn try_grant(
+        &'static self,
+        bytes: usize,
+        demand: Demand,
+    ) -> Result<Grant, Shortage> {
+        loop {
+            self.shortage(bytes, demand).map_or(Ok(()), Err)?;
+            match self.grant(bytes, demand) {
+                // Another thread allocated after the check, so check again.
+                (grant, Fullness::OverLimit) => self.release(grant),
+                (grant, _) => return Ok(grant),
+            }
+        }
+    }
+
+    /// Reserves `bytes` without checking any limit. The caller holds a pin.
     #[inline]
-    pub(crate) fn withdraw(&'static self, Promise { bytes, demand, mark }: Promise) {
-        let unspent = self.allowance(demand).withdraw(bytes, mark);
+    pub(crate) fn grant(&'static self, bytes: usize, demand: Demand) -> (Grant, Fullness) {
+        let mark = self.reservations(demand).grant(bytes);
+        (Grant { bytes, demand, mark }, self.add_committed(bytes as isize, demand))
+    }
+
+    /// Ends a grant, and gives back the part that was not allocated. The caller holds a pin.
+    #[inline]
+    pub(crate) fn release(&'static self, Grant { bytes, demand, mark }: Grant) {
+        let unspent = self.reservations(demand).release(bytes, mark);
         self.add_committed(-unspent, demand);
     }
 
     #[inline]
-    fn allowance(&self, demand: Demand) -> &Allowance {
+    fn reservations(&self, demand: Demand) -> &Reservations {
         if demand == Demand::Minimum { &self.minimum } else { &self.reserved }
     }
 
@@ -400,9 +338,9 @@ impl Account {
             }
             let committed = (account.committed.fetch_add(bytes, SeqCst) + bytes).max(0) as usize;
             if committed > account.limit() {
-                fullness = Fullness::Overfull;
+                fullness = Fullness::OverLimit;
             } else if committed > account.pressure_bytes.load(Relaxed) {
-                fullness = fullness.max(Fullness::Pressed);
+                fullness = fullness.max(Fullness::UnderPressure);
             }
             bytes -= account.minimum.absorb(bytes);
             draws = true;
@@ -410,9 +348,4 @@ impl Account {
         }
         fullness
     }
-}
-
-/// The batch size that keeps each thread's error under 0.4% of a limit.
-pub(crate) fn batch_bytes_for(limit_bytes: usize) -> usize {
-    (limit_bytes / 256).clamp(1 << 10, MAX_BATCH_BYTES)
 }

@@ -6,16 +6,14 @@
 //! from then on `used` is exactly the blocks whose free has not arrived yet.
 
 use std::collections::VecDeque;
-use std::ops::Deref;
-use std::sync::{OnceLock, Weak};
+use std::sync::OnceLock;
 
 use super::Account;
-use crate::scope::untracked;
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use crate::sync::{Mutex, constructor, global};
 
 /// Owns what is allocated outside any scope.
-pub(crate) const PROCESS: u32 = 0;
+pub(super) const PROCESS: u32 = 0;
 /// Owns blocks whose bytes are counted some other way. Its figures are never shown.
 const UNCOUNTED: u32 = 1;
 const FIXED_ACCOUNTS: usize = 2;
@@ -65,7 +63,7 @@ fn locate(index: usize) -> (usize, usize) {
 }
 
 #[inline]
-pub(crate) fn account(id: u32) -> Option<&'static Account> {
+pub(super) fn account(id: u32) -> Option<&'static Account> {
     let Some(index) = (id as usize).checked_sub(FIXED_ACCOUNTS) else {
         return TABLE.fixed.get(id as usize);
     };
@@ -79,18 +77,26 @@ pub(crate) fn process_account() -> &'static Account {
 }
 
 #[inline]
-pub(crate) fn uncounted_account() -> &'static Account {
+pub(super) fn uncounted_account() -> &'static Account {
     &TABLE.fixed[UNCOUNTED as usize]
 }
 
-/// How many ids are taken, once every one that can be reused has been.
-pub(crate) fn live_accounts() -> usize {
-    untracked(|| {
-        let mut ids = TABLE.ids.lock();
-        // Freeing a child unpins its parent, which the next round then frees.
-        while ids.sweep(usize::MAX) {}
-        ids.created - ids.free.len()
-    })
+/// An idle account. It may allocate, so the caller must be outside every task.
+pub(super) fn take() -> &'static Account {
+    TABLE.ids.lock().take()
+}
+
+/// Frees `account`'s id now, or once it is idle. It may allocate, like [`take`].
+pub(super) fn retire(account: &'static Account) {
+    TABLE.ids.lock().retire(account);
+}
+
+/// How many ids are taken, once every one that can be reused has been. It may allocate.
+pub(super) fn live_accounts() -> usize {
+    let mut ids = TABLE.ids.lock();
+    // Freeing a child unpins its parent, which the next sweep then frees.
+    while ids.sweep(usize::MAX) {}
+    ids.created - ids.free.len()
 }
 
 impl Ids {
@@ -119,11 +125,11 @@ impl Ids {
     }
 
     fn retire(&mut self, account: &'static Account) {
-        // Pins first: only without them is `used` complete.
+        // Pins are read first, because `used` is complete only once there are none.
         if account.is_pinned() || account.used.load(Acquire) != 0 {
             return self.retired.push_back(account);
         }
-        *account.node.lock() = Weak::new();
+        *account.handle.lock() = None;
         if let Some(parent) = account.parent() {
             parent.unpin();
         }
@@ -133,26 +139,26 @@ impl Ids {
 
 /// Where a scope's guard is counted.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum GuardPin {
-    /// Among those of the first thread that entered the account, which needs no atomic operation.
+pub(super) enum GuardPin {
+    /// In `first_thread_guards`, which needs no read-modify-write.
     FirstThread,
     Shared,
 }
 
 impl Account {
     #[inline]
-    pub(crate) fn is_fixed(&self) -> bool {
+    pub(super) fn is_fixed(&self) -> bool {
         (self.id() as usize) < FIXED_ACCOUNTS
     }
 
-    /// A guard borrows a handle, so all that it does to either count comes before that pin's end.
+    /// A guard borrows a handle, so its writes to either count happen before the handle's unpin.
     fn is_pinned(&self) -> bool {
         self.pins.load(Acquire) != 0 || self.first_thread_guards.load(Relaxed) != 0
     }
 
-    /// `thread` is not zero, and no other living thread has the same. The caller holds a pin.
+    /// `thread` is not zero, and is unique among living threads. The caller holds a pin.
     #[inline]
-    pub(crate) fn pin_guard(&self, thread: usize) -> GuardPin {
+    pub(super) fn pin_guard(&self, thread: usize) -> GuardPin {
         let first = self.first_thread.load(Relaxed);
         let become_first = || self.first_thread.compare_exchange(0, thread, Relaxed, Relaxed);
         if first == thread || (first == 0 && become_first().is_ok()) {
@@ -165,7 +171,7 @@ impl Account {
 
     /// Only the thread that got `pin` may give it back.
     #[inline]
-    pub(crate) fn unpin_guard(&self, pin: GuardPin) {
+    pub(super) fn unpin_guard(&self, pin: GuardPin) {
         match pin {
             GuardPin::FirstThread => {
                 self.first_thread_guards.store(self.first_thread_guards.load(Relaxed) - 1, Relaxed)
@@ -176,54 +182,12 @@ impl Account {
 
     /// The caller holds a pin already, so the account cannot be in the middle of reuse.
     #[inline]
-    fn pin(&self) {
+    pub(super) fn pin(&self) {
         self.pins.fetch_add(1, Relaxed);
     }
 
     #[inline]
-    fn unpin(&self) {
+    pub(super) fn unpin(&self) {
         self.pins.fetch_sub(1, AcqRel);
-    }
-}
-
-/// The first pin of an account. Dropping it retires the account.
-#[derive(Debug)]
-pub(crate) struct AccountPin(&'static Account);
-
-impl AccountPin {
-    /// Opens the account of a root, a group or a task.
-    pub(crate) fn open(parent: Option<&AccountPin>) -> Self {
-        Self::open_under(parent, false)
-    }
-
-    pub(crate) fn open_tracker(parent: &AccountPin) -> Self {
-        Self::open_under(Some(parent), true)
-    }
-
-    fn open_under(parent: Option<&AccountPin>, is_tracker: bool) -> Self {
-        let parent = parent.map(|parent| parent.0);
-        let account = untracked(|| TABLE.ids.lock().take());
-        account.reopen(parent, is_tracker);
-        account.pin();
-        if let Some(parent) = parent {
-            parent.pin();
-        }
-        Self(account)
-    }
-}
-
-impl Deref for AccountPin {
-    type Target = &'static Account;
-
-    #[inline]
-    fn deref(&self) -> &&'static Account {
-        &self.0
-    }
-}
-
-impl Drop for AccountPin {
-    fn drop(&mut self) {
-        self.0.unpin();
-        untracked(|| TABLE.ids.lock().retire(self.0));
     }
 }

@@ -1,142 +1,153 @@
-//! The last remedy: who is cancelled when nothing else can help.
+//! The last reclaim step: which task is cancelled when nothing else can help, and with what error.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::task::Waker;
+use std::time::{Duration, Instant};
 
 use super::deadlock::{Blocked, Stuck, is_dynamic_share};
-use super::policy::{self, Suspect};
-use super::{Audience, Outcome, State};
-use crate::account::{Account, Demand};
-use crate::effects::Effects;
-use crate::error::LimitReport;
-use crate::manager::Shared;
-use crate::task::{Task, TaskKind};
-use crate::tracker::Node;
+use super::effects::{Effects, Event};
+use super::policy::{self, Candidate};
+use super::report::{self, Audience};
+use super::revoke;
+use super::state::View;
+use crate::account::{Account, Shortage};
+use crate::error::{CancelReason, LimitReport, MemoryError};
+use crate::task::{Cancelled, TaskCore, TaskKind, TaskOutcome};
 
-/// Which tasks a shortage may cost.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Victims {
-    Overcommitters,
-    QueriesAndLoads,
+/// Cancels one task so that `stuck` can go on. If no task may be cancelled, it returns the error that
+/// the waiter must fail with.
+pub(super) fn break_deadlock(
+    view: View<'_>,
+    stuck: &Stuck<'_>,
+    effects: &mut Effects,
+) -> Option<MemoryError> {
+    let Blocked { task: asker, shortage, bytes, .. } = stuck.waiter;
+    let report = |audience| report::describe(view, asker, *bytes, shortage, audience);
+    let all = candidates(view, shortage.account, Account::held_bytes)
+        .filter(|candidate| !stuck.runnable.contains(&candidate.id));
+    // Others are not cancelled unless they alone could make the room.
+    let others = all.clone().filter(|candidate| candidate.id != asker.id);
+    let victim =
+        choose(view, others, stuck.needed_bytes).and(choose(view, all, stuck.needed_bytes));
+    match victim.filter(|victim| victim.id != asker.id) {
+        Some(victim) => to_free_memory(victim, report, view.now, effects),
+        None if asker.kind.may_be_victim() => at_limit(asker, report, view.now, effects),
+        None => return Some(report::refusal(view, asker, *bytes, shortage)),
+    }
+    None
 }
 
-impl Shared {
-    /// Cancels a task, or fails the waiter. Either way there is one fewer to choose from.
-    pub(super) fn break_deadlock(
-        &self,
-        state: &mut State,
-        stuck: &Stuck<'_>,
-        now: Instant,
-        effects: &mut Effects,
-    ) {
-        let Blocked { task: asker, shortage, bytes, ticket, .. } = stuck.waiter;
-        let report = |audience| self.report(state, asker, *bytes, shortage, audience);
-        let suspects =
-            suspects(state, shortage.account, Victims::QueriesAndLoads, Account::held_bytes)
-                .filter(|suspect| !stuck.spared.contains(&suspect.id));
-        // Others are not cancelled unless they alone could make the room.
-        let others = suspects.clone().filter(|suspect| suspect.id != asker.id);
-        let victim = policy::choose_victim(others, stuck.needed_bytes)
-            .and(policy::choose_victim(suspects, stuck.needed_bytes));
-        match victim.filter(|&id| id != asker.id).and_then(|id| state.registry.running.get(&id)) {
-            Some(victim) => victim.cancel_to_free_memory(report, now, effects),
-            None if asker.kind.is_expendable() => asker.cancel_at_limit(report, now, effects),
-            None => {
-                let error = self.refusal(state, asker, *bytes, shortage);
-                if let Some(waiter) = state.waiters.get_mut(ticket) {
-                    waiter.settle(Outcome::Failed(error), now, effects);
-                }
+/// For measured bytes that are past a limit over `task`: revokes, and cancels if that is not enough.
+pub(super) fn past_limit(
+    view: View<'_>,
+    task: &TaskCore,
+    shortage: &Shortage,
+    effects: &mut Effects,
+) {
+    let (level, revocation) = (shortage.account, revoke::for_request(view, task, shortage, false));
+    // Reservations that are not allocated yet use no memory, so they do not count here.
+    let excess_bytes =
+        level.flushed_bytes().saturating_sub(shortage.limit_bytes + revocation.freeing_bytes());
+    revocation.request("measured use passed a limit", effects);
+    if excess_bytes == 0
+        || is_dynamic_share(task, shortage)
+        || view.root.is(level) && view.root.caches.is_releasing()
+    {
+        return;
+    }
+    let report = |audience| report::describe(view, task, 0, shortage, audience);
+    if !task.owns(level) {
+        // A task that reserved what it holds is not at fault, however large it is.
+        let victim = [Account::unreserved_bytes, Account::flushed_bytes]
+            .into_iter()
+            .find_map(|bytes_of| choose(view, candidates(view, level, bytes_of), excess_bytes));
+        if let Some(victim) = victim {
+            to_free_memory(victim, report, view.now, effects);
+        }
+    } else if task.kind != TaskKind::Global {
+        at_limit(task, report, view.now, effects);
+    }
+}
+
+/// Cancels tasks that are past their timeout, and returns the time until the next one is.
+pub(super) fn overdue(view: View<'_>, effects: &mut Effects) -> Duration {
+    let mut next = Duration::MAX;
+    for task in view.registry().tasks() {
+        let Some(timeout) = task.timeout else { continue };
+        match timeout.saturating_sub(view.now.saturating_duration_since(task.submitted_at)) {
+            Duration::ZERO if task.is_cancelled() => {}
+            Duration::ZERO => {
+                let error = |_| task.cancellation_error(CancelReason::TimedOut(timeout));
+                cancel(task, TaskOutcome::TimedOut, error, view.now, effects);
             }
+            left => next = next.min(left),
         }
     }
-
-    /// Acts on measured bytes that are past a limit over `node`, for code that cannot wait.
-    #[cold]
-    pub(crate) fn enforce(&self, node: &Node) {
-        let Some(shortage) = self.shortage_after_relief(node, 0, Demand::Allocation) else {
-            return;
-        };
-        let (task, now) = (&node.task, Instant::now());
-        self.decide(|state, effects| {
-            let revocation = self.plan_revocation(state, task, &shortage, false, now);
-            // Reservations that are not allocated yet endanger nobody.
-            let excess_bytes = (shortage.account.flushed_bytes())
-                .saturating_sub(shortage.limit_bytes + revocation.freeing_bytes());
-            revocation.request("measured use passed a limit", effects);
-            let is_root = self.is_root(shortage.account);
-            if excess_bytes == 0
-                || is_dynamic_share(task, &shortage)
-                || is_root && self.caches.is_releasing()
-            {
-                return;
-            }
-            let report = |audience| self.report(state, task, 0, &shortage, audience);
-            if !std::ptr::eq(shortage.account, **task.account) {
-                // A task that reserved what it holds is not at fault, however large it is.
-                let measures = [Account::unreserved_bytes, Account::flushed_bytes];
-                let victim = measures.into_iter().find_map(|bytes_of| {
-                    let victims = Victims::QueriesAndLoads;
-                    choose(state, shortage.account, victims, bytes_of, excess_bytes)
-                });
-                if let Some(victim) = victim {
-                    victim.cancel_to_free_memory(report, now, effects);
-                }
-            } else if task.kind != TaskKind::Global {
-                task.cancel_at_limit(report, now, effects);
-            }
-        });
-        self.notify();
-    }
-
-    /// For the collector: cancels one task, unless what is being freed covers `excess_bytes`.
-    /// What was freed since tasks used `sampled_bytes` counts too.
-    pub(crate) fn shed(
-        &self,
-        state: &State,
-        victims: Victims,
-        (excess_bytes, sampled_bytes): (usize, usize),
-        now: Instant,
-        report: impl Fn(&Task, Audience) -> LimitReport,
-        effects: &mut Effects,
-    ) {
-        let dying_bytes = self.dying_bytes(state, &self.root, now);
-        let freed_bytes = sampled_bytes.saturating_sub(self.root.flushed_bytes());
-        let remaining = excess_bytes.saturating_sub(dying_bytes + freed_bytes);
-        // Even a small spill is better than a cancellation.
-        let revocation = self.revoke(state, &self.root, remaining, |_| true);
-        let remaining = remaining.saturating_sub(revocation.freeing_bytes());
-        revocation.request("the collector is about to cancel", effects);
-        if let Some(victim) = choose(state, &self.root, victims, Account::flushed_bytes, remaining)
-        {
-            victim.cancel_to_free_memory(|audience| report(victim, audience), now, effects);
-        }
-    }
+    next
 }
 
-fn suspects(
-    state: &State,
-    level: &Account,
-    victims: Victims,
-    bytes_of: fn(&Account) -> usize,
-) -> impl Iterator<Item = Suspect> + Clone {
-    let tasks = state.registry.running_within(level);
-    let tasks = tasks.filter(|task| task.kind.is_expendable() && !task.is_cancelled());
-    tasks
-        .map(move |task| Suspect {
-            id: task.id,
-            bytes: bytes_of(&task.account),
-            overcommit_bytes: task.overcommit_bytes(),
-        })
-        .filter(move |suspect| victims == Victims::QueriesAndLoads || suspect.overcommit_bytes > 0)
+pub(super) fn on_request(
+    task: &TaskCore,
+    outcome: TaskOutcome,
+    why: String,
+    effects: &mut Effects,
+) {
+    let error = task.cancellation_error(CancelReason::Requested(why));
+    cancel(task, outcome, |_| error.clone(), Instant::now(), effects);
 }
 
-fn choose<'a>(
-    state: &'a State,
+/// The running tasks under `level` that may be cancelled, each measured by `bytes_of`.
+pub(super) fn candidates(
+    view: View<'_>,
     level: &Account,
-    victims: Victims,
     bytes_of: fn(&Account) -> usize,
+) -> impl Iterator<Item = Candidate> + Clone {
+    let tasks = view.registry().running_within(level);
+    tasks.filter(|task| task.kind.may_be_victim() && !task.is_cancelled()).map(move |task| {
+        let (bytes, overcommit_bytes) = (bytes_of(&task.account), task.overcommit_bytes());
+        Candidate { id: task.id, bytes, overcommit_bytes }
+    })
+}
+
+pub(super) fn choose(
+    view: View<'_>,
+    candidates: impl Iterator<Item = Candidate>,
     needed_bytes: usize,
-) -> Option<&'a Arc<Task>> {
-    let id = policy::choose_victim(suspects(state, level, victims, bytes_of), needed_bytes)?;
-    state.registry.running.get(&id)
+) -> Option<&Arc<TaskCore>> {
+    view.registry().running.get(&policy::choose_victim(candidates, needed_bytes)?)
+}
+
+pub(super) fn to_free_memory(
+    victim: &TaskCore,
+    report: impl Fn(Audience) -> LimitReport,
+    now: Instant,
+    effects: &mut Effects,
+) {
+    let error = |audience| victim.cancellation_error(CancelReason::Memory(report(audience)));
+    cancel(victim, TaskOutcome::OutOfMemory, error, now, effects);
+}
+
+/// For a task whose own request cannot fit.
+fn at_limit(
+    task: &TaskCore,
+    report: impl Fn(Audience) -> LimitReport,
+    now: Instant,
+    effects: &mut Effects,
+) {
+    let error = |audience| MemoryError::LimitExceeded(Arc::new(report(audience)));
+    cancel(task, TaskOutcome::OutOfMemory, error, now, effects);
+}
+
+fn cancel(
+    task: &TaskCore,
+    outcome: TaskOutcome,
+    error: impl Fn(Audience) -> MemoryError,
+    at: Instant,
+    effects: &mut Effects,
+) {
+    let (for_task, for_host) = (error(Audience::Task(task.id)), error(Audience::Host));
+    if task.cancel(Cancelled { for_task, for_host: for_host.clone(), outcome, at }) {
+        effects.record(task, Event::Cancelled(for_host));
+        effects.wake(task.live_workers().into_iter().map(Waker::from));
+    }
 }

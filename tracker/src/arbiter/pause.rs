@@ -1,54 +1,55 @@
-//! The collector's pause, under which one task always runs on.
+//! The collector's pause. One paused task is exempt, so that the process cannot come to a stop.
 
-use super::{Purpose, State};
+use super::waiters::{Purpose, Waiter};
 use crate::account::Demand;
-use crate::task::{Task, TaskKind};
-use crate::tracker::Node;
+use crate::task::{Scope, TaskCore, TaskKind};
 
 #[derive(Default)]
-pub(crate) struct Pause {
+pub(super) struct Pause {
     kinds: &'static [TaskKind],
-    /// The one paused task that may reserve, so that the process cannot come to a stop.
-    runner: Option<u64>,
-    runner_made_progress: bool,
+    /// The id of the task that may still reserve.
+    exempt: Option<u64>,
+    exempt_made_progress: bool,
 }
 
 impl Pause {
-    /// Called at each of the collector's samples. A runner that has not moved since the last one
-    /// loses its turn, so an idle or blocked task cannot hold up the rest.
-    pub(crate) fn renew(&mut self, kinds: &'static [TaskKind]) {
+    /// Called at each of the collector's samples. An exempt task that was granted nothing since the
+    /// last one loses its exemption, so an idle or blocked task cannot hold up the rest.
+    pub(super) fn renew(&mut self, kinds: &'static [TaskKind]) {
         self.kinds = kinds;
-        if !std::mem::take(&mut self.runner_made_progress) {
-            self.runner = None;
+        if !std::mem::take(&mut self.exempt_made_progress) {
+            self.exempt = None;
         }
     }
 
-    pub(super) fn note_progress(&mut self, task: &Task) {
-        self.runner_made_progress |= self.runner == Some(task.id);
+    pub(super) fn note_progress(&mut self, task: &TaskCore) {
+        self.exempt_made_progress |= self.exempt == Some(task.id);
     }
 
-    /// Whether the request would take memory that is not already held for its task.
-    fn applies_to(&self, node: &Node, bytes: usize, demand: Demand) -> bool {
-        self.kinds.contains(&node.task.kind) && !node.account.is_covered(bytes, demand)
+    /// Whether the request is of a paused kind, and needs memory beyond what its task has reserved.
+    fn applies_to(&self, scope: &Scope, bytes: usize, demand: Demand) -> bool {
+        self.kinds.contains(&scope.task.kind) && !scope.account.is_covered(bytes, demand)
     }
-}
 
-impl State {
-    pub(super) fn is_paused(&mut self, node: &Node, bytes: usize, demand: Demand) -> bool {
-        if !self.pause.applies_to(node, bytes, demand) {
+    /// Whether the pause alone keeps this request waiting. It exempts the oldest task that could run.
+    pub(super) fn holds_back<'a>(
+        &mut self,
+        (scope, bytes, demand): (&Scope, usize, Demand),
+        waiters: impl Iterator<Item = &'a Waiter>,
+    ) -> bool {
+        if !self.applies_to(scope, bytes, demand) {
             return false;
         }
-        if self.pause.runner.is_none_or(|runner| node.task.id < runner) {
-            // A waiter that does not fit is left to the other remedies, and cannot be the runner.
-            let able = self.waiters.values().filter(|waiter| {
+        if self.exempt.is_none_or(|exempt| scope.task.id < exempt) {
+            // A waiter that does not fit is left to the reclaim steps, and cannot be exempt.
+            let able = waiters.filter(|waiter| {
                 let Purpose::Work(demand) = waiter.purpose else { return false };
                 waiter.outcome.is_none()
-                    && self.pause.applies_to(&waiter.node, waiter.bytes, demand)
-                    && waiter.node.account.shortage(waiter.bytes, demand).is_none()
+                    && self.applies_to(&waiter.scope, waiter.bytes, demand)
+                    && waiter.scope.account.shortage(waiter.bytes, demand).is_none()
             });
-            self.pause.runner =
-                able.map(|waiter| waiter.node.task.id).chain(self.pause.runner).min();
+            self.exempt = able.map(|waiter| waiter.scope.task.id).chain(self.exempt).min();
         }
-        self.pause.runner != Some(node.task.id) && node.account.shortage(bytes, demand).is_none()
+        self.exempt != Some(scope.task.id) && scope.account.shortage(bytes, demand).is_none()
     }
 }

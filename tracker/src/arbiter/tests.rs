@@ -2,5 +2,5 @@
 
 mod cancelling;
 mod labels;
-mod remedies;
+mod reclaiming;
 mod waiting;

@@ -1,9 +1,9 @@
 //! The thread that watches the clock and the process, as the second line behind the safe points.
 //!
-//! Each tick ends overdue tasks, samples memory, collects if a mark is passed, and lets the
-//! arbiter see what plain frees have made room for.
+//! Each tick ends overdue tasks, samples memory, starts a GC if a mark is passed, and runs an arbiter
+//! round for the memory that plain frees have released.
 
-mod gc;
+mod marks;
 
 #[cfg(all(test, not(memweir_loom)))]
 mod tests;
@@ -13,36 +13,33 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gc::Trigger;
-pub(crate) use gc::{GcLevel, Marks};
+pub(crate) use marks::Marks;
 
-use crate::account::Shortage;
-use crate::arbiter::Victims;
-use crate::error::{CancelReason, Limit};
-use crate::manager::Shared;
-use crate::process::Watch;
-use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
-use crate::task::{Task, TaskKind};
+use crate::arbiter::{Arbiter, GcLevel, Trigger};
+use crate::history::{Recorder, Sample};
+use crate::root::ProcessMonitor;
+use crate::task::TaskKind;
 
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(crate) fn spawn(manager: &Arc<Shared>) -> io::Result<()> {
-    let weak = Arc::downgrade(manager);
+/// The thread ends with the arbiter.
+pub(crate) fn spawn(arbiter: &Arc<Arbiter>, history: &Arc<Recorder>) -> io::Result<()> {
+    let (weak, mut collector) = (Arc::downgrade(arbiter), Collector::new(history, Instant::now()));
     let thread = std::thread::Builder::new().name("memweir-gc".into()).spawn(move || {
-        let mut collector = Collector::new(Instant::now());
-        while let Some(manager) = weak.upgrade() {
+        while let Some(arbiter) = weak.upgrade() {
             // A tick runs hosts' caches and wakers. One panic there must not end all timeouts.
-            let tick = AssertUnwindSafe(|| collector.tick(&manager, Instant::now()));
-            let pause = catch_unwind(tick).unwrap_or(gc::RELAXED);
-            drop(manager);
+            let tick = AssertUnwindSafe(|| collector.tick(&arbiter, Instant::now()));
+            let pause = catch_unwind(tick).unwrap_or(marks::RELAXED);
+            drop(arbiter);
             std::thread::park_timeout(pause);
         }
     })?;
-    let _ = manager.collector.set(thread.thread().clone());
+    let _ = arbiter.timer.set(thread.thread().clone());
     Ok(())
 }
 
 pub(crate) struct Collector {
+    history: Arc<Recorder>,
     level: Option<GcLevel>,
     upkeep_at: Instant,
     sample_at: Instant,
@@ -50,51 +47,52 @@ pub(crate) struct Collector {
 }
 
 impl Collector {
-    pub(crate) fn new(now: Instant) -> Self {
+    pub(crate) fn new(history: &Arc<Recorder>, now: Instant) -> Self {
         Self {
+            history: Arc::clone(history),
             level: None,
             upkeep_at: now + UPKEEP_INTERVAL,
             sample_at: now,
-            interval: gc::RELAXED,
+            interval: marks::RELAXED,
         }
     }
 
     /// Does what is due, and returns how long to sleep.
-    pub(crate) fn tick(&mut self, manager: &Shared, now: Instant) -> Duration {
-        let next_timeout = cancel_overdue(manager, now);
-        // Every new wait wakes this thread, and the kernel's figures are too dear to read as often.
+    pub(crate) fn tick(&mut self, arbiter: &Arbiter, now: Instant) -> Duration {
+        let next_timeout = arbiter.cancel_overdue(now);
+        // Every new wait wakes this thread, and the kernel's figures cost too much to read as often.
         if now >= self.sample_at {
-            match &manager.watch {
-                Some(watch) => self.interval = self.collect(manager, watch, now),
-                None => manager.record_sample(now),
+            match &arbiter.root.monitor {
+                Some(monitor) => self.interval = self.collect(arbiter, monitor, now),
+                None => self.record_sample(arbiter, now),
             }
-            self.sample_at = now + gc::URGENT;
+            self.sample_at = now + marks::URGENT;
         }
         if now >= self.upkeep_at {
             self.upkeep_at = now + UPKEEP_INTERVAL;
-            manager.decide(|state, _| state.registry.forget_ended(usize::MAX));
-            if let Some(watch) = &manager.watch {
-                watch.decay(manager);
+            arbiter.update_registry(|registry| registry.forget_ended(usize::MAX));
+            if let Some(monitor) = &arbiter.root.monitor {
+                monitor.decay(&arbiter.root);
             }
         }
-        manager.arbitrate_at(now);
-        let interval = if manager.contended.load(SeqCst) { gc::URGENT } else { self.interval };
+        arbiter.arbitrate_at(now);
+        let interval = if arbiter.is_contended() { marks::URGENT } else { self.interval };
         interval.min(next_timeout)
     }
 
-    fn collect(&mut self, manager: &Shared, watch: &Watch, now: Instant) -> Duration {
-        let marks = watch.marks(manager.limit_bytes());
-        let sampled_bytes = manager.root.flushed_bytes();
-        let measure = || (watch.sample(manager), watch.available_bytes());
+    fn collect(&mut self, arbiter: &Arbiter, monitor: &ProcessMonitor, now: Instant) -> Duration {
+        let root = &arbiter.root;
+        let marks = Marks::new(root.limit_bytes(), monitor.system().total_bytes);
+        let sampled_bytes = root.account.flushed_bytes();
+        let measure = || (monitor.sample(root), monitor.available_bytes());
         let (mut resident_bytes, mut available_bytes) = measure();
-        // Before any remedy, so that the history shows the figure that set it off.
-        manager.record_sample(now);
+        // Before anything is reclaimed, so that the history shows the figure that started the GC.
+        self.record_sample(arbiter, now);
         let first_trigger = marks.trigger(resident_bytes, available_bytes);
-        let gc = first_trigger.map(|trigger| (trigger.level, trigger.reason()));
-        manager.state.lock().history.note_gc(gc, now);
+        self.history.note_gc(first_trigger.map(|trigger| (trigger.level, trigger.reason())), now);
         if let Some(Trigger { level, goal_bytes, .. }) = first_trigger {
-            manager.relieve(if level == GcLevel::Full { usize::MAX } else { goal_bytes });
-            let freed_bytes = resident_bytes.saturating_sub(watch.resident_bytes());
+            root.reclaim_idle(if level == GcLevel::Full { usize::MAX } else { goal_bytes });
+            let freed_bytes = resident_bytes.saturating_sub(monitor.resident_bytes());
             tracing::debug!(
                 ?level,
                 resident_bytes,
@@ -116,63 +114,31 @@ impl Collector {
                 None => tracing::info!(resident_bytes, available_bytes, "gc ended"),
             }
         }
-        act(manager, trigger, available_bytes, sampled_bytes, now);
+        arbiter.collect(trigger, sampled_bytes, now);
         marks.interval(resident_bytes, available_bytes)
     }
-}
 
-/// Pauses, revokes and cancels for `trigger`, or lets tasks resume if there is none.
-fn act(
-    manager: &Shared,
-    trigger: Option<Trigger>,
-    available_bytes: usize,
-    sampled_bytes: usize,
-    now: Instant,
-) {
-    manager.decide(|state, effects| {
-        let (paused, victims): (&[_], _) = match trigger.map(|trigger| trigger.level) {
-            None => (&[], Victims::Overcommitters),
-            Some(GcLevel::Minor) => (&[TaskKind::Query], Victims::Overcommitters),
-            Some(GcLevel::Full) => (&[TaskKind::Query, TaskKind::Load], Victims::QueriesAndLoads),
+    /// Adds the present to the history, from the figures of the last sample.
+    pub(crate) fn record_sample(&self, arbiter: &Arbiter, now: Instant) {
+        let (monitor, limit_bytes) = (arbiter.root.monitor.as_ref(), arbiter.root.limit_bytes());
+        let reading = Sample {
+            resident_bytes: monitor.map(ProcessMonitor::resident_bytes),
+            used_bytes: arbiter.root.account.flushed_bytes(),
+            limit_bytes,
+            soft_limit_bytes: monitor.map(|_| Marks::soft_limit_bytes(limit_bytes)),
+            ..Sample::default()
         };
-        state.pause.renew(paused);
-        manager.root.paused.store(trigger.is_some(), Relaxed);
-        let Some(trigger) = trigger else { return };
-
-        manager.revoke_ahead(
-            state,
-            &manager.root,
-            trigger.goal_bytes,
-            "the collector is running",
-            effects,
-        );
-        let report = |victim: &Task, audience| {
-            let mut report =
-                manager.report(state, victim, 0, &Shortage::at(*manager.root), audience);
-            if !trigger.is_own_use {
-                (report.limit, report.limit_bytes, report.overhead_bytes) =
-                    (Limit::Available, available_bytes, 0);
-            }
-            report
-        };
-        manager.shed(state, victims, (trigger.excess_bytes, sampled_bytes), now, report, effects);
-    });
-}
-
-/// Cancels tasks that are past their timeout, and returns the time until the next one is.
-fn cancel_overdue(manager: &Shared, now: Instant) -> Duration {
-    manager.decide(|state, effects| {
-        let mut next = Duration::MAX;
-        for task in state.registry.tasks() {
-            let Some(timeout) = task.timeout else { continue };
-            match timeout.saturating_sub(now.saturating_duration_since(task.submitted_at)) {
-                Duration::ZERO if task.is_cancelled() => {}
-                Duration::ZERO => {
-                    task.cancel_because(CancelReason::TimedOut(timeout), now, effects)
+        // The sum walks every task, so it is only taken where a peak is likely.
+        if self.history.note_sample(&reading, now) {
+            let mut kind_bytes = [0; TaskKind::ALL.len()];
+            arbiter.inspect(now, |view| {
+                for task in view.registry().running.values() {
+                    kind_bytes[task.kind as usize] += task.account.flushed_bytes();
                 }
-                left => next = next.min(left),
+            });
+            for (kind, bytes) in TaskKind::ALL.into_iter().zip(kind_bytes) {
+                self.history.raise_kind_peak(kind, bytes);
             }
         }
-        next
-    })
+    }
 }

@@ -5,13 +5,13 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::{Collector, gc};
+use super::{Collector, marks};
 use crate::account::Account;
-use crate::process::{Probe, Resident};
+use crate::os::{Probe, Resident};
 use crate::testing::*;
 use crate::{
-    Cache, CancelReason, HeapControl, Limit, MemLimiter, MemoryError, MemoryManager,
-    MemorySettings, SystemMemory, TaskKind, TotalSource,
+    Cache, CancelReason, HeapControl, Limit, MemoryError, MemoryManager, Settings, SystemMemory,
+    Task, TaskKind, TotalSource,
 };
 
 /// Its resident memory is what tasks use, plus `other_bytes` and `dirty_bytes`.
@@ -76,25 +76,24 @@ impl Process {
             available_bytes: total_bytes.into(),
             decays: 0.into(),
         });
-        let settings =
-            MemorySettings { memory_limit: Some((1600 * M).into()), ..Default::default() };
+        let settings = Settings { memory_limit: Some((1600 * M).into()), ..Default::default() };
         let (probe, heap) = (Box::new(Arc::clone(&machine)), Arc::clone(&machine));
         let manager = MemoryManager::without_collector(settings, Some(probe), Some(heap)).unwrap();
-        machine.root.set(*manager.shared.root).unwrap();
+        machine.root.set(*manager.0.arbiter.root.account).unwrap();
         let now = Instant::now();
-        Self { manager, machine, collector: Collector::new(now), now }
+        Self { collector: Collector::new(&manager.0.history, now), manager, machine, now }
     }
 
     fn tick_after(&mut self, elapsed: Duration) -> Duration {
         self.now += elapsed;
-        self.collector.tick(&self.manager.shared, self.now)
+        self.collector.tick(&self.manager.0.arbiter, self.now)
     }
 
     fn tick(&mut self) -> Duration {
-        self.tick_after(gc::URGENT)
+        self.tick_after(marks::URGENT)
     }
 
-    fn query(&self, mib: usize) -> MemLimiter {
+    fn query(&self, mib: usize) -> Task {
         query(&self.manager, "q", mib)
     }
 }
@@ -164,7 +163,7 @@ fn an_idle_process_is_purged_and_a_busy_one_only_decays() {
 
 #[test]
 fn a_purge_comes_before_any_spill_refusal_or_cancellation() {
-    let paths: [fn(&mut Process, &MemLimiter); 4] = [
+    let paths: [fn(&mut Process, &Task); 4] = [
         |process, _| _ = process.tick(),
         |_, query| query.checkpoint().unwrap(),
         |_, query| drop(query.try_reserve(100 * M).unwrap()),
@@ -200,7 +199,7 @@ fn a_minor_gc_flushes_loads_first_and_cancels_no_honest_task() {
     let mut process = Process::new();
     let (load, query) = (task(&process.manager, TaskKind::Load, "load", 100), process.query(1400));
     let offers = [offer(&load, 100), offer(&query, 1400)];
-    assert_eq!(process.tick(), gc::URGENT);
+    assert_eq!(process.tick(), marks::URGENT);
     assert_eq!(offers.each_ref().map(|offer| offer.request()), [Some(100 * M), Some(50 * M)]);
     drop(offers);
     process.tick();
@@ -245,7 +244,7 @@ fn a_gc_pauses_all_but_one_task_of_its_kinds_until_it_ends() {
         process.tick();
         assert!(paused.iter().all(|waiting| !waiting.is_woken()));
         process.machine.available_bytes.store(4000 * M, SeqCst);
-        assert_eq!(process.tick(), gc::RELAXED);
+        assert_eq!(process.tick(), marks::RELAXED);
         assert!(paused.into_iter().all(|waiting| waiting.outcome().is_ok()));
     }
 }
@@ -326,8 +325,8 @@ fn a_timeout_ends_running_and_queued_tasks_and_sets_the_next_tick() {
     let MemoryError::Cancelled(cancellation) = queued.outcome().unwrap_err() else { panic!() };
     assert!(matches!(cancellation.reason, CancelReason::TimedOut(after) if after == 10 * SECOND));
 
-    process.now = running.node.task.submitted_at + 20 * SECOND - gc::URGENT * 2;
-    assert_eq!((process.tick(), cancelled([&running])), (gc::URGENT, [false]));
+    process.now = running.handle.scope.task.submitted_at + 20 * SECOND - marks::URGENT * 2;
+    assert_eq!((process.tick(), cancelled([&running])), (marks::URGENT, [false]));
     process.tick();
     assert!(running.checkpoint().unwrap_err().to_string().ends_with("raise its `timeout`"));
 }
@@ -338,7 +337,7 @@ fn a_tick_serves_a_waiter_after_a_free_that_told_nobody() {
     let (holder, asker) = (process.query(0), process.query(0));
     let owner = holder.in_scope(|| crate::hook::charge(1000 * M));
     let waiting = waits(&asker, 1000);
-    assert_eq!(process.tick(), gc::URGENT);
+    assert_eq!(process.tick(), marks::URGENT);
     crate::hook::credit(owner, 1000 * M);
     process.tick();
     assert!(waiting.outcome().is_ok());

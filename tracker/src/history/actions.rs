@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::{push_bounded, seconds, shortened};
+use super::{push_bounded, shortened};
+use crate::text::seconds;
 
 const KEPT_ACTIONS: usize = 100;
 

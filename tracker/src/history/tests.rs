@@ -1,14 +1,14 @@
 use std::time::{Duration, Instant};
 
 use super::*;
-use crate::settings::MemorySettings;
-use crate::task::TaskState;
+use crate::arbiter::GcLevel;
+use crate::collector::Collector;
+use crate::testing::{M, manager};
+use crate::{MemoryManager, TaskState};
 
-const M: usize = 1 << 20;
-
-fn manager() -> MemoryManager {
-    let settings = MemorySettings { budget: Some((100 * M).into()), ..Default::default() };
-    MemoryManager::without_collector(settings, None, None).unwrap()
+fn record_sample(manager: &MemoryManager) {
+    let now = Instant::now();
+    Collector::new(&manager.0.history, now).record_sample(&manager.0.arbiter, now);
 }
 
 #[test]
@@ -28,7 +28,7 @@ fn each_way_to_end_has_its_outcome() {
     {
         let _task = query("timed_out").timeout(Duration::from_secs(1)).start().unwrap();
         let later = Instant::now() + Duration::from_secs(2);
-        crate::collector::Collector::new(later).tick(&manager.shared, later);
+        Collector::new(&manager.0.history, later).tick(&manager.0.arbiter, later);
     }
 
     let history = manager.history();
@@ -60,9 +60,9 @@ fn successes_do_not_push_out_a_failure_and_long_labels_are_cut() {
 fn repeats_fold_into_one_action_and_a_gc_counts_once_while_it_lasts() {
     let manager = manager();
     let (minor, full) = (Some((GcLevel::Minor, "high")), Some((GcLevel::Full, "high")));
-    manager.shared.record_sample(Instant::now());
+    record_sample(&manager);
     for gc in [minor, minor, None, minor, full, full] {
-        manager.shared.state.lock().history.note_gc(gc, Instant::now());
+        manager.0.history.note_gc(gc, Instant::now());
     }
     let History { actions, counts, samples, .. } = manager.history();
     let folded: Vec<_> = actions.iter().map(|action| (action.kind, action.count)).collect();
@@ -76,7 +76,7 @@ fn a_kind_keeps_the_peak_of_its_sum_after_its_tasks_are_gone() {
     let manager = manager();
     let loads = [(); 3].map(|()| manager.task(TaskKind::Load, "load").start().unwrap());
     loads.iter().for_each(|load| load.consume(5 * M));
-    manager.shared.record_sample(Instant::now());
+    record_sample(&manager);
     drop(loads);
     manager.task(TaskKind::Query, "between two samples").start().unwrap().consume(7 * M);
 
@@ -99,7 +99,7 @@ fn spill_bytes_reach_the_task_the_totals_and_the_timeline() {
     let snapshot = manager.snapshot();
     assert_eq!((snapshot.tasks[0].spill_written_bytes, snapshot.spill_read_bytes), (300, 100));
     drop(task);
-    manager.shared.record_sample(Instant::now());
+    record_sample(&manager);
     let history = manager.history();
     assert_eq!(history.ended_tasks[0].spill_written_bytes, 300);
     assert_eq!(history.samples.last().unwrap().spill_written_bytes, 300);

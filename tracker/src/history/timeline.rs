@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::{push_bounded, seconds};
+use super::push_bounded;
+use crate::text::seconds;
 
 const FINE_STEP: Duration = Duration::from_millis(250);
 const FINE_SAMPLES: usize = 240;
@@ -59,7 +60,7 @@ pub(super) struct Timeline {
     current: Sample,
     /// Whether `current` has had a reading. Events can come before the first.
     is_measured: bool,
-    /// The last reading, which stands in until `current` has its own.
+    /// The last reading, which is used until `current` has its own.
     reading: Sample,
     written_bytes: u64,
 }

@@ -7,12 +7,13 @@ mod resident;
 use std::cmp::Reverse;
 use std::time::Duration;
 
+pub(crate) use read::read;
 pub use resident::ResidentParts;
 use serde::Serialize;
 
-use crate::history::seconds;
-use crate::process::TotalSource;
+use crate::os::TotalSource;
 use crate::task::{TaskKind, TaskState};
+use crate::text::seconds;
 
 /// The memory of one runtime. It displays as a table, and serialises.
 #[derive(Clone, Debug, Serialize)]
@@ -24,7 +25,7 @@ pub struct Snapshot {
     pub used_bytes: usize,
     /// The most that `used_bytes` has been.
     pub peak_bytes: usize,
-    /// Promised to tasks and not allocated yet.
+    /// Reserved by tasks and not allocated yet.
     pub reserved_bytes: usize,
     /// The part of `used_bytes` that tasks could spill.
     pub revocable_bytes: usize,
@@ -40,7 +41,7 @@ pub struct Snapshot {
     pub totals: Vec<KindTotal>,
     /// The workload groups.
     pub groups: Vec<GroupSnapshot>,
-    /// Queued and running tasks, oldest first. The chunk cache is the Global one with id 0.
+    /// Queued and running tasks, oldest first.
     pub tasks: Vec<TaskSnapshot>,
     /// Ended tasks that still own bytes, largest first.
     pub leftovers: Vec<Leftover>,
@@ -56,6 +57,10 @@ pub struct ProcessSnapshot {
     pub soft_limit_bytes: usize,
     /// Allocated outside any task.
     pub unowned_bytes: usize,
+    /// Free chunks that are kept for reuse.
+    pub chunk_cache_bytes: usize,
+    /// The most that `chunk_cache_bytes` has been.
+    pub peak_chunk_cache_bytes: usize,
     /// What `resident_bytes` is made of.
     pub resident_parts: ResidentParts,
     /// The tightest cgroup limit, else RAM.
@@ -111,7 +116,7 @@ pub struct GroupSnapshot {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct TaskSnapshot {
-    /// See [`MemLimiter::id`](crate::MemLimiter::id).
+    /// See [`Task::id`](crate::Task::id).
     pub id: u64,
     /// Its label.
     pub label: String,
@@ -127,7 +132,7 @@ pub struct TaskSnapshot {
     pub used_bytes: usize,
     /// The most that `used_bytes` has been.
     pub peak_bytes: usize,
-    /// Promised to it and not allocated yet.
+    /// Reserved by it and not allocated yet.
     pub reserved_bytes: usize,
     /// The part of `used_bytes` that it could spill.
     pub revocable_bytes: usize,

@@ -20,12 +20,12 @@ pub struct ResidentParts {
     /// Pages that the heap has freed and not returned. Zero for a heap that does not tell.
     pub unused_page_bytes: usize,
     /// The rest: stacks, the heap's fragmentation and metadata, and memory that bypasses the hook.
-    pub untracked_bytes: usize,
+    pub other_bytes: usize,
 }
 
 impl ResidentParts {
     pub(super) fn fitted_to(mut self, resident_bytes: usize) -> Self {
-        self.untracked_bytes = resident_bytes;
+        self.other_bytes = resident_bytes;
         for part in [
             &mut self.code_bytes,
             &mut self.task_bytes,
@@ -33,8 +33,8 @@ impl ResidentParts {
             &mut self.allocator_cached_bytes,
             &mut self.unused_page_bytes,
         ] {
-            *part = self.untracked_bytes.min(*part);
-            self.untracked_bytes -= *part;
+            *part = self.other_bytes.min(*part);
+            self.other_bytes -= *part;
         }
         self
     }
@@ -52,7 +52,7 @@ mod tests {
             unused_page_bytes: 20,
             ..ResidentParts::default()
         };
-        assert_eq!(known.fitted_to(100), ResidentParts { untracked_bytes: 20, ..known });
+        assert_eq!(known.fitted_to(100), ResidentParts { other_bytes: 20, ..known });
         assert_eq!(known.fitted_to(70), ResidentParts { unused_page_bytes: 10, ..known });
         let untouched = ResidentParts { task_bytes: 30, unused_page_bytes: 0, ..known };
         assert_eq!(known.fitted_to(40), untouched);

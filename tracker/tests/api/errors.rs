@@ -46,7 +46,7 @@ fn the_first_cancellation_is_what_every_safe_point_returns() {
         task.checkpoint().unwrap_err(),
         task.try_reserve(0).unwrap_err(),
         task.tracker("t").reserve_blocking(1).unwrap_err(),
-        task.in_scope(|| memweir_tracker::hook::admit(1)).unwrap_err(),
+        task.in_scope(|| memweir_tracker::admit(1)).unwrap_err(),
     ];
     assert_eq!(errors.map(|error| error.to_string()), ["task \"q\" was cancelled: first"; 4]);
 }

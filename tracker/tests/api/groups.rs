@@ -2,8 +2,8 @@
 
 use futures::FutureExt;
 use memweir_tracker::{
-    GroupSettings, Limit, MemLimiter, MemoryManager, MemorySettings, Size, SlotPolicy, TaskBuilder,
-    TaskKind, WorkloadGroup,
+    GroupSettings, Limit, MemoryManager, Settings, Size, SlotPolicy, Task, TaskBuilder, TaskKind,
+    WorkloadGroup,
 };
 
 use crate::{M, holding, query};
@@ -18,7 +18,7 @@ fn group(settings: GroupSettings) -> (WorkloadGroup, impl Fn() -> TaskBuilder) {
 
 /// Checks that `task` can have `mib` more, and which limit refuses the next byte.
 #[track_caller]
-fn assert_room(task: &MemLimiter, mib: usize, limit: Limit) {
+fn assert_room(task: &Task, mib: usize, limit: Limit) {
     drop(task.try_reserve(mib * M).unwrap());
     assert_eq!(task.try_reserve(mib * M + 1).unwrap_err().limit_report().unwrap().limit, limit);
 }
@@ -93,8 +93,8 @@ fn spilling_starts_at_the_high_watermark_and_aims_for_the_low() {
 #[test]
 fn any_spill_switch_stops_a_query_but_a_load_still_flushes() {
     let is_asked = |kind, [runtime, in_group, own]: [bool; 3]| {
-        let budget = Some((100 * M).into());
-        let settings = MemorySettings { budget, spill: runtime, ..Default::default() };
+        let mut settings = Settings::default();
+        (settings.budget, settings.spill) = (Some((100 * M).into()), runtime);
         let manager = MemoryManager::new(settings, None).unwrap();
         let settings = GroupSettings { spill: in_group, ..Default::default() };
         let group = manager.create_group("g", settings).unwrap();

@@ -8,7 +8,7 @@ mod reservations;
 mod settings;
 mod threads;
 
-use memweir_tracker::{MemLimiter, MemoryManager, TaskBuilder, TaskKind};
+use memweir_tracker::{MemoryManager, Task, TaskBuilder, TaskKind};
 
 const M: usize = 1 << 20;
 
@@ -20,7 +20,7 @@ fn query(manager: &MemoryManager, label: &str) -> TaskBuilder {
     manager.task(TaskKind::Query, label)
 }
 
-fn holding(builder: TaskBuilder, mib: usize) -> MemLimiter {
+fn holding(builder: TaskBuilder, mib: usize) -> Task {
     let task = builder.start().unwrap();
     task.consume(mib * M);
     task

@@ -1,6 +1,6 @@
 //! The arithmetic of reservations, and limits that change.
 
-use memweir_tracker::{GroupSettings, Limit, MemLimiter, MemoryManager, WorkloadGroup};
+use memweir_tracker::{GroupSettings, Limit, MemoryManager, Task, WorkloadGroup};
 
 use crate::{M, holding, manager, query};
 
@@ -68,7 +68,7 @@ fn sizes_near_the_end_of_usize_are_refused_by_the_real_limit_and_change_nothing(
                 tracker.try_reserve(bytes).unwrap_err(),
                 tracker.reserve_blocking(bytes).unwrap_err(),
                 futures::executor::block_on(tracker.hold_minimum(bytes)).unwrap_err(),
-                tracker.in_scope(|| memweir_tracker::hook::admit(bytes)).unwrap_err(),
+                tracker.in_scope(|| memweir_tracker::admit(bytes)).unwrap_err(),
                 query(&manager, "huge").minimum(bytes).start().unwrap_err(),
             ];
             for error in errors {
@@ -83,7 +83,7 @@ fn sizes_near_the_end_of_usize_are_refused_by_the_real_limit_and_change_nothing(
 
 #[test]
 fn a_lowered_limit_acts_at_the_next_safe_point() {
-    type Lower = fn(&MemoryManager, &WorkloadGroup, &MemLimiter);
+    type Lower = fn(&MemoryManager, &WorkloadGroup, &Task);
     let cases: [(Limit, Lower); 3] = [
         (Limit::Task, |_, _, task| task.set_limit(Some(40 * M))),
         (Limit::Group("g".into()), |_, group, _| group.set_limit(40 * M).unwrap()),

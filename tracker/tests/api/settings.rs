@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use memweir_tracker::{
-    GroupSettings, MemoryManager, MemorySettings, SettingsError, Size, SlotPolicy, SystemMemory,
+    GroupSettings, MemoryManager, Settings, SettingsError, Size, SlotPolicy, SystemMemory,
 };
 use serde_json::{from_value, json, to_value};
 
@@ -18,9 +18,9 @@ fn assert_refused<T: std::fmt::Debug>(result: Result<T, SettingsError>, name: &s
 #[test]
 fn settings_load_and_survive_a_round_trip() {
     let written = json!({"budget": "512MiB", "overcommit": true, "wait_timeout": "1m 30s"});
-    let settings: MemorySettings = from_value(written).unwrap();
+    let settings: Settings = from_value(written).unwrap();
     assert_eq!((settings.wait_timeout, settings.spill), (Duration::from_secs(90), true));
-    assert_eq!(from_value::<MemorySettings>(to_value(&settings).unwrap()).unwrap(), settings);
+    assert_eq!(from_value::<Settings>(to_value(&settings).unwrap()).unwrap(), settings);
     let manager = MemoryManager::new(settings, None).unwrap();
     assert_eq!(manager.limit_bytes(), 512 * M);
     assert!(holding(query(&manager, "q").limit(M), 0).try_reserve(2 * M).is_ok());
@@ -38,10 +38,10 @@ fn settings_load_and_survive_a_round_trip() {
 #[test]
 fn what_is_not_a_size_or_not_a_setting_is_quoted_in_the_error() {
     for text in ["", "lots", "-1", "-1MiB", "12 parsecs", "101%", "-5%", "NaN%", "%"] {
-        let error = from_value::<MemorySettings>(json!({"budget": text})).unwrap_err();
+        let error = from_value::<Settings>(json!({"budget": text})).unwrap_err();
         assert!(error.to_string().starts_with(&format!("{text:?} is not a size")), "{error}");
     }
-    let error = from_value::<MemorySettings>(json!({"budgett": 1})).unwrap_err();
+    let error = from_value::<Settings>(json!({"budgett": 1})).unwrap_err();
     assert!(error.to_string().contains("budgett"));
 }
 
@@ -80,7 +80,7 @@ fn a_refused_change_leaves_the_limit_as_it_was() {
 
 #[test]
 fn the_default_limit_is_nine_tenths_of_the_total() {
-    let manager = MemoryManager::new(MemorySettings::default(), None).unwrap();
+    let manager = MemoryManager::new(Settings::default(), None).unwrap();
     let total_bytes = SystemMemory::read().unwrap().total_bytes;
     assert_eq!(manager.limit_bytes(), total_bytes * 9 / 10);
     assert!(manager.snapshot().process.unwrap().resident_bytes > 0);

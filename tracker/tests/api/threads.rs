@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use futures::FutureExt;
-use memweir_tracker::{MemoryManager, MemorySettings, hook};
+use memweir_tracker::{MemoryManager, Settings, hook};
 
 use crate::{M, holding, manager, query};
 
@@ -54,8 +54,8 @@ fn a_forgotten_guard_keeps_its_id_from_being_reused() {
 
 #[test]
 fn the_collector_keeps_the_deadline_of_a_wait() {
-    let (budget, wait_timeout) = (Some((100 * M).into()), Duration::from_millis(1));
-    let settings = MemorySettings { budget, wait_timeout, ..Default::default() };
+    let mut settings = Settings::default();
+    (settings.budget, settings.wait_timeout) = (Some((100 * M).into()), Duration::from_millis(1));
     let manager = MemoryManager::new(settings, None).unwrap();
     let stuck = holding(manager.task(memweir_tracker::TaskKind::Compaction, "stuck"), 100);
     let asker = holding(query(&manager, "asker"), 0);

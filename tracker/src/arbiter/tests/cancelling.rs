@@ -75,13 +75,13 @@ fn the_deadline_runs_from_the_last_progress_and_takes_one_victim() {
     let owner = small.in_scope(|| hook::charge(M));
     let waiting = waits(&asker, 30);
     hook::credit(owner, M);
-    manager.shared.arbitrate_at(after(50));
-    manager.shared.arbitrate_at(after(109));
+    manager.0.arbiter.arbitrate_at(after(50));
+    manager.0.arbiter.arbitrate_at(after(109));
     assert_eq!(cancelled([&large, &small, &asker]), [false; 3]);
-    manager.shared.arbitrate_at(after(110));
-    manager.shared.arbitrate_at(after(169));
+    manager.0.arbiter.arbitrate_at(after(110));
+    manager.0.arbiter.arbitrate_at(after(169));
     assert_eq!(cancelled([&large, &small, &asker]), [true, false, false]);
-    manager.shared.arbitrate_at(after(170));
+    manager.0.arbiter.arbitrate_at(after(170));
     assert_eq!(cancelled([&large, &small, &asker]), [true, true, false], "it never unwound");
     small.release(39 * M);
     assert!(waiting.outcome().is_ok());
@@ -93,9 +93,9 @@ fn a_holder_that_ignores_a_request_to_spill_is_cancelled_at_the_deadline() {
     let (deaf, asker) = (query(&manager, "deaf", 100), query(&manager, "asker", 0));
     let _revocable = offer(&deaf, 100);
     let _waiting = waits(&asker, 10);
-    manager.shared.arbitrate_at(after(59));
+    manager.0.arbiter.arbitrate_at(after(59));
     assert!(deaf.cancellation().is_none());
-    manager.shared.arbitrate_at(after(60));
+    manager.0.arbiter.arbitrate_at(after(60));
     assert!(deaf.cancellation().is_some());
 }
 
@@ -107,7 +107,7 @@ fn leftovers_are_waited_for_but_not_for_ever() {
     drop(ended);
     result.consume(80 * M);
     let waiting = waits(&query(&manager, "asker", 0), 30);
-    manager.shared.arbitrate_at(after(60));
+    manager.0.arbiter.arbitrate_at(after(60));
     let text = waiting.outcome().unwrap_err().to_string();
     assert!(text.contains(&format!("task {id} (ended) 80.0 MiB")), "{text}");
 }

@@ -1,10 +1,10 @@
 //! An error holds its own task's labels alone, and the history holds everyone's.
 
 use crate::testing::*;
-use crate::{MemLimiter, MemTracker, MemoryManager, TaskKind};
+use crate::{MemTracker, MemoryManager, Task, TaskKind};
 
 /// A task whose memory is in two trackers.
-fn tenant(manager: &MemoryManager, label: &str, mib: usize) -> (MemLimiter, [MemTracker; 2]) {
+fn tenant(manager: &MemoryManager, label: &str, mib: usize) -> (Task, [MemTracker; 2]) {
     let task = query(manager, label, 0);
     let trackers = ["join", "sort"].map(|name| task.tracker(format!("{label} {name}")));
     trackers.iter().for_each(|tracker| tracker.consume(mib * M / 2));
@@ -12,7 +12,7 @@ fn tenant(manager: &MemoryManager, label: &str, mib: usize) -> (MemLimiter, [Mem
 }
 
 /// The reasons that the history gives for cancelling and for ending `task`.
-fn reasons(manager: &MemoryManager, task: MemLimiter) -> [String; 2] {
+fn reasons(manager: &MemoryManager, task: Task) -> [String; 2] {
     let id = task.id();
     drop(task);
     let history = manager.history();
@@ -80,7 +80,7 @@ fn a_wait_that_fails_names_no_other_task() {
         let own = task(&manager, kind, "own", 0);
         assert_keeps_secret(&at_once(own.reserve(200 * M)).unwrap_err());
         let waiting = waits(&own, 30);
-        manager.shared.arbitrate_at(after(60));
+        manager.0.arbiter.arbitrate_at(after(60));
         assert_keeps_secret(&waiting.outcome().unwrap_err());
     }
 }

@@ -94,15 +94,15 @@ fn an_idle_worker_counts_as_parked_only_after_a_while_with_no_wake_up() {
     let late = worker.resume(&waker);
     worker.idle();
     late.wake();
-    manager.shared.arbitrate_at(after(10));
+    manager.0.arbiter.arbitrate_at(after(10));
     assert!(!waiting.is_woken());
 
     worker.resume(&waker);
     let before = std::time::Instant::now();
     worker.idle();
-    manager.shared.arbitrate_at(before);
+    manager.0.arbiter.arbitrate_at(before);
     assert!(!waiting.is_woken());
-    manager.shared.arbitrate_at(after(10));
+    manager.0.arbiter.arbitrate_at(after(10));
     assert_eq!(waiting.outcome().unwrap_err().limit_report().unwrap().limit, Limit::Task);
 }
 
@@ -114,7 +114,7 @@ fn tasks_queue_in_order_for_their_minimum_and_have_no_deadline() {
     let (second, third) = (Waiting::on(start(60)), Waiting::on(start(10)));
     assert!(at_once(start(0)).is_ok(), "a task without a minimum does not queue");
     assert_eq!(at_once(start(101)).unwrap_err().limit_report().unwrap().limit, Limit::Budget);
-    manager.shared.arbitrate_at(after(86_400));
+    manager.0.arbiter.arbitrate_at(after(86_400));
     assert!(!second.is_woken() && !third.is_woken() && first.cancellation().is_none());
     assert_eq!(manager.snapshot().tasks[1].state, TaskState::Queued);
     drop(first);

@@ -1,0 +1,243 @@
+//! Per-thread counters: what one thread has counted and not yet added to the accounts.
+//!
+//! Only the thread itself writes them, with plain loads and stores. Any thread may read them, so
+//! figures stay exact while a thread that freed blocks sleeps. They live in a static table, so they
+//! stay readable if their thread ends without detaching.
+//!
+//! Half of an account's batch size goes to the thread's own scope. The other half is shared by a
+//! small direct-mapped cache, whose entries (ways) add up frees of other owners' blocks.
+
+use crossbeam_utils::atomic::AtomicCell;
+
+use super::Account;
+use super::table::{PROCESS, account};
+use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::sync::atomic::{AtomicBool, AtomicIsize, AtomicU32, AtomicU64, AtomicUsize};
+use crate::sync::{constructor, filled, global};
+
+/// Threads past this many count every block directly, which is slower and as exact.
+const MAX_THREADS: usize = if cfg!(memweir_loom) { 3 } else { 4096 };
+const WAYS: usize = if cfg!(memweir_loom) { 1 } else { 4 };
+
+#[derive(Debug)]
+#[repr(C, align(128))]
+pub(super) struct Counters {
+    /// Net bytes allocated by `owner`.
+    own_bytes: AtomicIsize,
+    own_batch_bytes: AtomicIsize,
+    /// `own_bytes` plus the free blocks that the allocator keeps for this thread. Moving a block
+    /// between the two, which is the hook's fast path, leaves the sum alone.
+    own_and_cached_bytes: AtomicIsize,
+    owner: AtomicU32,
+    taken: AtomicBool,
+    /// An owner's id in the high half and its freed bytes in the low, so that readers see a pair.
+    freed: [AtomicU64; WAYS],
+    freed_batch_bytes: [AtomicU32; WAYS],
+    /// The allocator's function that credits the frees that it has deferred.
+    deferred: AtomicCell<Option<fn()>>,
+}
+
+global! {
+    static TABLE: [Counters; MAX_THREADS] = filled![Counters::new(); MAX_THREADS];
+}
+global! {
+    static EVER_TAKEN: AtomicUsize = AtomicUsize::new(0);
+}
+
+fn in_use() -> &'static [Counters] {
+    &TABLE[..EVER_TAKEN.load(Acquire)]
+}
+
+fn batch_bytes(owner: u32) -> u32 {
+    account(owner).map_or(0, |account| account.task().batch_bytes.load(Relaxed))
+}
+
+#[cold]
+pub(super) fn add_used(owner: u32, bytes: isize) {
+    if let Some(account) = account(owner) {
+        account.add_used(bytes);
+    }
+}
+
+fn unpack(word: u64) -> (u32, isize) {
+    ((word >> 32) as u32, word as u32 as isize)
+}
+
+impl Counters {
+    constructor! {
+        fn new() -> Self {
+            Self {
+                own_bytes: AtomicIsize::new(0),
+                own_batch_bytes: AtomicIsize::new(0),
+                own_and_cached_bytes: AtomicIsize::new(0),
+                owner: AtomicU32::new(PROCESS),
+                taken: AtomicBool::new(false),
+                freed: filled![AtomicU64::new(0); WAYS],
+                freed_batch_bytes: filled![AtomicU32::new(0); WAYS],
+                deferred: AtomicCell::new(None),
+            }
+        }
+    }
+
+    pub(super) fn take(owner: &'static Account) -> Option<&'static Counters> {
+        let (index, counters) = TABLE.iter().enumerate().find(|(_, counters)| {
+            !counters.taken.load(Relaxed) && !counters.taken.swap(true, Acquire)
+        })?;
+        EVER_TAKEN.fetch_max(index + 1, Release);
+        counters.switch_to(owner);
+        Some(counters)
+    }
+
+    pub(super) fn give_back(&self) {
+        self.flush();
+        self.taken.store(false, Release);
+    }
+
+    #[inline(always)]
+    pub(super) fn owner(&self) -> u32 {
+        self.owner.load(Relaxed)
+    }
+
+    /// Counts a cached block as allocated by the thread's own scope.
+    #[inline(always)]
+    pub(super) fn charge(&self, bytes: usize) {
+        let own_bytes = self.own_bytes.load(Relaxed).wrapping_add(bytes as isize);
+        self.own_bytes.store(own_bytes, Relaxed);
+        if own_bytes > self.own_batch_bytes.load(Relaxed) {
+            self.flush_own();
+        }
+    }
+
+    /// Like [`charge`](Self::charge), but does nothing if the batch has no room.
+    #[inline(always)]
+    pub(super) fn try_charge(&self, bytes: usize) -> bool {
+        let own_bytes = self.own_bytes.load(Relaxed).wrapping_add(bytes as isize);
+        let fits = own_bytes <= self.own_batch_bytes.load(Relaxed);
+        if fits {
+            self.own_bytes.store(own_bytes, Relaxed);
+        }
+        fits
+    }
+
+    /// Counts a freed block of any owner as cached.
+    #[inline(always)]
+    pub(super) fn credit(&self, owner: u32, bytes: usize) {
+        if owner == self.owner() {
+            self.credit_own(bytes);
+        } else {
+            self.add_cached(bytes as isize);
+            self.credit_other(owner, bytes);
+        }
+    }
+
+    #[inline(always)]
+    fn credit_own(&self, bytes: usize) {
+        let own_bytes = self.own_bytes.load(Relaxed).wrapping_sub(bytes as isize);
+        self.own_bytes.store(own_bytes, Relaxed);
+        if own_bytes.wrapping_add(self.own_batch_bytes.load(Relaxed)) < 0 {
+            self.flush_own();
+        }
+    }
+
+    #[inline(always)]
+    fn credit_other(&self, owner: u32, bytes: usize) {
+        let way = owner as usize % WAYS;
+        let word = self.freed[way].load(Relaxed);
+        // A way that holds another owner leaves high bits set here, so one test covers both.
+        let total = (word ^ (u64::from(owner) << 32)).saturating_add(bytes as u64);
+        if total < u64::from(self.freed_batch_bytes[way].load(Relaxed)) {
+            self.freed[way].store(word + bytes as u64, Relaxed);
+        } else {
+            self.restart_way(way, owner, bytes);
+        }
+    }
+
+    #[cold]
+    fn restart_way(&self, way: usize, owner: u32, bytes: usize) {
+        self.flush_way(way);
+        let batch = batch_bytes(owner) / (2 * WAYS as u32);
+        if bytes < batch as usize {
+            self.freed_batch_bytes[way].store(batch, Relaxed);
+            self.freed[way].store(u64::from(owner) << 32 | bytes as u64, Relaxed);
+        } else {
+            add_used(owner, -(bytes as isize));
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn add_cached(&self, bytes: isize) {
+        let sum = &self.own_and_cached_bytes;
+        sum.store(sum.load(Relaxed).wrapping_add(bytes), Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn own_bytes(&self) -> isize {
+        self.own_bytes.load(Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn switch_to(&self, owner: &'static Account) {
+        self.flush();
+        self.owner.store(owner.id(), Relaxed);
+        self.own_batch_bytes.store(owner.task().batch_bytes.load(Relaxed) as isize / 2, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn before_flush(&self, report: fn()) {
+        if self.deferred.load().is_none() {
+            self.deferred.store(Some(report));
+        }
+    }
+
+    #[inline]
+    pub(super) fn flush(&self) {
+        if let Some(report) = self.deferred.load() {
+            self.deferred.store(None);
+            report();
+        }
+        if self.freed.iter().fold(0, |any, word| any | word.load(Relaxed)) != 0 {
+            (0..WAYS).for_each(|way| self.flush_way(way));
+        }
+        if self.own_bytes.load(Relaxed) != 0 {
+            self.flush_own();
+        }
+    }
+
+    #[cold]
+    fn flush_own(&self) {
+        let bytes = self.own_bytes.load(Relaxed);
+        self.own_bytes.store(0, Relaxed);
+        self.add_cached(-bytes);
+        add_used(self.owner.load(Relaxed), bytes);
+    }
+
+    #[cold]
+    fn flush_way(&self, way: usize) {
+        let (owner, bytes) = unpack(self.freed[way].load(Relaxed));
+        // Clear the id too: after this flush it may be reused for an account with another batch size.
+        self.freed[way].store(0, Relaxed);
+        self.freed_batch_bytes[way].store(0, Relaxed);
+        if bytes != 0 {
+            add_used(owner, -bytes);
+        }
+    }
+}
+
+/// Bytes of free blocks that all threads keep for reuse.
+pub(super) fn thread_cached_bytes() -> usize {
+    let cached =
+        |counters: &Counters| counters.own_and_cached_bytes.load(Relaxed) - counters.own_bytes();
+    in_use().iter().map(|counters| cached(counters).max(0) as usize).sum()
+}
+
+/// Each owner's id with the bytes that one thread holds back from it, for all threads.
+pub(super) fn unflushed() -> impl Iterator<Item = (u32, isize)> {
+    in_use().iter().flat_map(|counters| {
+        // More than a batch is being flushed right now, and must not count twice.
+        let (owner, bytes) = (counters.owner(), counters.own_bytes());
+        let held_back = bytes.unsigned_abs() <= batch_bytes(owner) as usize / 2;
+        let own = (owner, if held_back { bytes } else { 0 });
+        let freed = counters.freed.iter().map(|word| unpack(word.load(Relaxed)));
+        freed.map(|(owner, bytes)| (owner, -bytes)).chain([own])
+    })
+}

@@ -1,0 +1,115 @@
+//! What the arbiter's lock guards, and the read-only view that decisions and observers get of it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::pause::Pause;
+use super::waiters::{Purpose, Waiter};
+use crate::account::Account;
+use crate::root::Root;
+use crate::sync::atomic::Ordering::Relaxed;
+use crate::task::{Registry, RevocableCore, Scope, TaskCore, TaskState};
+
+#[derive(Default)]
+pub(super) struct State {
+    pub(super) wait_timeout: Duration,
+    pub(super) registry: Registry,
+    pub(super) holders: BTreeMap<u64, Arc<RevocableCore>>,
+    /// By ticket, so oldest first.
+    pub(super) waiters: BTreeMap<u64, Waiter>,
+    pub(super) pause: Pause,
+    /// Accounts whose `claimed_bytes` the last round set.
+    pub(super) claims: Vec<&'static Account>,
+    /// The last complete round left a waiter that depends on memory being freed.
+    pub(super) was_contended: bool,
+}
+
+impl State {
+    pub(super) fn new(wait_timeout: Duration) -> Self {
+        Self { wait_timeout, ..Self::default() }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct View<'a> {
+    pub(super) root: &'a Root,
+    pub(super) state: &'a State,
+    pub(super) now: Instant,
+}
+
+/// A task, and what only the arbiter knows about it.
+pub(crate) struct TaskStatus {
+    pub(crate) task: Arc<TaskCore>,
+    pub(crate) state: TaskState,
+    pub(crate) revocable_bytes: usize,
+    /// Waits that have not ended, and so are not in the task's paused time yet.
+    pub(crate) waiting_time: Duration,
+}
+
+impl<'a> View<'a> {
+    pub(crate) fn registry(self) -> &'a Registry {
+        &self.state.registry
+    }
+
+    /// Whether one of `task`'s reservations is waiting.
+    pub(super) fn is_waiting(self, task: &TaskCore) -> bool {
+        self.state.waiters.values().any(|waiter| {
+            waiter.scope.task.id == task.id
+                && waiter.outcome.is_none()
+                && waiter.purpose != Purpose::Admission
+        })
+    }
+
+    /// Whether `wait_timeout` has passed. It also bounds how long a task that was cancelled, or has
+    /// ended, is expected to take to free its memory.
+    pub(super) fn has_timed_out(self, since: Instant) -> bool {
+        self.now.saturating_duration_since(since) >= self.state.wait_timeout
+    }
+
+    /// What cancelled tasks under `level` are about to free, whether or not they have ended.
+    pub(super) fn unwinding_bytes(self, level: &Account) -> usize {
+        let Registry { running, ended, .. } = self.registry();
+        let running = running.values().map(|task| (task.cancelled_at(), &task.account));
+        let ended = ended.iter().map(|ended| (ended.cancelled_at, &ended.account));
+        let unwinding = running.chain(ended).filter(|(cancelled_at, account)| {
+            cancelled_at.is_some_and(|at| !self.has_timed_out(at)) && account.is_within(level)
+        });
+        unwinding.map(|(_, account)| account.held_bytes()).sum()
+    }
+
+    /// Each queued or running task, by id.
+    pub(crate) fn statuses(self) -> Vec<TaskStatus> {
+        let status = |task: &Arc<TaskCore>, state| TaskStatus {
+            task: Arc::clone(task),
+            state,
+            revocable_bytes: 0,
+            waiting_time: Duration::ZERO,
+        };
+        let running = self.registry().running.values().map(|task| status(task, TaskState::Running));
+        let queued = self.registry().queued.values().map(|task| status(task, TaskState::Queued));
+        let mut all: Vec<_> = running.chain(queued).collect();
+        // Two sorted sequences, which a stable sort merges in one pass.
+        all.sort_by_key(|status| status.task.id);
+
+        let place_of = |all: &[TaskStatus], scope: &Scope| {
+            all.binary_search_by_key(&scope.task.id, |status| status.task.id).ok()
+        };
+        for waiter in self.state.waiters.values().filter(|waiter| waiter.outcome.is_none()) {
+            let Some(place) = place_of(&all, &waiter.scope) else { continue };
+            let since = waiter.waiting_since.unwrap_or(self.now);
+            all[place].waiting_time += self.now.saturating_duration_since(since);
+            if waiter.purpose != Purpose::Admission {
+                all[place].state = TaskState::Paused;
+            }
+        }
+        for holder in self.state.holders.values() {
+            let Some(place) = place_of(&all, &holder.scope) else { continue };
+            all[place].revocable_bytes += holder.bytes.load(Relaxed);
+            if holder.requested_bytes.load(Relaxed) > 0 {
+                all[place].state = TaskState::Spilling;
+            }
+        }
+        all
+    }
+}

@@ -1,0 +1,41 @@
+//! The guard that ends a task when its last handle goes.
+
+use std::error::Error;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use super::reservation::Reservation;
+use super::{ManagerCore, SpillShare};
+use crate::account::Unflushed;
+use crate::account::untracked;
+use crate::history::EndedTask;
+use crate::task::TaskCore;
+
+pub(super) struct Running {
+    pub(super) task: Arc<TaskCore>,
+    pub(super) manager: Arc<ManagerCore>,
+    pub(super) minimum: Option<Reservation>,
+    pub(super) spill_share: SpillShare,
+    pub(super) failure: OnceLock<Box<dyn Error + Send + Sync>>,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        // The minimum goes first. The arbiter would never expect memory back that no listed task holds.
+        self.minimum = None;
+        let (task, ManagerCore { arbiter, history, .. }) = (&self.task, &*self.manager);
+        let unflushed = Unflushed::collect();
+        // One step under the lock, so that an observer finds the task either listed or ended.
+        let ended = arbiter.update_registry(|registry| {
+            let has_started = registry.running.contains_key(&task.id);
+            registry.end(task);
+            let (leftover_bytes, now) = (unflushed.used_bytes(&task.account), Instant::now());
+            let ended = EndedTask::new(task, has_started, leftover_bytes, now, history.uptime(now));
+            history.note_end(&ended);
+            ended
+        });
+        untracked(|| ended.audit(&task.label));
+        arbiter.arbitrate();
+        let _stages = std::mem::take(&mut *task.stages.lock());
+    }
+}

@@ -1,0 +1,146 @@
+//! [`Task`]: the handle of a query, a load, a compaction or a global object.
+
+use std::error::Error;
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::running::Running;
+use super::stage::Stage;
+use super::tracker::MemTracker;
+use crate::account::{UNLIMITED, untracked};
+use crate::error::MemoryError;
+use crate::profile::TaskProfile;
+use crate::task::{SpillCounter, TaskKind, TaskOutcome};
+
+/// A query, a load, a compaction or a global object: a scope that may have a limit, and can be
+/// cancelled. It is a cheap handle, and has all of [`MemTracker`]'s methods.
+///
+/// The task ends when its last clone and its last driver are dropped. Its trackers and blocks may
+/// live on; their bytes are then shown as leftovers under its label.
+#[derive(Clone)]
+pub struct Task {
+    pub(super) tracker: MemTracker,
+    pub(super) running: Arc<Running>,
+}
+
+impl Task {
+    /// A number that no other task of this runtime has. Older tasks have lower ones.
+    pub fn id(&self) -> u64 {
+        self.running.task.id
+    }
+
+    /// What the task is for.
+    pub fn kind(&self) -> TaskKind {
+        self.running.task.kind
+    }
+
+    /// The task's own limit.
+    pub fn limit_bytes(&self) -> Option<usize> {
+        self.running.task.limit()
+    }
+
+    /// Changes or removes the task's own limit. A lower one acts at the task's next safe point.
+    pub fn set_limit(&self, limit_bytes: Option<usize>) {
+        let arbiter = &self.running.manager.arbiter;
+        self.running.task.set_limit(limit_bytes.unwrap_or(UNLIMITED), arbiter.root.limit_bytes());
+        arbiter.arbitrate();
+    }
+
+    /// How long the task's reservations have waited, added up. Time in the queue is included.
+    pub fn paused_time(&self) -> Duration {
+        self.running.task.paused_time()
+    }
+
+    /// Makes the task's safe points fail from now on, and wakes whatever part of it is waiting.
+    pub fn cancel(&self, why: impl fmt::Display) {
+        self.cancel_as(TaskOutcome::Cancelled, why);
+    }
+
+    /// [`cancel`](Self::cancel) for a task that has failed, so that the history and the audit event
+    /// give `outcome`. An earlier cancellation stands.
+    pub fn cancel_as(&self, outcome: TaskOutcome, why: impl fmt::Display) {
+        let Running { task, manager, .. } = &*self.running;
+        manager.arbiter.cancel(task, outcome, untracked(|| why.to_string()), || {});
+    }
+
+    /// [`cancel_as`](Self::cancel_as), which also keeps `error` as the [`failure`](Self::failure)
+    /// unless the task is cancelled already.
+    pub fn fail(&self, outcome: TaskOutcome, error: impl Error + Send + Sync + 'static) {
+        let Running { task, manager, failure, .. } = &*self.running;
+        let (why, mut error) = (untracked(|| error.to_string()), Some(error));
+        // An error that is not kept is dropped here, outside the arbiter's lock.
+        let keep = || _ = error.take().map(|error| failure.set(Box::new(error)));
+        manager.arbiter.cancel(task, outcome, why, keep);
+    }
+
+    /// The error that the task's safe points return, if it was cancelled.
+    pub fn cancellation(&self) -> Option<MemoryError> {
+        self.running.task.check_cancelled().err()
+    }
+
+    /// The error that cancelled the task through [`fail`](Self::fail), such as a driver's.
+    pub fn failure(&self) -> Option<&(dyn Error + Send + Sync + 'static)> {
+        self.running.failure.get().map(Box::as_ref)
+    }
+
+    /// The task's own scope, in a handle that does not keep the task from ending.
+    pub fn detached(&self) -> MemTracker {
+        MemTracker { handle: Arc::clone(&self.tracker.handle), _running: None }
+    }
+
+    /// Names one operator of the task. Several drivers may each run an instance of it.
+    pub fn stage(&self, label: impl AsRef<str>) -> Stage {
+        Stage::new(self.tracker(label), self.running.spill_share.clone())
+    }
+
+    /// What the task and its operators have done so far.
+    pub fn profile(&self) -> TaskProfile {
+        let spilled = self.spill_counter().totals();
+        untracked(|| TaskProfile {
+            label: self.label().to_owned(),
+            peak_bytes: self.peak_bytes(),
+            paused_time: self.paused_time(),
+            spill_written_bytes: spilled.written_bytes(),
+            spill_read_bytes: spilled.read_bytes(),
+            operators: self.running.task.operator_profiles(),
+        })
+    }
+
+    /// Where the task's spill I/O is counted.
+    pub fn spill_counter(&self) -> &SpillCounter {
+        &self.running.task.spill_counter
+    }
+
+    /// What its [`SpillTarget`](crate::SpillTarget) opened for it, if that is a `T`. memweir's spill
+    /// store opens a `SpillQuota`.
+    pub fn spill_quota<T: 'static>(&self) -> Option<&T> {
+        self.running.spill_share.as_ref()?.downcast_ref()
+    }
+
+    /// Whether each of its operators is revoked after every input batch.
+    pub fn forces_spill(&self) -> bool {
+        self.running.task.force_spill
+    }
+}
+
+impl Deref for Task {
+    type Target = MemTracker;
+
+    #[inline]
+    fn deref(&self) -> &MemTracker {
+        &self.tracker
+    }
+}
+
+impl fmt::Debug for Task {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Task")
+            .field("kind", &self.kind())
+            .field("label", &self.label())
+            .field("used_bytes", &self.used_bytes())
+            .field("limit_bytes", &self.limit_bytes())
+            .finish()
+    }
+}

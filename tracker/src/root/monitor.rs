@@ -1,0 +1,177 @@
+//! Turns a limit on resident memory into a limit on what tasks may hold.
+//!
+//! Tasks get the limit, less a margin, less the non-task bytes: code, stacks, the heap's unused
+//! pages and what is allocated outside any task. Those are known from samples of resident memory.
+//! A free does not lower resident memory, so the next sample is due after a number of allocated
+//! bytes, whatever was freed meanwhile. The safe point that reaches that number takes it.
+
+use std::sync::Arc;
+
+use super::Root;
+use super::cache::HeapControl;
+use crate::account::{pressure_bytes, process_account};
+use crate::os::{Probe, Resident, SystemMemory};
+use crate::sync::Mutex;
+use crate::sync::atomic::AtomicUsize;
+use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+/// Less idle memory than this is not worth a purge that nobody waits for.
+const LEAST_PURGE_BYTES: usize = 512 << 10;
+
+const MARGIN_SHARE: usize = 16;
+const MARGIN_BYTES: std::ops::RangeInclusive<usize> = 2 << 20..=256 << 20;
+
+/// Covers what can become resident between two samples.
+fn margin_bytes(limit_bytes: usize) -> usize {
+    (limit_bytes / MARGIN_SHARE).clamp(*MARGIN_BYTES.start(), *MARGIN_BYTES.end())
+}
+
+pub(crate) struct ProcessMonitor {
+    probe: Box<dyn Probe>,
+    pub(crate) heap: Option<Arc<dyn HeapControl>>,
+    /// Serialises purges. A heap skips pages that another thread is purging, so a concurrent purge
+    /// would return early, count them as overhead, and refuse a task that fits.
+    purging: Mutex<()>,
+    /// Held through a sample, so that an older one cannot overwrite a newer.
+    sampling: Mutex<Activity>,
+    resident_bytes: AtomicUsize,
+    non_task_bytes: AtomicUsize,
+    /// The non-task bytes just after the last purge: the part that cannot be reclaimed.
+    overhead_bytes: AtomicUsize,
+}
+
+#[derive(Default)]
+struct Activity {
+    code_bytes: usize,
+    /// Tasks' and the process's bytes at the last sample, and whether they changed since a decay.
+    tracked_bytes: usize,
+    changed: bool,
+}
+
+impl ProcessMonitor {
+    pub(crate) fn new(probe: Box<dyn Probe>, heap: Option<Arc<dyn HeapControl>>) -> Self {
+        Self {
+            probe,
+            heap,
+            purging: Mutex::default(),
+            sampling: Mutex::default(),
+            resident_bytes: AtomicUsize::new(0),
+            non_task_bytes: AtomicUsize::new(0),
+            overhead_bytes: AtomicUsize::new(0),
+        }
+    }
+
+    pub(crate) fn system(&self) -> &SystemMemory {
+        self.probe.system()
+    }
+
+    pub(crate) fn available_bytes(&self) -> usize {
+        self.probe.available_bytes().unwrap_or(self.system().total_bytes)
+    }
+
+    pub(crate) fn resident_bytes(&self) -> usize {
+        self.resident_bytes.load(Relaxed)
+    }
+
+    pub(crate) fn code_bytes(&self) -> usize {
+        self.sampling.lock().code_bytes
+    }
+
+    /// About what a purge would give back.
+    pub(crate) fn idle_bytes(&self) -> usize {
+        self.non_task_bytes.load(Relaxed).saturating_sub(self.overhead_bytes.load(Relaxed))
+    }
+
+    pub(crate) fn capacity_bytes(&self, limit_bytes: usize) -> usize {
+        limit_bytes.saturating_sub(margin_bytes(limit_bytes) + self.overhead_bytes.load(Relaxed))
+    }
+
+    pub(crate) fn limit_needed_for(&self, bytes: usize) -> usize {
+        let without_margin = bytes.saturating_add(self.overhead_bytes.load(Relaxed));
+        let margin = without_margin.div_ceil(MARGIN_SHARE - 1);
+        without_margin.saturating_add(margin.clamp(*MARGIN_BYTES.start(), *MARGIN_BYTES.end()))
+    }
+
+    pub(crate) fn limit_changed(&self, root: &Root) {
+        if let Some(heap) = &self.heap {
+            heap.set_process_limit(root.limit_bytes());
+        }
+        self.purge(root);
+    }
+
+    /// Takes a sample for a safe point, and purges if the tasks' commitments no longer fit.
+    pub(super) fn refresh(&self, root: &Root) {
+        self.sample(root);
+        // What is reserved already will be allocated without another check against the root.
+        if root.account.committed_bytes() > root.account.limit()
+            && self.idle_bytes() >= LEAST_PURGE_BYTES
+        {
+            self.purge(root);
+        }
+    }
+
+    /// Takes a sample, and returns the resident bytes.
+    pub(crate) fn sample(&self, root: &Root) -> usize {
+        self.update(root, false)
+    }
+
+    /// Has the heap give back all that it can, and returns by how much that raised the tasks' limit.
+    pub(crate) fn purge(&self, root: &Root) -> usize {
+        let limit_before = root.account.limit();
+        let _purging = self.purging.lock();
+        if let Some(heap) = &self.heap {
+            heap.release_all();
+        }
+        self.update(root, true);
+        root.account.limit().saturating_sub(limit_before)
+    }
+
+    /// Lets idle memory go gradually, or all at once if the whole process has been idle.
+    pub(crate) fn decay(&self, root: &Root) {
+        let was_busy = std::mem::take(&mut self.sampling.lock().changed);
+        if !was_busy && self.idle_bytes() >= LEAST_PURGE_BYTES {
+            self.purge(root);
+        } else if let Some(heap) = &self.heap {
+            let _purging = self.purging.lock();
+            heap.decay();
+        }
+    }
+
+    fn update(&self, root: &Root, purged: bool) -> usize {
+        let account = *root.account;
+        let mut activity = self.sampling.lock();
+        let used_before = account.flushed_bytes();
+        let last = Resident { bytes: self.resident_bytes(), code_bytes: activity.code_bytes };
+        let resident = self.probe.resident().unwrap_or(last);
+        let used_bytes = used_before.min(account.flushed_bytes());
+
+        // Blocks that are allocated and not yet touched hide non-task memory from the subtraction,
+        // so it never counts for less than the parts that are known.
+        let process_bytes = process_account().flushed_bytes();
+        let cached_bytes = self.heap.as_ref().map_or(0, |heap| heap.cached_bytes());
+        let known_bytes = resident.code_bytes + process_bytes;
+        let non_task_bytes =
+            resident.bytes.saturating_sub(used_bytes).max(known_bytes + cached_bytes);
+        let overhead_bytes = match purged {
+            true => non_task_bytes,
+            false => self.overhead_bytes.load(Relaxed).clamp(known_bytes, non_task_bytes),
+        };
+        self.resident_bytes.store(resident.bytes, Relaxed);
+        self.non_task_bytes.store(non_task_bytes, Relaxed);
+        self.overhead_bytes.store(overhead_bytes, Relaxed);
+        activity.code_bytes = resident.code_bytes;
+        let tracked_bytes = used_bytes + process_bytes;
+        activity.changed |= std::mem::replace(&mut activity.tracked_bytes, tracked_bytes)
+            .abs_diff(tracked_bytes)
+            >= LEAST_PURGE_BYTES;
+
+        let limit_bytes = root.limit_bytes();
+        let margin = margin_bytes(limit_bytes);
+        let for_tasks = limit_bytes.saturating_sub(margin + non_task_bytes);
+        account.limit_bytes.store(for_tasks, SeqCst);
+        account.pressure_bytes.store(pressure_bytes(self.capacity_bytes(limit_bytes)), Relaxed);
+        let room_bytes = for_tasks.saturating_sub(account.committed_bytes());
+        account.bytes_until_sample.store((margin / 4 + room_bytes / 4) as isize, Relaxed);
+        resident.bytes
+    }
+}

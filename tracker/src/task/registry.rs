@@ -1,0 +1,123 @@
+//! A manager's tasks: queued, running, and ended with bytes left over.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use super::TaskCore;
+use super::group::GroupCore;
+use super::kind::TaskKind;
+use crate::account::{Account, AccountPin};
+use crate::settings::SlotPolicy;
+use crate::sync::atomic::Ordering::Relaxed;
+
+#[derive(Default)]
+pub(crate) struct Registry {
+    pub(crate) queued: BTreeMap<u64, Arc<TaskCore>>,
+    pub(crate) running: BTreeMap<u64, Arc<TaskCore>>,
+    pub(crate) ended: VecDeque<Ended>,
+    pub(crate) groups: Vec<Weak<GroupCore>>,
+    /// Slots in use, by the id of the group's account.
+    slots: BTreeMap<u32, usize>,
+}
+
+/// An ended task that may still own bytes.
+///
+/// It holds no [`TaskCore`], because it stays for as long as one block of the task does.
+pub(crate) struct Ended {
+    pub(crate) id: u64,
+    pub(crate) kind: TaskKind,
+    pub(crate) label: Arc<str>,
+    pub(crate) account: Arc<AccountPin>,
+    pub(crate) group_id: Option<u32>,
+    pub(crate) ended_at: Instant,
+    pub(crate) cancelled_at: Option<Instant>,
+}
+
+impl Registry {
+    pub(crate) fn tasks(&self) -> impl Iterator<Item = &Arc<TaskCore>> {
+        self.running.values().chain(self.queued.values())
+    }
+
+    pub(crate) fn running_within(
+        &self,
+        level: &Account,
+    ) -> impl Iterator<Item = &Arc<TaskCore>> + Clone {
+        self.running.values().filter(move |task| task.account.is_within(level))
+    }
+
+    pub(crate) fn running_slots(&self, group: &GroupCore) -> usize {
+        self.slots.get(&group.account.id()).copied().unwrap_or(0)
+    }
+
+    pub(crate) fn has_slot_for(&self, task: &TaskCore) -> bool {
+        task.group.as_ref().is_none_or(|group| {
+            let settings = group.settings.lock();
+            let wanted = self.running_slots(group) + settings.slots_taken(task.slots);
+            settings.max_concurrency.is_none_or(|cap| wanted <= cap)
+        })
+    }
+
+    pub(crate) fn start(&mut self, task: &Arc<TaskCore>) {
+        self.queued.remove(&task.id);
+        self.running.insert(task.id, Arc::clone(task));
+        if let Some(group) = &task.group {
+            let slots = group.settings.lock().slots_taken(task.slots);
+            *self.slots.entry(group.account.id()).or_default() += slots;
+            self.set_share(task);
+            self.reshare_if_dynamic(group);
+        }
+    }
+
+    pub(crate) fn end(&mut self, task: &TaskCore) {
+        // Two for each one added, so that the list shrinks while tasks come and go.
+        self.forget_ended(2);
+        self.queued.remove(&task.id);
+        if let (Some(_), Some(group)) = (self.running.remove(&task.id), &task.group) {
+            match self.running_slots(group) - group.settings.lock().slots_taken(task.slots) {
+                0 => self.slots.remove(&group.account.id()),
+                slots => self.slots.insert(group.account.id(), slots),
+            };
+            self.reshare_if_dynamic(group);
+        }
+        self.ended.push_back(Ended {
+            id: task.id,
+            kind: task.kind,
+            label: Arc::clone(&task.label),
+            account: Arc::clone(&task.account),
+            group_id: task.group_id(),
+            ended_at: Instant::now(),
+            cancelled_at: task.cancelled_at(),
+        });
+    }
+
+    /// Looks at up to `count` ended tasks, and forgets those that can never own a byte again.
+    pub(crate) fn forget_ended(&mut self, count: usize) {
+        for _ in 0..count.min(self.ended.len()) {
+            let kept = self.ended.pop_front().filter(|ended| {
+                Arc::strong_count(&ended.account) > 1 || ended.account.flushed_bytes() > 0
+            });
+            self.ended.extend(kept);
+        }
+    }
+
+    fn set_share(&self, task: &TaskCore) {
+        if let Some(group) = &task.group {
+            let (limit_bytes, running_slots) = (group.account.limit(), self.running_slots(group));
+            let share = group.settings.lock().share_bytes(limit_bytes, task.slots, running_slots);
+            task.account.share_bytes.store(share, Relaxed);
+        }
+    }
+
+    fn reshare_if_dynamic(&self, group: &GroupCore) {
+        if group.settings.lock().slot_policy == SlotPolicy::Dynamic {
+            self.running_within(&group.account).for_each(|task| self.set_share(task));
+        }
+    }
+
+    pub(crate) fn resize(&self, limit_bytes: usize) {
+        self.groups.iter().filter_map(Weak::upgrade).for_each(|group| group.resize(limit_bytes));
+        self.tasks().for_each(|task| task.resize_batch(limit_bytes));
+        self.running.values().for_each(|task| self.set_share(task));
+    }
+}

@@ -1,0 +1,53 @@
+//! One scope of a task: the task's own, or a tracker's.
+
+use std::sync::Arc;
+
+use super::{TaskCore, push_weak};
+use crate::account::{AccountPin, MAX_REPORTED_BYTES};
+use crate::sync::atomic::AtomicUsize;
+use crate::sync::atomic::Ordering::Relaxed;
+
+pub(crate) struct Scope {
+    pub(crate) account: Arc<AccountPin>,
+    pub(crate) task: Arc<TaskCore>,
+    pub(crate) label: Arc<str>,
+    /// The tracker that this one was created under. `None` directly under the task.
+    pub(crate) parent: Option<Arc<Scope>>,
+    manual_bytes: AtomicUsize,
+}
+
+impl Scope {
+    pub(crate) fn of_task(task: Arc<TaskCore>) -> Arc<Self> {
+        let (account, label) = (Arc::clone(&task.account), Arc::clone(&task.label));
+        Arc::new(Self { account, task, label, parent: None, manual_bytes: AtomicUsize::new(0) })
+    }
+
+    pub(crate) fn open_tracker(self: &Arc<Self>, label: &str) -> Arc<Self> {
+        let tracker = Arc::new(Self {
+            account: Arc::new(AccountPin::open_tracker(&self.account)),
+            task: Arc::clone(&self.task),
+            label: label.into(),
+            parent: (!self.task.owns(&self.account)).then(|| Arc::clone(self)),
+            manual_bytes: AtomicUsize::new(0),
+        });
+        push_weak(&mut self.task.trackers.lock(), &tracker);
+        tracker
+    }
+
+    /// Changes the bytes that are counted by hand, and returns the change.
+    pub(crate) fn update_manual(&self, update: impl Fn(usize) -> usize) -> isize {
+        let update = |old| update(old).min(MAX_REPORTED_BYTES);
+        let (Ok(old) | Err(old)) =
+            self.manual_bytes.fetch_update(Relaxed, Relaxed, |old| Some(update(old)));
+        let change = update(old) as isize - old as isize;
+        self.account.add_used(change);
+        change
+    }
+}
+
+impl Drop for Scope {
+    fn drop(&mut self) {
+        // No handle is left that could release these.
+        self.account.add_used(-(self.manual_bytes.load(Relaxed) as isize));
+    }
+}
