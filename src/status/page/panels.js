@@ -47,7 +47,8 @@ function showResident({ process, cached_bytes, revocable_bytes }) {
   show("resident", title,
     bar(process.resident_bytes, ...parts.map((part) => [part.tone, part.size])),
     table(columns, parts),
-    faint(`Could be freed: ${bytes(cached_bytes)} from all caches, ${bytes(revocable_bytes)} by spilling.`));
+    faint(`Could be freed: ${bytes(cached_bytes)} from all caches, ${bytes(revocable_bytes)} by spilling. ` +
+      `The chunk cache holds ${bytes(process.chunk_cache_bytes)}, and peaked at ${bytes(process.peak_chunk_cache_bytes)}.`));
 }
 
 function showKinds(report) {

@@ -7,7 +7,7 @@ use crate::testing::*;
 use crate::{Cache, TaskKind};
 
 #[test]
-fn each_remedy_is_tried_only_when_the_one_before_is_not_enough() {
+fn each_reclaim_step_is_tried_only_when_the_one_before_is_not_enough() {
     let manager = manager();
     let cache = PageCache::new(&manager, 20, usize::MAX);
     let _registered = manager.register_cache(0, cache.clone());
@@ -231,12 +231,12 @@ fn a_last_resort_is_asked_only_for_what_nobody_else_can_give() {
 }
 
 #[test]
-fn a_last_resort_is_asked_when_the_rest_are_crumbs() {
+fn a_last_resort_is_asked_when_the_rest_are_too_small() {
     let manager = manager();
     let task = manager.task(TaskKind::Query, "task").limit(90 * M).start().unwrap();
     task.consume(90 * M);
-    let (crumb, last) = (offer(&task, 1), offer(&task, 50));
+    let (small, last) = (offer(&task, 1), offer(&task, 50));
     last.set_last_resort();
     let _waiting = waits(&task, 1);
-    assert!(crumb.request().is_none() && last.request().is_some());
+    assert!(small.request().is_none() && last.request().is_some());
 }
