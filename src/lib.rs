@@ -64,8 +64,8 @@ pub use memweir_arena::{Arena, PodArray};
 pub use memweir_spill as spill;
 pub use memweir_spill::{Driver, Error, Operator};
 pub use memweir_tracker::{
-    Bytes, Cache, GroupSettings, Lock, MemTracker, MemoryError, Settings, Size, SlotPolicy, Snapshot,
-    Task, TaskBuilder, TaskKind, TrackedFutureExt, Worker, carry_scope, untracked,
+    Bytes, Cache, GroupSettings, Lock, MemTracker, MemoryError, Settings, Size, SlotPolicy,
+    Snapshot, Task, TaskBuilder, TaskKind, TrackedFutureExt, Worker, carry_scope, untracked,
 };
 pub use runtime::{Runtime, RuntimeBuilder};
 
@@ -84,7 +84,8 @@ pub mod scope {
 /// Reservations, revocable memory, workload groups, and the machine's own limit.
 pub mod limits {
     pub use memweir_tracker::{
-        CacheRegistration, Reservation, Reserve, Revocable, SystemMemory, TotalSource, WorkloadGroup,
+        CacheRegistration, Reservation, Reserve, Revocable, SystemMemory, TotalSource,
+        WorkloadGroup,
     };
 }
 
@@ -100,8 +101,8 @@ pub mod error {
 /// The parts of a [`Snapshot`]: who holds what now.
 pub mod snapshot {
     pub use memweir_tracker::{
-        GroupSnapshot, KindTotal, Leftover, ProcessSnapshot, ResidentParts, TaskSnapshot, TaskState,
-        TrackerSnapshot,
+        GroupSnapshot, KindTotal, Leftover, ProcessSnapshot, ResidentParts, TaskSnapshot,
+        TaskState, TrackerSnapshot,
     };
 }
 

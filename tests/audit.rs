@@ -46,10 +46,10 @@ fn each_task_has_one_event_when_its_last_handle_goes() {
     let query = runtime.query("two\nlines").start().unwrap();
     query.in_scope(|| drop(vec![1u8; 1 << 20]));
     query.spill_counter().add(300, 200);
-    let limiter = query.limiter().clone();
+    let clone = query.clone();
     drop(query);
     assert!(log.0.lock().unwrap().is_empty() && runtime.active_tasks().len() == 1);
-    drop(limiter);
+    drop(clone);
 
     let query = runtime.query("bad").start().unwrap();
     let mut driver = Driver::<Vec<u8>>::new(&query, Vec::len);

@@ -1,6 +1,7 @@
 //! A program that has not installed the tracking allocator.
 
-use memweir::{BuildError, PodArray, Runtime};
+use memweir::error::BuildError;
+use memweir::{PodArray, Runtime};
 
 #[test]
 fn building_fails_and_says_what_to_add() {

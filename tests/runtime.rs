@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use arrow::array::UInt64Array;
 use arrow::buffer::{Buffer, ScalarBuffer};
+use memweir::error::{BuildError, Limit};
 use memweir::spill::{Block, Compression, IoMode, SpillError, SpillStream};
-use memweir::{
-    BuildError, Limit, PodArray, Runtime, Settings, Size, SlotPolicy, TrackingAllocator,
-};
+use memweir::{PodArray, Runtime, Settings, Size, SlotPolicy, TrackingAllocator};
 
 #[global_allocator]
 static ALLOC: TrackingAllocator = TrackingAllocator::new();
@@ -105,7 +104,9 @@ fn a_task_spills_to_the_store_that_it_is_given() {
     let query = runtime.query("q").spill_store(store.clone()).start().unwrap();
     let (mut stream, mut block) = (SpillStream::default(), Block::try_with_capacity(3).unwrap());
     assert!(block.append([b"row"]));
-    stream.append(&query.spill_quota().unwrap().space(), block).unwrap();
+    stream
+        .append(&query.spill_quota::<memweir::spill::SpillQuota>().unwrap().space(), block)
+        .unwrap();
     assert_eq!((store.used_bytes(), runtime.spill_store().unwrap().used_bytes()), (4096, 0));
 }
 

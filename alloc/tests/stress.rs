@@ -14,13 +14,14 @@ use std::sync::{Barrier, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use common::{M, seed};
+use common::M;
 use fastrand::Rng;
 use futures::FutureExt;
 use memweir_alloc::{Allocation, Allocator, TrackingAllocator};
+use memweir_testing::seeded_rng;
 use memweir_tracker::{
-    CancelReason, GroupSettings, MemLimiter, MemTracker, MemoryError, MemoryManager,
-    MemorySettings, Reservation, Revocable, SlotPolicy, TaskKind, WorkloadGroup, hook, untracked,
+    CancelReason, GroupSettings, MemTracker, MemoryError, MemoryManager, Reservation, Revocable,
+    Settings, SlotPolicy, Task, TaskKind, WorkloadGroup, hook, untracked,
 };
 
 #[global_allocator]
@@ -72,13 +73,13 @@ struct Wave<'a> {
     manager: &'a MemoryManager,
     groups: &'a [WorkloadGroup],
     /// Where tasks find each other, to cancel one.
-    running: Mutex<BTreeMap<u64, MemLimiter>>,
+    running: Mutex<BTreeMap<u64, Task>>,
     /// A block for some other task to free.
     handed_over: Mutex<Vec<u8>>,
 }
 
 impl Wave<'_> {
-    fn start(&self, random: &mut Rng) -> Result<MemLimiter, MemoryError> {
+    fn start(&self, random: &mut Rng) -> Result<Task, MemoryError> {
         let kinds = [TaskKind::Query, TaskKind::Query, TaskKind::Load, TaskKind::Compaction];
         let mut builder = (self.manager.task(random.choice(kinds).unwrap(), "stress"))
             .overcommit(random.u8(..4) == 0)
@@ -99,7 +100,7 @@ impl Wave<'_> {
         builder.start()
     }
 
-    fn work(&self, task: &MemLimiter, random: &mut Rng) -> Result<(), MemoryError> {
+    fn work(&self, task: &Task, random: &mut Rng) -> Result<(), MemoryError> {
         let tracker = task.tracker("operator");
         let _entered = tracker.enter();
         let mut operator =
@@ -186,10 +187,11 @@ fn run_wave(manager: &MemoryManager, groups: &[WorkloadGroup], rng: &mut Rng) ->
 
 #[test]
 fn only_expected_errors_occur_nothing_hangs_and_every_counter_ends_at_zero() {
-    let mut random = Rng::with_seed(seed());
+    let mut random = seeded_rng();
     let seconds = std::env::var("MEMWEIR_STRESS_SECONDS").map_or(2, |text| text.parse().unwrap());
     let (budget, wait_timeout) = (Some(BUDGET_BYTES.into()), Duration::MAX);
-    let settings = MemorySettings { budget, wait_timeout, ..Default::default() };
+    let mut settings = Settings::default();
+    (settings.budget, settings.wait_timeout) = (budget, wait_timeout);
     let manager = MemoryManager::new(settings, None).unwrap();
     let groups = [SlotPolicy::None, SlotPolicy::Fixed, SlotPolicy::Dynamic].map(|slot_policy| {
         let (limit, max_concurrency) = ((BUDGET_BYTES / 2).into(), Some(4));

@@ -10,7 +10,7 @@ use std::thread;
 
 use common::{M, manager, query};
 use memweir_alloc::{Allocator, ChunkAllocator, TrackingAllocator, heap_control};
-use memweir_tracker::{MemLimiter, MemoryManager, MemorySettings, TaskKind, hook};
+use memweir_tracker::{MemoryManager, Settings, Task, TaskKind, hook};
 
 #[global_allocator]
 static ALLOC: TrackingAllocator = TrackingAllocator::new();
@@ -21,14 +21,14 @@ fn alone() -> MutexGuard<'static, ()> {
 }
 
 fn watching(limit_mib: usize) -> MemoryManager {
-    let settings =
-        MemorySettings { memory_limit: Some((limit_mib * M).into()), ..Default::default() };
+    let mut settings = Settings::default();
+    settings.memory_limit = Some((limit_mib * M).into());
     MemoryManager::new(settings, Some(heap_control(memweir_tracker::Size::Percent(5.0)))).unwrap()
 }
 
 #[test]
 fn thousands_of_short_threads_and_tasks_leak_no_bytes_and_no_ids() {
-    struct AtExit(MemLimiter, Vec<u8>);
+    struct AtExit(Task, Vec<u8>);
     impl Drop for AtExit {
         fn drop(&mut self) {
             self.0.in_scope(|| self.1.extend(black_box(vec![0; 5000])));

@@ -24,7 +24,7 @@ use datafusion::prelude::{SessionConfig, SessionContext};
 use memweir::Size;
 
 #[global_allocator]
-static ALLOC: memweir::Jemalloc = memweir::Jemalloc;
+static ALLOC: memweir::heap::Jemalloc = memweir::heap::Jemalloc;
 
 const SUPPLIERS_PER_SCALE: f64 = 10_000.0;
 

@@ -7,7 +7,8 @@ use datafusion::common::runtime::set_join_set_tracer;
 use datafusion::execution::SessionStateBuilder;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::prelude::SessionContext;
-use memweir::{Runtime, WorkloadGroup};
+use memweir::Runtime;
+use memweir::limits::WorkloadGroup;
 
 use crate::disk::SessionDisk;
 use crate::object_store::ReservingRegistry;

@@ -15,7 +15,8 @@ use datafusion::execution::memory_pool::{
     MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation,
 };
 use futures::FutureExt;
-use memweir::{Bytes, Lock, MemLimiter, MemTracker, MemoryError, Reservation, untracked};
+use memweir::limits::Reservation;
+use memweir::{Bytes, Lock, MemTracker, MemoryError, Task, untracked};
 
 use crate::error::to_datafusion;
 use crate::glue::{Broadcast, Glue};
@@ -67,14 +68,14 @@ struct Consumer {
 }
 
 impl QueryPool {
-    pub(crate) fn new(limiter: &MemLimiter, sizing: Sizing, host: Arc<dyn MemoryPool>) -> Self {
+    pub(crate) fn new(task: &Task, sizing: Sizing, host: Arc<dyn MemoryPool>) -> Self {
         let (state, is_in_debt, started_partitions) = Default::default();
         Self {
-            whole: limiter.detached(),
+            whole: task.detached(),
             sizing,
             host,
             started_partitions,
-            may_spill: limiter.spill_enabled(),
+            may_spill: task.spill_enabled(),
             state,
             is_in_debt,
         }

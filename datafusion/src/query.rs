@@ -13,8 +13,10 @@ use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::{Stream, StreamExt};
+use memweir::history::TaskOutcome;
+use memweir::limits::Reservation;
 use memweir::spill::{Latch, LatchGuard, OperatorContext, Stage};
-use memweir::{Lock, MemoryError, Reservation, Task, TaskOutcome, untracked};
+use memweir::{Lock, MemoryError, Task, untracked};
 use memweir_operators::Resources;
 use tokio::sync::Semaphore;
 
@@ -113,7 +115,7 @@ impl Query {
 
     /// An error if the query has ended, failed or been cancelled.
     pub(crate) fn check(&self) -> Result<()> {
-        self.while_live(|live| live.task.failure())?
+        self.while_live(|live| memweir::Error::of(&live.task))?
             .map_or(Ok(()), |error| Err(to_datafusion(error)))
     }
 
@@ -126,7 +128,9 @@ impl Query {
     pub(crate) fn instance(&self, node: &NodeName) -> Result<OperatorContext> {
         self.while_live(|Live { stages, task, .. }| {
             untracked(|| {
-                stages.entry(node.key).or_insert_with(|| task.stage(&node.label)).context()
+                OperatorContext::new(
+                    stages.entry(node.key).or_insert_with(|| task.stage(&node.label)),
+                )
             })
         })
     }

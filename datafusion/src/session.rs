@@ -11,7 +11,8 @@ use datafusion::execution::disk_manager::DEFAULT_MAX_TEMP_DIRECTORY_SIZE;
 use datafusion::execution::memory_pool::MemoryLimit;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::logical_expr::LogicalPlan;
-use memweir::{Bytes, Lock, TaskBuilder, WorkloadGroup};
+use memweir::limits::WorkloadGroup;
+use memweir::{Bytes, Lock, TaskBuilder};
 
 use crate::disk::{SessionDisk, SpillPlace};
 use crate::{Node, SessionMemory};

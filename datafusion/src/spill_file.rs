@@ -13,8 +13,9 @@ use datafusion::common::Result;
 use datafusion::execution::{AsyncSpillWriter, SpillFile, SpillWriter, TempFileFactory};
 use futures::executor::block_on;
 use futures::{Stream, TryStreamExt};
+use memweir::limits::Reservation;
 use memweir::spill::{Block, OperatorContext, SpillError, SpillReader, SpillStream};
-use memweir::{Error, Lock, MemoryError, Reservation, Task, TrackedFutureExt};
+use memweir::{Error, Lock, MemoryError, Task, TrackedFutureExt};
 
 use crate::error::to_datafusion;
 
@@ -33,7 +34,7 @@ pub(crate) struct SpillFiles(OperatorContext);
 impl SpillFiles {
     /// Returns it with its workspace.
     pub(crate) async fn new(task: &Task) -> Result<(Self, Reservation), MemoryError> {
-        let context = task.stage("DataFusion's spill files").context();
+        let context = OperatorContext::new(&task.stage("DataFusion's spill files"));
         let workspace = context.workspace().hold_minimum(WORKSPACE_BYTES).await?;
         Ok((Self(context), workspace))
     }

@@ -22,8 +22,9 @@ use datafusion::physical_plan::{
     PhysicalExpr, PlanProperties, StatisticsArgs,
 };
 use futures::{FutureExt, Stream, StreamExt};
+use memweir::MemoryError;
+use memweir::limits::Reserve;
 use memweir::spill::OperatorContext;
-use memweir::{MemoryError, Reserve};
 
 use crate::glue::with_private_results;
 use crate::query::Query;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use memweir_tracker::MemoryError;
+use memweir_tracker::{MemoryError, Task, TaskOutcome};
 
 use crate::storage::SpillError;
 
@@ -31,6 +31,23 @@ impl Error {
     /// Wraps an operator's own error, or a message.
     pub fn operator(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::Operator(error.into().into())
+    }
+
+    /// Why `task` has stopped: the first error of any of its drivers, or else its cancellation.
+    pub fn of(task: &Task) -> Option<Self> {
+        let cancellation = task.cancellation()?;
+        let failure = task.failure().and_then(|failure| failure.downcast_ref());
+        Some(failure.cloned().unwrap_or(Self::Memory(cancellation)))
+    }
+
+    /// Stops the other drivers of `task`, and returns the error that all of them report.
+    pub(crate) fn fail(self, task: &Task) -> Self {
+        let outcome = match &self {
+            Self::Memory(error) => TaskOutcome::of(error),
+            _ => TaskOutcome::Failed,
+        };
+        task.fail(outcome, self.clone());
+        Self::of(task).unwrap_or(self)
     }
 }
 

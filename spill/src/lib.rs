@@ -13,23 +13,20 @@ mod error;
 mod latch;
 mod lock;
 mod partition;
-mod profile;
 mod record;
 mod sort;
 mod storage;
-mod task;
 
 pub use driver::{
-    AsyncOperator, Driver, Operator, OperatorContext, Port, Pull, Revocation, Spillable,
+    AsyncOperator, Driver, Operator, OperatorContext, Phase, Port, Pull, Revocation, Spillable,
 };
 pub use error::Error;
 pub use latch::{Latch, LatchGuard};
+pub use memweir_tracker::{OperatorProfile, SpillCounter, Stage, Task, TaskProfile};
 pub use partition::{
     Backlog, BacklogReader, Partition, PartitionQueue, PartitionReader, Partitioner, Partitioning,
     SpillLayout,
 };
-pub use profile::{OperatorProfile, Phase, TaskProfile};
 pub use record::{Record, Records};
 pub use sort::{Merger, Sorter};
 pub use storage::*;
-pub use task::{OperatorWatch, Stage, Task};

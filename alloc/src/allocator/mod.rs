@@ -9,7 +9,7 @@ use std::alloc::Layout;
 
 pub use allocation::Allocation;
 pub use chunks::{ChunkAllocator, ChunkStats};
-use memweir_tracker::{MemoryError, hook};
+use memweir_tracker::MemoryError;
 pub(crate) use thread_chunks::empty_thread_chunks;
 
 const LEAST_CHUNK_BYTES: usize = 4 << 10;
@@ -118,7 +118,7 @@ fn admit(bytes: usize) -> Result<(), MemoryError> {
     if crate::faults::strikes() {
         return Err(MemoryError::OutOfMemory { bytes });
     }
-    hook::admit(bytes)
+    memweir_tracker::admit(bytes)
 }
 
 #[cfg(test)]

@@ -33,7 +33,7 @@ pub(super) fn take(size: usize) -> Option<(NonNull<u8>, Owner)> {
     let (meter, start) = (meter()?, swap(size, None)?);
     // SAFETY: the chunk is ours now, and this long.
     unsafe { unpoison(start.as_ptr(), size) };
-    meter.reuse(size);
+    meter.charge_cached(size);
     Some((start, meter.owner()))
 }
 
@@ -52,9 +52,9 @@ pub(super) unsafe fn give_back(start: NonNull<u8>, size: usize, owner: Owner) {
     };
     // SAFETY: the chunk is ours, and whoever gets it next unpoisons it.
     unsafe { poison(start.as_ptr(), size) };
-    meter.keep(owner, size);
+    meter.credit_to_cache(owner, size);
     if let Some(older) = swap(size, Some(start)) {
-        meter.discard(size);
+        meter.remove_cached(size);
         // SAFETY: the slot for this size held it.
         unsafe { pass_on(older, size) };
     }
@@ -70,7 +70,7 @@ unsafe fn pass_on(start: NonNull<u8>, size: usize) {
 pub(crate) fn empty_thread_chunks() {
     for size in (0..SIZES).map(|slot| LEAST_CHUNK_BYTES << slot) {
         if let Some((meter, start)) = meter().zip(swap(size, None)) {
-            meter.discard(size);
+            meter.remove_cached(size);
             // SAFETY: the slot for this size held it.
             unsafe { super::chunks::to_heap(Chunk(start), size) };
         }

@@ -8,19 +8,19 @@ use std::ffi::c_void;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use memweir_tracker::hook::{self, ThreadMeter};
+use memweir_tracker::hook::{self, ThreadCounters};
 
 use crate::heap::{Heap, announce};
 
 thread_local! {
     /// Stays set after the exit hook, so that late allocations do not attach again.
     static SEEN: Cell<bool> = const { Cell::new(false) };
-    static METER: Cell<Option<ThreadMeter>> = const { Cell::new(None) };
+    static METER: Cell<Option<ThreadCounters>> = const { Cell::new(None) };
 }
 
 /// Is there while the thread has an exit hook to come, and so may keep free blocks.
 #[inline(always)]
-pub(crate) fn meter() -> Option<ThreadMeter> {
+pub(crate) fn meter() -> Option<ThreadCounters> {
     METER.get()
 }
 

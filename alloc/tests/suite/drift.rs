@@ -4,7 +4,9 @@ use std::alloc::{self, Layout};
 use std::sync::{Mutex, mpsc};
 use std::thread;
 
-use crate::common::{M, manager, query, seed};
+use memweir_testing::seeded_rng;
+
+use crate::common::{M, manager, query};
 
 /// Both sides of each boundary between the ways that a block's owner is kept.
 const SIZES: [usize; 11] = [1, 4, 5, 508, 509, 4092, 4093, 4096, 4097, 100_000, 3 * M];
@@ -39,7 +41,7 @@ fn a_block_moves_on_realloc_and_is_credited_on_another_thread_after_its_task_end
 
 #[test]
 fn random_layouts_keep_their_bytes_and_alignment_and_every_total_returns_to_zero() {
-    let mut random = fastrand::Rng::with_seed(seed());
+    let mut random = seeded_rng();
     let manager = manager(1000);
     let tasks: Vec<_> = (0..9).map(|_| query(&manager)).collect();
     let mut blocks: Vec<(*mut u8, Layout, u8)> = Vec::with_capacity(20_000);
@@ -103,7 +105,7 @@ fn small_blocks_that_changed_hands_among_one_task_s_are_credited_to_theirs_in_a_
 
 #[test]
 fn small_blocks_that_threads_swap_in_bulk_keep_their_bytes_and_every_total_returns_to_zero() {
-    let mut random = fastrand::Rng::with_seed(seed());
+    let mut random = seeded_rng();
     let manager = manager(1000);
     let tasks = [(); 3].map(|()| query(&manager));
     let shared = [(); 8].map(|()| Mutex::new(Vec::<Vec<u8>>::new()));

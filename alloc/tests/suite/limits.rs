@@ -3,12 +3,12 @@
 use std::sync::Barrier;
 use std::thread;
 
-use memweir_tracker::{Limit, MemLimiter, MemoryError, TaskKind};
+use memweir_tracker::{Limit, MemoryError, Task, TaskKind};
 
 use crate::common::{M, manager, query};
 
 /// Grows until a safe point fails. It gives up far past any limit here, so that a test can fail.
-fn leak(task: &MemLimiter, safe_point: impl Fn() -> Result<(), MemoryError>) -> MemoryError {
+fn leak(task: &Task, safe_point: impl Fn() -> Result<(), MemoryError>) -> MemoryError {
     let _entered = task.enter();
     let mut leaked = Vec::new();
     for _ in 0..4000 {
@@ -40,7 +40,7 @@ fn many_threads_that_pass_a_limit_together_each_get_an_error() {
 
 #[test]
 fn a_leak_and_a_task_that_ignores_its_reservations_fail_alone() {
-    type SafePoint = fn(&MemLimiter) -> Result<(), MemoryError>;
+    type SafePoint = fn(&Task) -> Result<(), MemoryError>;
     let safe_points: [SafePoint; 2] = [
         |task| task.checkpoint(),
         |task| task.try_reserve(16).map(drop).or_else(|_| task.checkpoint()),

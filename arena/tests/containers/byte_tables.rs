@@ -1,6 +1,7 @@
 use std::collections::{HashMap, HashSet};
 
 use memweir_arena::{BytesMap, BytesMultiMap, BytesSet, KeyHasher, KeyIds, PodArray};
+use memweir_testing::seeded_rng;
 use memweir_tracker::untracked;
 
 use crate::trial::Trial;
@@ -63,7 +64,7 @@ fn key_ids_number_keys_by_first_appearance_with_any_hash() {
 #[test]
 fn key_ids_survive_a_refusal_at_every_point_of_the_split() {
     let keys = numbered_keys(PAST_SPLIT);
-    let hasher = KeyHasher::with_seed(crate::trial::seeded_rng().u64(..));
+    let hasher = KeyHasher::with_seed(seeded_rng().u64(..));
     let hashes: Vec<_> = keys.iter().map(|key| hasher.hash_bytes(key)).collect();
     Trial::at_every_failure(|trial| {
         let (mut groups, mut ids) = (KeyIds::new(), PodArray::new());

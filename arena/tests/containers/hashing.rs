@@ -2,8 +2,7 @@ use std::collections::HashSet;
 use std::hash::BuildHasher;
 
 use memweir_arena::{KeyHasher, bytes_equal};
-
-use crate::trial::seeded_rng;
+use memweir_testing::seeded_rng;
 
 #[test]
 fn bytes_equal_sees_every_byte_at_every_length() {

@@ -3,24 +3,16 @@
 use fastrand::Rng;
 use memweir_alloc::faults::{FaultGuard, fail_allocation};
 use memweir_arena::{KeyHasher, MemoryError, PodArray};
-use memweir_tracker::{MemLimiter, MemoryManager, TaskKind};
+use memweir_testing::seeded_rng;
+use memweir_tracker::{MemoryManager, Task, TaskKind};
 
 const LIMIT_BYTES: usize = 4 << 30;
 const SMALL_BLOCK_SLACK_BYTES: usize = 24 << 10;
 
-pub fn seeded_rng() -> Rng {
-    let seed = match std::env::var("MEMWEIR_SEED") {
-        Ok(seed) => seed.parse().expect("MEMWEIR_SEED is a u64"),
-        Err(_) => fastrand::u64(..),
-    };
-    println!("MEMWEIR_SEED={seed}");
-    Rng::with_seed(seed)
-}
-
 /// One run of a test's script, in a query of its own.
 pub struct Trial {
     pub rng: Rng,
-    query: MemLimiter,
+    query: Task,
     fault: FaultGuard,
     _manager: MemoryManager,
 }

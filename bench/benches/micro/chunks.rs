@@ -3,7 +3,8 @@
 use std::alloc::{GlobalAlloc, Layout};
 use std::hint::black_box;
 
-use memweir::{Allocator, Bytes, Jemalloc, MemTracker};
+use memweir::heap::Jemalloc;
+use memweir::{Allocator, Bytes, MemTracker};
 
 use crate::board::{Board, Target, looped};
 

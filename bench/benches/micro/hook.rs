@@ -5,7 +5,8 @@ use std::hint::black_box;
 use std::sync::mpsc::sync_channel;
 use std::time::Duration;
 
-use memweir::{Jemalloc, MemTracker, TrackingAllocator};
+use memweir::heap::Jemalloc;
+use memweir::{MemTracker, TrackingAllocator};
 use mimalloc::MiMalloc;
 
 use crate::board::{Board, Target, looped};

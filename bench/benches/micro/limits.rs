@@ -3,7 +3,8 @@
 use std::hint::black_box;
 use std::time::Duration;
 
-use memweir::{MemTracker, Runtime, TaskState};
+use memweir::snapshot::TaskState;
+use memweir::{MemTracker, Runtime};
 
 use crate::board::{Board, Target, timed};
 

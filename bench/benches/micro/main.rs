@@ -16,7 +16,7 @@ use board::Board;
 
 /// The peers run on plain jemalloc. The hook is called directly, and containers do their own counting.
 #[global_allocator]
-static ALLOC: memweir::Jemalloc = memweir::Jemalloc;
+static ALLOC: memweir::heap::Jemalloc = memweir::heap::Jemalloc;
 
 fn main() {
     hook::attach();

@@ -70,7 +70,9 @@ fn among_many_tasks(board: &mut Board) {
     let runtime = Runtime::builder().manual_counting(true).build().expect("default settings work");
     let start = |number| {
         let task = runtime.query(format!("query {number}")).start().expect("nothing queues");
-        ["scan", "join", "sort"].iter().for_each(|label| _ = task.stage(label).context());
+        ["scan", "join", "sort"]
+            .iter()
+            .for_each(|label| _ = OperatorContext::new(&task.stage(label)));
         task.consume(number);
         task
     };

@@ -1,7 +1,7 @@
 //! Groups lines on plain jemalloc.
 
 #[global_allocator]
-static ALLOC: memweir::Jemalloc = memweir::Jemalloc;
+static ALLOC: memweir::heap::Jemalloc = memweir::heap::Jemalloc;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     memweir_bench::group_lines()

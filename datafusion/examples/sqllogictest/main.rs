@@ -12,7 +12,8 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use datafusion::prelude::{SessionConfig, SessionContext};
-use memweir::{Printable, Runtime};
+use memweir::Runtime;
+use memweir::error::Printable;
 use memweir_datafusion::SessionMemory;
 use outcome::Outcome;
 use sqllogictest::{Condition, DefaultColumnType, Record};

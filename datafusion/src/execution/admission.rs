@@ -6,7 +6,8 @@ use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::TaskContext;
 use futures::future::{BoxFuture, Shared};
 use futures::{FutureExt, TryFutureExt};
-use memweir::{Lock, TaskOutcome};
+use memweir::Lock;
+use memweir::history::TaskOutcome;
 
 use crate::Node;
 use crate::error::{surface_exhaustion, to_datafusion};

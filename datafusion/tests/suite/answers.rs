@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::*;
+use memweir_testing::seeded_rng;
 
 use crate::support::*;
 use crate::tables;
 
 /// Each query has a node called `ours` and none called `theirs`, and gives the right rows when it spills.
 async fn check(ours: &str, theirs: &str, queries: impl IntoIterator<Item: AsRef<str>>) {
-    let (rng, rig) = (&mut seeded(), Rig::forced());
+    let (rng, rig) = (&mut seeded_rng(), Rig::forced());
     for sql in queries {
         let (sql, partitions) = (sql.as_ref(), rng.usize(1..=3));
         let (session, stock) = (rig.session(partitions), stock(partitions));
@@ -103,7 +104,7 @@ async fn joins_among_other_nodes() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_joins_keys_thin_out_the_nodes_under_it_and_change_no_row() {
-    let (rng, rig) = (&mut seeded(), Rig::new(256 * MIB));
+    let (rng, rig) = (&mut seeded_rng(), Rig::new(256 * MIB));
     let (session, stock) = (rig.session(2), stock(2));
     tables::register(rng, [&session, &stock]);
     session.sql("SET datafusion.optimizer.join_reordering = false").await.unwrap();

@@ -7,7 +7,8 @@ use datafusion::arrow::error::ArrowError;
 use datafusion::common::DataFusionError;
 use datafusion::common::runtime::SpawnedTask;
 use futures::{StreamExt, TryStreamExt};
-use memweir::{TaskOutcome, TaskState};
+use memweir::history::TaskOutcome;
+use memweir::snapshot::TaskState;
 use memweir_datafusion::SessionMemory;
 
 use crate::support::*;

@@ -12,7 +12,8 @@ use datafusion::physical_plan::{
 use datafusion::prelude::{ParquetReadOptions, SessionContext};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt};
-use memweir::TaskOutcome;
+use memweir::history::TaskOutcome;
+use memweir_testing::seeded_rng;
 
 use crate::lifecycle::LARGE_JOIN;
 use crate::support::*;
@@ -76,7 +77,7 @@ async fn for_both_join_modes(check: impl AsyncFn(&SessionContext, &SessionContex
     for (rig, threshold) in [(Rig::forced(), 0), (Rig::forced(), 1 << 30), (Rig::new(256 * MIB), 0)]
     {
         let (ours, stock) = (rig.session(3), stock(3));
-        tables::register(&mut seeded(), [&ours, &stock]);
+        tables::register(&mut seeded_rng(), [&ours, &stock]);
         set([&ours, &stock], "execution.batch_size = 100").await;
         let threshold = format!("optimizer.hash_join_single_partition_threshold = {threshold}");
         set([&ours, &stock], &threshold).await;

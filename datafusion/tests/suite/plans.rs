@@ -6,6 +6,7 @@ use datafusion::physical_plan::{ExecutionPlanProperties, Partitioning, collect_p
 use datafusion::prelude::SessionContext;
 use memweir::Runtime;
 use memweir_datafusion::SessionMemory;
+use memweir_testing::seeded_rng;
 
 use crate::support::*;
 use crate::tables;
@@ -18,7 +19,7 @@ async fn sessions(rig: &Rig) -> [SessionContext; 2] {
             .await
             .unwrap();
     }
-    tables::register(&mut seeded(), sessions.each_ref());
+    tables::register(&mut seeded_rng(), sessions.each_ref());
     sessions
 }
 
@@ -55,7 +56,7 @@ async fn an_order_that_came_through_a_join_is_kept() {
     let sql = "SELECT s.id FROM b JOIN sorted s USING (k) ORDER BY s.id";
     for (rig, our_joins) in [(Rig::forced(), 1), (Rig::new(256 * MIB), 0)] {
         let (ours, stock) = (rig.session(1), stock(1));
-        tables::register(&mut seeded(), [&ours, &stock]);
+        tables::register(&mut seeded_rng(), [&ours, &stock]);
         let stock_plan = plan(&stock, sql).await;
         assert_eq!(count(&stock_plan, "SortExec"), 0, "{}", text(&stock_plan));
 
@@ -83,7 +84,7 @@ async fn an_order_that_no_node_shows_is_kept() {
         "SELECT x.flag, first_value(x.s ORDER BY x.id), last_value(x.s ORDER BY x.id) \
          FROM b JOIN sorted x USING (k) GROUP BY 1 ORDER BY 1",
     ];
-    let (rng, rig) = (&mut seeded(), Rig::forced());
+    let (rng, rig) = (&mut seeded_rng(), Rig::forced());
     for partitions in [1, 3] {
         let (ours, stock) = (rig.session(partitions), stock(partitions));
         tables::register(rng, [&ours, &stock]);
@@ -166,7 +167,7 @@ async fn nothing_is_replaced_where_nothing_may_spill() {
 async fn installing_keeps_the_session_and_may_be_repeated() {
     let rig = Rig::new(100 * MIB);
     let (plain, stock) = (stock(16), stock(2));
-    tables::register(&mut seeded(), [&plain, &stock]);
+    tables::register(&mut seeded_rng(), [&plain, &stock]);
     let id = plain.session_id();
     let once = SessionMemory::new(&rig.runtime).label("first").install(plain);
     let twice = SessionMemory::new(&rig.runtime).label("second").install(once);

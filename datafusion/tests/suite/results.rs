@@ -2,6 +2,7 @@
 
 use datafusion::physical_plan::execute_stream;
 use futures::TryStreamExt;
+use memweir_testing::seeded_rng;
 
 use crate::support::*;
 use crate::tables;
@@ -91,7 +92,7 @@ async fn no_batch_has_more_rows_than_batch_size() {
     ];
     for (batch_size, partitions) in [(1, 1), (7, 1), (50, 2)] {
         let (session, stock) = (Rig::forced().session(partitions), stock(partitions));
-        tables::register(&mut seeded(), [&session, &stock]);
+        tables::register(&mut seeded_rng(), [&session, &stock]);
         session.sql(&format!("SET datafusion.execution.batch_size = {batch_size}")).await.unwrap();
         for sql in queries {
             let plan = assert_same(&session, &stock, sql).await;
@@ -110,7 +111,7 @@ async fn an_order_that_only_a_node_under_a_join_needs_is_not_kept() {
         "SELECT id, sum(k) OVER (ORDER BY id) AS n FROM sorted",
     ] {
         let (session, stock) = (Rig::forced().session(1), stock(1));
-        tables::register(&mut seeded(), [&session, &stock]);
+        tables::register(&mut seeded_rng(), [&session, &stock]);
         let sql = format!("SELECT x.* FROM b JOIN ({below}) x ON b.k = x.id");
         let plan = text(&assert_same(&session, &stock, &sql).await);
         assert!(plan.contains("MemweirHashJoinExec"), "{plan}");

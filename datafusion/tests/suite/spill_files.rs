@@ -4,6 +4,7 @@ use std::io::Write;
 
 use datafusion::common::Result;
 use futures::{StreamExt, TryStreamExt};
+use memweir_testing::seeded_rng;
 
 use crate::support::*;
 
@@ -13,7 +14,7 @@ async fn a_file_can_be_read_while_it_is_written_and_again() {
     let outcome = as_operator(&rig.session(1), async |context| {
         let file = context.runtime_env().disk_manager.create_tmp_file("test")?;
         let (mut writer, mut follower) = (file.open_writer()?, file.read_stream()?);
-        let (rng, mut written, mut followed) = (&mut seeded(), Vec::new(), Vec::new());
+        let (rng, mut written, mut followed) = (&mut seeded_rng(), Vec::new(), Vec::new());
         for _ in 0..60 {
             let length = [1, rng.usize(..300_000), (128 << 10) - written.len() % (128 << 10)]
                 [rng.usize(..3)];

@@ -15,19 +15,12 @@ use datafusion::physical_plan::streaming::PartitionStream;
 use datafusion::physical_plan::{ExecutionPlan, displayable, execute_stream};
 use datafusion::prelude::{SessionConfig, SessionContext};
 use futures::{FutureExt, TryStreamExt};
-use memweir::{EndedTask, Lock, Runtime, TrackerSnapshot};
+use memweir::history::EndedTask;
+use memweir::snapshot::TrackerSnapshot;
+use memweir::{Lock, Runtime};
 use memweir_datafusion::SessionMemory;
 
 pub const MIB: usize = 1 << 20;
-
-pub fn seeded() -> fastrand::Rng {
-    let seed = match std::env::var("MEMWEIR_SEED") {
-        Ok(seed) => seed.parse().expect("MEMWEIR_SEED is a u64"),
-        Err(_) => fastrand::u64(..),
-    };
-    println!("MEMWEIR_SEED={seed}");
-    fastrand::Rng::with_seed(seed)
-}
 
 pub fn stock(partitions: usize) -> SessionContext {
     SessionContext::new_with_config(SessionConfig::new().with_target_partitions(partitions))

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use arrow::datatypes::{DataType, Schema};
 use arrow::error::ArrowError;
-use memweir::Printable;
+use memweir::error::Printable;
 
 /// An error of these operators. While a plan runs it arrives as [`memweir::Error::Operator`].
 #[derive(Debug, thiserror::Error)]

@@ -7,8 +7,9 @@ use std::path::PathBuf;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
+use memweir::error::BuildError;
 use memweir::spill::{Compression, IoChoice};
-use memweir::{BuildError, Runtime, Size};
+use memweir::{Runtime, Size};
 use memweir_operators::JoinType;
 
 use crate::tpch;

@@ -4,7 +4,7 @@
 //! item only where that gives columns that exist. Double quotes, as in SQL, settle what is ambiguous.
 
 use arrow::datatypes::Schema;
-use memweir::Printable;
+use memweir::error::Printable;
 use memweir_operators::{Aggregate, SortKey, WindowFunction};
 
 use crate::args::wrong_call;

@@ -5,8 +5,9 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::Mutex;
 
+use memweir::MemoryError;
+use memweir::error::{BuildError, Printable};
 use memweir::spill::SpillError;
-use memweir::{BuildError, MemoryError, Printable};
 
 /// A signal ended the run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

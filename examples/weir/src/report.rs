@@ -9,8 +9,9 @@ use anyhow::{Result, anyhow};
 use arrow::datatypes::SchemaRef;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use comfy_table::{CellAlignment, Table, presets};
+use memweir::error::Printable;
 use memweir::spill::{IoMode, TaskProfile};
-use memweir::{Bytes, Printable, Runtime};
+use memweir::{Bytes, Runtime};
 use memweir_operators::Collected;
 use serde::Serialize;
 

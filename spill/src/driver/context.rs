@@ -8,17 +8,30 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-use memweir_tracker::{MemTracker, MemoryError, Reservation};
+use memweir_tracker::{MemTracker, MemoryError, OperatorProfile, Profiled, Reservation, Stage};
 use parking_lot::MutexGuard;
 
 use crate::error::Error;
 use crate::latch::Latch;
 use crate::lock::Mutex;
-use crate::profile::{OperatorProfile, Phase};
-use crate::storage::SpillSpace;
+use crate::storage::{SpillQuota, SpillSpace};
 
 /// An operator that reserves this often in one call is made to return to its driver.
 const RESERVATIONS_PER_CALL: u32 = 16;
+
+/// A kind of work that the profile times apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Phase {
+    /// Copying records to their partitions.
+    Partition,
+    /// Turning batches into records.
+    Serialise,
+    /// Sorting and merging runs.
+    Sort,
+    /// Rebuilding state, or batches, from records.
+    Recover,
+}
 
 /// The handle of one instance of an operator.
 ///
@@ -42,7 +55,14 @@ struct Inner {
 }
 
 impl OperatorContext {
-    pub(crate) fn new(instance: MemTracker, space: Option<SpillSpace>) -> Self {
+    /// One more instance of `stage`. [`Driver::add`](crate::Driver::add) makes one for each operator.
+    pub fn new(stage: &Stage) -> Self {
+        stage.add_instance(|instance| {
+            Self::under(instance, stage.spill_quota().map(SpillQuota::space))
+        })
+    }
+
+    fn under(instance: MemTracker, space: Option<SpillSpace>) -> Self {
         let (tracker, workspace) = (instance.tracker("state"), instance.tracker("workspace"));
         let (counters, parked, revoking, wishes_to_shrink, reservations) = Default::default();
         Self(Arc::new(Inner {
@@ -232,7 +252,13 @@ impl OperatorContext {
     pub fn timed<R>(&self, phase: Phase, work: impl FnOnce() -> R) -> R {
         let start = Instant::now();
         let result = work();
-        *self.counters().time_in(phase) += start.elapsed();
+        let counters = &mut *self.counters();
+        *match phase {
+            Phase::Partition => &mut counters.partition_time,
+            Phase::Serialise => &mut counters.serialise_time,
+            Phase::Sort => &mut counters.sort_time,
+            Phase::Recover => &mut counters.recover_time,
+        } += start.elapsed();
         result
     }
 
@@ -258,5 +284,12 @@ impl OperatorContext {
 
     pub(super) fn is_parked(&self) -> bool {
         self.0.parked.load(Relaxed)
+    }
+}
+
+impl Profiled for OperatorContext {
+    fn add_to(&self, profile: &mut OperatorProfile) {
+        *profile += &*self.counters();
+        profile.spill += self.0.space.as_ref().map(SpillSpace::stats).unwrap_or_default();
     }
 }

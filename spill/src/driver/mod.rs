@@ -17,14 +17,13 @@ use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 pub use async_operator::{AsyncOperator, Port, Spillable};
-pub use context::OperatorContext;
-use memweir_tracker::Worker;
+pub use context::{OperatorContext, Phase};
+use memweir_tracker::{Stage, Task, Worker};
 pub use operator::{Operator, Pull, Revocation};
 use slot::{Blocked, Slot};
 
 use crate::error::Error;
 use crate::latch::{Latch, LatchGuard, Postponed};
-use crate::task::{Stage, Task};
 
 /// How long a driver keeps its executor's thread before it lets other futures run.
 const TIME_SLICE: Duration = Duration::from_millis(5);
@@ -38,11 +37,11 @@ const ABANDONED: Error =
 /// end with the same error. To end it early without that, see [`stop_on`](Self::stop_on).
 ///
 /// ```
-/// use memweir_spill::{AsyncOperator, Driver, Task};
+/// use memweir_spill::{AsyncOperator, Driver};
 /// use memweir_tracker::{MemoryManager, TaskKind};
 ///
 /// let manager = MemoryManager::with_budget(1 << 20)?;
-/// let task = Task::new(manager.task(TaskKind::Query, "sum").start()?, None, false);
+/// let task = manager.task(TaskKind::Query, "sum").start()?;
 /// let mut driver = Driver::<Vec<u32>>::new(&task, Vec::len);
 /// driver.add(&task.stage("scan"), |context| {
 ///     AsyncOperator::new(&context, async |mut port| {
@@ -104,7 +103,7 @@ impl<B> Driver<B> {
         stage: &Stage,
         make: impl FnOnce(OperatorContext) -> O,
     ) -> &mut Self {
-        let context = stage.context();
+        let context = OperatorContext::new(stage);
         let operator = context.tracker().in_scope(|| Box::new(make(context.clone())));
         self.slots.push_back(Slot::new(context, operator));
         self
@@ -149,7 +148,7 @@ impl<B> Driver<B> {
     fn run(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         let start = Instant::now();
         while !self.slots.is_empty() {
-            self.task.failure().map_or(Ok(()), Err)?;
+            Error::of(&self.task).map_or(Ok(()), Err)?;
             if self.stops.iter().any(|stop| stop.poll_open(cx).is_ready()) {
                 self.departed.extend(self.slots.drain(..).map(|slot| slot.context().clone()));
                 break;
@@ -175,7 +174,7 @@ impl<B> Driver<B> {
             }
         }
         // A peer's failure opens latches too, so what was done since may rest on partial input.
-        self.task.failure().map_or(Ok(()), Err)?;
+        Error::of(&self.task).map_or(Ok(()), Err)?;
         self.poll_io(cx).map(Ok)
     }
 
@@ -196,9 +195,9 @@ impl<B> Driver<B> {
         match panic::catch_unwind(AssertUnwindSafe(|| self.turn(cx))) {
             // A stop may have taken its input, or a peer, away in the middle of the turn.
             Ok(Err(_)) if self.is_stopped() => Ok(None),
-            Ok(result) => result.map_err(|error| self.task.fail(error)),
+            Ok(result) => result.map_err(|error| error.fail(&self.task)),
             Err(payload) => {
-                self.task.fail(ABANDONED);
+                ABANDONED.fail(&self.task);
                 panic::resume_unwind(payload)
             }
         }
@@ -281,7 +280,7 @@ impl<B> Future for Driver<B> {
             .as_ref()
             .map_or_else(|| cx.waker().clone(), |worker| worker.resume(cx.waker()));
         let result = ready!(self.run(&mut Context::from_waker(&waker)))
-            .map_err(|error| self.task.fail(error));
+            .map_err(|error| error.fail(&self.task));
         self.release();
         Poll::Ready(result)
     }
@@ -290,7 +289,7 @@ impl<B> Future for Driver<B> {
 impl<B> Drop for Driver<B> {
     fn drop(&mut self) {
         if !self.slots.is_empty() && !self.is_stopped() {
-            self.task.fail(ABANDONED);
+            ABANDONED.fail(&self.task);
         }
     }
 }

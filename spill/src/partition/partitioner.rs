@@ -3,10 +3,10 @@
 use memweir_tracker::MemoryError;
 
 use super::{Partition, Partitioning, SpillLayout};
+use crate::driver::Phase;
 use crate::driver::{OperatorContext, Spillable};
 use crate::error::Error;
 use crate::lock::Mutex;
-use crate::profile::Phase;
 use crate::record::Record;
 use crate::storage::Block;
 
@@ -25,9 +25,8 @@ const FIRST_BLOCK_BYTES: usize = 8 << 10;
 /// ```
 /// # use memweir_spill::*;
 /// # use memweir_tracker::{MemoryManager, TaskKind};
-/// # let limiter = MemoryManager::with_budget(8 << 20)?.task(TaskKind::Query, "q").start()?;
-/// # let task = Task::new(limiter, None, false);
-/// # let context = task.stage("example").context();
+/// # let task = MemoryManager::with_budget(8 << 20)?.task(TaskKind::Query, "q").start()?;
+/// # let context = OperatorContext::new(&task.stage("example"));
 /// # futures::executor::block_on(async {
 /// let partitioner = Partitioner::new(&context, SpillLayout::new(64 << 10, 8));
 /// let (hashes, keys) = ([7, 8, 7], [b"fig", b"yam", b"fig"]);

@@ -10,11 +10,11 @@ use memweir_tracker::{MemTracker, MemoryError, Reservation};
 use super::forecast::Forecast;
 use super::loser_tree::LoserTree;
 use super::prefix::{LAST_PREFIX, Prefix, prefix_of};
+use crate::driver::Phase;
 use crate::driver::{OperatorContext, Spillable};
 use crate::error::Error;
 use crate::lock::Mutex;
 use crate::partition::{Partition, PartitionReader, SpillLayout, spill_each};
-use crate::profile::Phase;
 use crate::storage::Block;
 
 /// How many runs the workspace alone can merge.

@@ -3,11 +3,11 @@
 use memweir_tracker::Reservation;
 
 use super::buffer::SortBuffer;
+use crate::driver::Phase;
 use crate::driver::{OperatorContext, Spillable};
 use crate::error::Error;
 use crate::lock::Mutex;
 use crate::partition::{Partition, SpillLayout, spill_each};
-use crate::profile::Phase;
 use crate::record::Record;
 use crate::storage::Block;
 
@@ -23,9 +23,8 @@ const STEP_ROWS: usize = 4096;
 /// ```
 /// # use memweir_spill::*;
 /// # use memweir_tracker::{MemoryManager, TaskKind};
-/// # let limiter = MemoryManager::with_budget(8 << 20)?.task(TaskKind::Query, "q").start()?;
-/// # let task = Task::new(limiter, None, false);
-/// # let context = task.stage("example").context();
+/// # let task = MemoryManager::with_budget(8 << 20)?.task(TaskKind::Query, "q").start()?;
+/// # let context = OperatorContext::new(&task.stage("example"));
 /// # futures::executor::block_on(async {
 /// let layout = SpillLayout::new(64 << 10, 1);
 /// let sorter = Sorter::new(&context, layout, 1 << 20);

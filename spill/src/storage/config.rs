@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
+use memweir_tracker::{Compression, IoChoice, Settings};
 use serde::{Deserialize, Serialize};
 
 /// Settings for [`SpillStore::open`](super::SpillStore::open).
@@ -29,26 +30,21 @@ pub struct SpillConfig {
 
 impl Default for SpillConfig {
     fn default() -> Self {
-        Self {
-            directories: Vec::new(),
-            quota_bytes: None,
-            io: IoChoice::default(),
-            compression: Compression::default(),
-            allow_ram: false,
-            encryption: true,
-        }
+        Self::from(&Settings::default())
     }
 }
 
-/// How a host asks the store to do its I/O.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum IoChoice {
-    /// io_uring where both it and direct I/O work, else [`Threads`](Self::Threads).
-    #[default]
-    Auto,
-    /// Blocking positioned I/O on a few threads.
-    Threads,
+impl From<&Settings> for SpillConfig {
+    fn from(settings: &Settings) -> Self {
+        Self {
+            directories: settings.spill_dirs.clone(),
+            quota_bytes: settings.spill_quota.map(|quota| quota.of(0) as u64),
+            io: settings.spill_io,
+            compression: settings.spill_compression,
+            encryption: settings.spill_encryption,
+            allow_ram: settings.spill_to_ram,
+        }
+    }
 }
 
 /// How a store does its I/O.
@@ -68,19 +64,4 @@ impl fmt::Display for IoMode {
             Self::Threads => "threads",
         })
     }
-}
-
-/// How blocks are compressed, on the thread that appends them.
-///
-/// A block is stored as it is when it is over 1 MiB or would not take less file space.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Compression {
-    /// No compression: the fastest choice unless the disk is slow.
-    #[default]
-    None,
-    /// LZ4.
-    Lz4,
-    /// zstd at level 1.
-    Zstd,
 }

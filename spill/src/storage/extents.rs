@@ -153,9 +153,7 @@ mod tests {
 
     #[test]
     fn no_byte_is_handed_out_twice_or_lost() {
-        let seed = std::env::var("MEMWEIR_SEED").map_or(fastrand::u64(..), |s| s.parse().unwrap());
-        println!("MEMWEIR_SEED={seed}");
-        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut rng = memweir_testing::seeded_rng();
         let mut extents = Extents::new(rng.u64(..1 << 30), 1 << 40);
         let mut held = BTreeMap::new();
         let mut live = Vec::new();

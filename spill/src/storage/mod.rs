@@ -34,19 +34,18 @@ mod quota;
 mod ranges;
 mod reader;
 mod space;
-mod stats;
 mod store;
 mod stream;
 
 pub use block::Block;
-pub use config::{Compression, IoChoice, IoMode, SpillConfig};
+pub use config::{IoMode, SpillConfig};
 pub use error::{QuotaScope, SpillError};
 #[cfg(feature = "fault-injection")]
 pub use faults::{IoPause, SpillFaults, WriteFault};
+pub use memweir_tracker::{Compression, IoChoice, SpillStats};
 pub use quota::SpillQuota;
 pub use reader::SpillReader;
 pub use space::SpillSpace;
-pub use stats::SpillStats;
 pub use store::SpillStore;
 pub use stream::SpillStream;
 

@@ -3,11 +3,12 @@
 //! A block counts against both from when it is appended until its space can be reused. The
 //! counters guard no other data, so they need no ordering.
 
+use std::any::Any;
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
 
-use memweir_tracker::{SpillCounter, untracked};
+use memweir_tracker::{SpillCounter, SpillTarget, untracked};
 
 use super::disk::{Address, Place};
 use super::store::Store;
@@ -70,13 +71,17 @@ struct Inner {
     meter: Meter,
     written_bytes: AtomicU64,
     read_bytes: AtomicU64,
-    counter: OnceLock<SpillCounter>,
+    counter: Option<SpillCounter>,
 }
 
 impl SpillQuota {
-    pub(super) fn new(store: SpillStore, limit_bytes: Option<u64>) -> Self {
+    pub(super) fn new(
+        store: SpillStore,
+        limit_bytes: Option<u64>,
+        counter: Option<SpillCounter>,
+    ) -> Self {
         let meter = Meter::new(QuotaScope::Query, limit_bytes.unwrap_or(u64::MAX));
-        let (written_bytes, read_bytes, counter) = Default::default();
+        let (written_bytes, read_bytes) = Default::default();
         let inner = Inner { store, meter, written_bytes, read_bytes, counter };
         Self(untracked(|| Arc::new(inner)))
     }
@@ -101,11 +106,6 @@ impl SpillQuota {
         self.0.read_bytes.load(Relaxed)
     }
 
-    /// Has its I/O counted for a task too. Only the first task counts.
-    pub(crate) fn report_to(&self, counter: &SpillCounter) {
-        self.0.counter.get_or_init(|| counter.clone());
-    }
-
     pub(super) fn store(&self) -> &Store {
         self.0.store.inner()
     }
@@ -113,7 +113,7 @@ impl SpillQuota {
     pub(super) fn record(&self, stats: &SpillStats) {
         self.0.written_bytes.fetch_add(stats.written_bytes, Relaxed);
         self.0.read_bytes.fetch_add(stats.read_bytes, Relaxed);
-        if let Some(counter) = self.0.counter.get() {
+        if let Some(counter) = &self.0.counter {
             counter.add(stats.written_bytes, stats.read_bytes);
         }
     }
@@ -133,6 +133,16 @@ impl SpillQuota {
         self.store().disk.release(blocks.inspect(|(_, bytes)| total_bytes += bytes));
         self.store().meter.give_back(total_bytes);
         self.0.meter.give_back(total_bytes);
+    }
+}
+
+impl SpillTarget for SpillStore {
+    fn open_quota(
+        &self,
+        quota_bytes: Option<u64>,
+        counter: &SpillCounter,
+    ) -> Arc<dyn Any + Send + Sync> {
+        Arc::new(SpillQuota::new(self.clone(), quota_bytes, Some(counter.clone())))
     }
 }
 

@@ -100,7 +100,7 @@ impl SpillStore {
 
     /// A quota for one query. With `None`, only the store's own quota limits it.
     pub fn quota(&self, limit_bytes: Option<u64>) -> SpillQuota {
-        SpillQuota::new(self.clone(), limit_bytes)
+        SpillQuota::new(self.clone(), limit_bytes, None)
     }
 
     /// The kind of I/O that the store settled on when it opened.

@@ -1,13 +1,14 @@
 //! The buffer on its own.
 
 use memweir_spill::Block;
+use memweir_testing::seeded_rng;
 use memweir_tracker::MemoryError;
 
 use crate::support::*;
 
 #[test]
 fn parts_of_every_short_length_are_copied_exactly() {
-    let source = noise(&mut rng(), 256);
+    let source = noise(&mut seeded_rng(), 256);
     let mut block = Block::try_with_capacity(1).unwrap();
     for first in 0..=130 {
         for second in 0..=70 {

@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use futures::executor::block_on;
 use memweir_spill::*;
+use memweir_testing::seeded_rng;
 
 use crate::support::*;
 
@@ -46,7 +47,7 @@ fn a_directory_in_ram_must_be_allowed() {
     assert!(matches!(error, SpillError::DirectoryInRam { .. }), "{error}");
 
     let store = SpillStore::open(config).unwrap();
-    assert_round_trip(&store.quota(None).space(), &patterns(&mut rng(), 3, 70 * KIB));
+    assert_round_trip(&store.quota(None).space(), &patterns(&mut seeded_rng(), 3, 70 * KIB));
 }
 
 #[test]
@@ -68,7 +69,7 @@ fn blocks_are_striped_over_all_directories() {
     let directories = folders.iter().map(|folder| folder.path().into()).collect();
     let config = SpillConfig { directories, allow_ram: true, ..Default::default() };
     let store = SpillStore::open(config).unwrap();
-    let (space, blocks) = (store.quota(None).space(), patterns(&mut rng(), 40, 100 * KIB));
+    let (space, blocks) = (store.quota(None).space(), patterns(&mut seeded_rng(), 40, 100 * KIB));
     let stream = write(&space, &blocks).unwrap();
     block_on(space.drain(0)).unwrap();
     assert_eq!(folders.each_ref().map(|folder| open_files_in(folder.path()).len()), [1; 3]);

@@ -5,6 +5,7 @@ use std::fs::OpenOptions;
 use std::os::unix::fs::FileExt;
 
 use memweir_spill::*;
+use memweir_testing::seeded_rng;
 
 use crate::support::*;
 
@@ -31,7 +32,7 @@ fn assert_refused(mut reader: SpillReader, expected: &str) {
 
 #[test]
 fn rows_reach_the_disk_in_clear_only_with_encryption_off() {
-    let secret = noise(&mut rng(), 16);
+    let secret = noise(&mut seeded_rng(), 16);
     let blocks = [1, 255, 256, 257, 5000].map(|rows| secret.repeat(rows));
     let compressions = [Compression::None, Compression::Lz4, Compression::Zstd];
     for (mode, compression) in MODES.into_iter().zip(compressions) {
@@ -124,7 +125,7 @@ fn an_older_block_at_the_same_offset_is_found() {
 
 #[test]
 fn readers_of_blocks_in_flight_and_of_retried_writes_each_get_clear_bytes() {
-    let mut rng = rng();
+    let mut rng = seeded_rng();
     let blocks = patterns(&mut rng, 20, 70 * KIB);
     for mode in MODES {
         let (fixture, other_key) = (Fixture::new(mode), Fixture::new(mode));

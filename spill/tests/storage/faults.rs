@@ -7,6 +7,7 @@ use std::task::{Context, Wake, Waker};
 
 use futures::executor::block_on;
 use memweir_spill::*;
+use memweir_testing::seeded_rng;
 
 use crate::support::*;
 
@@ -14,7 +15,7 @@ const BLOCKS: usize = 5;
 
 #[test]
 fn a_failure_of_each_write_in_turn_reaches_the_space_and_its_readers() {
-    let blocks = patterns(&mut rng(), BLOCKS, 20 * KIB);
+    let blocks = patterns(&mut seeded_rng(), BLOCKS, 20 * KIB);
     for mode in MODES {
         let fixture = Fixture::new(mode);
         for fault in [WriteFault::DiskFull, WriteFault::Io] {
@@ -47,7 +48,7 @@ fn a_failure_of_each_write_in_turn_reaches_the_space_and_its_readers() {
 
 #[test]
 fn a_quota_reached_at_each_write_in_turn_says_which_it_is() {
-    let blocks = patterns(&mut rng(), BLOCKS, 8 * KIB);
+    let blocks = patterns(&mut seeded_rng(), BLOCKS, 8 * KIB);
     for fitting in 0..BLOCKS {
         let limit = Some((fitting * 8 * KIB + 4 * KIB) as u64);
         for (expected, total, own, setting) in [
@@ -114,7 +115,7 @@ fn a_bad_block_at_each_place_in_turn_is_an_error_after_the_good_ones() {
         (SpillFaults::truncate_read, "is cut short"),
         (SpillFaults::fail_read, "cannot read a spill file"),
     ];
-    let blocks = patterns(&mut rng(), BLOCKS, 20 * KIB);
+    let blocks = patterns(&mut seeded_rng(), BLOCKS, 20 * KIB);
     for (mode, compression) in
         MODES.into_iter().zip([Compression::None, Compression::Zstd, Compression::Lz4])
     {
@@ -138,7 +139,7 @@ fn a_bad_block_at_each_place_in_turn_is_an_error_after_the_good_ones() {
 
 #[test]
 fn real_damage_to_the_file_is_found() {
-    let blocks = patterns(&mut rng(), BLOCKS, 8 * KIB);
+    let blocks = patterns(&mut seeded_rng(), BLOCKS, 8 * KIB);
     for mode in MODES {
         let fixture = Fixture::new(mode);
         let space = fixture.space();
@@ -164,7 +165,7 @@ fn real_damage_to_the_file_is_found() {
 
 #[test]
 fn refusals_change_the_reported_mode_and_not_the_bytes() {
-    let (folder, blocks) = (folder(), patterns(&mut rng(), BLOCKS, 70 * KIB));
+    let (folder, blocks) = (folder(), patterns(&mut seeded_rng(), BLOCKS, 70 * KIB));
     let can_be_direct = SpillStore::open(config_for(folder.path())).unwrap().is_direct();
     for (refuse, is_direct) in [
         (SpillFaults::refuse_ring as fn(&SpillFaults), can_be_direct),

@@ -5,17 +5,18 @@ use std::task::{Context, Waker};
 use futures::executor::block_on;
 use memweir_alloc::faults::fail_allocation;
 use memweir_spill::*;
-use memweir_tracker::{MemLimiter, MemoryManager, TaskKind};
+use memweir_testing::seeded_rng;
+use memweir_tracker::{MemoryManager, Task, TaskKind};
 
 use crate::support::*;
 
-fn query() -> MemLimiter {
+fn query() -> Task {
     MemoryManager::with_budget(256 * MIB).unwrap().task(TaskKind::Query, "q").start().unwrap()
 }
 
 #[test]
 fn a_drained_stream_costs_only_its_index_and_a_finished_query_nothing() {
-    let blocks = patterns(&mut rng(), 1024, 8 * KIB);
+    let blocks = patterns(&mut seeded_rng(), 1024, 8 * KIB);
     for (mode, compression) in
         MODES.into_iter().zip([Compression::Zstd, Compression::Lz4, Compression::None])
     {
@@ -34,7 +35,7 @@ fn a_drained_stream_costs_only_its_index_and_a_finished_query_nothing() {
 
 #[test]
 fn blocks_and_their_file_space_outlive_a_stream_dropped_at_each_write() {
-    let blocks = patterns(&mut rng(), 4, 128 * KIB);
+    let blocks = patterns(&mut seeded_rng(), 4, 128 * KIB);
     for mode in MODES {
         let (fixture, query) = (Fixture::new(mode), query());
         for written in 0..blocks.len() {
@@ -57,7 +58,7 @@ fn blocks_and_their_file_space_outlive_a_stream_dropped_at_each_write() {
 
 #[test]
 fn buffers_outlive_a_reader_dropped_at_each_read() {
-    let blocks = patterns(&mut rng(), 6, 32 * KIB);
+    let blocks = patterns(&mut seeded_rng(), 6, 32 * KIB);
     for mode in MODES {
         let (fixture, query) = (Fixture::new(mode), query());
         let space = fixture.space();
@@ -86,7 +87,7 @@ fn buffers_outlive_a_reader_dropped_at_each_read() {
 
 #[test]
 fn a_reader_holds_no_more_than_it_says() {
-    let (fixture, blocks) = (Fixture::new(Mode::Ring), patterns(&mut rng(), 12, 60 * KIB));
+    let (fixture, blocks) = (Fixture::new(Mode::Ring), patterns(&mut seeded_rng(), 12, 60 * KIB));
     let space = fixture.space();
     let stream = write(&space, &blocks).unwrap();
     block_on(space.drain(0)).unwrap();
@@ -102,7 +103,7 @@ fn a_reader_holds_no_more_than_it_says() {
 
 #[test]
 fn a_refused_buffer_loses_no_block() {
-    let (fixture, blocks) = (Fixture::new(Mode::Ring), patterns(&mut rng(), 5, 8 * KIB));
+    let (fixture, blocks) = (Fixture::new(Mode::Ring), patterns(&mut seeded_rng(), 5, 8 * KIB));
     let space = fixture.space();
     let stream = write(&space, &blocks).unwrap();
     for read_ahead in [0, 3] {
@@ -123,7 +124,7 @@ fn a_refused_buffer_loses_no_block() {
 
 #[test]
 fn spilling_asks_for_no_memory_that_can_be_refused() {
-    let bytes = pattern(&mut rng(), 64 * KIB);
+    let bytes = pattern(&mut seeded_rng(), 64 * KIB);
     for compression in [Compression::None, Compression::Lz4, Compression::Zstd] {
         let fixture = Fixture::with(Mode::Ring, SpillConfig { compression, ..Default::default() });
         let (space, block, mut stream) = (fixture.space(), block(&bytes), SpillStream::default());

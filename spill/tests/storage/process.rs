@@ -9,6 +9,7 @@ use std::{env, fs, thread};
 
 use futures::executor::block_on;
 use memweir_spill::*;
+use memweir_testing::seeded_rng;
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid};
 
 use crate::support::*;
@@ -40,7 +41,7 @@ fn held() -> [usize; 2] {
 
 #[test]
 fn a_kill_leaves_nothing_and_spares_a_neighbour() {
-    let blocks = patterns(&mut rng(), 16, 64 * KIB);
+    let blocks = patterns(&mut seeded_rng(), 16, 64 * KIB);
     if let Some(folder) = child_folder() {
         let space = SpillStore::open(config_for(&folder)).unwrap().quota(None).space();
         let _kept = write(&space, &blocks).unwrap();
@@ -156,7 +157,7 @@ fn a_limit_on_file_size_is_an_error_and_not_a_signal() {
         let test = "a_limit_on_file_size_is_an_error_and_not_a_signal";
         return assert_passes(&mut child(test, folder().path()));
     };
-    let blocks = patterns(&mut rng(), 17, 64 * KIB);
+    let blocks = patterns(&mut seeded_rng(), 17, 64 * KIB);
     for (limit_bytes, fitting) in [(MIB as u64 + 100, 16), (0, 0)] {
         setrlimit(
             Resource::Fsize,
@@ -227,7 +228,7 @@ fn small_blocks_of_many_streams_go_out_as_few_writes() {
         let counters = fs::read_to_string("/proc/self/io").ok()?;
         counters.lines().find_map(|line| line.strip_prefix("syscw: "))?.parse().ok()
     };
-    let (faults, blocks) = (SpillFaults::new(), patterns(&mut rng(), 512, 4 * KIB));
+    let (faults, blocks) = (SpillFaults::new(), patterns(&mut seeded_rng(), 512, 4 * KIB));
     let config = SpillConfig { io: IoChoice::Threads, ..config_for(&folder) };
     let space = SpillStore::open_with_faults(config, &faults).unwrap().quota(None).space();
     let Some(before) = write_calls() else { return eprintln!("skipped: no I/O accounting") };

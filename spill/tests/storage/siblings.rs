@@ -5,6 +5,7 @@ use std::path::Path;
 
 use futures::executor::block_on;
 use memweir_spill::*;
+use memweir_testing::seeded_rng;
 
 use crate::support::*;
 
@@ -14,7 +15,7 @@ fn sibling(store: &SpillStore, folder: impl AsRef<Path>) -> SpillStore {
 
 #[test]
 fn a_sibling_spills_in_its_own_directory_with_the_same_settings() {
-    let blocks = patterns(&mut rng(), 4, 64 * KIB);
+    let blocks = patterns(&mut seeded_rng(), 4, 64 * KIB);
     for mode in MODES {
         let config = SpillConfig { compression: Compression::Lz4, ..Default::default() };
         let (fixture, folder) = (Fixture::with(mode, config), folder());
@@ -53,7 +54,7 @@ fn the_same_directories_give_the_same_store_until_its_last_handle_is_gone() {
 fn a_sibling_outlives_the_store_that_it_came_from() {
     let folder = folder();
     let store = sibling(&Fixture::new(Mode::Ring).store, &folder);
-    assert_round_trip(&store.quota(None).space(), &patterns(&mut rng(), 3, 70 * KIB));
+    assert_round_trip(&store.quota(None).space(), &patterns(&mut seeded_rng(), 3, 70 * KIB));
 }
 
 #[test]
@@ -80,13 +81,13 @@ fn a_sibling_in_ram_must_be_allowed_and_keeps_off_the_ring() {
 
     let store = sibling(&Fixture::new(Mode::Ring).store, &in_ram);
     assert_eq!((store.io_mode(), store.is_direct()), (IoMode::Threads, false));
-    assert_round_trip(&store.quota(None).space(), &patterns(&mut rng(), 3, 70 * KIB));
+    assert_round_trip(&store.quota(None).space(), &patterns(&mut seeded_rng(), 3, 70 * KIB));
 }
 
 #[test]
 fn the_free_space_of_each_sibling_goes_back_to_the_file_system() {
     let (fixture, folders) = (Fixture::new(Mode::Ring), [folder(), folder()]);
-    let blocks = patterns(&mut rng(), 40, MIB);
+    let blocks = patterns(&mut seeded_rng(), 40, MIB);
     let _kept = folders.each_ref().map(|folder| {
         let space = sibling(&fixture.store, folder).quota(None).space();
         let streams = (write(&space, &blocks[..1]).unwrap(), write(&space, &blocks).unwrap());

@@ -8,6 +8,7 @@ use std::thread;
 
 use futures::executor::block_on;
 use memweir_spill::*;
+use memweir_testing::seeded_rng;
 
 use crate::support::*;
 
@@ -18,7 +19,7 @@ fn handles_cross_threads() {
     );
 
     let fixture = Fixture::new(Mode::Ring);
-    let (space, blocks) = (fixture.space(), patterns(&mut rng(), 3, 100));
+    let (space, blocks) = (fixture.space(), patterns(&mut seeded_rng(), 3, 100));
     let reader = write(&space, &blocks).unwrap().into_reader(&space, 1);
     // The reader alone keeps the store running.
     drop((fixture.store, space));
@@ -28,7 +29,7 @@ fn handles_cross_threads() {
 #[test]
 fn a_reader_can_start_at_any_block_of_a_growing_stream() {
     let fixture = Fixture::new(Mode::Ring);
-    let (space, blocks) = (fixture.space(), patterns(&mut rng(), 9, 100));
+    let (space, blocks) = (fixture.space(), patterns(&mut seeded_rng(), 9, 100));
     let mut stream = write(&space, &blocks[..4]).unwrap();
     // A live reader makes the stream go on in another segment.
     let early = stream.reader_from(1, &space, 2);
@@ -41,7 +42,7 @@ fn a_reader_can_start_at_any_block_of_a_growing_stream() {
 
 #[test]
 fn blocks_of_any_size_come_back_with_their_boundaries() {
-    let mut rng = rng();
+    let mut rng = seeded_rng();
     let sizes = [0, 1, 4095, 4096, 4097, 0, 64 * KIB, MIB, MIB + 1, 9 * MIB + 5, 17, 0];
     let mut blocks = sizes.map(|len| pattern(&mut rng, len)).to_vec();
     blocks.push(noise(&mut rng, 100 * KIB));
@@ -71,7 +72,7 @@ fn an_empty_stream_reads_as_ended_and_opens_no_file() {
 
 #[test]
 fn stats_count_bytes_before_and_after_compression() {
-    let mut rng = rng();
+    let mut rng = seeded_rng();
     let blocks = [pattern(&mut rng, 64 * KIB), noise(&mut rng, 64 * KIB - 1)];
     for (compression, disk_kib) in
         [(Compression::None, 128), (Compression::Lz4, 68), (Compression::Zstd, 68)]
@@ -101,7 +102,7 @@ fn stats_count_bytes_before_and_after_compression() {
 #[test]
 fn each_reader_sees_the_blocks_appended_before_it() {
     let fixture = Fixture::new(Mode::Ring);
-    let (space, blocks) = (fixture.space(), patterns(&mut rng(), 6, 5000));
+    let (space, blocks) = (fixture.space(), patterns(&mut seeded_rng(), 6, 5000));
     let mut stream = SpillStream::default();
     let mut readers = Vec::new();
     for bytes in &blocks {
@@ -110,7 +111,7 @@ fn each_reader_sees_the_blocks_appended_before_it() {
     }
     // A consuming reader must not free what the others still need, or this would overwrite it.
     assert_reads(stream.into_reader(&space, 2), &blocks);
-    assert_round_trip(&space, &patterns(&mut rng(), 6, 5000));
+    assert_round_trip(&space, &patterns(&mut seeded_rng(), 6, 5000));
     for (count, reader) in readers.into_iter().enumerate() {
         assert_reads(reader, &blocks[..count]);
     }
@@ -120,7 +121,7 @@ fn each_reader_sees_the_blocks_appended_before_it() {
 #[test]
 fn a_consuming_reader_gives_quota_back_block_by_block() {
     let fixture = Fixture::new(Mode::Ring);
-    let (space, blocks) = (fixture.space(), patterns(&mut rng(), 1100, 4 * KIB));
+    let (space, blocks) = (fixture.space(), patterns(&mut seeded_rng(), 1100, 4 * KIB));
     let mut reader = write(&space, &blocks).unwrap().into_reader(&space, 8);
     for (index, bytes) in blocks.iter().enumerate() {
         assert_eq!(fixture.store.used_bytes(), ((blocks.len() - index) * 4 * KIB) as u64);
@@ -133,7 +134,7 @@ fn a_consuming_reader_gives_quota_back_block_by_block() {
 fn concatenated_streams_keep_their_order_and_their_quotas() {
     let (one, other) = (Fixture::new(Mode::Ring), Fixture::new(Mode::Buffered));
     let quotas = [one.store.quota(None), one.store.quota(None), other.store.quota(None)];
-    let blocks = patterns(&mut rng(), 9, 4 * KIB);
+    let blocks = patterns(&mut seeded_rng(), 9, 4 * KIB);
     let mut whole = SpillStream::default();
     for (quota, part) in quotas.iter().zip(blocks.chunks(3)) {
         whole.concat(write(&quota.space(), part).unwrap());
@@ -149,7 +150,7 @@ fn concatenated_streams_keep_their_order_and_their_quotas() {
 fn each_waiter_is_woken_once_when_its_condition_holds() {
     for mode in MODES {
         let fixture = Fixture::new(mode);
-        let (space, blocks) = (fixture.space(), patterns(&mut rng(), 8, 16 * KIB));
+        let (space, blocks) = (fixture.space(), patterns(&mut seeded_rng(), 8, 16 * KIB));
         let pause = fixture.faults.pause();
         let mut reader = write(&space, &blocks).unwrap().into_reader(&space, 2);
         assert_eq!(space.in_flight_bytes(), 128 * KIB);
@@ -189,7 +190,7 @@ fn a_lone_write_ends_though_nobody_waits_for_it() {
 #[test]
 fn thousands_of_streams_share_one_private_file() {
     let fixture = Fixture::new(Mode::Ring);
-    let (space, blocks) = (fixture.space(), patterns(&mut rng(), 2000, 100));
+    let (space, blocks) = (fixture.space(), patterns(&mut seeded_rng(), 2000, 100));
     let streams: Vec<_> = blocks.chunks(1).map(|one| write(&space, one).unwrap()).collect();
     block_on(space.drain(0)).unwrap();
 
@@ -217,7 +218,7 @@ fn a_block_is_padded_with_zeros_and_not_with_old_contents() {
 #[test]
 fn freed_space_is_reused_before_the_file_grows() {
     let fixture = Fixture::new(Mode::Ring);
-    let (space, blocks) = (fixture.space(), patterns(&mut rng(), 32, 64 * KIB));
+    let (space, blocks) = (fixture.space(), patterns(&mut seeded_rng(), 32, 64 * KIB));
     let _keeps_the_file_open = write(&space, &blocks[..1]).unwrap();
     for _ in 0..20 {
         assert_round_trip(&space, &blocks);
@@ -228,7 +229,7 @@ fn freed_space_is_reused_before_the_file_grows() {
 #[test]
 fn surplus_space_goes_back_while_the_file_is_in_use() {
     let fixture = Fixture::new(Mode::Ring);
-    let (space, blocks) = (fixture.space(), patterns(&mut rng(), 48, MIB));
+    let (space, blocks) = (fixture.space(), patterns(&mut seeded_rng(), 48, MIB));
     let [first, middle, last] =
         [&blocks[..1], &blocks, &blocks[47..]].map(|b| write(&space, b).unwrap());
     block_on(space.drain(0)).unwrap();
@@ -248,7 +249,7 @@ fn surplus_space_goes_back_while_the_file_is_in_use() {
 /// Threads append to, read, join and drop streams at random, against a model of what each holds.
 #[test]
 fn random_work_on_many_threads_survives_short_interrupted_and_reordered_completions() {
-    let mut rng = rng();
+    let mut rng = seeded_rng();
     for (mode, compression) in
         MODES.into_iter().zip([Compression::None, Compression::Lz4, Compression::Zstd])
     {

@@ -105,13 +105,6 @@ pub fn open_files_in(folder: &Path) -> Vec<PathBuf> {
     descriptors.filter(|fd| fs::read_link(fd).is_ok_and(|to| to.starts_with(&folder))).collect()
 }
 
-pub fn rng() -> Rng {
-    let seed =
-        std::env::var("MEMWEIR_SEED").map_or_else(|_| fastrand::u64(..), |s| s.parse().unwrap());
-    println!("MEMWEIR_SEED={seed}");
-    Rng::with_seed(seed)
-}
-
 /// Bytes that do not compress.
 pub fn noise(rng: &mut Rng, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];

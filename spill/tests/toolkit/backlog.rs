@@ -3,17 +3,18 @@
 use std::sync::Arc;
 
 use futures::executor::block_on;
-use memweir_spill::{Backlog, Spillable};
+use memweir_spill::{Backlog, OperatorContext, Spillable};
+use memweir_testing::seeded_rng;
 
 use crate::support::*;
 
 #[test]
 fn readers_at_different_speeds_see_every_row_of_a_backlog_spilled_in_mid_read() {
-    let (mut rng, rig) = (rng(), Rig::new(16 * MIB));
+    let (mut rng, rig) = (seeded_rng(), Rig::new(16 * MIB));
     for _ in 0..20 {
         let count = rng.usize(1..2000);
         let (task, rows) = (rig.task(), numbered_rows(&mut rng, count, 100));
-        let (context, backlog) = (task.stage("cte").context(), Backlog::default());
+        let (context, backlog) = (OperatorContext::new(&task.stage("cte")), Backlog::default());
         // A segment may start out partly on disk.
         let (early, late) = rows.split_at(rng.usize(..count));
         let mut segment = task.in_scope(|| partition_of(early));
@@ -53,7 +54,8 @@ fn readers_at_different_speeds_see_every_row_of_a_backlog_spilled_in_mid_read() 
 
 #[test]
 fn only_clones_that_report_share_the_revocable_bytes() {
-    let (backlog, segment) = (Backlog::default(), partition_of(&numbered_rows(&mut rng(), 500, 0)));
+    let (backlog, segment) =
+        (Backlog::default(), partition_of(&numbered_rows(&mut seeded_rng(), 500, 0)));
     let bytes = segment.resident_bytes();
     backlog.append(vec![segment]);
     let (first, second) = (Arc::new(backlog.clone()), backlog.clone());

@@ -7,6 +7,7 @@ use std::task::{Poll, Wake, Waker};
 use futures::executor::block_on;
 use futures::future::join_all;
 use memweir_spill::{AsyncOperator, Error, Latch, Partitioner, Task};
+use memweir_testing::seeded_rng;
 use parking_lot::Mutex;
 
 use crate::probe::{Log, Probe, add_source, probed};
@@ -42,7 +43,7 @@ fn force_spill_revokes_after_each_input_batch_and_never_after_the_end() {
 fn a_task_that_may_not_spill_is_never_revoked() {
     let (rig, log) = (Rig::new(MIB), Log::default());
     let builder = rig.manager.task(memweir_tracker::TaskKind::Query, "query").spill(false);
-    let task = Task::new(builder.start().unwrap(), None, true);
+    let task = builder.force_spill(true).start().unwrap();
     let error = block_on(probed(&task, Probe::new(&log), 64 * KIB, 100, true)).unwrap_err();
     assert!(error.to_string().contains("turn `spill` on"), "{error}");
     assert_eq!(log.count("start"), 0);
@@ -143,7 +144,7 @@ struct Witness(Task, Mutex<Option<bool>>);
 
 impl Wake for Witness {
     fn wake(self: Arc<Self>) {
-        *self.1.lock() = Some(self.0.failure().is_some());
+        *self.1.lock() = Some(Error::of(&self.0).is_some());
     }
 }
 
@@ -172,7 +173,7 @@ fn a_body_that_fails_or_panics_cancels_the_task_before_its_latch_opens() {
 #[test]
 fn a_driver_ends_only_once_its_writes_have() {
     let (rig, log) = (Rig::new(MIB), Log::default());
-    let (task, rows, noted) = (rig.task(), numbered_rows(&mut rng(), 100, 0), log.clone());
+    let (task, rows, noted) = (rig.task(), numbered_rows(&mut seeded_rng(), 100, 0), log.clone());
     let mut driver = new_driver(&task);
     let make = |context: &_| Partitioner::new(context, small_layout());
     add_body(&mut driver, &task, (0, 0), make, async move |context, _| {

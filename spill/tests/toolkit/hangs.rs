@@ -7,6 +7,7 @@ use std::thread;
 use futures::executor::block_on;
 use futures::future::join_all;
 use memweir_spill::{Partitioner, Record, Sorter, SpillLayout, Spillable};
+use memweir_testing::seeded_rng;
 
 use crate::probe::{Fault, Log, Probe, probed};
 use crate::support::*;
@@ -22,7 +23,7 @@ fn every_waiter_wakes_when_the_nth_revocation_goes_wrong() {
             let probe = Probe { fault: Some((fault, nth)), ..Probe::new(&log) };
             let mut driver = probed(&task, probe, 64 * KIB, usize::MAX, true);
             let peer = probed(&task, Probe::default(), 0, 0, false);
-            let neighbour = rig.limiter("neighbour");
+            let neighbour = rig.task_without_store("neighbour");
             // Only the end of the whole task can make room for this.
             let waiter = neighbour.reserve(MIB);
             let pinned = task.try_reserve(KIB).unwrap();
@@ -70,7 +71,7 @@ fn a_blocked_sorter_is_woken_and_revoked_for_a_neighbour() {
     let budget_bytes = (task.used_bytes() + task.reserved_bytes()) / 99 * 100;
     rig.manager.set_limit(budget_bytes).unwrap();
 
-    let room = rig.limiter("neighbour").reserve_blocking(budget_bytes / 50).unwrap();
+    let room = rig.task_without_store("neighbour").reserve_blocking(budget_bytes / 50).unwrap();
     release.send(()).unwrap();
     sorter.join().unwrap().unwrap();
     assert_eq!(task.profile().operators[0].revocations, 1);
@@ -81,7 +82,7 @@ fn a_blocked_sorter_is_woken_and_revoked_for_a_neighbour() {
 #[test]
 fn a_consumer_that_ends_early_leaves_the_others_to_finish() {
     let (rig, layout) = (Rig::new(MIB), small_layout());
-    let (task, rows) = (rig.task(), numbered_rows(&mut rng(), 2000, 0));
+    let (task, rows) = (rig.task(), numbered_rows(&mut seeded_rng(), 2000, 0));
     let outputs = [0; 3].map(|_| Output::default());
     let drivers = outputs.iter().enumerate().map(|(index, output)| {
         let (mut driver, rows, output) = (new_driver(&task), Arc::clone(&rows), output.clone());
@@ -124,7 +125,7 @@ fn a_busy_task_may_use_what_a_hundred_idle_ones_do_not() {
 #[test]
 fn a_task_is_not_stuck_while_its_writes_are_about_to_free_memory() {
     let (rig, log) = (Rig::new(8 * MIB), Log::default());
-    let (task, rows) = (rig.limited_task(MIB), numbered_rows(&mut rng(), 6000, 0));
+    let (task, rows) = (rig.limited_task(MIB), numbered_rows(&mut seeded_rng(), 6000, 0));
     let (mut driver, noted) = (new_driver(&task), log.clone());
     let make = |context: &_| Partitioner::new(context, small_layout());
     add_body(&mut driver, &task, (0, 0), make, async move |context, partitioner| {
@@ -135,7 +136,7 @@ fn a_task_is_not_stuck_while_its_writes_are_about_to_free_memory() {
     });
     let paused = rig.faults.pause();
     poll_until(&mut driver, || log.count("waits") > 0);
-    assert!(poll_once(&mut driver).is_pending() && task.failure().is_none());
+    assert!(poll_once(&mut driver).is_pending() && memweir_spill::Error::of(&task).is_none());
     drop(paused);
     block_on(driver).unwrap();
     rig.assert_clean(task);

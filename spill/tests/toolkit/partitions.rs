@@ -6,6 +6,7 @@ use futures::executor::block_on;
 use memweir_spill::{
     Error, OperatorContext, PartitionQueue, Partitioner, Record, SpillLayout, Spillable, Task,
 };
+use memweir_testing::seeded_rng;
 
 use crate::support::*;
 
@@ -97,7 +98,7 @@ pub fn assert_same_rows(output: &Output, rows: &[Row]) {
 
 #[test]
 fn partitions_keep_every_record_under_random_budgets_and_revocations() {
-    let (mut rng, mut spills) = (rng(), 0);
+    let (mut rng, mut spills) = (seeded_rng(), 0);
     for _ in 0..25 {
         let layout = SpillLayout::new(rng.usize(..128 * KIB), rng.usize(1..=8));
         let least_bytes = layout.workspace_bytes() + layout.reader_bytes() + 160 * KIB;
@@ -120,9 +121,9 @@ fn partitions_keep_every_record_under_random_budgets_and_revocations() {
 
 #[test]
 fn a_queue_merges_by_number_and_spills_from_the_last() {
-    let (rig, rows) = (Rig::new(8 * MIB), numbered_rows(&mut rng(), 600, 0));
+    let (rig, rows) = (Rig::new(8 * MIB), numbered_rows(&mut seeded_rng(), 600, 0));
     let task = rig.task();
-    let (context, queue) = (task.stage("queue").context(), PartitionQueue::new(2));
+    let (context, queue) = (OperatorContext::new(&task.stage("queue")), PartitionQueue::new(2));
     let partitions = || task.in_scope(|| rows.chunks(200).map(partition_of).collect::<Vec<_>>());
     let bytes: usize = partitions().iter().map(|partition| partition.resident_bytes()).sum();
     queue.merge(partitions());
@@ -143,7 +144,7 @@ fn a_queue_merges_by_number_and_spills_from_the_last() {
 fn a_spilled_partition_leaves_nothing_in_the_workspace() {
     let rig = Rig::new(64 * MIB);
     let task = rig.task();
-    let context = task.stage("partition").context();
+    let context = OperatorContext::new(&task.stage("partition"));
     let partitioner = Partitioner::new(&context, SpillLayout::new(0, 1));
     block_on(partitioner.push(&[0; 1000], |_| Record { key: b"", value: &[0; 4000] })).unwrap();
     block_on(partitioner.spill(&context, usize::MAX)).unwrap();
@@ -154,8 +155,8 @@ fn a_spilled_partition_leaves_nothing_in_the_workspace() {
 
 #[test]
 fn without_a_quota_a_refused_spill_loses_nothing() {
-    let (rig, rows) = (Rig::new(MIB), numbered_rows(&mut rng(), 100, 0));
-    let context = Task::new(rig.limiter("query"), None, false).stage("partition").context();
+    let (rig, rows) = (Rig::new(MIB), numbered_rows(&mut seeded_rng(), 100, 0));
+    let context = OperatorContext::new(&rig.task_without_store("query").stage("partition"));
     let mut partition = partition_of(&rows);
     assert!(matches!(partition.spill(&context), Err(Error::SpillDisabled)));
     let blocks = partition.into_resident().unwrap();

@@ -7,6 +7,7 @@ use memweir_spill::{
     AsyncOperator, Driver, Error, Merger, OperatorContext, Partitioner, Record, Sorter, Spillable,
     Task,
 };
+use memweir_testing::seeded_rng;
 use memweir_tracker::untracked;
 
 use crate::partitions::{assert_same_rows, partitioning};
@@ -16,7 +17,7 @@ use crate::support::*;
 
 /// Once the task has used `after_bytes`, a rival has the driver revoked and keeps every byte that is free.
 fn run_beside_a_glutton(rig: &Rig, task: &Task, driver: Driver<Batch>, after_bytes: usize) {
-    let (rival, mut taken) = (rig.limiter("rival"), Vec::new());
+    let (rival, mut taken) = (rig.task_without_store("rival"), Vec::new());
     let take_all = || {
         if task.peak_bytes() >= after_bytes {
             taken.extend(rival.try_reserve(rig.free_bytes(&[task, &rival])));
@@ -29,7 +30,7 @@ fn run_beside_a_glutton(rig: &Rig, task: &Task, driver: Driver<Batch>, after_byt
 
 #[test]
 fn a_sort_ends_on_its_workspace_while_a_rival_takes_every_freed_byte() {
-    let mut rng = rng();
+    let mut rng = seeded_rng();
     for run_bytes in [32 * KIB, usize::MAX] {
         let (rig, output) = (Rig::new(2 * MIB), Output::default());
         let (task, rows) = (rig.task(), awkward_rows(&mut rng, 8000, 0));
@@ -43,7 +44,7 @@ fn a_sort_ends_on_its_workspace_while_a_rival_takes_every_freed_byte() {
 #[test]
 fn partitioning_ends_on_its_workspace_while_a_rival_takes_every_freed_byte() {
     let (rig, output) = (Rig::new(2 * MIB), Output::default());
-    let (task, rows) = (rig.task(), numbered_rows(&mut rng(), 8000, 0));
+    let (task, rows) = (rig.task(), numbered_rows(&mut seeded_rng(), 8000, 0));
     let driver = partitioning(&task, small_layout(), &rows, 8, &output);
     run_beside_a_glutton(&rig, &task, driver, 400 * KIB);
     assert_same_rows(&output, &rows);
@@ -135,7 +136,7 @@ fn growth_above_the_whole_limit_spills_first() {
 #[test]
 fn thousands_of_runs_merge_in_passes_through_one_file() {
     let (rig, layout, output) = (Rig::new(64 * MIB), small_layout(), Output::default());
-    let (task, rows) = (rig.limited_task(2 * MIB), awkward_rows(&mut rng(), 4000, 0));
+    let (task, rows) = (rig.limited_task(2 * MIB), awkward_rows(&mut seeded_rng(), 4000, 0));
     let (mut driver, input, merged) = (new_driver(&task), Arc::clone(&rows), output.clone());
     let held = (SCRATCH_BYTES, Merger::workspace_bytes(layout));
     let make = |context: &_| Merger::new(context, layout);
@@ -185,7 +186,7 @@ fn an_unspillable_holder_that_pins_the_limit_is_named_without_tiny_spills() {
 #[test]
 fn every_limit_above_the_stated_minimum_succeeds() {
     let (rig, layout, output) = (Rig::new(64 * MIB), small_layout(), Output::default());
-    let rows = numbered_rows(&mut rng(), 2500, 0);
+    let rows = numbered_rows(&mut seeded_rng(), 2500, 0);
     for extra_bytes in (0..24).map(|step| step * step * 1000) {
         for sorts in [false, true] {
             println!("{extra_bytes} above the minimum; sorts: {sorts}");

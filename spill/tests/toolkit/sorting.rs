@@ -5,6 +5,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use futures::executor::block_on;
 use memweir_spill::{Driver, Error, Merger, OperatorContext, Sorter, SpillLayout, Spillable, Task};
+use memweir_testing::seeded_rng;
 
 use crate::support::*;
 
@@ -83,7 +84,7 @@ pub fn awkward_rows(rng: &mut Rng, count: usize, large_odds: u32) -> Arc<[Row]> 
 
 #[test]
 fn any_keys_come_out_in_order_under_random_budgets_and_revocations() {
-    let (mut rng, mut spills) = (rng(), 0);
+    let (mut rng, mut spills) = (seeded_rng(), 0);
     for _ in 0..30 {
         let layout = SpillLayout::new(rng.usize(..16 * KIB), 1);
         let least_bytes = Sorter::minimum_bytes(layout) + Merger::workspace_bytes(layout);
@@ -105,8 +106,8 @@ fn any_keys_come_out_in_order_under_random_budgets_and_revocations() {
 
 #[test]
 fn with_room_or_without_a_quota_nothing_is_written() {
-    let (mut rng, rig, output) = (rng(), Rig::new(64 * MIB), Output::default());
-    for task in [rig.task(), Task::new(rig.limiter("query"), None, false)] {
+    let (mut rng, rig, output) = (seeded_rng(), Rig::new(64 * MIB), Output::default());
+    for task in [rig.task(), rig.task_without_store("query")] {
         let rows = awkward_rows(&mut rng, 9000, 1000);
         block_on(sorting(&task, small_layout(), 900 * KIB, &rows, &output)).unwrap();
         assert_sorted(&output, &rows);
@@ -138,7 +139,7 @@ fn a_row_above_the_limit_is_a_clear_error() {
 
 #[test]
 fn a_failure_of_each_write_or_read_in_turn_is_an_error_that_leaves_nothing() {
-    let (rig, rows) = (Rig::new(MIB), numbered_rows(&mut rng(), 2500, 0));
+    let (rig, rows) = (Rig::new(MIB), numbered_rows(&mut seeded_rng(), 2500, 0));
     for nth in 0..40 {
         let (task, output) = (rig.limited_task(230 * KIB), Output::default());
         match nth % 2 {

@@ -11,7 +11,7 @@ use memweir_spill::{
     AsyncOperator, Block, Driver, Error, OperatorContext, Partition, Record, SpillConfig,
     SpillFaults, SpillLayout, SpillStore, Spillable, Task,
 };
-use memweir_tracker::{MemLimiter, MemoryManager, TaskKind, untracked};
+use memweir_tracker::{MemoryManager, TaskBuilder, TaskKind, untracked};
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
@@ -43,16 +43,20 @@ impl Rig {
         Self { manager, store, faults, _folder: folder }
     }
 
-    pub fn limiter(&self, label: &str) -> MemLimiter {
+    pub fn task_without_store(&self, label: &str) -> Task {
         self.manager.task(TaskKind::Query, label).start().unwrap()
     }
 
+    fn spilling(&self) -> TaskBuilder {
+        self.manager.task(TaskKind::Query, "query").spill_store(self.store.clone())
+    }
+
     pub fn task(&self) -> Task {
-        Task::new(self.limiter("query"), Some(self.store.quota(None)), false)
+        self.spilling().start().unwrap()
     }
 
     pub fn forced_task(&self) -> Task {
-        Task::new(self.limiter("query"), Some(self.store.quota(None)), true)
+        self.spilling().force_spill(true).start().unwrap()
     }
 
     pub fn limited_task(&self, limit_bytes: usize) -> Task {
@@ -61,14 +65,14 @@ impl Rig {
         task
     }
 
-    pub fn free_bytes(&self, holders: &[&MemLimiter]) -> usize {
+    pub fn free_bytes(&self, holders: &[&Task]) -> usize {
         let held = holders.iter().map(|holder| holder.used_bytes() + holder.reserved_bytes());
         self.manager.limit_bytes().saturating_sub(held.sum())
     }
 
     /// Runs a driver beside a rival that has it revoked at random `await`s.
     pub fn run_harassed(&self, task: &Task, driver: Driver<Batch>, rng: &mut Rng) {
-        let rival = self.limiter("rival");
+        let rival = self.task_without_store("rival");
         let odds = rng.u32(1..30);
         let harass = || {
             if rng.u32(..odds) == 0 {
@@ -83,18 +87,11 @@ impl Rig {
     pub fn assert_clean(&self, task: Task) {
         self.store.wait_idle();
         assert_eq!(task.reserved_bytes(), 0);
-        assert_eq!(task.spill_quota().map_or(0, |quota| quota.used_bytes()), 0);
+        assert_eq!(task.spill_quota().map_or(0, memweir_spill::SpillQuota::used_bytes), 0);
         drop(task);
         assert_eq!(self.manager.used_bytes(), 0);
         assert_eq!((self.store.used_bytes(), self.store.open_files()), (0, 0));
     }
-}
-
-pub fn rng() -> Rng {
-    let seed =
-        std::env::var("MEMWEIR_SEED").map_or_else(|_| fastrand::u64(..), |s| s.parse().unwrap());
-    println!("MEMWEIR_SEED={seed}");
-    Rng::with_seed(seed)
 }
 
 /// Eight partitions of 4 KiB blocks.

@@ -5,13 +5,13 @@
 use std::cell::Cell;
 use std::ptr::null_mut;
 
-use memweir_tracker::hook::ThreadMeter;
+use memweir_tracker::hook::ThreadCounters;
 
 use super::{Class, Tag, slabs};
 
 /// All that the fast paths use is in one place, and in arrays that an index reaches unscaled.
 struct Lists {
-    meter: Cell<Option<ThreadMeter>>,
+    meter: Cell<Option<ThreadCounters>>,
     heads: [Cell<*mut u8>; Class::COUNT],
     /// How many more each may take. Zero, with no head, while there is no meter.
     rooms: [Cell<u32>; Class::COUNT],
@@ -38,7 +38,7 @@ pub(super) fn capacity(class: Class) -> usize {
 /// # Safety
 ///
 /// They are empty.
-pub(in crate::hook) unsafe fn set_lists_meter(meter: Option<ThreadMeter>) {
+pub(in crate::hook) unsafe fn set_lists_meter(meter: Option<ThreadCounters>) {
     LISTS.with(|lists| lists.meter.set(meter));
     for class in Class::all() {
         List::of(class).room.set(meter.map_or(0, |_| capacity(class) as u32));
@@ -49,7 +49,7 @@ pub(in crate::hook) unsafe fn set_lists_meter(meter: Option<ThreadMeter>) {
 #[derive(Clone, Copy)]
 pub(super) struct List {
     class: Class,
-    meter: &'static Cell<Option<ThreadMeter>>,
+    meter: &'static Cell<Option<ThreadCounters>>,
     head: &'static Cell<*mut u8>,
     room: &'static Cell<u32>,
 }
@@ -81,7 +81,7 @@ impl List {
     ///
     /// The list has a block, or room for one.
     #[inline(always)]
-    pub(super) unsafe fn meter(self) -> ThreadMeter {
+    pub(super) unsafe fn meter(self) -> ThreadCounters {
         // SAFETY: it has neither without a meter.
         unsafe { self.meter.get().unwrap_unchecked() }
     }

@@ -17,7 +17,7 @@ use std::ptr::null_mut;
 pub(super) use class::Class;
 use list::List;
 pub(super) use list::set_lists_meter;
-use memweir_tracker::hook::{self, Owner, ThreadMeter};
+use memweir_tracker::hook::{self, Owner, ThreadCounters};
 use outbox::Outbox;
 use slabs::Returned;
 pub(crate) use slabs::sweep_shelves;
@@ -37,7 +37,7 @@ impl Class {
         unsafe {
             let meter = list.meter();
             if let Some(tag) = Tag::read(block, self).passed_to(meter.owner())
-                && meter.try_reuse(self.bytes())
+                && meter.try_charge_cached(self.bytes())
             {
                 tag.write(block, self);
                 return block;
@@ -51,10 +51,10 @@ impl Class {
     /// `block` has just come off the list.
     #[cold]
     #[inline(never)]
-    unsafe fn reuse_slowly(self, block: *mut u8, meter: ThreadMeter) -> *mut u8 {
+    unsafe fn reuse_slowly(self, block: *mut u8, meter: ThreadCounters) -> *mut u8 {
         // SAFETY: as for this function.
         unsafe { self.retag(block, meter.owner()) };
-        meter.reuse(self.bytes());
+        meter.charge_cached(self.bytes());
         block
     }
 
@@ -105,7 +105,7 @@ impl Class {
             tag.write(first, self);
             match thread::meter().filter(|_| blocks.len() <= list.room()) {
                 Some(meter) => {
-                    meter.stock(blocks.len() * self.bytes());
+                    meter.add_cached(blocks.len() * self.bytes());
                     list.fill(blocks, tag);
                 }
                 // Nothing will tell this thread that it ends, so it may keep nothing.
@@ -172,7 +172,7 @@ impl Class {
             }
             let owner = Tag::read(block, self).owner();
             list.push(block);
-            list.meter().keep(owner, self.bytes());
+            list.meter().credit_to_cache(owner, self.bytes());
         }
     }
 
@@ -181,7 +181,12 @@ impl Class {
     ///
     /// The caller finds the thread-locals: in a library that is a call, and would need a stack frame.
     #[inline(never)]
-    unsafe fn dealloc_past_list(self, block: *mut u8, meter: Option<ThreadMeter>, outbox: &Outbox) {
+    unsafe fn dealloc_past_list(
+        self,
+        block: *mut u8,
+        meter: Option<ThreadCounters>,
+        outbox: &Outbox,
+    ) {
         // SAFETY: as for `dealloc`.
         unsafe {
             let Some(meter) = meter.filter(|_| self.has_slabs()) else {
@@ -200,9 +205,9 @@ impl Class {
 
     /// Where it may, this only prefetches the tag, and reads it some frees later.
     #[inline(never)]
-    unsafe fn dealloc_by_tag(self, mut block: *mut u8, meter: ThreadMeter) {
+    unsafe fn dealloc_by_tag(self, mut block: *mut u8, meter: ThreadCounters) {
         let mut class = self;
-        if meter.may_put_off(free_waiting) {
+        if meter.may_defer(free_waiting) {
             let Some(older) = waiting::exchange(block, self) else { return };
             (block, class) = (older.0.as_ptr(), older.1);
         }
@@ -245,24 +250,24 @@ impl Class {
 ///
 /// The caller gives up `block`, which is one block and is poisoned.
 #[inline(always)]
-unsafe fn send_back(block: Returned, owner: Owner, meter: ThreadMeter, outbox: &Outbox) {
+unsafe fn send_back(block: Returned, owner: Owner, meter: ThreadCounters, outbox: &Outbox) {
     let bytes = block.class().bytes();
     if outbox.push(block) {
         return keep_and_empty(meter, owner, bytes);
     }
-    meter.keep(owner, bytes);
+    meter.credit_to_cache(owner, bytes);
 }
 
 #[inline(never)]
-fn keep_and_empty(meter: ThreadMeter, owner: Owner, bytes: usize) {
-    meter.keep(owner, bytes);
+fn keep_and_empty(meter: ThreadCounters, owner: Owner, bytes: usize) {
+    meter.credit_to_cache(owner, bytes);
     empty_outbox(meter);
 }
 
 #[inline(always)]
-fn empty_outbox(meter: ThreadMeter) {
+fn empty_outbox(meter: ThreadCounters) {
     let (blocks, bytes) = Outbox::of_thread().take_all();
-    meter.discard(bytes);
+    meter.remove_cached(bytes);
     // SAFETY: only `send_back` fills the outbox, and each entry leaves it once.
     blocks.for_each(|blocks| unsafe { slabs::finish(blocks) });
 }
@@ -280,7 +285,7 @@ pub(super) fn give_all_back() {
     free_waiting();
     for class in Class::all() {
         while let Some(block) = List::of(class).pop() {
-            meter.discard(class.bytes());
+            meter.remove_cached(class.bytes());
             // SAFETY: the list of this class had it.
             unsafe { class.give_back(block) };
         }

@@ -22,7 +22,8 @@ use datafusion::prelude::SessionContext;
 use datafusion::sql::parser::{DFParser, Statement};
 use datafusion::sql::sqlparser::ast::Statement as Sql;
 use futures::TryStreamExt;
-use memweir::{Bytes, Printable};
+use memweir::Bytes;
+use memweir::error::Printable;
 use memweir_operators::ParquetTable;
 use memweir_operators::parquet::ParquetWriter;
 

@@ -1,7 +1,8 @@
 //! Joins a pair of partitions from disk: whole, split again, or in chunks.
 
+use memweir::PodArray;
+use memweir::limits::Reservation;
 use memweir::spill::{Block, Partition, PartitionReader, Partitioner, Phase, SpillLayout};
-use memweir::{PodArray, Reservation};
 
 use super::alone::Alone;
 use super::matcher::{Lookup, Matches};

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{Decimal128Array, Float64Array};
 use fastrand::Rng;
+use memweir_testing::seeded_rng;
 
 use super::data::*;
 use super::harness::*;
@@ -28,7 +29,7 @@ fn some_keys(rng: &mut Rng) -> &'static [usize] {
 }
 
 fn check_random(distinct_columns: &[usize], is_staged: bool) {
-    let rng = &mut seeded();
+    let rng = &mut seeded_rng();
     for _ in 0..12 {
         let (table, keys, mut functions) =
             (any_table(rng, 2000, 4), some_keys(rng), some_functions(rng));
@@ -62,7 +63,7 @@ fn two_stages_agree_with_the_oracle() {
 
 #[test]
 fn set_operations_agree_with_the_oracle() {
-    let rng = &mut seeded();
+    let rng = &mut seeded_rng();
     for operation in [0, 1, 2].repeat(4) {
         let (tables, columns) = ([(); 2].map(|()| any_table(rng, 2000, 20)), [NUMBER, WORD, REAL]);
         let run = Setup::random(rng).run(|plan| {
@@ -119,7 +120,7 @@ fn keys_that_will_not_split_are_merged_from_sorted_runs() {
 #[test]
 fn a_sum_overflows_by_its_total_and_not_by_its_order() {
     const LARGEST: i128 = 10i128.pow(38) - 1;
-    let rng = &mut seeded();
+    let rng = &mut seeded_rng();
     for (last, round) in [0, 1].into_iter().flat_map(|last| (0..3).map(move |round| (last, round)))
     {
         let mut values = [vec![LARGEST; 301], vec![-LARGEST; 300], vec![last]].concat();

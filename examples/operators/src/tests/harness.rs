@@ -12,15 +12,6 @@ use crate::error::Result;
 use crate::{Flow, Plan, Resources};
 use memweir::Lock;
 
-pub fn seeded() -> Rng {
-    let seed = match std::env::var("MEMWEIR_SEED") {
-        Ok(seed) => seed.parse().expect("MEMWEIR_SEED is a u64"),
-        Err(_) => fastrand::u64(..),
-    };
-    println!("MEMWEIR_SEED={seed}");
-    Rng::with_seed(seed)
-}
-
 #[derive(Clone, Debug)]
 pub struct Setup {
     pub drivers: usize,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{BooleanArray, RecordBatch};
 use memweir::{Lock, untracked};
+use memweir_testing::seeded_rng;
 
 use super::data::*;
 use super::harness::*;
@@ -35,7 +36,7 @@ pub fn check(
 
 #[test]
 fn every_type_agrees_with_the_oracle() {
-    let rng = &mut seeded();
+    let rng = &mut seeded_rng();
     for join_type in JOIN_TYPES.repeat(4) {
         let (left, right) = (any_table(rng, 1200, 6), any_table(rng, 2400, 12));
         let keys: &[usize] = match join_type {
@@ -79,7 +80,7 @@ fn check_condition(
 
 #[test]
 fn every_type_heeds_a_condition_and_can_match_nulls() {
-    let rng = &mut seeded();
+    let rng = &mut seeded_rng();
     for join_type in JOIN_TYPES.into_iter().filter(|&join_type| join_type != JoinType::NotIn) {
         for nulls_match in [false, true] {
             let (left, right) = (table(rng, 300, 200), table(rng, 900, 200));
@@ -218,7 +219,7 @@ fn one_cte_feeds_both_sides_and_spills_once() {
 
 #[test]
 fn operators_that_share_a_pipeline_revoke_each_other() {
-    let rng = &mut seeded();
+    let rng = &mut seeded_rng();
     for _ in 0..8 {
         let table = table(rng, 2000, 1500);
         let (rows, on) = (rows_of(&table), [("number", "number")]);
@@ -239,7 +240,7 @@ fn operators_that_share_a_pipeline_revoke_each_other() {
 
 #[test]
 fn a_right_side_with_no_key_skips_the_left_side_where_that_cannot_matter() {
-    let rng = &mut seeded();
+    let rng = &mut seeded_rng();
     let left = batch([("key", ints([1, 2, 3]))]);
     let nulls = batch([("key", Arc::new(arrow::array::Int64Array::new_null(2)))]);
     for (join_type, right) in

@@ -1,6 +1,7 @@
 //! A plan finishes in its minimum, and under every budget above it.
 
 use arrow::array::RecordBatch;
+use memweir_testing::seeded_rng;
 
 use super::data::*;
 use super::harness::*;
@@ -32,7 +33,7 @@ fn climb(query: Query) {
     let expected = ROOMY.run(|plan| query(plan, &table));
     assert!(!expected.spilled());
     // The seed shifts the rungs, so that runs together try the budgets between them.
-    let shift_bytes = seeded().usize(..24 << 10);
+    let shift_bytes = seeded_rng().usize(..24 << 10);
     let mut spills = 0;
     for rung in 0..24 {
         let spare_bytes = if rung == 0 { 0 } else { (rung - 1) * (24 << 10) + shift_bytes };

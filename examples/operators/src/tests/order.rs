@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use fastrand::Rng;
+use memweir_testing::seeded_rng;
 
 use super::data::*;
 use super::harness::*;
@@ -36,7 +37,7 @@ fn keys(order: &Order) -> Vec<SortKey> {
 
 #[test]
 fn sort_agrees_with_the_oracle() {
-    let rng = &mut seeded();
+    let rng = &mut seeded_rng();
     for count in [1, 2, 3, 4].repeat(4) {
         let (table, order) = (any_table(rng, 3000, 30), some_order(rng, count));
         let run = Setup::random(rng).run(|plan| input(plan, &table).sort(&keys(&order)));
@@ -47,7 +48,7 @@ fn sort_agrees_with_the_oracle() {
 
 #[test]
 fn tiny_runs_of_awkward_values_merge_in_passes_in_every_direction() {
-    let table = table(&mut seeded(), 4000, 5);
+    let table = table(&mut seeded_rng(), 4000, 5);
     for (descending, nulls_first) in [(false, false), (false, true), (true, false), (true, true)] {
         let key = |column: usize| {
             (column, SortKey { column: COLUMNS[column].into(), descending, nulls_first })
@@ -64,7 +65,7 @@ fn tiny_runs_of_awkward_values_merge_in_passes_in_every_direction() {
 
 #[test]
 fn top_n_agrees_with_the_oracle() {
-    let rng = &mut seeded();
+    let rng = &mut seeded_rng();
     for count in [0, 1, 7, 200, 5000].repeat(2) {
         let (table, order) = (any_table(rng, 1500, 30), some_order(rng, 2));
         let mut setup = Setup::random(rng);
@@ -90,7 +91,7 @@ fn top_n_agrees_with_the_oracle() {
 #[test]
 fn window_agrees_with_the_oracle() {
     use WindowFunction::{Rank, RowNumber, Sum};
-    let rng = &mut seeded();
+    let rng = &mut seeded_rng();
     for round in 0..15 {
         let partition_by = [&[][..], &[REAL], &[NUMBER], &[WORD, NUMBER], &[ID]][round % 5];
         let (table, order) = (any_table(rng, 2000, 40), some_order(rng, round % 3));

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use memweir_testing::seeded_rng;
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::data_type::{Int96, Int96Type};
@@ -45,7 +46,7 @@ pub fn scan_all(plan: &Plan, path: &Path) -> Result<Flow, OperatorError> {
 #[test]
 fn every_codec() {
     use Compression::*;
-    let (folder, table) = (tempdir().unwrap(), table(&mut seeded(), 1000, 50));
+    let (folder, table) = (tempdir().unwrap(), table(&mut seeded_rng(), 1000, 50));
     let path = folder.path().join("table.parquet");
     let leveled = [GZIP(Default::default()), BROTLI(Default::default()), ZSTD(Default::default())];
     for codec in [UNCOMPRESSED, SNAPPY, LZ4, LZ4_RAW].into_iter().chain(leveled) {
@@ -139,7 +140,7 @@ fn a_truncated_file_is_an_error() {
 
 #[test]
 fn a_flipped_bit_never_panics_or_changes_the_row_count() {
-    let (folder, rng) = (tempdir().unwrap(), &mut seeded());
+    let (folder, rng) = (tempdir().unwrap(), &mut seeded_rng());
     let path = folder.path().join("table.parquet");
     write(&path, &keyed(40, 5, |id| (id > 3).then_some(id % 4)), Compression::SNAPPY, 20);
     let (whole, mut errors) = (fs::read(&path).unwrap(), 0);

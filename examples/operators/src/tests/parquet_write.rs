@@ -5,6 +5,7 @@ use std::path::Path;
 
 use arrow::array::{RecordBatch, new_null_array};
 use arrow::datatypes::{DataType, Field, UnionFields, UnionMode};
+use memweir_testing::seeded_rng;
 use tempfile::tempdir;
 
 use super::data::*;
@@ -26,7 +27,7 @@ fn sorted_rows_of_every_kind_read_back_in_order() {
     let nested = super::payload::storable()
         .into_iter()
         .map(|column| batch([("id", ints(0..column.len() as i64)), ("payload", column)]));
-    for table in nested.chain([table(&mut seeded(), 3000, 50), keyed(0, 0, Some)]) {
+    for table in nested.chain([table(&mut seeded_rng(), 3000, 50), keyed(0, 0, Some)]) {
         println!("{}", table.schema());
         write_sorted(&table, &path, |output| {
             assert_eq!(output.commit().unwrap(), table.num_rows() as u64)
@@ -37,7 +38,7 @@ fn sorted_rows_of_every_kind_read_back_in_order() {
 
 #[test]
 fn several_drivers_write_one_file() {
-    let (folder, table) = (tempdir().unwrap(), table(&mut seeded(), 5000, 50));
+    let (folder, table) = (tempdir().unwrap(), table(&mut seeded_rng(), 5000, 50));
     let (path, setup) = (folder.path().join("out.parquet"), Setup { drivers: 3, ..TIGHT });
     let plan = setup.plan();
     let output = input(&plan, &table).write_parquet(&path).unwrap();
