@@ -6,7 +6,9 @@ use std::alloc::{GlobalAlloc, Layout};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use crate::{Jemalloc, TrackingAllocator};
+use crate::heap::Jemalloc;
+use crate::hook::{TrackingAllocator, hide_provenance};
+use crate::os::{EINVAL, ENOMEM, errno, page_bytes};
 
 static HOOK: TrackingAllocator<Jemalloc> = TrackingAllocator::with_heap(Jemalloc);
 
@@ -16,7 +18,7 @@ const _: () = assert!(size_of::<Layout>() <= MALLOC_ALIGN);
 
 /// Sends C libraries' allocations through the hook, so that they are charged like Rust's.
 ///
-/// Use it once, at the top level of a binary. It replaces `malloc`, `free` and their kin for the
+/// Use it once, at the top level of a binary. It replaces `malloc`, `free` and the related functions for the
 /// whole process, and needs the `jemalloc` feature.
 ///
 /// ```
@@ -54,11 +56,6 @@ macro_rules! hook_c_malloc {
     )*};
 }
 
-fn errno() -> *mut c_int {
-    // SAFETY: it has no preconditions, and returns this thread's own variable.
-    unsafe { libc::__errno_location() }
-}
-
 fn fail(code: c_int) -> *mut c_void {
     // SAFETY: this thread's own variable.
     unsafe { errno().write(code) };
@@ -76,7 +73,7 @@ fn outer_layout(size: usize, align: usize) -> Option<Layout> {
 /// `outer` is null, or a block of this layout that the caller owns.
 unsafe fn into_data(outer: *mut u8, layout: Layout) -> *mut c_void {
     if outer.is_null() {
-        return fail(libc::ENOMEM);
+        return fail(ENOMEM);
     }
     // SAFETY: the block is longer than its alignment, which has room for the header.
     unsafe {
@@ -90,7 +87,7 @@ unsafe fn into_data(outer: *mut u8, layout: Layout) -> *mut c_void {
 ///
 /// `data` came from `into_data`, and is live.
 unsafe fn from_data(data: *mut c_void) -> (*mut u8, Layout) {
-    let data = crate::hook::of_unknown_origin(data.cast());
+    let data = hide_provenance(data.cast());
     // SAFETY: `into_data` wrote the header, and stepped this far into the block.
     unsafe {
         let layout = data.cast::<Layout>().sub(1).read();
@@ -99,16 +96,11 @@ unsafe fn from_data(data: *mut c_void) -> (*mut u8, Layout) {
 }
 
 fn allocate(size: usize, align: usize, zeroed: bool) -> *mut c_void {
-    let Some(layout) = outer_layout(size, align) else { return fail(libc::ENOMEM) };
+    let Some(layout) = outer_layout(size, align) else { return fail(ENOMEM) };
     // SAFETY: the layout is not empty, and the new block is ours.
     unsafe {
         into_data(if zeroed { HOOK.alloc_zeroed(layout) } else { HOOK.alloc(layout) }, layout)
     }
-}
-
-fn page_bytes() -> usize {
-    // SAFETY: it has no preconditions.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 pub fn malloc(size: usize) -> *mut c_void {
@@ -120,7 +112,7 @@ pub fn calloc(count: usize, size: usize) -> *mut c_void {
 }
 
 pub fn aligned_alloc(align: usize, size: usize) -> *mut c_void {
-    if align.is_power_of_two() { allocate(size, align, false) } else { fail(libc::EINVAL) }
+    if align.is_power_of_two() { allocate(size, align, false) } else { fail(EINVAL) }
 }
 
 /// glibc rounds an alignment that is no power of two up to one.
@@ -141,13 +133,13 @@ pub fn pvalloc(size: usize) -> *mut c_void {
 /// `out` is valid to write.
 pub unsafe fn posix_memalign(out: *mut *mut c_void, align: usize, size: usize) -> c_int {
     if !align.is_power_of_two() || align < size_of::<usize>() {
-        return libc::EINVAL;
+        return EINVAL;
     }
     let data = allocate(size, align, false);
     if data.is_null() {
-        return libc::ENOMEM;
+        return ENOMEM;
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: as for this function.
     unsafe { out.write(data) };
     0
 }
@@ -157,7 +149,7 @@ pub unsafe fn posix_memalign(out: *mut *mut c_void, align: usize, size: usize) -
 /// `data` is null, or a live block from this module, which the caller gives up.
 pub unsafe fn free(data: *mut c_void) {
     if !data.is_null() {
-        // SAFETY: the caller's promise. `free` must leave errno as it found it.
+        // SAFETY: as for this function. `free` must leave errno as it found it.
         unsafe {
             let saved = errno().read();
             let (outer, layout) = from_data(data);
@@ -174,14 +166,14 @@ pub unsafe fn realloc(data: *mut c_void, size: usize) -> *mut c_void {
     if data.is_null() {
         return malloc(size);
     }
-    // SAFETY: the caller's promise. The alignment stays, and with it the data's place in the block.
+    // SAFETY: as for this function. The alignment stays, and with it the data's place in the block.
     unsafe {
         if size == 0 {
             free(data);
             return null_mut();
         }
         let (outer, old) = from_data(data);
-        let Some(new) = outer_layout(size, old.align()) else { return fail(libc::ENOMEM) };
+        let Some(new) = outer_layout(size, old.align()) else { return fail(ENOMEM) };
         into_data(HOOK.realloc(outer, old, new.size()), new)
     }
 }
@@ -193,7 +185,7 @@ pub unsafe fn malloc_usable_size(data: *mut c_void) -> usize {
     if data.is_null() {
         return 0;
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: as for this function.
     let (_, layout) = unsafe { from_data(data) };
     layout.size() - layout.align()
 }

@@ -49,7 +49,7 @@ impl Drop for FaultGuard {
 }
 
 #[inline]
-pub(crate) fn strikes() -> bool {
+pub(crate) fn fails_now() -> bool {
     let Fault::After(calls) = FAULT.get() else { return false };
     FAULT.set(calls.checked_sub(1).map_or(Fault::Fired, Fault::After));
     calls == 0

@@ -9,20 +9,22 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use memweir_tracker::hook::{self, Owner};
 
-use crate::address_map::AddressMap;
+use crate::page_map::PageMap;
 
+/// The size of a tag, which keeps a smaller block's owner inside the block.
+pub(crate) const OWNER_BYTES: usize = size_of::<Owner>();
 pub(crate) const LEAST_BLOCK_BYTES: usize = 512;
 const LARGE_BLOCK_BYTES: usize = 4096;
 
 /// Each entry is an owner's id plus one. Zero marks a block that was never charged.
 pub(crate) struct OwnerMap {
-    small: AddressMap<AtomicU32, { LEAST_BLOCK_BYTES.ilog2() }>,
-    large: AddressMap<AtomicU32, { LARGE_BLOCK_BYTES.ilog2() }>,
+    small: PageMap<AtomicU32, { LEAST_BLOCK_BYTES.ilog2() }>,
+    large: PageMap<AtomicU32, { LARGE_BLOCK_BYTES.ilog2() }>,
 }
 
 impl OwnerMap {
     pub(crate) const fn new() -> Self {
-        Self { small: AddressMap::new(), large: AddressMap::new() }
+        Self { small: PageMap::new(), large: PageMap::new() }
     }
 
     #[inline]
@@ -38,15 +40,15 @@ impl OwnerMap {
     #[inline]
     pub(crate) fn charge(&self, block: *mut u8, size: usize, bytes: usize) {
         if let Some(entry) = self.entry(block, size) {
-            // Whatever hands the block to another thread orders this store too.
+            // Another thread reads this only after the program has passed it the block.
             entry.store(hook::charge(bytes).0 + 1, Relaxed);
         }
     }
 
-    /// [`charge`](Self::charge) for a block that `owner` has been charged `bytes` for already.
+    /// Records the owner of a block that it has been charged `bytes` for already.
     #[cfg(feature = "jemalloc")]
     #[inline]
-    pub(crate) fn enter(&self, block: *mut u8, size: usize, owner: Owner, bytes: usize) {
+    pub(crate) fn insert(&self, block: *mut u8, size: usize, owner: Owner, bytes: usize) {
         match self.entry(block, size) {
             Some(entry) => entry.store(owner.0 + 1, Relaxed),
             None => hook::credit(owner, bytes),

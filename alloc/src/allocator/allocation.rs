@@ -6,10 +6,10 @@ use std::ptr::NonNull;
 use memweir_tracker::MemoryError;
 use memweir_tracker::hook::{self, Owner};
 
-use super::chunks::ChunkAllocator;
-use super::{Allocator, Route, admit, thread_chunks};
-use crate::mapping;
+use super::{Allocator, Route, admit, mapping};
+use crate::chunk_cache::ChunkAllocator;
 use crate::poison::unpoison;
+use crate::thread_cache::chunks;
 
 /// A block of raw bytes. Dropping it frees them and credits their owner, on any thread.
 #[derive(Debug)]
@@ -17,9 +17,9 @@ pub struct Allocation {
     start: NonNull<u8>,
     size: usize,
     align: usize,
-    /// Nothing is behind a size of zero.
+    /// `Heap` for a size of zero, which has no memory.
     route: Route,
-    /// Unused on the heap, where the global allocator does the counting.
+    /// Only for a chunk. The other routes keep their blocks' owners themselves.
     owner: Owner,
 }
 
@@ -48,7 +48,7 @@ impl Allocation {
         }
         let (route, size) = Route::of(layout.size(), align);
         admit(size)?;
-        let spare = if route == Route::Chunk && !zeroed { thread_chunks::take(size) } else { None };
+        let spare = if route == Route::Chunk && !zeroed { chunks::take(size) } else { None };
         match spare.or_else(|| obtain(route, size, layout, zeroed)) {
             Some((start, owner)) => Ok(Self { start, size, align, route, owner }),
             None => Err(MemoryError::OutOfMemory { bytes: size }),
@@ -83,14 +83,8 @@ impl Allocation {
             .map_err(|_| MemoryError::CapacityOverflow)?;
         if self.route == Route::Mapping {
             let size = Allocator::footprint(new_size);
-            admit(hook::growth_bytes(self.owner, self.size, size))?;
-            // SAFETY: our own mapping, whose old addresses must not stay poisoned.
-            self.start = unsafe {
-                unpoison(self.start.as_ptr(), self.size);
-                mapping::remap(self.start, self.size, size)
-            }
-            .ok_or(MemoryError::OutOfMemory { bytes: size })?;
-            self.owner = hook::recharge(self.owner, self.size, size);
+            // SAFETY: it owns the mapping, and `as_ptr` says that growth ends the old pointer's use.
+            self.start = unsafe { mapping::grow(self.start, size) }?;
             self.size = size;
             return Ok(());
         }
@@ -116,35 +110,25 @@ fn obtain(route: Route, size: usize, layout: Layout, zeroed: bool) -> Option<(No
             Some((NonNull::new(start)?, Owner(0)))
         }
         Route::Chunk => Some((ChunkAllocator::global().take(size, zeroed)?.0, hook::charge(size))),
-        Route::Mapping => Some((mapping::map(size, libc::MADV_HUGEPAGE)?, hook::charge(size))),
+        Route::Mapping => Some((mapping::allocate(size)?, Owner(0))),
     }
-}
-
-/// # Safety
-///
-/// The caller gives up this mapping.
-#[cold]
-unsafe fn unmap_and_credit(start: NonNull<u8>, size: usize, owner: Owner) {
-    // SAFETY: as for this function. It takes a while, and nobody may be given the room until then.
-    unsafe { mapping::unmap(start, size) };
-    hook::credit(owner, size);
 }
 
 impl Drop for Allocation {
     #[inline]
     fn drop(&mut self) {
         let Self { start, size, align, route, owner } = *self;
-        // SAFETY: our own bytes, which their user may have left poisoned. This route gave them for
-        // exactly this size and alignment.
+        // SAFETY: this route gave the block for exactly this size and alignment. Its user may have
+        // left it poisoned.
         unsafe {
             unpoison(start.as_ptr(), size);
             match route {
-                Route::Chunk => thread_chunks::give_back(start, size, owner),
+                Route::Chunk => chunks::give_back(start, size, owner),
                 Route::Heap if size == 0 => {}
                 Route::Heap => {
                     alloc::dealloc(start.as_ptr(), Layout::from_size_align_unchecked(size, align))
                 }
-                Route::Mapping => unmap_and_credit(start, size, owner),
+                Route::Mapping => mapping::free(start),
             }
         }
     }

@@ -1,35 +1,21 @@
 //! [`Allocator`] for collections that keep only a pointer and a layout.
 //!
-//! What an [`Allocation`] would remember is kept aside: a chunk's owner in an owner map, and the
-//! few mappings in a table.
+//! An [`Allocation`] remembers its chunk's owner. Here an owner map does.
 
 use std::alloc::{self, Layout};
-use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
 use allocator_api2::alloc::AllocError;
-use memweir_tracker::Lock;
-use memweir_tracker::untracked;
 
-use super::chunks::{Chunk, ChunkAllocator};
-use super::{Allocation, Allocator, Route, admit};
+use super::{Allocation, Allocator, Route, admit, mapping};
+use crate::chunk_cache::{Chunk, ChunkAllocator};
 use crate::owner_map::OwnerMap;
 
 static CHUNK_OWNERS: OwnerMap = OwnerMap::new();
-static MAPPINGS: Lock<BTreeMap<usize, Allocation>> = Lock::new(BTreeMap::new());
 
 fn route(layout: Layout) -> (Route, usize) {
     Route::of(layout.size(), layout.align())
-}
-
-fn keep(mapping: Allocation) -> NonNull<u8> {
-    let start = mapping.as_ptr();
-    untracked(|| MAPPINGS.lock().insert(start.addr().get(), mapping));
-    start
-}
-
-fn reclaim(start: NonNull<u8>) -> Option<Allocation> {
-    untracked(|| MAPPINGS.lock().remove(&start.addr().get()))
 }
 
 /// Reports only the size asked for. A caller may free with any size up to the one reported, and a
@@ -42,9 +28,7 @@ fn allocate(layout: Layout, zeroed: bool) -> Result<NonNull<[u8]>, AllocError> {
             CHUNK_OWNERS.charge(chunk.0.as_ptr(), size, size);
             chunk.0
         }
-        (Route::Mapping, _) => keep(Allocation::new(layout, zeroed).map_err(|_| AllocError)?),
-        _ => std::mem::ManuallyDrop::new(Allocation::new(layout, zeroed).map_err(|_| AllocError)?)
-            .as_ptr(),
+        _ => ManuallyDrop::new(Allocation::new(layout, zeroed).map_err(|_| AllocError)?).as_ptr(),
     };
     Ok(NonNull::slice_from_raw_parts(start, layout.size()))
 }
@@ -70,7 +54,8 @@ unsafe impl allocator_api2::alloc::Allocator for Allocator {
                 // SAFETY: the chunk allocator gave this chunk for this size.
                 unsafe { ChunkAllocator::global().give_back(Chunk(start), size) };
             }
-            (Route::Mapping, _) => drop(reclaim(start)),
+            // SAFETY: the caller gives up the block, which is a mapping.
+            (Route::Mapping, _) => unsafe { mapping::free(start) },
         }
     }
 
@@ -85,12 +70,9 @@ unsafe impl allocator_api2::alloc::Allocator for Allocator {
             return Ok(NonNull::slice_from_raw_parts(start, new.size()));
         }
         if from.0 == Route::Mapping && to.0 == Route::Mapping {
-            let mut mapping = reclaim(start).ok_or(AllocError)?;
-            let grown = mapping.grow(new.size(), old.size());
-            let start = keep(mapping);
-            return grown
-                .map(|()| NonNull::slice_from_raw_parts(start, new.size()))
-                .map_err(|_| AllocError);
+            // SAFETY: the caller owns the block, and uses only the new pointer after a success.
+            let start = unsafe { mapping::grow(start, to.1) }.map_err(|_| AllocError)?;
+            return Ok(NonNull::slice_from_raw_parts(start, new.size()));
         }
         let grown = allocate(new, false)?;
         // SAFETY: two distinct live blocks, and the caller promises that the new is no smaller.

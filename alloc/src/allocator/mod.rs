@@ -2,22 +2,14 @@
 
 mod allocation;
 mod api2;
-mod chunks;
-mod thread_chunks;
+mod mapping;
 
 use std::alloc::Layout;
 
 pub use allocation::Allocation;
-pub use chunks::{ChunkAllocator, ChunkStats};
 use memweir_tracker::MemoryError;
-pub(crate) use thread_chunks::empty_thread_chunks;
 
-const LEAST_CHUNK_BYTES: usize = 4 << 10;
-const LEAST_MAPPING_BYTES: usize = 64 << 20;
-const HUGE_PAGE_BYTES: usize = 2 << 20;
-
-/// The most that a chunk or a mapping is sure to be aligned to.
-const PAGE_ALIGN: usize = 4 << 10;
+use crate::chunk_cache::{HUGE_PAGE_BYTES, LEAST_CHUNK_BYTES, MOST_CHUNK_BYTES, PAGE_ALIGN};
 
 /// Where a request is served from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +27,7 @@ impl Route {
             (Self::Heap, size)
         } else if size < LEAST_CHUNK_BYTES {
             (Self::Chunk, LEAST_CHUNK_BYTES)
-        } else if size < LEAST_MAPPING_BYTES {
+        } else if size < MOST_CHUNK_BYTES {
             (Self::Chunk, size.next_power_of_two())
         } else {
             (Self::Mapping, size.saturating_add(HUGE_PAGE_BYTES - 1) & !(HUGE_PAGE_BYTES - 1))
@@ -51,7 +43,7 @@ impl Route {
 /// | Request | Served by |
 /// |---|---|
 /// | under 4 KiB | the global allocator |
-/// | to under 64 MiB | the [`ChunkAllocator`], rounded up to a power of two |
+/// | to under 64 MiB | the [`ChunkAllocator`](crate::ChunkAllocator), rounded up to a power of two |
 /// | from 64 MiB | a mapping of transparent huge pages, which grows without a copy |
 ///
 /// Chunks and mappings are charged even when the tracking allocator is not installed.
@@ -102,7 +94,7 @@ impl Allocator {
     pub const fn growth_footprint(old_size: usize, new_size: usize) -> usize {
         if new_size <= old_size {
             0
-        } else if old_size > LEAST_MAPPING_BYTES {
+        } else if old_size > MOST_CHUNK_BYTES {
             // A block of exactly 64 MiB may be a chunk, which has to be copied.
             Self::footprint(new_size) - Self::footprint(old_size)
         } else {
@@ -115,7 +107,7 @@ impl Allocator {
 #[inline(always)]
 fn admit(bytes: usize) -> Result<(), MemoryError> {
     #[cfg(feature = "fault-injection")]
-    if crate::faults::strikes() {
+    if crate::faults::fails_now() {
         return Err(MemoryError::OutOfMemory { bytes });
     }
     memweir_tracker::admit(bytes)

@@ -4,6 +4,7 @@ use std::alloc::{GlobalAlloc, Layout};
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
 
+use tikv_jemalloc_ctl::{epoch, raw};
 use tikv_jemalloc_sys as ffi;
 
 use super::Heap;
@@ -55,20 +56,10 @@ unsafe impl GlobalAlloc for Jemalloc {
     }
 }
 
-/// Runs a control that takes no arguments. The only failure is a name that jemalloc lacks.
+/// Runs a control that takes no value. `tikv-jemalloc-ctl` always passes one, which these refuse.
 fn trigger(name: &CStr) {
     // SAFETY: these controls require exactly these null arguments.
     unsafe { ffi::mallctl(name.as_ptr(), null_mut(), null_mut(), null_mut(), 0) };
-}
-
-/// Reads a control whose value is a `size_t`.
-fn read_size(name: &CStr) -> Option<usize> {
-    let (mut value, mut length) = (0usize, size_of::<usize>());
-    // SAFETY: jemalloc writes at most `length` bytes to `value`.
-    let status = unsafe {
-        ffi::mallctl(name.as_ptr(), (&raw mut value).cast(), &raw mut length, null_mut(), 0)
-    };
-    (status == 0).then_some(value)
 }
 
 impl Heap for Jemalloc {
@@ -91,11 +82,11 @@ impl Heap for Jemalloc {
     }
 
     fn unused_bytes() -> Option<usize> {
-        let mut epoch = 1u64;
-        // SAFETY: the control takes a `u64`. Writing one refreshes the statistics.
-        unsafe {
-            ffi::mallctl(c"epoch".as_ptr(), null_mut(), null_mut(), (&raw mut epoch).cast(), 8)
-        };
-        Some(read_size(c"stats.arenas.4096.pdirty")? * read_size(c"arenas.page")?)
+        // Statistics are stale until the epoch advances.
+        epoch::advance().ok()?;
+        // SAFETY: both controls give a `size_t`.
+        let [pages, page_bytes] = [c"stats.arenas.4096.pdirty", c"arenas.page"]
+            .map(|name| unsafe { raw::read::<usize>(name.to_bytes_with_nul()) }.ok());
+        Some(pages? * page_bytes?)
     }
 }

@@ -1,18 +1,14 @@
-//! The heap under the hook, and how its idle memory is given back.
+//! The heap under the hook. To add one, implement [`Heap`] for it, as `jemalloc.rs` does.
 
 #[cfg(feature = "jemalloc")]
 mod jemalloc;
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::Arc;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
 #[cfg(feature = "jemalloc")]
 pub use jemalloc::Jemalloc;
-use memweir_tracker::{HeapControl, Size};
-
-use crate::allocator::ChunkAllocator;
 
 /// jemalloc, or the system allocator when the `jemalloc` feature is off.
 #[cfg(feature = "jemalloc")]
@@ -53,74 +49,31 @@ impl Heap for System {
 
     #[cfg(target_env = "gnu")]
     fn purge() {
-        // SAFETY: it has no preconditions.
-        unsafe { libc::malloc_trim(0) };
+        crate::os::trim_system_heap();
     }
 }
 
-struct Upkeep {
-    purge: fn(),
-    decay: fn(),
-    unused_bytes: fn() -> Option<usize>,
+/// One heap's [`Heap`] functions that need no instance.
+pub(crate) struct Controls {
+    pub(crate) purge: fn(),
+    pub(crate) decay: fn(),
+    pub(crate) unused_bytes: fn() -> Option<usize>,
 }
 
-const fn upkeep_of<H: Heap>() -> &'static Upkeep {
-    const { &Upkeep { purge: H::purge, decay: H::decay, unused_bytes: H::unused_bytes } }
+const fn controls_of<H: Heap>() -> &'static Controls {
+    const { &Controls { purge: H::purge, decay: H::decay, unused_bytes: H::unused_bytes } }
 }
 
-/// The heap of the first hook to allocate, which is the global allocator's.
-static INSTALLED: AtomicPtr<Upkeep> = AtomicPtr::new(std::ptr::null_mut());
+static INSTALLED: AtomicPtr<Controls> = AtomicPtr::new(std::ptr::null_mut());
 
-pub(crate) fn announce<H: Heap>() {
-    let upkeep = std::ptr::from_ref(upkeep_of::<H>()).cast_mut();
-    let _ = INSTALLED.compare_exchange(std::ptr::null_mut(), upkeep, Relaxed, Relaxed);
+/// Only the first call counts, since the first hook to allocate is the global allocator.
+pub(crate) fn set_installed<H: Heap>() {
+    let controls = std::ptr::from_ref(controls_of::<H>()).cast_mut();
+    let _ = INSTALLED.compare_exchange(std::ptr::null_mut(), controls, Relaxed, Relaxed);
 }
 
-fn installed() -> &'static Upkeep {
-    // SAFETY: null, or a constant that `announce` stored.
-    unsafe { INSTALLED.load(Relaxed).as_ref() }.unwrap_or(upkeep_of::<System>())
-}
-
-struct ProcessHeap {
-    chunk_cache: Size,
-}
-
-impl HeapControl for ProcessHeap {
-    fn set_process_limit(&self, limit_bytes: usize) {
-        ChunkAllocator::global().set_capacity(self.chunk_cache.of(limit_bytes));
-    }
-
-    fn cached_bytes(&self) -> usize {
-        ChunkAllocator::global().cached_bytes()
-    }
-
-    fn peak_cached_bytes(&self) -> usize {
-        ChunkAllocator::global().peak_cached_bytes()
-    }
-
-    fn unused_bytes(&self) -> Option<usize> {
-        (installed().unused_bytes)()
-    }
-
-    fn release_all(&self) {
-        crate::hook::empty_thread_caches();
-        #[cfg(feature = "jemalloc")]
-        crate::hook::sweep_shelves();
-        ChunkAllocator::global().release_all();
-        (installed().purge)();
-    }
-
-    fn decay(&self) {
-        #[cfg(feature = "jemalloc")]
-        crate::hook::sweep_shelves();
-        ChunkAllocator::global().decay();
-        (installed().decay)();
-    }
-}
-
-/// The chunk cache and the global allocator's heap, for a manager that watches the process.
-///
-/// `chunk_cache` caps the cache. A percentage is of the process limit.
-pub fn heap_control(chunk_cache: Size) -> Arc<dyn HeapControl> {
-    Arc::new(ProcessHeap { chunk_cache })
+/// The controls of the global allocator's heap.
+pub(crate) fn installed() -> &'static Controls {
+    // SAFETY: null, or a constant that `set_installed` stored.
+    unsafe { INSTALLED.load(Relaxed).as_ref() }.unwrap_or(controls_of::<System>())
 }

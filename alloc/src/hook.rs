@@ -4,28 +4,22 @@
 //!
 //! | Block | Owner | Served by |
 //! |---|---|---|
-//! | on jemalloc, under 4 KiB | its last 4 bytes | the thread's lists, then slabs or the heap |
-//! | on jemalloc, filling a size class from 512 bytes to 4 KiB | the owner map | the thread's lists unless zeroed, then the heap |
+//! | on jemalloc, under 4 KiB | its last 4 bytes | the thread cache, then slabs or the heap |
+//! | on jemalloc, filling a size class from 512 bytes to 4 KiB | the owner map | the thread cache unless zeroed, then the heap |
 //! | otherwise under 512 bytes | 4 bytes after its data | the heap |
 //! | otherwise, and from 512 bytes where a tag would need the next size class | the owner map | the heap |
 //!
 //! The first two rows need an alignment of at most 16, and at most the size.
 
-#[cfg(feature = "jemalloc")]
-mod small;
-mod thread;
-
 use std::alloc::{GlobalAlloc, Layout};
 
 use memweir_tracker::hook::{self, Owner};
-#[cfg(feature = "jemalloc")]
-pub(crate) use small::sweep_shelves;
-pub(crate) use thread::{empty_thread_caches, meter};
 
 use crate::heap::{DefaultHeap, Heap};
-use crate::owner_map::{LEAST_BLOCK_BYTES, OwnerMap};
-
-const OWNER_BYTES: usize = size_of::<Owner>();
+use crate::owner_map::{LEAST_BLOCK_BYTES, OWNER_BYTES, OwnerMap};
+#[cfg(feature = "jemalloc")]
+use crate::size_class::Class;
+use crate::thread_cache;
 
 static OWNERS: OwnerMap = OwnerMap::new();
 
@@ -54,36 +48,34 @@ impl TrackingAllocator {
     }
 }
 
-/// What the heap is asked for.
+/// Where the owner of a block from the heap is kept, with the layout that the heap is asked for.
 #[derive(Clone, Copy)]
-enum Shape {
-    /// The owner is in the last 4 bytes of this layout.
-    Tagged(Layout),
-    Mapped(Layout),
+enum OwnerIn {
+    /// The last 4 bytes of this layout.
+    Tag(Layout),
+    Map(Layout),
 }
 
-impl Shape {
+impl OwnerIn {
     #[inline(always)]
     fn of(layout: Layout) -> Self {
         if layout.size() > LEAST_BLOCK_BYTES - OWNER_BYTES {
             let size = layout.size().max(LEAST_BLOCK_BYTES);
             // SAFETY: the layout's own size, or 512 bytes, which is valid as below.
-            return Self::Mapped(unsafe {
-                Layout::from_size_align_unchecked(size, layout.align())
-            });
+            return Self::Map(unsafe { Layout::from_size_align_unchecked(size, layout.align()) });
         }
         // SAFETY: at most 512 bytes, which fits every alignment that a layout of some bytes can have.
-        Self::Tagged(unsafe {
+        Self::Tag(unsafe {
             Layout::from_size_align_unchecked(layout.size() + OWNER_BYTES, layout.align())
         })
     }
 }
 
-/// The compiler knows what an allocator returns: the caller's bytes, and nothing around them. Where
-/// a free is inlined and its allocation is not, it could otherwise take the tag for undefined.
+/// Makes `block` opaque to the optimiser, which assumes that an allocation holds the caller's bytes
+/// alone. Where a free is inlined and its allocation is not, it would treat the tag as undefined.
 #[inline(always)]
-pub(crate) fn of_unknown_origin(mut block: *mut u8) -> *mut u8 {
-    // SAFETY: it is no instruction, and leaves the pointer as it is.
+pub(crate) fn hide_provenance(mut block: *mut u8) -> *mut u8 {
+    // SAFETY: the assembly is empty, and leaves the pointer as it is.
     unsafe { std::arch::asm!("/* {0} */", inout(reg) block, options(nostack, preserves_flags)) };
     block
 }
@@ -103,23 +95,23 @@ impl<H: Heap> TrackingAllocator<H> {
         Self { heap }
     }
 
-    /// Each thread has one set of lists, so only one heap may fill them.
+    /// Each thread has one set of free lists, so only one heap may use them.
     #[cfg(feature = "jemalloc")]
     #[inline(always)]
-    fn has_lists() -> bool {
+    fn has_thread_cache() -> bool {
         std::any::TypeId::of::<H>() == std::any::TypeId::of::<crate::Jemalloc>()
     }
 
     #[cfg(feature = "jemalloc")]
     #[inline(always)]
-    fn small_class(layout: Layout) -> Option<small::Class> {
-        if Self::has_lists() { small::Class::of(layout) } else { None }
+    fn small_class(layout: Layout) -> Option<Class> {
+        if Self::has_thread_cache() { Class::of(layout) } else { None }
     }
 
     #[cfg(feature = "jemalloc")]
     #[inline(always)]
-    fn filled_class(layout: Layout) -> Option<small::Class> {
-        if Self::has_lists() { small::Class::filled_by(layout) } else { None }
+    fn filled_class(layout: Layout) -> Option<Class> {
+        if Self::has_thread_cache() { Class::filled_by(layout) } else { None }
     }
 
     #[inline(never)]
@@ -128,20 +120,20 @@ impl<H: Heap> TrackingAllocator<H> {
         if let Some(class) = Self::filled_class(layout).filter(|_| !zeroed) {
             return class.alloc_untagged(&OWNERS, layout.size());
         }
-        thread::attach::<H>();
-        let shape = Shape::of(layout);
-        let (Shape::Tagged(outer) | Shape::Mapped(outer)) = shape;
+        thread_cache::attach::<H>();
+        let place = OwnerIn::of(layout);
+        let (OwnerIn::Tag(outer) | OwnerIn::Map(outer)) = place;
         // SAFETY: `outer` is at least as large as the caller's layout, so not empty.
         let block =
             unsafe { if zeroed { self.heap.alloc_zeroed(outer) } else { self.heap.alloc(outer) } };
         if !block.is_null() {
             let bytes = self.heap.block_bytes(outer);
-            match shape {
+            match place {
                 // SAFETY: the tag lies inside the new block, after the caller's part.
-                Shape::Tagged(_) => unsafe {
+                OwnerIn::Tag(_) => unsafe {
                     tag(block, outer.size()).write_unaligned(hook::charge(bytes))
                 },
-                Shape::Mapped(_) => OWNERS.charge(block, outer.size(), bytes),
+                OwnerIn::Map(_) => OWNERS.charge(block, outer.size(), bytes),
             }
         }
         block
@@ -156,17 +148,17 @@ impl<H: Heap> TrackingAllocator<H> {
             // SAFETY: a list or jemalloc gave the block, and the layout fills this class.
             return unsafe { class.dealloc_untagged(block, owner) };
         }
-        thread::attach::<H>();
-        let shape = Shape::of(layout);
-        let (Shape::Tagged(outer) | Shape::Mapped(outer)) = shape;
+        thread_cache::attach::<H>();
+        let place = OwnerIn::of(layout);
+        let (OwnerIn::Tag(outer) | OwnerIn::Map(outer)) = place;
         let bytes = self.heap.block_bytes(outer);
-        match shape {
-            Shape::Tagged(_) => {
-                // SAFETY: the same layout gave the same shape when the tag was written.
+        match place {
+            OwnerIn::Tag(_) => {
+                // SAFETY: the same layout gave the same place when the tag was written.
                 let owner = unsafe { tag(block, outer.size()).read_unaligned() };
                 hook::credit(owner, bytes);
             }
-            Shape::Mapped(_) => OWNERS.credit(block, outer.size(), bytes),
+            OwnerIn::Map(_) => OWNERS.credit(block, outer.size(), bytes),
         }
         // SAFETY: the heap gave this block for `outer`.
         unsafe { self.heap.dealloc(block, outer) }
@@ -186,7 +178,7 @@ impl<H: Heap> TrackingAllocator<H> {
     }
 
     /// Lets the heap resize a large block, which it can often do in place.
-    unsafe fn realloc_mapped(&self, block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
+    unsafe fn realloc_in_heap(&self, block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
         // Read first: once the block has moved, its address can be another thread's.
         let old_owner = OWNERS.owner(block, old.size());
         // SAFETY: the heap gave this block for `old`, and `new` has the same alignment.
@@ -233,7 +225,7 @@ unsafe impl<H: Heap> GlobalAlloc for TrackingAllocator<H> {
 
     #[inline(always)]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        let block = of_unknown_origin(block);
+        let block = hide_provenance(block);
         #[cfg(feature = "jemalloc")]
         if let Some(class) = Self::small_class(layout) {
             // SAFETY: the same layout gave the same class when the block was allocated.
@@ -245,7 +237,7 @@ unsafe impl<H: Heap> GlobalAlloc for TrackingAllocator<H> {
 
     #[inline]
     unsafe fn realloc(&self, block: *mut u8, old: Layout, new_size: usize) -> *mut u8 {
-        let block = of_unknown_origin(block);
+        let block = hide_provenance(block);
         // SAFETY: `GlobalAlloc` requires the new size to make a valid layout.
         let new = unsafe { Layout::from_size_align_unchecked(new_size, old.align()) };
         #[cfg(feature = "jemalloc")]
@@ -253,15 +245,15 @@ unsafe impl<H: Heap> GlobalAlloc for TrackingAllocator<H> {
             (None, None) => {}
             (Some(class), Some(new_class)) if class == new_class => {
                 // SAFETY: the caller owns the block, which has this class.
-                unsafe { class.adopt(block) };
+                unsafe { class.move_to_current_scope(block) };
                 return block;
             }
             // SAFETY: the caller owns the block, which has this layout.
             _ => return unsafe { self.realloc_by_copy(block, old, new) },
         }
-        if let (Shape::Mapped(old), Shape::Mapped(new)) = (Shape::of(old), Shape::of(new)) {
-            // SAFETY: the caller owns the block, which has this shape.
-            return unsafe { self.realloc_mapped(block, old, new) };
+        if let (OwnerIn::Map(old), OwnerIn::Map(new)) = (OwnerIn::of(old), OwnerIn::of(new)) {
+            // SAFETY: the caller owns the block, whose owner is in the map.
+            return unsafe { self.realloc_in_heap(block, old, new) };
         }
         // SAFETY: the caller owns the block, which has this layout.
         unsafe { self.realloc_by_copy(block, old, new) }

@@ -1,27 +1,28 @@
-//! Each thread's freed blocks that found their list full, and wait to go back to their slabs together.
+//! Each thread's remote-free batch: blocks that found their free list full, and go back to their
+//! slabs together.
 //!
-//! Such blocks are seldom in the processor's cache, so the outbox never touches them.
+//! Such blocks are seldom in the processor's cache, so the batch never touches their bytes.
 
 use std::cell::Cell;
 
-use super::Class;
-use super::slabs::Returned;
+use crate::size_class::Class;
+use crate::slab::Freed;
 
 const ENTRIES: usize = 32;
 pub(super) const MOST_BYTES: usize = 16 << 10;
 
-pub(super) struct Outbox {
+pub(super) struct FreeBatch {
     bytes: Cell<usize>,
     len: Cell<usize>,
-    /// For each class, where its last block went. The next is often a neighbour. The length is a
+    /// For each class, the entry of its last block, which the next often joins. The length is a
     /// power of two, so that a mask rules out a panic.
     newest: [Cell<u8>; Class::COUNT.next_power_of_two()],
-    entries: [Cell<Option<Returned>>; ENTRIES],
+    entries: [Cell<Option<Freed>>; ENTRIES],
 }
 
 thread_local! {
-    static OUTBOX: Outbox = const {
-        Outbox {
+    static BATCH: FreeBatch = const {
+        FreeBatch {
             bytes: Cell::new(0),
             len: Cell::new(0),
             newest: [const { Cell::new(0) }; _],
@@ -30,18 +31,18 @@ thread_local! {
     };
 }
 
-impl Outbox {
+impl FreeBatch {
     #[inline(always)]
     pub(super) fn of_thread<'a>() -> &'a Self {
-        // SAFETY: the outbox has no destructor, so it lasts as long as the thread, which an
-        // `&Outbox` cannot leave.
-        unsafe { &*OUTBOX.with(std::ptr::from_ref) }
+        // SAFETY: the batch has no destructor, so it lasts as long as the thread, which a
+        // `&FreeBatch` cannot leave.
+        unsafe { &*BATCH.with(std::ptr::from_ref) }
     }
 
-    /// Adds one block, and says whether the outbox must be emptied before the next.
+    /// Adds one block, and says whether the batch must be emptied before the next.
     #[inline(always)]
     #[must_use]
-    pub(super) fn push(&self, block: Returned) -> bool {
+    pub(super) fn push(&self, block: Freed) -> bool {
         let class = block.class();
         let newest = &self.newest[class.index() % self.newest.len()];
         self.bytes.set(self.bytes.get() + class.bytes());
@@ -59,7 +60,7 @@ impl Outbox {
 
     /// Its blocks, and their bytes.
     #[inline(always)]
-    pub(super) fn take_all(&self) -> (impl Iterator<Item = Returned>, usize) {
+    pub(super) fn take_all(&self) -> (impl Iterator<Item = Freed>, usize) {
         (self.entries.iter().take(self.len.take()).filter_map(Cell::take), self.bytes.take())
     }
 }

@@ -1,4 +1,4 @@
-//! The sizes of small blocks, which are their real sizes. Those without slabs are jemalloc's own.
+//! The size classes of blocks up to 4 KiB. Those above 256 bytes are also classes of jemalloc.
 //!
 //! Programs cast byte buffers to wider types and rely on what `malloc` gives: alignment for anything
 //! that fits. So every block is aligned to 16, except that one for under 8 bytes may be aligned to 4.
@@ -6,11 +6,10 @@
 use std::alloc::Layout;
 use std::hint::cold_path;
 
-use crate::hook::OWNER_BYTES;
-use crate::owner_map::LEAST_BLOCK_BYTES;
+use crate::owner_map::{LEAST_BLOCK_BYTES, OWNER_BYTES};
 use crate::poison::{GRANULE_BYTES, poison, unpoison};
 
-/// The least has room for a list's link beside the tag.
+/// The smallest has room for a free list's link and a tag.
 const CLASS_BYTES: [u16; 30] = [
     12, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768,
     896, 1024, 1280, 1536, 1792, 2048, 2560, 3072, 3584, 4096,
@@ -21,7 +20,7 @@ const ALIGN: usize = 16;
 const TINY_BYTES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::hook) struct Class {
+pub(crate) struct Class {
     bytes: u16,
     index: u16,
 }
@@ -42,18 +41,18 @@ static CLASSES: [Class; LARGEST_BYTES - OWNER_BYTES + 1] = {
 };
 
 impl Class {
-    pub(super) const COUNT: usize = CLASS_BYTES.len();
-    /// So many of the smallest, up to 256 bytes, come from slabs.
-    pub(super) const WITH_SLABS: usize = 14;
+    pub(crate) const COUNT: usize = CLASS_BYTES.len();
+    /// How many classes come from slabs: those up to 256 bytes.
+    pub(crate) const WITH_SLABS: usize = 14;
 
     #[inline(always)]
-    pub(in crate::hook) fn of(layout: Layout) -> Option<Self> {
+    pub(crate) fn of(layout: Layout) -> Option<Self> {
         Self::holding(layout.size(), layout.align())
     }
 
-    /// The class that a layout fills so far that the tag does not fit, such as a power of two.
+    /// The class that holds `layout` with no room left for a tag, as for a power of two.
     #[inline(always)]
-    pub(in crate::hook) fn filled_by(layout: Layout) -> Option<Self> {
+    pub(crate) fn filled_by(layout: Layout) -> Option<Self> {
         Self::holding(layout.size().wrapping_sub(OWNER_BYTES), layout.align())
             .filter(|class| class.bytes() >= LEAST_BLOCK_BYTES)
             .filter(|class| class.bytes() < layout.size() + OWNER_BYTES)
@@ -82,40 +81,40 @@ impl Class {
         Some(class)
     }
 
-    pub(super) fn all() -> impl Iterator<Item = Self> {
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
         CLASS_BYTES.into_iter().zip(0..).map(|(bytes, index)| Self { bytes, index })
     }
 
     #[inline(always)]
-    pub(super) fn bytes(self) -> usize {
+    pub(crate) fn bytes(self) -> usize {
         self.bytes.into()
     }
 
     /// Always below [`COUNT`](Self::COUNT).
     #[inline(always)]
-    pub(super) fn index(self) -> usize {
+    pub(crate) fn index(self) -> usize {
         self.index.into()
     }
 
     #[inline(always)]
-    pub(super) fn has_slabs(self) -> bool {
+    pub(crate) fn has_slabs(self) -> bool {
         self.index() < Self::WITH_SLABS
     }
 
-    /// For a class without slabs. jemalloc aligns such a block to 16 unasked.
+    /// For a class without slabs. jemalloc aligns such a block to 16 without a flag.
     #[inline(always)]
-    pub(super) fn layout(self) -> Layout {
+    pub(crate) fn layout(self) -> Layout {
         // SAFETY: a small size and a power of two.
         unsafe { Layout::from_size_align_unchecked(self.bytes(), 1) }
     }
 
-    /// Spares a granule that the block shares with a neighbour, which another thread may be using.
+    /// Leaves out a granule that the block shares with a neighbour, which another thread may be using.
     ///
     /// # Safety
     ///
-    /// The caller has `block`, which is of this class, and unpoisons it before its next use.
+    /// The caller owns `block`, which is of this class, and unpoisons it before its next use.
     #[inline(always)]
-    pub(super) unsafe fn poison(self, block: *mut u8) {
+    pub(crate) unsafe fn poison(self, block: *mut u8) {
         let start = block.map_addr(|start| start.next_multiple_of(GRANULE_BYTES));
         // SAFETY: a part of the caller's block.
         unsafe { poison(start, self.bytes() / GRANULE_BYTES * GRANULE_BYTES) }
@@ -123,9 +122,9 @@ impl Class {
 
     /// # Safety
     ///
-    /// The caller has `block`, which is of this class.
+    /// The caller owns `block`, which is of this class.
     #[inline(always)]
-    pub(super) unsafe fn unpoison(self, block: *mut u8) {
+    pub(crate) unsafe fn unpoison(self, block: *mut u8) {
         let start = block.map_addr(|start| start / GRANULE_BYTES * GRANULE_BYTES);
         // SAFETY: the caller's block, and a few bytes of a neighbour that then go unwatched.
         unsafe { unpoison(start, self.bytes().next_multiple_of(GRANULE_BYTES)) }
@@ -153,12 +152,12 @@ mod tests {
             let align = if size < 8 { 4 } else { 16 };
             let least = Class::all()
                 .find(|class| class.bytes() >= size + OWNER_BYTES && class.bytes() % align == 0);
-            let tag_is_dear = size + OWNER_BYTES > LEAST_BLOCK_BYTES
+            let tag_costs_a_class = size + OWNER_BYTES > LEAST_BLOCK_BYTES
                 && real_bytes(size + OWNER_BYTES) > real_bytes(size);
-            let expected = least.filter(|_| !tag_is_dear && layout.align() <= size);
+            let expected = least.filter(|_| !tag_costs_a_class && layout.align() <= size);
             assert_eq!(Class::of(layout), expected, "{layout:?}");
             let filled_bytes = Class::filled_by(layout).map(Class::bytes);
-            assert_eq!(filled_bytes, tag_is_dear.then(|| real_bytes(size)), "{layout:?}");
+            assert_eq!(filled_bytes, tag_costs_a_class.then(|| real_bytes(size)), "{layout:?}");
         }
     }
 

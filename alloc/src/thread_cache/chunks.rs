@@ -7,9 +7,8 @@ use std::ptr::NonNull;
 
 use memweir_tracker::hook::{self, Owner};
 
-use super::LEAST_CHUNK_BYTES;
-use super::chunks::{Chunk, ChunkAllocator};
-use crate::hook::meter;
+use super::counters;
+use crate::chunk_cache::{Chunk, ChunkAllocator, LEAST_CHUNK_BYTES, to_heap};
 use crate::poison::{poison, unpoison};
 
 /// 4 KiB to 32 KiB.
@@ -29,12 +28,12 @@ fn swap(size: usize, chunk: Option<NonNull<u8>>) -> Option<NonNull<u8>> {
 
 /// The thread's spare chunk of this size, charged to its scope.
 #[inline(always)]
-pub(super) fn take(size: usize) -> Option<(NonNull<u8>, Owner)> {
-    let (meter, start) = (meter()?, swap(size, None)?);
+pub(crate) fn take(size: usize) -> Option<(NonNull<u8>, Owner)> {
+    let (counters, start) = (counters()?, swap(size, None)?);
     // SAFETY: the chunk is ours now, and this long.
     unsafe { unpoison(start.as_ptr(), size) };
-    meter.charge_cached(size);
-    Some((start, meter.owner()))
+    counters.charge_cached(size);
+    Some((start, counters.owner()))
 }
 
 /// Credits `owner`, and keeps the chunk for this thread or else for its core.
@@ -43,36 +42,36 @@ pub(super) fn take(size: usize) -> Option<(NonNull<u8>, Owner)> {
 ///
 /// The chunk allocator gave `start` for `size`, and the caller gives it up.
 #[inline(always)]
-pub(super) unsafe fn give_back(start: NonNull<u8>, size: usize, owner: Owner) {
+pub(crate) unsafe fn give_back(start: NonNull<u8>, size: usize, owner: Owner) {
     let has_slot = size < LEAST_CHUNK_BYTES << SIZES && ChunkAllocator::global().is_on();
-    let Some(meter) = meter().filter(|_| has_slot) else {
+    let Some(counters) = counters().filter(|_| has_slot) else {
         // SAFETY: as for this function.
-        unsafe { pass_on(start, size) };
+        unsafe { give_to_core(start, size) };
         return hook::credit(owner, size);
     };
     // SAFETY: the chunk is ours, and whoever gets it next unpoisons it.
     unsafe { poison(start.as_ptr(), size) };
-    meter.credit_to_cache(owner, size);
+    counters.credit_to_cache(owner, size);
     if let Some(older) = swap(size, Some(start)) {
-        meter.remove_cached(size);
+        counters.remove_cached(size);
         // SAFETY: the slot for this size held it.
-        unsafe { pass_on(older, size) };
+        unsafe { give_to_core(older, size) };
     }
 }
 
 #[inline(never)]
-unsafe fn pass_on(start: NonNull<u8>, size: usize) {
-    // SAFETY: the callers' chunks came from there, for this size.
+unsafe fn give_to_core(start: NonNull<u8>, size: usize) {
+    // SAFETY: each caller's chunk came from the chunk allocator, for this size.
     unsafe { ChunkAllocator::global().give_back(Chunk(start), size) }
 }
 
 /// Frees the calling thread's spare chunks.
-pub(crate) fn empty_thread_chunks() {
+pub(super) fn flush() {
     for size in (0..SIZES).map(|slot| LEAST_CHUNK_BYTES << slot) {
-        if let Some((meter, start)) = meter().zip(swap(size, None)) {
-            meter.remove_cached(size);
+        if let Some((counters, start)) = counters().zip(swap(size, None)) {
+            counters.remove_cached(size);
             // SAFETY: the slot for this size held it.
-            unsafe { super::chunks::to_heap(Chunk(start), size) };
+            unsafe { to_heap(Chunk(start), size) };
         }
     }
 }

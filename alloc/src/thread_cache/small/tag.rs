@@ -1,11 +1,11 @@
-//! The last 4 bytes of a small block: its owner, and whether its slab may claim to know that owner.
+//! The last 4 bytes of a small block: its owner, and a flag for "my slab may record this owner".
 //!
-//! Only a block with that mark must tell its slab when it changes hands, and it loses the mark
-//! then. So blocks that go back and forth between owners through a list stay cheap.
+//! When a flagged block changes owner, its slab is marked as mixed and the flag is cleared. Later
+//! changes of owner then leave the slab's metadata alone, and stay on the fast path.
 
 use memweir_tracker::hook::Owner;
 
-use super::Class;
+use crate::size_class::Class;
 
 /// No owner's id is this large.
 const KNOWN_TO_SLAB: u32 = 1 << 31;
@@ -22,7 +22,7 @@ impl Tag {
 
     /// # Safety
     ///
-    /// The caller has `block`, which is of this class and has a tag.
+    /// The caller owns `block`, which is of this class and has a tag.
     #[inline(always)]
     pub(super) unsafe fn read(block: *mut u8, class: Class) -> Self {
         // SAFETY: as for this function. It is aligned because the block and its size are.
@@ -31,7 +31,7 @@ impl Tag {
 
     /// # Safety
     ///
-    /// The caller has `block`, which is of this class.
+    /// The caller owns `block`, which is of this class.
     #[inline(always)]
     pub(super) unsafe fn write(self, block: *mut u8, class: Class) {
         // SAFETY: as in `read`.
@@ -43,10 +43,10 @@ impl Tag {
         Owner(self.0 & !KNOWN_TO_SLAB)
     }
 
-    /// The tag for the block's next owner, unless its slab must be told first.
+    /// The tag for the block's next owner, or `None` if its slab must be marked as mixed first.
     #[inline(always)]
     pub(super) fn passed_to(self, owner: Owner) -> Option<Self> {
-        // One comparison for "marked, and another's".
+        // One comparison for "flagged, and of another owner".
         (self.0 ^ owner.0 <= KNOWN_TO_SLAB).then_some(Self(self.0 & KNOWN_TO_SLAB | owner.0))
     }
 }

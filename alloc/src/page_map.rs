@@ -1,4 +1,4 @@
-//! A table with an entry for each unit of the address space.
+//! A page map: a radix table with an entry for each unit of the address space.
 //!
 //! It has two levels and takes no lock. Only the pages of entries that were written are resident.
 
@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 
-use crate::mapping;
+use crate::os;
 
 /// A leaf covers 1 GiB.
 const LEAF_BITS: u32 = 30;
@@ -24,16 +24,16 @@ unsafe impl Entry for AtomicU32 {}
 unsafe impl<T> Entry for AtomicPtr<T> {}
 
 /// Entries start as zero. Addresses that differ only in their low `UNIT_BITS` share one.
-pub(crate) struct AddressMap<T, const UNIT_BITS: u32> {
+pub(crate) struct PageMap<T, const UNIT_BITS: u32> {
     leaves: [AtomicPtr<T>; LEAVES],
 }
 
-impl<T: Entry, const UNIT_BITS: u32> AddressMap<T, UNIT_BITS> {
+impl<T: Entry, const UNIT_BITS: u32> PageMap<T, UNIT_BITS> {
     pub(crate) const fn new() -> Self {
         Self { leaves: [const { AtomicPtr::new(null_mut()) }; LEAVES] }
     }
 
-    /// The entry for `address`, which is there once it has been created.
+    /// The entry for `address`, if its leaf exists.
     #[inline]
     fn get(&self, address: *mut u8) -> Option<&T> {
         let leaf = self.leaves.get(address.addr() >> LEAF_BITS)?.load(Acquire);
@@ -69,9 +69,8 @@ impl<T: Entry, const UNIT_BITS: u32> AddressMap<T, UNIT_BITS> {
 #[cold]
 fn install_leaf<T>(slot: &AtomicPtr<T>, bytes: usize) {
     // Huge pages would make all of a sparse table resident.
-    let Some(leaf) = mapping::map(bytes, libc::MADV_NOHUGEPAGE) else { return };
-    if slot.compare_exchange(null_mut(), leaf.as_ptr().cast(), AcqRel, Acquire).is_err() {
-        // SAFETY: another thread's leaf won, so nobody else has seen this one.
-        unsafe { mapping::unmap(leaf, bytes) };
+    let Some(leaf) = os::map(bytes, false) else { return };
+    if slot.compare_exchange(null_mut(), leaf.as_mut_ptr().cast(), AcqRel, Acquire).is_ok() {
+        std::mem::forget(leaf);
     }
 }

@@ -1,7 +1,7 @@
 //! Free chunks, kept per core so that their pages stay mapped and warm.
 //!
 //! A chunk in a list has no owner and counts as cached. It comes from the global allocator
-//! uncounted: whoever takes it does the charging.
+//! uncounted: the caller that takes it charges it.
 
 use std::alloc::{self, Layout};
 use std::fmt;
@@ -13,11 +13,16 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use crossbeam_queue::ArrayQueue;
 use memweir_tracker::{hook, untracked};
 
-use super::{HUGE_PAGE_BYTES, LEAST_CHUNK_BYTES, LEAST_MAPPING_BYTES, PAGE_ALIGN};
-use crate::cores::current_core;
+use crate::os::{advise_huge_pages, current_core};
 use crate::poison::{poison, unpoison};
 
-const CLASSES: usize = (LEAST_MAPPING_BYTES / LEAST_CHUNK_BYTES).ilog2() as usize + 1;
+pub(crate) const LEAST_CHUNK_BYTES: usize = 4 << 10;
+pub(crate) const MOST_CHUNK_BYTES: usize = 64 << 20;
+pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// The most that a chunk or a mapping is sure to be aligned to.
+pub(crate) const PAGE_ALIGN: usize = 4 << 10;
+
+const CLASSES: usize = (MOST_CHUNK_BYTES / LEAST_CHUNK_BYTES).ilog2() as usize + 1;
 const LIST_CHUNKS: usize = 256;
 /// Cores with higher numbers share lists with these.
 const CORES: usize = 256;
@@ -25,7 +30,7 @@ const CORES: usize = 256;
 const DEFAULT_CAPACITY_BYTES: usize = 128 << 20;
 
 #[derive(Debug)]
-pub(super) struct Chunk(pub(super) NonNull<u8>);
+pub(crate) struct Chunk(pub(crate) NonNull<u8>);
 
 // SAFETY: a chunk is plain memory that has one holder at a time.
 unsafe impl Send for Chunk {}
@@ -34,7 +39,7 @@ struct List {
     chunks: ArrayQueue<Chunk>,
     hits: AtomicU64,
     steals: AtomicU64,
-    /// The sum of both at the last decay.
+    /// `hits` plus `steals` at the last decay.
     taken_at_decay: AtomicU64,
 }
 
@@ -66,7 +71,7 @@ pub struct ChunkStats {
     pub misses: u64,
     /// Bytes in the lists now.
     pub cached_bytes: usize,
-    /// The most that may be.
+    /// The cap on `cached_bytes`.
     pub capacity_bytes: usize,
 }
 
@@ -106,7 +111,7 @@ impl ChunkAllocator {
     }
 
     #[inline]
-    pub(super) fn is_on(&self) -> bool {
+    pub(crate) fn is_on(&self) -> bool {
         self.capacity_bytes.load(Relaxed) > 0
     }
 
@@ -123,7 +128,7 @@ impl ChunkAllocator {
         self.lists().for_each(|(size, list)| self.release(list, size, LIST_CHUNKS));
     }
 
-    /// Gives back the chunks that cannot have been needed since the last call.
+    /// Gives chunks back to the heap. Each list keeps as many as it served since the last call.
     pub fn decay(&self) {
         for (size, list) in self.lists() {
             let taken = list.hits.load(Relaxed) + list.steals.load(Relaxed);
@@ -145,7 +150,7 @@ impl ChunkAllocator {
 
     /// `size` is a power of two from 4 KiB to 64 MiB.
     #[inline]
-    pub(super) fn take(&self, size: usize, zeroed: bool) -> Option<Chunk> {
+    pub(crate) fn take(&self, size: usize, zeroed: bool) -> Option<Chunk> {
         let chunk = self.take_cached(current_core() % CORES, size).or_else(|| {
             self.misses.fetch_add(1, Relaxed);
             from_heap(size)
@@ -175,7 +180,7 @@ impl ChunkAllocator {
     ///
     /// `take` gave `chunk` for `size`, and the caller gives it up.
     #[inline]
-    pub(super) unsafe fn give_back(&self, chunk: Chunk, size: usize) {
+    pub(crate) unsafe fn give_back(&self, chunk: Chunk, size: usize) {
         // SAFETY: as for this function.
         unsafe { self.give_back_on(current_core() % CORES, chunk, size) }
     }
@@ -250,11 +255,10 @@ fn layout_of(size: usize) -> Layout {
     unsafe { Layout::from_size_align_unchecked(size, align) }
 }
 
-/// Asks for huge pages, or takes the request back, for a chunk that is made of whole ones.
-fn advise(chunk: &Chunk, size: usize, advice: libc::c_int) {
+/// Only a chunk that is made of whole huge pages gets them.
+fn advise(chunk: &Chunk, size: usize, huge_pages: bool) {
     if size >= HUGE_PAGE_BYTES {
-        // SAFETY: the range is the chunk's own, and this advice leaves its contents alone.
-        unsafe { libc::madvise(chunk.0.as_ptr().cast(), size, advice) };
+        advise_huge_pages(chunk.0, size, huge_pages);
     }
 }
 
@@ -264,7 +268,7 @@ fn from_heap(size: usize) -> Option<Chunk> {
     // SAFETY: the layout is not empty.
     let start = hook::uncounted(|| unsafe { alloc::alloc(layout) });
     let chunk = Chunk(NonNull::new(start)?);
-    advise(&chunk, size, libc::MADV_HUGEPAGE);
+    advise(&chunk, size, true);
     Some(chunk)
 }
 
@@ -272,9 +276,9 @@ fn from_heap(size: usize) -> Option<Chunk> {
 ///
 /// `from_heap` gave `chunk` for `size`.
 #[cold]
-pub(super) unsafe fn to_heap(chunk: Chunk, size: usize) {
+pub(crate) unsafe fn to_heap(chunk: Chunk, size: usize) {
     // Otherwise one small block placed here later would make a whole huge page resident.
-    advise(&chunk, size, libc::MADV_NOHUGEPAGE);
+    advise(&chunk, size, false);
     // SAFETY: the global allocator gave this block for this layout.
     unsafe {
         unpoison(chunk.0.as_ptr(), size);

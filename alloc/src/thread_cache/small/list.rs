@@ -1,4 +1,4 @@
-//! Each thread's short lists of free blocks, which pay for the counting.
+//! Each thread's free lists. They are faster than the heap's own, which makes up for the counting.
 //!
 //! A listed block is poisoned. Its first word links to the next, and it keeps its last tag.
 
@@ -7,41 +7,43 @@ use std::ptr::null_mut;
 
 use memweir_tracker::hook::ThreadCounters;
 
-use super::{Class, Tag, slabs};
+use super::tag::Tag;
+use crate::size_class::Class;
+use crate::slab;
 
-/// All that the fast paths use is in one place, and in arrays that an index reaches unscaled.
+/// All that the fast paths use, in one thread-local. Separate arrays save a multiplication.
 struct Lists {
-    meter: Cell<Option<ThreadCounters>>,
+    counters: Cell<Option<ThreadCounters>>,
     heads: [Cell<*mut u8>; Class::COUNT],
-    /// How many more each may take. Zero, with no head, while there is no meter.
+    /// How many more blocks each list may take. A thread that is not attached has no room and no head.
     rooms: [Cell<u32>; Class::COUNT],
 }
 
 thread_local! {
     static LISTS: Lists = const {
         Lists {
-            meter: Cell::new(None),
+            counters: Cell::new(None),
             heads: [const { Cell::new(null_mut()) }; Class::COUNT],
             rooms: [const { Cell::new(0) }; Class::COUNT],
         }
     };
 }
 
-/// At most 64 blocks and 16 KiB. A class with slabs needs only room for what one gives at once.
+/// At most 64 blocks and 16 KiB. A class with slabs needs room only for one batch from a slab.
 pub(super) fn capacity(class: Class) -> usize {
-    let most_bytes = if class.has_slabs() { slabs::MOST_BYTES } else { 16 << 10 };
+    let most_bytes = if class.has_slabs() { slab::MOST_BYTES } else { 16 << 10 };
     (most_bytes / class.bytes()).min(64)
 }
 
-/// Lets the calling thread's lists take blocks for as long as they have a meter.
+/// Lets the calling thread's lists take blocks for as long as they have counters.
 ///
 /// # Safety
 ///
-/// They are empty.
-pub(in crate::hook) unsafe fn set_lists_meter(meter: Option<ThreadCounters>) {
-    LISTS.with(|lists| lists.meter.set(meter));
+/// The lists are empty.
+pub(crate) unsafe fn set_counters(counters: Option<ThreadCounters>) {
+    LISTS.with(|lists| lists.counters.set(counters));
     for class in Class::all() {
-        List::of(class).room.set(meter.map_or(0, |_| capacity(class) as u32));
+        List::of(class).room.set(counters.map_or(0, |_| capacity(class) as u32));
     }
 }
 
@@ -49,7 +51,7 @@ pub(in crate::hook) unsafe fn set_lists_meter(meter: Option<ThreadCounters>) {
 #[derive(Clone, Copy)]
 pub(super) struct List {
     class: Class,
-    meter: &'static Cell<Option<ThreadCounters>>,
+    counters: &'static Cell<Option<ThreadCounters>>,
     head: &'static Cell<*mut u8>,
     room: &'static Cell<u32>,
 }
@@ -61,11 +63,11 @@ impl List {
         // SAFETY: there is a list for every index. The lists have no destructor, so they last as
         // long as the thread, which a reference to a `Cell` cannot leave.
         unsafe {
-            let Lists { meter, heads, rooms } = &*LISTS.with(std::ptr::from_ref);
+            let Lists { counters, heads, rooms } = &*LISTS.with(std::ptr::from_ref);
             let index = class.index();
             Self {
                 class,
-                meter,
+                counters,
                 head: heads.get_unchecked(index),
                 room: rooms.get_unchecked(index),
             }
@@ -81,9 +83,9 @@ impl List {
     ///
     /// The list has a block, or room for one.
     #[inline(always)]
-    pub(super) unsafe fn meter(self) -> ThreadCounters {
-        // SAFETY: it has neither without a meter.
-        unsafe { self.meter.get().unwrap_unchecked() }
+    pub(super) unsafe fn counters(self) -> ThreadCounters {
+        // SAFETY: a list has neither while the thread has no counters.
+        unsafe { self.counters.get().unwrap_unchecked() }
     }
 
     #[inline(always)]

@@ -1,0 +1,94 @@
+//! All calls to the kernel and the C library.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+#[cfg(feature = "jemalloc")]
+pub(crate) use libc::{EINVAL, ENOMEM};
+use memmap2::{Advice, MmapMut, MmapRaw};
+
+/// A zeroed anonymous mapping.
+#[cold]
+pub(crate) fn map(size: usize, huge_pages: bool) -> Option<MmapRaw> {
+    let mapping = MmapRaw::from(MmapMut::map_anon(size).ok()?);
+    // A kernel without huge pages refuses the hint. It covers the whole mapping, because `mremap`
+    // cannot move one that is split.
+    _ = mapping.advise(if huge_pages { Advice::HugePage } else { Advice::NoHugePage });
+    Some(mapping)
+}
+
+/// Turns huge pages on or off for whole pages inside the heap.
+pub(crate) fn advise_huge_pages(start: NonNull<u8>, size: usize, huge_pages: bool) {
+    let advice: c_int = if huge_pages { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE };
+    // SAFETY: neither advice changes any byte, whatever the range.
+    unsafe { libc::madvise(start.as_ptr().cast(), size, advice) };
+}
+
+/// Any number can come back. A stale or failed answer only costs a little locality.
+#[inline]
+pub(crate) fn current_core() -> usize {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::sched_getcpu() as usize }
+}
+
+#[cfg(feature = "jemalloc")]
+pub(crate) fn page_bytes() -> usize {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// The calling thread's `errno`.
+#[cfg(feature = "jemalloc")]
+pub(crate) fn errno() -> *mut c_int {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::__errno_location() }
+}
+
+/// Has glibc's heap return its unused pages.
+#[cfg(target_env = "gnu")]
+pub(crate) fn trim_system_heap() {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::malloc_trim(0) };
+}
+
+/// A function that threads run as they exit.
+///
+/// It is a pthread key's destructor. Registering a Rust thread-local's takes the loader's lock, and
+/// key destructors run later, after the last thread-local has freed its memory.
+pub(crate) struct ThreadExit {
+    key: AtomicU64,
+    destructor: extern "C" fn(*mut c_void),
+}
+
+impl ThreadExit {
+    const NO_KEY: u64 = u64::MAX;
+
+    pub(crate) const fn new(destructor: extern "C" fn(*mut c_void)) -> Self {
+        Self { key: AtomicU64::new(Self::NO_KEY), destructor }
+    }
+
+    /// Has the calling thread run the function, and says whether it will. It may call `malloc`.
+    pub(crate) fn register(&self) -> bool {
+        // SAFETY: the key exists. Its destructor runs for any value but null.
+        self.key()
+            .is_some_and(|key| unsafe { libc::pthread_setspecific(key, std::ptr::dangling()) } == 0)
+    }
+
+    /// A `OnceLock` would make the allocator wait.
+    fn key(&self) -> Option<libc::pthread_key_t> {
+        if self.key.load(Acquire) == Self::NO_KEY {
+            let mut key = 0;
+            // SAFETY: `key` is valid to write, and the destructor is a safe function.
+            if unsafe { libc::pthread_key_create(&mut key, Some(self.destructor)) } != 0 {
+                return None;
+            }
+            if self.key.compare_exchange(Self::NO_KEY, key.into(), AcqRel, Acquire).is_err() {
+                // SAFETY: another thread's key won, so no thread has a value for this one.
+                unsafe { libc::pthread_key_delete(key) };
+            }
+        }
+        Some(self.key.load(Acquire) as libc::pthread_key_t)
+    }
+}

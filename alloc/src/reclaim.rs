@@ -1,0 +1,52 @@
+//! Gives the allocator's idle memory back when the tracker asks: the first reclaim step.
+
+use std::sync::Arc;
+
+use memweir_tracker::{HeapControl, Size};
+
+use crate::chunk_cache::ChunkAllocator;
+use crate::heap::installed;
+
+struct ProcessHeap {
+    chunk_cache: Size,
+}
+
+impl HeapControl for ProcessHeap {
+    fn set_process_limit(&self, limit_bytes: usize) {
+        ChunkAllocator::global().set_capacity(self.chunk_cache.of(limit_bytes));
+    }
+
+    fn cached_bytes(&self) -> usize {
+        ChunkAllocator::global().cached_bytes()
+    }
+
+    fn peak_cached_bytes(&self) -> usize {
+        ChunkAllocator::global().peak_cached_bytes()
+    }
+
+    fn unused_bytes(&self) -> Option<usize> {
+        (installed().unused_bytes)()
+    }
+
+    fn release_all(&self) {
+        crate::thread_cache::flush();
+        #[cfg(feature = "jemalloc")]
+        crate::slab::sweep_partial_lists();
+        ChunkAllocator::global().release_all();
+        (installed().purge)();
+    }
+
+    fn decay(&self) {
+        #[cfg(feature = "jemalloc")]
+        crate::slab::sweep_partial_lists();
+        ChunkAllocator::global().decay();
+        (installed().decay)();
+    }
+}
+
+/// The chunk cache and the global allocator's heap, for a manager that watches the process.
+///
+/// `chunk_cache` caps the cache. A percentage is of the process limit.
+pub fn heap_control(chunk_cache: Size) -> Arc<dyn HeapControl> {
+    Arc::new(ProcessHeap { chunk_cache })
+}

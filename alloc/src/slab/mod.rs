@@ -1,0 +1,126 @@
+//! Slabs: a few pages cut into blocks of one small size class, taken and freed in batches.
+//!
+//! For each class, a thread *holds* one slab, and only the holder takes blocks from it. Any thread
+//! frees blocks to any slab, without a lock. A slab with no holder and enough free blocks goes on a
+//! per-core partial-slab list, to be used before a new one. Its pages return to jemalloc once it has
+//! no holder and no block in use.
+
+mod freed;
+mod meta;
+mod partial;
+#[cfg(test)]
+mod tests;
+
+use std::cell::Cell;
+use std::iter;
+
+pub(crate) use freed::Freed;
+use memweir_tracker::hook::Owner;
+use meta::{Blocks, Slab};
+pub(crate) use meta::{MOST_BYTES, forget_owner};
+use partial::PartialList;
+
+use crate::os::current_core;
+use crate::size_class::Class;
+
+/// Cores with higher numbers share lists with these.
+const CORES: usize = 16;
+
+/// A sweep visits every listed slab, so it waits until this many have lost their pages.
+const WORTH_SWEEPING: usize = 1024;
+
+/// Bounds one search of the lists. After a bulk free, very many slabs on top can be without pages.
+const MOST_POPS: usize = 32;
+
+static PARTIAL: [[PartialList; Class::WITH_SLABS]; CORES] =
+    [const { [const { PartialList::new() }; Class::WITH_SLABS] }; CORES];
+
+thread_local! {
+    static HELD: [Cell<Option<Slab>>; Class::WITH_SLABS] =
+        const { [const { Cell::new(None) }; Class::WITH_SLABS] };
+}
+
+/// The remainder changes nothing for a class with slabs, and rules out a panic.
+fn slot(class: Class) -> usize {
+    class.index() % Class::WITH_SLABS
+}
+
+/// From 1 to 64 poisoned blocks of a class with slabs, which the caller tags for `owner`. `None` if
+/// the heap is out of memory.
+#[inline]
+pub(crate) fn take(class: Class, owner: Owner) -> Option<Blocks> {
+    while class.has_slabs() {
+        let held = HELD.with(|held| held[slot(class)].get());
+        // SAFETY: this thread holds the slab.
+        if let Some(blocks) = held.and_then(|slab| unsafe { slab.take(owner) }) {
+            return Some(blocks);
+        }
+        let next = pop_partial(class).or_else(|| Slab::create(class, owner))?;
+        replace_held(class, Some(next));
+    }
+    None
+}
+
+/// Ends the calling thread's hold on a slab of this class, so that it can be freed or used elsewhere.
+pub(crate) fn release_held(class: Class) {
+    replace_held(class, None);
+}
+
+/// # Safety
+///
+/// The caller gives up `blocks`, which are poisoned.
+#[inline]
+pub(crate) unsafe fn free(blocks: Freed) {
+    // SAFETY: as for this function. `mark_free` returns only a slab that `push_partial` accepts.
+    unsafe { push_partial(blocks.class(), blocks.mark_free()) }
+}
+
+/// Frees the metadata of listed slabs whose pages have gone.
+pub(crate) fn sweep_partial_lists() {
+    if !meta::take_emptied_count(WORTH_SWEEPING) {
+        return;
+    }
+    for list in PARTIAL.as_flattened() {
+        let (taken, kept) = (list.take_all(), PartialList::new());
+        // SAFETY: each slab is held right after its pop, and pushed only if `release` returns it.
+        unsafe {
+            let held = iter::from_fn(|| taken.pop()).filter_map(|slab| slab.hold());
+            held.filter_map(|slab| slab.release()).for_each(|slab| kept.push(slab));
+            // In their old order, so that those at the bottom go on draining.
+            iter::from_fn(|| kept.pop()).for_each(|slab| list.push(slab));
+        }
+    }
+}
+
+fn replace_held(class: Class, slab: Option<Slab>) {
+    if let Some(old) = HELD.with(|held| held[slot(class)].replace(slab)) {
+        // SAFETY: this thread held `old`, for this class.
+        unsafe { push_partial(class, old.release()) };
+    }
+}
+
+/// # Safety
+///
+/// `slab` is of this class, and meets the contract of [`PartialList::push`].
+#[inline]
+unsafe fn push_partial(class: Class, slab: Option<Slab>) {
+    if let Some(slab) = slab {
+        let list = partial_lists(class).find(|list| !list.is_being_popped());
+        // SAFETY: as for this function.
+        unsafe { list.unwrap_or(&PARTIAL[0][slot(class)]).push(slab) }
+    }
+}
+
+/// A listed slab, which the caller then holds.
+#[inline(never)]
+fn pop_partial(class: Class) -> Option<Slab> {
+    let popped = partial_lists(class).flat_map(|list| iter::from_fn(|| list.pop()));
+    // SAFETY: this thread has just popped the slab.
+    popped.take(MOST_POPS).find_map(|slab| unsafe { slab.hold() })
+}
+
+/// The lists of a class, starting with the current core's.
+fn partial_lists(class: Class) -> impl Iterator<Item = &'static PartialList> {
+    let own = current_core() % CORES;
+    (own..own + CORES).map(move |core| &PARTIAL[core % CORES][slot(class)])
+}
