@@ -10,7 +10,7 @@ use std::thread;
 
 use common::{M, manager, query};
 use memweir_alloc::{Allocator, ChunkAllocator, TrackingAllocator, heap_control};
-use memweir_tracker::{MemoryManager, Settings, Task, TaskKind, hook};
+use memweir_tracker::{MemoryManager, Settings, Task, hook};
 
 #[global_allocator]
 static ALLOC: TrackingAllocator = TrackingAllocator::new();
@@ -75,8 +75,7 @@ fn freed_chunks_are_reused_shown_as_cached_and_given_back() {
     // The collector may empty the cache at any moment, so the figure is read until it stands.
     let shown = (0..100).any(|_| {
         drop(Allocator.allocate(Layout::new::<[u8; M]>()));
-        let listed = &manager.snapshot().tasks[0];
-        (listed.kind, listed.used_bytes) == (TaskKind::Global, M)
+        manager.snapshot().process.unwrap().chunk_cache_bytes == M
     });
     assert!(shown);
     heap_control(memweir_tracker::Size::Percent(5.0)).release_all();

@@ -34,7 +34,8 @@ impl MemoryManager {
                 Some(_) => None,
                 None => Some(Box::new(KernelProbe::open().map_err(SettingsError::System)?)),
             };
-            let manager = Self::without_collector(settings, probe, heap)?;
+            // The manager keeps its settings, and the caller's may be charged to a task.
+            let manager = Self::without_collector(settings.clone(), probe, heap)?;
             collector::spawn(&manager.0.arbiter, &manager.0.history)
                 .map_err(SettingsError::System)?;
             Ok(manager)

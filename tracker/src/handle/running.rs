@@ -6,8 +6,7 @@ use std::time::Instant;
 
 use super::reservation::Reservation;
 use super::{ManagerCore, SpillShare};
-use crate::account::Unflushed;
-use crate::account::untracked;
+use crate::account::{Unflushed, untracked};
 use crate::history::EndedTask;
 use crate::task::TaskCore;
 
@@ -21,6 +20,8 @@ pub(super) struct Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
+        // Stages refer back to the task. They drop last, even if a host's code below panics.
+        let _stages = std::mem::take(&mut *self.task.stages.lock());
         // The minimum goes first. The arbiter would never expect memory back that no listed task holds.
         self.minimum = None;
         let (task, ManagerCore { arbiter, history, .. }) = (&self.task, &*self.manager);
@@ -36,6 +37,5 @@ impl Drop for Running {
         });
         untracked(|| ended.audit(&task.label));
         arbiter.arbitrate();
-        let _stages = std::mem::take(&mut *task.stages.lock());
     }
 }

@@ -29,7 +29,8 @@ impl Stage {
     }
 
     /// Adds an instance, which `make` builds from a new tracker under the stage's. A driver does this
-    /// for each operator that it is given. `make` must not use the stage's profile.
+    /// for each operator that it is given. `make` must not use the stage's profile. The stage keeps a
+    /// clone of the instance, which must therefore hold neither the stage nor its task.
     pub fn add_instance<I: Profiled + Clone>(&self, make: impl FnOnce(MemTracker) -> I) -> I {
         untracked(|| {
             let mut instances = self.core.instances.lock();

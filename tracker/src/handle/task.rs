@@ -66,7 +66,8 @@ impl Task {
     }
 
     /// [`cancel_as`](Self::cancel_as), which also keeps `error` as the [`failure`](Self::failure)
-    /// unless the task is cancelled already.
+    /// unless the task is cancelled already. An error that held the task would keep it from ending, so
+    /// it may hold only a [`detached`](Self::detached) handle.
     pub fn fail(&self, outcome: TaskOutcome, error: impl Error + Send + Sync + 'static) {
         let Running { task, manager, failure, .. } = &*self.running;
         let (why, mut error) = (untracked(|| error.to_string()), Some(error));
@@ -80,7 +81,8 @@ impl Task {
         self.running.task.check_cancelled().err()
     }
 
-    /// The error that cancelled the task through [`fail`](Self::fail), such as a driver's.
+    /// The error that cancelled the task through [`fail`](Self::fail), such as a driver's. It is
+    /// `None` after any other [`cancellation`](Self::cancellation).
     pub fn failure(&self) -> Option<&(dyn Error + Send + Sync + 'static)> {
         self.running.failure.get().map(Box::as_ref)
     }

@@ -7,7 +7,8 @@ use std::time::Instant;
 
 use super::ScopeHandle;
 use crate::account::untracked;
-use crate::task::{WorkerCore, push_weak};
+use crate::arbiter::Arbiter;
+use crate::task::{TaskCore, WorkerCore, push_weak};
 
 /// One thread of work in a task. The driver makes its own; a host that has no driver needs one for
 /// each thread or future of a task that has several.
@@ -16,7 +17,8 @@ use crate::task::{WorkerCore, push_weak};
 /// limit is the one in the way. While it has a worker that is not parked, it waits instead.
 pub struct Worker {
     core: Arc<WorkerCore>,
-    handle: Arc<ScopeHandle>,
+    task: Arc<TaskCore>,
+    arbiter: Arc<Arbiter>,
 }
 
 impl Worker {
@@ -24,7 +26,11 @@ impl Worker {
         untracked(|| {
             let core = Arc::new(WorkerCore::new());
             push_weak(&mut handle.scope.task.workers.lock(), &core);
-            Self { core, handle: Arc::clone(handle) }
+            Self {
+                core,
+                task: Arc::clone(&handle.scope.task),
+                arbiter: Arc::clone(&handle.arbiter),
+            }
         })
     }
 
@@ -38,7 +44,7 @@ impl Worker {
     /// Ends a poll that left the worker waiting for memory, or for another worker of its task.
     pub fn park(&self) {
         if self.core.park() {
-            self.handle.arbiter.notify();
+            self.arbiter.notify();
         }
     }
 
@@ -69,13 +75,11 @@ impl Drop for Worker {
     fn drop(&mut self) {
         // Copies of the waker may outlive this, so the state must be unlisted, not just dropped.
         let this = Arc::as_ptr(&self.core);
-        self.handle.scope.task.workers.lock().retain(|worker| worker.as_ptr() != this);
+        self.task.workers.lock().retain(|worker| worker.as_ptr() != this);
         // A worker that waits for this one's result is woken only later, so none is stuck yet.
-        untracked(|| self.handle.scope.task.live_workers())
-            .iter()
-            .for_each(|other| other.restart_grace());
+        untracked(|| self.task.live_workers()).iter().for_each(|other| other.restart_grace());
         let _waker = self.core.waker.lock().take();
-        self.handle.arbiter.notify();
+        self.arbiter.notify();
     }
 }
 

@@ -13,7 +13,8 @@ use crate::text::seconds;
 
 /// One instance of a [`Stage`](crate::Stage), which keeps its own counters.
 pub trait Profiled: Send + Sync + 'static {
-    /// Adds what it has done so far to its operator's profile.
+    /// Adds what it has done so far to its operator's profile. It runs under its stage's lock, so it
+    /// must not add an instance or read a profile.
     fn add_to(&self, profile: &mut OperatorProfile);
 }
 

@@ -155,7 +155,9 @@ impl TaskCore {
     }
 
     pub(crate) fn operator_profiles(&self) -> Vec<OperatorProfile> {
-        self.stages.lock().iter().map(|stage| stage.profile()).collect()
+        // A copy, so that the list is not locked while a host's instances are read.
+        let stages = self.stages.lock().clone();
+        stages.iter().map(|stage| stage.profile()).collect()
     }
 }
 
