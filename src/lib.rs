@@ -92,7 +92,7 @@ pub mod limits {
 /// The details of a [`MemoryError`], why a runtime cannot be built, and users' text in messages.
 pub mod error {
     pub use memweir_tracker::{
-        CancelReason, Cancellation, Holder, Limit, LimitReport, Printable, SettingsError,
+        CancelReason, Cancellation, Growth, Holder, Limit, LimitReport, Printable, SettingsError,
     };
 
     pub use crate::runtime::BuildError;

@@ -28,6 +28,11 @@ pub enum MemoryError {
     /// The task was cancelled, and should unwind.
     #[error("{0}")]
     Cancelled(Arc<Cancellation>),
+    /// The runtime was built before a `fork`, and its threads stayed with the parent.
+    #[error(
+        "this process was forked after its runtime was built; build a new runtime in the child"
+    )]
+    Forked,
 }
 
 impl MemoryError {
@@ -92,13 +97,46 @@ impl fmt::Display for Limit {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Holder {
-    /// The id of the task.
+    /// The id of the task. Zero stands for the ended tasks that are too many to list.
     pub task_id: u64,
     /// For the error's own task, its label, then the tracker's after a slash. Any other task is
     /// one holder, named as in `task 7`.
     pub label: String,
     /// Used and reserved bytes together.
     pub held_bytes: usize,
+}
+
+/// Memory outside any task that has taken the room under the process limit since the runtime started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Growth {
+    /// Allocated outside any scope, memweir's own bookkeeping included.
+    pub unowned_bytes: usize,
+    /// Stacks, mappings, fragmentation, and whatever else bypasses the allocator.
+    pub other_bytes: usize,
+    /// What the limit was lowered by, for other processes and tmpfs files in the container.
+    pub container_bytes: usize,
+    /// How many tasks are queued or running. Each has bookkeeping.
+    pub live_tasks: usize,
+}
+
+impl Growth {
+    pub(crate) fn bytes(&self) -> usize {
+        self.unowned_bytes + self.other_bytes + self.container_bytes
+    }
+}
+
+impl fmt::Display for Growth {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "memory outside any task has grown by {}, mostly ", Bytes(self.bytes()))?;
+        if self.container_bytes > self.unowned_bytes.max(self.other_bytes) {
+            f.write_str("held by other processes or tmpfs files in the container")
+        } else if self.unowned_bytes >= self.other_bytes {
+            write!(f, "allocated outside any scope (live tasks: {})", self.live_tasks)
+        } else {
+            f.write_str("in stacks, mappings or fragmentation")
+        }
+    }
 }
 
 /// The state of a limit at the moment it refused a request.
@@ -123,6 +161,8 @@ pub struct LimitReport {
     /// The part of the process limit that is not for tasks: code, stacks, the heap's overhead,
     /// memory allocated outside any task, and a margin.
     pub overhead_bytes: usize,
+    /// Set if the request would have fitted without this growth, and it is a large part of the limit.
+    pub growth: Option<Growth>,
     /// The largest holders, largest first.
     pub top_holders: Vec<Holder>,
     /// Whether the task that asked was allowed to spill.
@@ -133,12 +173,16 @@ impl LimitReport {
     /// The report without its closing advice, for a host whose settings have other names.
     pub fn facts(&self) -> impl fmt::Display {
         fmt::from_fn(|f| {
+            if let Some(growth) = self.growth {
+                write!(f, "{growth}, so ")?;
+            }
             if self.is_labelled {
                 write!(f, "task \"{}\" ", Brief(&self.task))?;
             } else {
                 write!(f, "{} ", self.task)?;
             }
             match self.requested_bytes {
+                0 if self.growth.is_some() => f.write_str("has no room in")?,
                 0 => f.write_str("went past")?,
                 bytes => write!(f, "asked for {}, which does not fit in", Bytes(bytes))?,
             }

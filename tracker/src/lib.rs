@@ -22,7 +22,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 // Plain types, and the kernel's figures.
 mod error;
@@ -56,7 +56,7 @@ mod loom_tests;
 mod testing;
 
 pub use account::{Entered, hook, untracked};
-pub use error::{CancelReason, Cancellation, Holder, Limit, LimitReport, MemoryError};
+pub use error::{CancelReason, Cancellation, Growth, Holder, Limit, LimitReport, MemoryError};
 pub use handle::{
     MemTracker, Reservation, Reserve, Revocable, SpillTarget, Stage, Task, TaskBuilder, Tracked,
     TrackedFutureExt, Worker, WorkloadGroup, admit, carry_scope,

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Instant;
 
 use crate::account::untracked;
 use crate::arbiter::{Arbiter, View};
@@ -55,7 +54,7 @@ impl MemoryManager {
         settings.validate()?;
         let limit = settings.budget.or(settings.memory_limit).unwrap_or(Size::Percent(90.0));
         let history = Arc::new(Recorder::new());
-        let arbiter = Arbiter::new(Root::new(probe, heap), settings.wait_timeout, history.clone());
+        let arbiter = Arbiter::new(Root::new(probe, heap)?, settings.wait_timeout, history.clone());
         let manager = Self(Arc::new(ManagerCore { arbiter: Arc::new(arbiter), history, settings }));
         manager.set_limit(limit)?;
         Ok(manager)
@@ -123,7 +122,7 @@ impl MemoryManager {
 
     /// Does now what the collector's thread does at its next sample.
     pub fn collect(&self) {
-        let now = Instant::now();
+        let now = self.0.arbiter.now();
         untracked(|| Collector::new(&self.0.history, now).tick(&self.0.arbiter, now));
     }
 
@@ -144,14 +143,14 @@ impl MemoryManager {
     /// What the operators of the running task with this id have done so far.
     pub fn operators(&self, task_id: u64) -> Vec<OperatorProfile> {
         let find = |view: View<'_>| view.registry().running.get(&task_id).cloned();
-        let task = self.0.arbiter.inspect(Instant::now(), find);
+        let task = self.0.arbiter.inspect(self.0.arbiter.now(), find);
         untracked(|| task.map_or_else(Vec::new, |task| task.operator_profiles()))
     }
 
     /// Memory over the last hour, the last things done about it, and the last tasks that ended.
     pub fn history(&self) -> History {
         // A task can see its cancellation before the arbiter has reported it and released its lock.
-        self.0.arbiter.inspect(Instant::now(), |_| ());
+        self.0.arbiter.inspect(self.0.arbiter.now(), |_| ());
         untracked(|| self.0.history.read())
     }
 }

@@ -7,6 +7,7 @@ mod chosen {
     pub(crate) use pollster::block_on;
 
     pub(crate) use crate::lock::Lock as Mutex;
+    pub(crate) use crate::os::pages::{AllAtomic, Pages};
 
     /// Stands between a `SeqCst` write and a `SeqCst` read of another location. They are ordered
     /// already, but loom only models that order through fences.
@@ -54,6 +55,24 @@ mod chosen {
         pub(crate) fn lock(&self) -> loom::sync::MutexGuard<'_, T> {
             self.0.lock().expect("a loom model stops at its first panic")
         }
+    }
+
+    /// Loom's atomics cannot start as zero bytes.
+    pub(crate) trait AllAtomic: Default {}
+    impl<T: Default> AllAtomic for T {}
+
+    pub(crate) struct Pages<T: 'static>(&'static [T]);
+
+    impl<T: AllAtomic> Pages<T> {
+        pub(crate) fn new(len: usize) -> Self {
+            Self(Vec::leak((0..len).map(|_| T::default()).collect()))
+        }
+
+        pub(crate) fn items(&self) -> &'static [T] {
+            self.0
+        }
+
+        pub(crate) fn discard(&self, _: std::ops::Range<usize>) {}
     }
 
     macro_rules! constructor {

@@ -6,18 +6,25 @@
 //!
 //! Half of an account's batch size goes to the thread's own scope. The other half is shared by a
 //! small direct-mapped cache, whose entries (ways) add up frees of other owners' blocks.
+//! Another thread can claim a way's bytes and credit them, so that limits see a sleeping thread's frees.
 
 use crossbeam_utils::atomic::AtomicCell;
 
 use super::Account;
-use super::table::{PROCESS, account};
-use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use super::table::{PROCESS, account, add_used};
+use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::sync::atomic::{AtomicBool, AtomicIsize, AtomicU32, AtomicU64, AtomicUsize};
 use crate::sync::{constructor, filled, global};
 
 /// Threads past this many count every block directly, which is slower and as exact.
 const MAX_THREADS: usize = if cfg!(memweir_loom) { 3 } else { 4096 };
 const WAYS: usize = if cfg!(memweir_loom) { 1 } else { 4 };
+
+/// Frees in the thread's own scope cannot be claimed, so they are flushed this many times sooner.
+const OWN_FREES_DIVISOR: isize = 16;
+
+/// One step of the count in the high half of `claimed`.
+const EPOCH: u64 = 1 << 32;
 
 #[derive(Debug)]
 #[repr(C, align(128))]
@@ -28,10 +35,15 @@ pub(super) struct Counters {
     /// `own_bytes` plus the free blocks that the allocator keeps for this thread. Moving a block
     /// between the two, which is the hook's fast path, leaves the sum alone.
     own_and_cached_bytes: AtomicIsize,
+    /// Cached blocks that went back to the heap. Whichever thread has the cache to itself writes this.
+    uncached_bytes: AtomicIsize,
     owner: AtomicU32,
     taken: AtomicBool,
     /// An owner's id in the high half and its freed bytes in the low, so that readers see a pair.
     freed: [AtomicU64; WAYS],
+    /// The part of each way's bytes that other threads have credited, in the low half. The high half
+    /// counts the steps of its flushes, and is odd during one.
+    claimed: [AtomicU64; WAYS],
     freed_batch_bytes: [AtomicU32; WAYS],
     /// The allocator's function that credits the frees that it has deferred.
     deferred: AtomicCell<Option<fn()>>,
@@ -49,14 +61,7 @@ fn in_use() -> &'static [Counters] {
 }
 
 fn batch_bytes(owner: u32) -> u32 {
-    account(owner).map_or(0, |account| account.task().batch_bytes.load(Relaxed))
-}
-
-#[cold]
-pub(super) fn add_used(owner: u32, bytes: isize) {
-    if let Some(account) = account(owner) {
-        account.add_used(bytes);
-    }
+    account(owner).map_or(0, |account| account.batch_bytes() as u32)
 }
 
 fn unpack(word: u64) -> (u32, isize) {
@@ -70,9 +75,11 @@ impl Counters {
                 own_bytes: AtomicIsize::new(0),
                 own_batch_bytes: AtomicIsize::new(0),
                 own_and_cached_bytes: AtomicIsize::new(0),
+                uncached_bytes: AtomicIsize::new(0),
                 owner: AtomicU32::new(PROCESS),
                 taken: AtomicBool::new(false),
                 freed: filled![AtomicU64::new(0); WAYS],
+                claimed: filled![AtomicU64::new(0); WAYS],
                 freed_batch_bytes: filled![AtomicU32::new(0); WAYS],
                 deferred: AtomicCell::new(None),
             }
@@ -134,7 +141,11 @@ impl Counters {
     fn credit_own(&self, bytes: usize) {
         let own_bytes = self.own_bytes.load(Relaxed).wrapping_sub(bytes as isize);
         self.own_bytes.store(own_bytes, Relaxed);
-        if own_bytes.wrapping_add(self.own_batch_bytes.load(Relaxed)) < 0 {
+        if own_bytes
+            .wrapping_mul(OWN_FREES_DIVISOR)
+            .wrapping_add(self.own_batch_bytes.load(Relaxed))
+            < 0
+        {
             self.flush_own();
         }
     }
@@ -146,7 +157,7 @@ impl Counters {
         // A way that holds another owner leaves high bits set here, so one test covers both.
         let total = (word ^ (u64::from(owner) << 32)).saturating_add(bytes as u64);
         if total < u64::from(self.freed_batch_bytes[way].load(Relaxed)) {
-            self.freed[way].store(word + bytes as u64, Relaxed);
+            self.freed[way].store(word + bytes as u64, Release);
         } else {
             self.restart_way(way, owner, bytes);
         }
@@ -158,7 +169,7 @@ impl Counters {
         let batch = batch_bytes(owner) / (2 * WAYS as u32);
         if bytes < batch as usize {
             self.freed_batch_bytes[way].store(batch, Relaxed);
-            self.freed[way].store(u64::from(owner) << 32 | bytes as u64, Relaxed);
+            self.freed[way].store(u64::from(owner) << 32 | bytes as u64, Release);
         } else {
             add_used(owner, -(bytes as isize));
         }
@@ -171,6 +182,12 @@ impl Counters {
     }
 
     #[inline]
+    pub(super) fn remove_cached(&self, bytes: usize) {
+        let sum = &self.uncached_bytes;
+        sum.store(sum.load(Relaxed).wrapping_add(bytes as isize), Relaxed);
+    }
+
+    #[inline]
     pub(super) fn own_bytes(&self) -> isize {
         self.own_bytes.load(Relaxed)
     }
@@ -178,8 +195,8 @@ impl Counters {
     #[inline]
     pub(super) fn switch_to(&self, owner: &'static Account) {
         self.flush();
-        self.owner.store(owner.id(), Relaxed);
-        self.own_batch_bytes.store(owner.task().batch_bytes.load(Relaxed) as isize / 2, Relaxed);
+        self.owner.store(owner.owner(), Relaxed);
+        self.own_batch_bytes.store(owner.batch_bytes() as isize / 2, Relaxed);
     }
 
     #[inline]
@@ -214,19 +231,51 @@ impl Counters {
     #[cold]
     fn flush_way(&self, way: usize) {
         let (owner, bytes) = unpack(self.freed[way].load(Relaxed));
+        if bytes == 0 {
+            return;
+        }
+        let (claimed, epoch) =
+            (&self.claimed[way], self.claimed[way].load(Relaxed) / EPOCH * EPOCH);
+        // No claim can succeed from here on, and each earlier one has read the way's old word.
+        let (_, claimed_bytes) = unpack(claimed.swap(epoch.wrapping_add(EPOCH), AcqRel));
         // Clear the id too: after this flush it may be reused for an account with another batch size.
         self.freed[way].store(0, Relaxed);
         self.freed_batch_bytes[way].store(0, Relaxed);
-        if bytes != 0 {
-            add_used(owner, -bytes);
+        claimed.store(epoch.wrapping_add(2 * EPOCH), Release);
+        if bytes != claimed_bytes {
+            add_used(owner, claimed_bytes - bytes);
+        }
+    }
+
+    /// A way's `claimed` word, its owner, and the bytes that nobody has credited.
+    fn unclaimed(&self, way: usize) -> (u64, u32, isize) {
+        let claimed = self.claimed[way].load(Acquire);
+        let (owner, bytes) = unpack(self.freed[way].load(Acquire));
+        let is_flushing = claimed & EPOCH != 0;
+        (claimed, owner, if is_flushing { 0 } else { (bytes - unpack(claimed).1).max(0) })
+    }
+}
+
+/// Credits the frees that all threads hold back in their ways.
+pub(super) fn claim_frees() {
+    for counters in in_use() {
+        for (way, word) in counters.claimed.iter().enumerate() {
+            let (claimed, owner, bytes) = counters.unclaimed(way);
+            if bytes > 0
+                && word.compare_exchange(claimed, claimed + bytes as u64, AcqRel, Relaxed).is_ok()
+            {
+                add_used(owner, -bytes);
+            }
         }
     }
 }
 
 /// Bytes of free blocks that all threads keep for reuse.
 pub(super) fn thread_cached_bytes() -> usize {
-    let cached =
-        |counters: &Counters| counters.own_and_cached_bytes.load(Relaxed) - counters.own_bytes();
+    let cached = |counters: &Counters| {
+        let gone_bytes = counters.own_bytes().wrapping_add(counters.uncached_bytes.load(Relaxed));
+        counters.own_and_cached_bytes.load(Relaxed).wrapping_sub(gone_bytes)
+    };
     in_use().iter().map(|counters| cached(counters).max(0) as usize).sum()
 }
 
@@ -235,9 +284,9 @@ pub(super) fn unflushed() -> impl Iterator<Item = (u32, isize)> {
     in_use().iter().flat_map(|counters| {
         // More than a batch is being flushed right now, and must not count twice.
         let (owner, bytes) = (counters.owner(), counters.own_bytes());
-        let held_back = bytes.unsigned_abs() <= batch_bytes(owner) as usize / 2;
+        let held_back = bytes != 0 && bytes.unsigned_abs() <= batch_bytes(owner) as usize / 2;
         let own = (owner, if held_back { bytes } else { 0 });
-        let freed = counters.freed.iter().map(|word| unpack(word.load(Relaxed)));
-        freed.map(|(owner, bytes)| (owner, -bytes)).chain([own])
+        let freed = (0..WAYS).map(|way| counters.unclaimed(way));
+        freed.map(|(_, owner, bytes)| (owner, -bytes)).chain([own])
     })
 }

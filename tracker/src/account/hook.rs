@@ -6,10 +6,10 @@
 
 use std::marker::PhantomData;
 
-use super::counters::{self, Counters, add_used};
+use super::counters::{self, Counters};
 use super::pin::AccountPin;
 use super::stack::{in_scope, untracked, with_thread};
-use super::table::{PROCESS, account, live_accounts, process_account, uncounted_account};
+use super::table::{self, PROCESS, account, add_used, process_account, uncounted_account};
 
 /// The scope that a block is charged to. The number stays valid until the block is credited.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,10 +101,16 @@ impl ThreadCounters {
         self.0.add_cached(bytes as isize);
     }
 
-    /// Stops counting cached blocks that go back to the heap.
+    /// Stops counting cached blocks that go back to the heap. Any thread may call this one while it
+    /// has the cache to itself.
     #[inline]
     pub fn remove_cached(self, bytes: usize) {
-        self.0.add_cached(-(bytes as isize));
+        self.0.remove_cached(bytes);
+    }
+
+    /// [`detach_thread`] for a thread that has ended without calling it.
+    pub fn detach_ended_thread(self) {
+        self.0.give_back();
     }
 }
 
@@ -153,7 +159,7 @@ pub fn growth_bytes(owner: Owner, old_bytes: usize, new_bytes: usize) -> usize {
 
 /// Whether the global allocator reports to this module. It allocates one block to find out.
 pub fn is_installed() -> bool {
-    let account = AccountPin::open(None);
+    let account = AccountPin::open(None, None);
     let _block = in_scope(&account, || std::hint::black_box(Box::new(0u8)));
     account.used_bytes() > 0
 }
@@ -168,8 +174,8 @@ pub fn thread_cached_bytes() -> usize {
     counters::thread_cached_bytes()
 }
 
-/// How many owner ids are taken. One is held by each manager, group, task and tracker, for as long
-/// as it or any of its blocks lives.
+/// How many owner ids are taken. Each task and tracker holds one for as long as it or any of its
+/// blocks lives, and each manager and group two.
 pub fn live_owners() -> usize {
-    untracked(live_accounts)
+    untracked(table::live_owners)
 }

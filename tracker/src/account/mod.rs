@@ -11,27 +11,27 @@
 mod check;
 mod counters;
 pub mod hook;
+mod lease;
 mod pin;
 mod reservations;
+mod slots;
 mod stack;
 mod table;
 mod unflushed;
 
-use std::any::Any;
-use std::sync::Weak;
-
 pub(crate) use check::{Shortage, pressure_bytes};
 use crossbeam_utils::atomic::AtomicCell;
+pub(crate) use lease::Lease;
 pub(crate) use pin::AccountPin;
 use reservations::Reservations;
 pub use stack::{Entered, untracked};
-pub(crate) use stack::{current_scope, flush, in_scope, is_admitted_at_once};
-pub(crate) use table::process_account;
-pub(crate) use unflushed::Unflushed;
+pub(crate) use stack::{current_scope, flush, in_scope, is_admitted_at_once, thread_number};
+pub(crate) use table::{process_account, trim};
+pub(crate) use unflushed::{Unflushed, claim_frees};
 
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use crate::sync::atomic::{AtomicBool, AtomicIsize, AtomicU32, AtomicUsize};
-use crate::sync::{Mutex, constructor};
+use crate::sync::constructor;
 
 /// Stands for "no limit". Far enough from `isize::MAX` that sums of a few never overflow.
 pub(crate) const UNLIMITED: usize = isize::MAX as usize / 8;
@@ -104,20 +104,37 @@ pub(crate) struct Account {
     pub(crate) share_bytes: AtomicUsize,
     /// On a group: its tasks' shares apply above this. Zero for fixed shares.
     pub(crate) shares_above_bytes: AtomicUsize,
+    /// Its index in the table, which is unique while it is pinned.
     id: AtomicU32,
+    /// The id that its blocks carry.
+    owner: AtomicU32,
     parent: Link,
+    /// Adopts the blocks that outlive the account.
+    heir: Link,
     /// `None` where the account is its own task, or its own root.
     task: Link,
     root: Link,
     /// On a task: the batch size of all its scopes.
     batch_bytes: AtomicU32,
     pub(crate) cancelled: AtomicBool,
+    /// On a task: it has allocated or passed a safe point since the arbiter cleared this.
+    pub(crate) is_active: AtomicBool,
     /// On a root: the collector has paused tasks.
     pub(crate) paused: AtomicBool,
     /// Identifies the first thread that entered the account with a guard.
     first_thread: AtomicUsize,
-    /// The handle that opened the account, for a safe point that knows only the thread's scope.
-    pub(crate) handle: Mutex<Option<Weak<dyn Any + Send + Sync>>>,
+}
+
+#[cfg(not(memweir_loom))]
+#[allow(unsafe_code)]
+// SAFETY: each field is an atomic number or flag, or a `Link`, whose zero is `None`.
+unsafe impl crate::sync::AllAtomic for Account {}
+
+#[cfg(memweir_loom)]
+impl Default for Account {
+    fn default() -> Self {
+        Self::new(0)
+    }
 }
 
 impl Account {
@@ -139,20 +156,28 @@ impl Account {
                 share_bytes: AtomicUsize::new(UNLIMITED),
                 shares_above_bytes: AtomicUsize::new(UNLIMITED),
                 id: AtomicU32::new(id),
+                owner: AtomicU32::new(id),
                 parent: Link::new(None),
+                heir: Link::new(None),
                 task: Link::new(None),
                 root: Link::new(None),
                 batch_bytes: AtomicU32::new(MAX_BATCH_BYTES as u32),
                 cancelled: AtomicBool::new(false),
+                is_active: AtomicBool::new(false),
                 paused: AtomicBool::new(false),
                 first_thread: AtomicUsize::new(0),
-                handle: Mutex::new(None),
             }
         }
     }
 
     /// Prepares an idle account for a new owner. Its counters are zero already.
-    fn reopen(&self, parent: Option<&'static Account>, is_tracker: bool) {
+    fn reopen(
+        &self,
+        parent: Option<&'static Account>,
+        heir: Option<&'static Account>,
+        is_tracker: bool,
+    ) {
+        self.heir.store(heir);
         self.parent.store(parent);
         self.root.store(parent.map(Account::root));
         self.task.store(parent.filter(|_| is_tracker).map(Account::task));
@@ -167,6 +192,7 @@ impl Account {
         }
         self.batch_bytes.store(MAX_BATCH_BYTES as u32, Relaxed);
         self.cancelled.store(false, Relaxed);
+        self.is_active.store(true, Relaxed);
         self.paused.store(false, Relaxed);
         self.first_thread.store(0, Relaxed);
     }
@@ -174,6 +200,11 @@ impl Account {
     #[inline]
     pub(crate) fn id(&self) -> u32 {
         self.id.load(Relaxed)
+    }
+
+    #[inline]
+    fn owner(&self) -> u32 {
+        self.owner.load(Relaxed)
     }
 
     #[inline]
@@ -205,7 +236,7 @@ impl Account {
 
     /// Live bytes, with what threads still hold back.
     pub(crate) fn used_bytes(&'static self) -> usize {
-        Unflushed::collect().used_bytes(self)
+        unflushed::used_bytes(self)
     }
 
     pub(crate) fn peak_bytes(&self) -> usize {
@@ -232,6 +263,18 @@ impl Account {
         self.bytes_until_sample.load(Relaxed).max(0) as usize <= bytes
     }
 
+    /// On a task: notes that it is doing something. It writes only after the arbiter has looked.
+    #[inline]
+    pub(crate) fn note_activity(&self) {
+        if !self.is_active.load(Relaxed) {
+            self.is_active.store(true, Relaxed);
+        }
+    }
+
+    pub(crate) fn batch_bytes(&'static self) -> usize {
+        self.task().batch_bytes.load(Relaxed) as usize
+    }
+
     pub(crate) fn unreserved_bytes(&self) -> usize {
         self.unreserved.load(Relaxed)
     }
@@ -242,10 +285,27 @@ impl Account {
 
     /// Records blocks allocated (positive) or freed (negative) on the whole chain.
     pub(crate) fn add_used(&'static self, bytes: isize) {
+        self.add_used_below(None, bytes);
+    }
+
+    /// Moves `bytes` to `heir`. The accounts that both chains share see no change in their use.
+    fn move_used(&'static self, heir: &'static Account, bytes: usize) {
+        let mut chain = std::iter::successors(Some(self), |account| account.parent());
+        let shared = chain.find(|account| heir.is_within(account));
+        let gained = heir.add_used_below(shared, bytes as isize);
+        let change = gained + self.add_used_below(shared, -(bytes as isize));
+        if let Some(shared) = shared {
+            shared.add_committed(change, Demand::Allocation);
+        }
+    }
+
+    /// Stops before `top`, and returns the part of `bytes` that no reservation below it covers.
+    #[inline]
+    fn add_used_below(&'static self, top: Option<&Account>, bytes: isize) -> isize {
         let task = self.task();
         let mut demand = bytes;
         let mut link = Some(self);
-        while let Some(account) = link {
+        while let Some(account) = link.filter(|&at| top.is_none_or(|top| !std::ptr::eq(at, top))) {
             // Once `used` is zero the account may be reused, so that write comes last.
             link = account.parent();
             demand -= account.reserved.absorb(demand);
@@ -254,6 +314,9 @@ impl Account {
                 demand -= account.minimum.absorb(demand);
             }
             if std::ptr::eq(account, task) {
+                if bytes > 0 {
+                    account.note_activity();
+                }
                 let change = if bytes > 0 { demand } else { bytes };
                 let changed =
                     |old: usize| Some(old.saturating_add_signed(change)).filter(|&new| new != old);
@@ -269,6 +332,7 @@ impl Account {
                 }
             }
         }
+        demand
     }
 
     #[inline]
@@ -315,7 +379,9 @@ impl Account {
     /// Ends a grant, and gives back the part that was not allocated. The caller holds a pin.
     #[inline]
     pub(crate) fn release(&'static self, Grant { bytes, demand, mark }: Grant) {
-        let unspent = self.reservations(demand).release(bytes, mark);
+        let reservations = self.reservations(demand);
+        let unspent =
+            reservations.release(bytes, bytes.saturating_sub(reservations.drawn_since(mark)));
         self.add_committed(-unspent, demand);
     }
 

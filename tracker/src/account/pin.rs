@@ -1,4 +1,4 @@
-//! Opening an account, and the pin that keeps its id from being reused.
+//! Opening an account, and the pins that keep it from being retired.
 
 use std::ops::Deref;
 
@@ -10,23 +10,19 @@ use super::{Account, table};
 pub(crate) struct AccountPin(&'static Account);
 
 impl AccountPin {
-    /// Opens the account of a root, a group or a task.
-    pub(crate) fn open(parent: Option<&AccountPin>) -> Self {
-        Self::open_under(parent, false)
+    /// Opens the account of a root, a group or a task. Blocks that outlive it pass to `heir`.
+    pub(crate) fn open(parent: Option<&AccountPin>, heir: Option<&AccountPin>) -> Self {
+        Self::open_under(parent, heir, false)
     }
 
     pub(crate) fn open_tracker(parent: &AccountPin) -> Self {
-        Self::open_under(Some(parent), true)
+        Self::open_under(Some(parent), Some(parent), true)
     }
 
-    fn open_under(parent: Option<&AccountPin>, is_tracker: bool) -> Self {
-        let parent = parent.map(|parent| parent.0);
-        let account = untracked(table::take);
-        account.reopen(parent, is_tracker);
-        account.pin();
-        if let Some(parent) = parent {
-            parent.pin();
-        }
+    fn open_under(parent: Option<&Self>, heir: Option<&Self>, is_tracker: bool) -> Self {
+        let [parent, heir] = [parent, heir].map(|pin| pin.map(|pin| pin.0));
+        let account = untracked(|| table::take(|account| account.reopen(parent, heir, is_tracker)));
+        [Some(account), parent, heir].into_iter().flatten().for_each(Account::pin);
         Self(account)
     }
 }
@@ -42,7 +38,10 @@ impl Deref for AccountPin {
 
 impl Drop for AccountPin {
     fn drop(&mut self) {
-        self.0.unpin();
-        untracked(|| table::retire(self.0));
+        // Leaving the scope flushes this thread, which must happen while the account is pinned.
+        untracked(|| {
+            self.0.unpin();
+            table::retire(self.0);
+        });
     }
 }

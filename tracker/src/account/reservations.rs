@@ -44,21 +44,39 @@ impl Reservations {
         (unspent < need.max(1)).then(|| need - unspent)
     }
 
-    /// Returns the mark that `release` needs.
+    /// What was allocated from the grants and not freed again.
+    #[inline]
+    pub(super) fn spent_bytes(&self) -> usize {
+        (self.granted.load(Relaxed) - self.balance.load(Relaxed).max(0)).max(0) as usize
+    }
+
+    /// Names the present for [`drawn_since`](Self::drawn_since).
+    #[inline]
+    pub(super) fn mark(&self) -> usize {
+        self.drawn.load(SeqCst)
+    }
+
+    /// Which grant an allocation drew on is unknown, so one that ends is assumed to have paid for
+    /// everything drawn since its mark. That leaves the other grants the most.
+    #[inline]
+    pub(super) fn drawn_since(&self, mark: usize) -> usize {
+        self.mark().wrapping_sub(mark)
+    }
+
+    /// Returns the grant's mark.
     #[inline]
     pub(super) fn grant(&self, bytes: usize) -> usize {
-        let mark = self.drawn.load(SeqCst);
+        let mark = self.mark();
         // `granted` goes first, or a concurrent `trim` would cut the new balance.
         self.granted.fetch_add(bytes as isize, SeqCst);
         let _ = self.balance.fetch_update(SeqCst, Relaxed, |old| Some(old.max(0) + bytes as isize));
         mark
     }
 
-    /// Ends a grant. Which grant an allocation drew on is unknown, so this one is assumed to have
-    /// paid for everything drawn since `mark`. That leaves the other grants the most.
+    /// Ends a grant of `bytes`, of which `untouched` are taken to be still in the balance.
     #[inline]
-    pub(super) fn release(&self, bytes: usize, mark: usize) -> isize {
-        let untouched = bytes.saturating_sub(self.drawn.load(SeqCst).wrapping_sub(mark)) as isize;
+    pub(super) fn release(&self, bytes: usize, untouched: usize) -> isize {
+        let untouched = untouched as isize;
         let take = |old: isize| (old > 0 && untouched > 0).then(|| (old - untouched).max(0));
         let taken =
             self.balance.fetch_update(SeqCst, Relaxed, take).map_or(0, |old| old.min(untouched));

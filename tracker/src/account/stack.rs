@@ -22,6 +22,7 @@ pub(super) struct ThreadScopes {
     pub(super) task: Cell<Option<&'static Account>>,
     /// Without them, every change goes to the accounts directly.
     pub(super) counters: Cell<Option<&'static Counters>>,
+    number: Cell<usize>,
     stack: RefCell<ManuallyDrop<SmallVec<[&'static Account; INLINE_DEPTH]>>>,
 }
 
@@ -41,6 +42,7 @@ impl ThreadScopes {
                 owner: Cell::new(PROCESS),
                 task: Cell::new(None),
                 counters: Cell::new(None),
+                number: Cell::new(0),
                 stack: RefCell::new(ManuallyDrop::new(SmallVec::new_const())),
             }
         }
@@ -51,7 +53,7 @@ impl ThreadScopes {
         if let Some(counters) = self.counters.get() {
             counters.switch_to(account);
         }
-        self.owner.set(account.id());
+        self.owner.set(account.owner());
         self.task.set((!account.is_fixed()).then(|| account.task()));
     }
 
@@ -89,6 +91,18 @@ pub(crate) fn flush() {
     if let Some(counters) = with_thread(|thread| thread.counters.get()) {
         counters.flush();
     }
+}
+
+/// A small number that is the same for all calls on one thread, and consecutive for new threads.
+#[inline]
+pub(crate) fn thread_number() -> usize {
+    static NEXT: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(1);
+    with_thread(|thread| {
+        if thread.number.get() == 0 {
+            thread.number.set(NEXT.fetch_add(1, Relaxed));
+        }
+        thread.number.get()
+    })
 }
 
 /// The account that the calling thread charges, if it is in a task.

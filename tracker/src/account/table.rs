@@ -1,41 +1,56 @@
-//! Gives accounts the small ids that blocks carry, and decides when an id may be used again.
+//! The tables of accounts and of owner ids, and when an entry of either may be used again.
 //!
-//! Accounts are never deallocated, so any id can be looked up without a lock. An id is reused
-//! once nothing pins the account and its bytes are zero. Handles, guards of scopes and child
-//! accounts hold pins. Only a pin holder can add bytes, and it flushes them before it lets go, so
-//! from then on `used` is exactly the blocks whose free has not arrived yet.
+//! A block carries an owner id. The id's entry is one word: the account that it charges, and the bytes
+//! of its live blocks. A free updates the bytes and learns the account in one atomic step.
+//!
+//! Handles, guards of scopes and child accounts pin an account. Only a pin holder can add bytes, and
+//! it flushes them before it lets go. When the last pin goes, the account's *heir* adopts each of its
+//! ids that still has bytes. So a block that outlives its scope keeps 12 bytes here, and no account.
 
-use std::collections::VecDeque;
-use std::sync::OnceLock;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::Account;
-use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use super::slots::{FreeSet, Slots};
+use crate::sync::atomic::AtomicU64;
+use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::sync::{Mutex, constructor, global};
 
-/// Owns what is allocated outside any scope.
+/// Owns what is allocated outside any scope. It is both an owner id and an account's index.
 pub(super) const PROCESS: u32 = 0;
 /// Owns blocks whose bytes are counted some other way. Its figures are never shown.
 const UNCOUNTED: u32 = 1;
-const FIXED_ACCOUNTS: usize = 2;
+const FIXED: u32 = 2;
 
-/// Segment `n` holds `FIRST_SEGMENT << n` accounts. The first is large enough for most hosts.
-const FIRST_SEGMENT: usize = if cfg!(memweir_loom) { 4 } else { 64 };
-const SEGMENTS: usize = 24;
+/// An id's entry has an account's index in these low bits, and its bytes above, where they may wrap.
+const INDEX_BITS: u32 = 26;
+const INDEX_MASK: u64 = (1 << INDEX_BITS) - 1;
+/// An account with this much or more is adopted only once it has less.
+const MOST_ADOPTED_BYTES: usize = 1 << (u64::BITS - INDEX_BITS);
 
 /// Retired accounts looked at for each one opened, so that reuse keeps pace with retirement.
 const SWEEP_STEPS: usize = 4;
 
 struct Table {
-    fixed: [Account; FIXED_ACCOUNTS],
-    segments: [OnceLock<Box<[Account]>>; SEGMENTS],
-    ids: Mutex<Ids>,
+    fixed: [Account; FIXED as usize],
+    accounts: Slots<Account>,
+    owners: Slots<AtomicU64>,
+    books: Mutex<Books>,
 }
 
-struct Ids {
-    created: usize,
-    free: Vec<&'static Account>,
-    /// Accounts whose first pin is gone, and which may still have other pins or live blocks.
+struct Books {
+    free_accounts: FreeSet,
+    free_owners: FreeSet,
+    /// Accounts whose first pin is gone, and which still have another, or a free on its way.
     retired: VecDeque<&'static Account>,
+    /// By the index of the account that adopted them.
+    adopted: BTreeMap<u32, Adopted>,
+}
+
+#[derive(Default)]
+struct Adopted {
+    owners: Vec<u32>,
+    /// The most that the account has been seen to use since the last search for dead ids.
+    high_bytes: usize,
 }
 
 impl Table {
@@ -43,8 +58,14 @@ impl Table {
         fn new() -> Self {
             Self {
                 fixed: [Account::new(PROCESS), Account::new(UNCOUNTED)],
-                segments: [const { OnceLock::new() }; SEGMENTS],
-                ids: Mutex::new(Ids { created: 0, free: Vec::new(), retired: VecDeque::new() }),
+                accounts: Slots::new(),
+                owners: Slots::new(),
+                books: Mutex::new(Books {
+                    free_accounts: FreeSet::starting_at(FIXED),
+                    free_owners: FreeSet::starting_at(FIXED),
+                    retired: VecDeque::new(),
+                    adopted: BTreeMap::new(),
+                }),
             }
         }
     }
@@ -54,21 +75,25 @@ global! {
     static TABLE: Table = Table::new();
 }
 
-/// The segment and the offset in it of the `index`th account that is not fixed.
 #[inline]
-fn locate(index: usize) -> (usize, usize) {
-    let position = index + FIRST_SEGMENT;
-    let segment = (position.ilog2() - FIRST_SEGMENT.ilog2()) as usize;
-    (segment, position - (FIRST_SEGMENT << segment))
+fn account_in(entry: u64) -> Option<&'static Account> {
+    TABLE.accounts.get((entry & INDEX_MASK) as u32)
 }
 
+/// The account that an owner id charges now.
 #[inline]
-pub(super) fn account(id: u32) -> Option<&'static Account> {
-    let Some(index) = (id as usize).checked_sub(FIXED_ACCOUNTS) else {
-        return TABLE.fixed.get(id as usize);
-    };
-    let (segment, offset) = locate(index);
-    TABLE.segments.get(segment)?.get()?.get(offset)
+pub(super) fn account(owner: u32) -> Option<&'static Account> {
+    TABLE.fixed.get(owner as usize).or_else(|| account_in(TABLE.owners.get(owner)?.load(Acquire)))
+}
+
+/// Records blocks of `owner` as allocated (positive) or freed (negative).
+#[cold]
+pub(super) fn add_used(owner: u32, bytes: isize) {
+    let by_entry =
+        || account_in(TABLE.owners.get(owner)?.fetch_add((bytes as u64) << INDEX_BITS, AcqRel));
+    if let Some(account) = TABLE.fixed.get(owner as usize).or_else(by_entry) {
+        account.add_used(bytes);
+    }
 }
 
 #[inline]
@@ -81,59 +106,163 @@ pub(super) fn uncounted_account() -> &'static Account {
     &TABLE.fixed[UNCOUNTED as usize]
 }
 
-/// An idle account. It may allocate, so the caller must be outside every task.
-pub(super) fn take() -> &'static Account {
-    TABLE.ids.lock().take()
+/// An account with an owner id, which `open` prepares. It may allocate, so the caller must be outside
+/// every task.
+pub(super) fn take(open: impl FnOnce(&'static Account)) -> &'static Account {
+    #[cfg(not(memweir_loom))]
+    hold_lock_across_fork();
+    let mut books = TABLE.books.lock();
+    books.sweep(SWEEP_STEPS);
+    let (index, account) = TABLE.accounts.take(&mut books.free_accounts);
+    assert!(u64::from(index) <= INDEX_MASK, "over 67 million tasks and trackers are alive");
+    let (owner, entry) = TABLE.owners.take(&mut books.free_owners);
+    drop(books);
+    account.id.store(index, Relaxed);
+    account.owner.store(owner, Relaxed);
+    open(account);
+    entry.store(index.into(), Release);
+    account
 }
 
-/// Frees `account`'s id now, or once it is idle. It may allocate, like [`take`].
+/// Frees `account` now, or once it is idle. It may allocate, like [`take`].
 pub(super) fn retire(account: &'static Account) {
-    TABLE.ids.lock().retire(account);
+    TABLE.books.lock().retire(account);
+}
+
+/// Runs `work` while no account or id can be retired.
+pub(super) fn while_locked<R>(work: impl FnOnce() -> R) -> R {
+    let _books = TABLE.books.lock();
+    work()
+}
+
+/// Gives back the pages of idle entries. It may allocate, like [`take`].
+pub(crate) fn trim() {
+    let books = &mut *TABLE.books.lock();
+    books.sweep(usize::MAX);
+    books.free_dead_owners(|used_bytes, high_bytes| used_bytes <= high_bytes / 2);
+    TABLE.accounts.trim(&mut books.free_accounts);
+    TABLE.owners.trim(&mut books.free_owners);
 }
 
 /// How many ids are taken, once every one that can be reused has been. It may allocate.
-pub(super) fn live_accounts() -> usize {
-    let mut ids = TABLE.ids.lock();
+pub(super) fn live_owners() -> usize {
+    let mut books = TABLE.books.lock();
     // Freeing a child unpins its parent, which the next sweep then frees.
-    while ids.sweep(usize::MAX) {}
-    ids.created - ids.free.len()
+    while books.sweep(usize::MAX) {}
+    books.free_dead_owners(|_, _| true);
+    books.free_owners.taken
 }
 
-impl Ids {
-    fn take(&mut self) -> &'static Account {
-        self.sweep(SWEEP_STEPS);
-        self.free.pop().unwrap_or_else(|| {
-            let (segment, offset) = locate(self.created);
-            let first_id = self.created - offset + FIXED_ACCOUNTS;
-            self.created += 1;
-            // The segments hold a billion accounts of 256 bytes; memory ends before they do.
-            &TABLE.segments[segment].get_or_init(|| {
-                (0..FIRST_SEGMENT << segment).map(|n| Account::new((first_id + n) as u32)).collect()
-            })[offset]
-        })
+/// So that a forked child can open accounts, whatever its parent's other threads were doing.
+#[cfg(not(memweir_loom))]
+fn hold_lock_across_fork() {
+    use std::cell::Cell;
+    use std::mem::ManuallyDrop;
+    use std::sync::{MutexGuard, Once};
+
+    thread_local! {
+        static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, Books>>>> = const { Cell::new(None) };
+    }
+    extern "C" fn lock() {
+        HELD.set(Some(ManuallyDrop::new(TABLE.books.lock())));
+    }
+    extern "C" fn unlock() {
+        drop(HELD.take().map(ManuallyDrop::into_inner));
+    }
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| crate::os::fork::watch(lock, unlock));
+}
+
+impl Adopted {
+    /// Frees the ids whose last block has gone.
+    fn free_dead(&mut self, free: &mut FreeSet) {
+        self.owners.retain(|&owner| {
+            let is_live = |entry: &AtomicU64| entry.load(Acquire) > INDEX_MASK;
+            TABLE.owners.get(owner).is_some_and(is_live) || {
+                free.insert(owner);
+                false
+            }
+        });
     }
 
+    fn push(&mut self, owner: u32, free: &mut FreeSet) {
+        if self.owners.len() == self.owners.capacity() {
+            self.free_dead(free);
+            self.owners.reserve_exact(self.owners.len() / 4 + 4);
+        }
+        self.owners.push(owner);
+    }
+}
+
+impl Books {
     /// Frees the idle ones among the next `steps` retired accounts, and says if there were any.
     fn sweep(&mut self, steps: usize) -> bool {
-        let free_before = self.free.len();
+        let taken_before = self.free_accounts.taken;
         for _ in 0..steps.min(self.retired.len()) {
             if let Some(account) = self.retired.pop_front() {
                 self.retire(account);
             }
         }
-        self.free.len() > free_before
+        if self.retired.len() < self.retired.capacity() / 4 {
+            self.retired.shrink_to(self.retired.len() * 2);
+        }
+        self.free_accounts.taken < taken_before
+    }
+
+    /// Searches the lists for which `is_due` holds, given their account's used bytes and `high_bytes`.
+    fn free_dead_owners(&mut self, is_due: impl Fn(usize, usize) -> bool) {
+        self.adopted.retain(|&index, adopted| {
+            let used_bytes = TABLE.accounts.get(index).map_or(0, Account::flushed_bytes);
+            adopted.high_bytes = adopted.high_bytes.max(used_bytes);
+            if is_due(used_bytes, adopted.high_bytes) {
+                adopted.free_dead(&mut self.free_owners);
+                adopted.owners.shrink_to_fit();
+                adopted.high_bytes = used_bytes;
+            }
+            !adopted.owners.is_empty()
+        });
     }
 
     fn retire(&mut self, account: &'static Account) {
         // Pins are read first, because `used` is complete only once there are none.
-        if account.is_pinned() || account.used.load(Acquire) != 0 {
+        if account.is_pinned() {
             return self.retired.push_back(account);
         }
-        *account.handle.lock() = None;
-        if let Some(parent) = account.parent() {
-            parent.unpin();
+        let (heir, used_bytes) = (account.heir.load(), account.flushed_bytes());
+        if used_bytes == 0 || (heir.is_some() && used_bytes < MOST_ADOPTED_BYTES) {
+            self.hand_over(account, heir);
         }
-        self.free.push(account);
+        // Anything that is left belongs to frees that read their id's entry before it changed.
+        if account.used.load(Acquire) != 0 || account.owner() != PROCESS {
+            return self.retired.push_back(account);
+        }
+        [account.parent(), heir].into_iter().flatten().for_each(Account::unpin);
+        self.free_accounts.insert(account.id());
+    }
+
+    /// Frees the ids of `account` that have no bytes, and has `heir` adopt the others.
+    fn hand_over(&mut self, account: &'static Account, heir: Option<&'static Account>) {
+        let own = Some(account.owner.swap(PROCESS, Relaxed)).filter(|&owner| owner != PROCESS);
+        let adopted = self.adopted.remove(&account.id()).unwrap_or_default();
+        let mut moved_bytes = 0;
+        for owner in adopted.owners.into_iter().chain(own) {
+            let moved = heir.zip(TABLE.owners.get(owner)).and_then(|(heir, entry)| {
+                let point_to_heir =
+                    |old| (old > INDEX_MASK).then(|| old & !INDEX_MASK | u64::from(heir.id()));
+                Some((heir, entry.fetch_update(AcqRel, Acquire, point_to_heir).ok()? >> INDEX_BITS))
+            });
+            let Some((heir, bytes)) = moved else {
+                self.free_owners.insert(owner);
+                continue;
+            };
+            moved_bytes += bytes as usize;
+            let adopted = self.adopted.entry(heir.id()).or_default();
+            adopted.high_bytes = adopted.high_bytes.max(heir.flushed_bytes() + moved_bytes);
+            adopted.push(owner, &mut self.free_owners);
+        }
+        if let Some(heir) = heir.filter(|_| moved_bytes > 0) {
+            account.move_used(heir, moved_bytes);
+        }
     }
 }
 
@@ -148,7 +277,7 @@ pub(super) enum GuardPin {
 impl Account {
     #[inline]
     pub(super) fn is_fixed(&self) -> bool {
-        (self.id() as usize) < FIXED_ACCOUNTS
+        self.id() < FIXED
     }
 
     /// A guard borrows a handle, so its writes to either count happen before the handle's unpin.

@@ -3,9 +3,32 @@
 use smallvec::SmallVec;
 
 use super::stack::untracked;
-use super::table::account;
+use super::table::{account, while_locked};
 use super::{Account, counters};
-use crate::sync::atomic::Ordering::Acquire;
+use crate::sync::atomic::AtomicUsize;
+use crate::sync::atomic::Ordering::{AcqRel, Acquire};
+use crate::sync::global;
+
+global! {
+    // Odd while frees are being claimed, which moves bytes from under a reader.
+    static CLAIMS: AtomicUsize = AtomicUsize::new(0);
+}
+
+/// Credits the frees that threads hold back, so that limits see them even if those threads sleep.
+pub(crate) fn claim_frees() {
+    while_locked(|| {
+        CLAIMS.fetch_add(1, AcqRel);
+        counters::claim_frees();
+        CLAIMS.fetch_add(1, AcqRel);
+    });
+}
+
+/// It takes a lock only if it overlaps with [`claim_frees`].
+pub(super) fn used_bytes(of: &'static Account) -> usize {
+    let read = || Unflushed::collect().used_bytes(of);
+    let (claims, bytes) = (CLAIMS.load(Acquire), read());
+    if claims % 2 == 0 && CLAIMS.load(Acquire) == claims { bytes } else { while_locked(read) }
+}
 
 /// What all threads hold back at one moment.
 pub(crate) struct Unflushed(SmallVec<[(&'static Account, isize); 16]>);

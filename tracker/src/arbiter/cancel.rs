@@ -8,33 +8,40 @@ use super::deadlock::{Blocked, Stuck, is_dynamic_share};
 use super::effects::{Effects, Event};
 use super::policy::{self, Candidate};
 use super::report::{self, Audience};
-use super::revoke;
+use super::revoke::{self, Urgency};
 use super::state::View;
 use crate::account::{Account, Shortage};
 use crate::error::{CancelReason, LimitReport, MemoryError};
-use crate::task::{Cancelled, TaskCore, TaskKind, TaskOutcome};
+use crate::task::{Cancelled, Registry, TaskCore, TaskKind, TaskOutcome};
 
-/// Cancels one task so that `stuck` can go on. If no task may be cancelled, it returns the error that
-/// the waiter must fail with.
+/// Cancels one task so that the first stuck waiter can go on, and fails the hopeless ones. Returns the
+/// tickets and errors of waiters whose tasks may not be cancelled.
 pub(super) fn break_deadlock(
     view: View<'_>,
     stuck: &Stuck<'_>,
     effects: &mut Effects,
-) -> Option<MemoryError> {
-    let Blocked { task: asker, shortage, bytes, .. } = stuck.waiter;
-    let report = |audience| report::describe(view, asker, *bytes, shortage, audience);
-    let all = candidates(view, shortage.account, Account::held_bytes)
+) -> Vec<(u64, MemoryError)> {
+    let (first, needed_bytes) = stuck.first;
+    let all = candidates(view, first.shortage.account, Account::held_bytes)
         .filter(|candidate| !stuck.runnable.contains(&candidate.id));
     // Others are not cancelled unless they alone could make the room.
-    let others = all.clone().filter(|candidate| candidate.id != asker.id);
-    let victim =
-        choose(view, others, stuck.needed_bytes).and(choose(view, all, stuck.needed_bytes));
-    match victim.filter(|victim| victim.id != asker.id) {
-        Some(victim) => to_free_memory(victim, report, view.now, effects),
-        None if asker.kind.may_be_victim() => at_limit(asker, report, view.now, effects),
-        None => return Some(report::refusal(view, asker, *bytes, shortage)),
+    let others = all.clone().filter(|candidate| candidate.id != first.task.id);
+    let victim = choose(view, others, needed_bytes).and(choose(view, all, needed_bytes));
+    let victim = victim.filter(|victim| victim.id != first.task.id);
+
+    let mut refused = Vec::new();
+    for (waiter, victim) in
+        stuck.hopeless.iter().map(|&waiter| (waiter, None)).chain([(first, victim)])
+    {
+        let Blocked { ticket, task: asker, shortage, bytes, .. } = waiter;
+        let report = |audience| report::describe(view, asker, *bytes, shortage, audience);
+        match victim {
+            Some(victim) => to_free_memory(victim, report, view.now, effects),
+            None if asker.kind.may_be_victim() => at_limit(asker, report, view.now, effects),
+            None => refused.push((*ticket, report::refusal(view, asker, *bytes, shortage))),
+        }
     }
-    None
+    refused
 }
 
 /// For measured bytes that are past a limit over `task`: revokes, and cancels if that is not enough.
@@ -44,7 +51,8 @@ pub(super) fn past_limit(
     shortage: &Shortage,
     effects: &mut Effects,
 ) {
-    let (level, revocation) = (shortage.account, revoke::for_request(view, task, shortage, false));
+    let (level, revocation) =
+        (shortage.account, revoke::for_request(view, task, shortage, Urgency::Needed));
     // Reservations that are not allocated yet use no memory, so they do not count here.
     let excess_bytes =
         level.flushed_bytes().saturating_sub(shortage.limit_bytes + revocation.freeing_bytes());
@@ -70,30 +78,35 @@ pub(super) fn past_limit(
 }
 
 /// Cancels tasks that are past their timeout, and returns the time until the next one is.
-pub(super) fn overdue(view: View<'_>, effects: &mut Effects) -> Duration {
-    let mut next = Duration::MAX;
-    for task in view.registry().tasks() {
-        let Some(timeout) = task.timeout else { continue };
-        match timeout.saturating_sub(view.now.saturating_duration_since(task.submitted_at)) {
-            Duration::ZERO if task.is_cancelled() => {}
-            Duration::ZERO => {
-                let error = |_| task.cancellation_error(CancelReason::TimedOut(timeout));
-                cancel(task, TaskOutcome::TimedOut, error, view.now, effects);
-            }
-            left => next = next.min(left),
+pub(super) fn overdue(registry: &mut Registry, now: Instant, effects: &mut Effects) -> Duration {
+    while let Some(&(deadline, id)) = registry.deadlines.first() {
+        if deadline > now {
+            return deadline - now;
+        }
+        registry.deadlines.pop_first();
+        if let Some(task) = registry.running.get(&id).or(registry.queued.get(&id)) {
+            let reason = || CancelReason::TimedOut(deadline - task.submitted_at);
+            cancel(
+                task,
+                TaskOutcome::TimedOut,
+                |_| task.cancellation_error(reason()),
+                now,
+                effects,
+            );
         }
     }
-    next
+    Duration::MAX
 }
 
 pub(super) fn on_request(
     task: &TaskCore,
     outcome: TaskOutcome,
     why: String,
+    now: Instant,
     effects: &mut Effects,
 ) {
     let error = task.cancellation_error(CancelReason::Requested(why));
-    cancel(task, outcome, |_| error.clone(), Instant::now(), effects);
+    cancel(task, outcome, |_| error.clone(), now, effects);
 }
 
 /// The running tasks under `level` that may be cancelled, each measured by `bytes_of`.

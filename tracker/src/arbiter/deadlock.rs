@@ -4,10 +4,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::policy::{self, Blocker, Usage, Wait};
 use super::state::View;
-use crate::account::Shortage;
+use crate::account::{Account, Shortage};
 use crate::settings::SlotPolicy;
 use crate::sync::atomic::Ordering::SeqCst;
 use crate::task::{TaskCore, TaskKind};
@@ -21,12 +22,86 @@ pub(super) struct Blocked {
     pub(super) timed_out: bool,
 }
 
-/// A waiter on whose behalf a task must now be cancelled.
+/// Waiters that only a cancellation can help, each with the bytes that it would still lack.
 pub(super) struct Stuck<'a> {
-    pub(super) waiter: &'a Blocked,
-    pub(super) needed_bytes: usize,
+    pub(super) first: (&'a Blocked, usize),
+    /// Those of the rest that no other task's end could help.
+    pub(super) hopeless: Vec<&'a Blocked>,
     /// Tasks that are expected to free their memory anyway, so cancelling one gains nothing.
     pub(super) runnable: BTreeSet<u64>,
+}
+
+impl<'a> Stuck<'a> {
+    fn of(
+        view: View<'_>,
+        mut waiters: impl Iterator<Item = (&'a Blocked, usize)>,
+        runnable: BTreeSet<u64>,
+    ) -> Option<Self> {
+        let first = waiters.next()?;
+        let mut freeable = BTreeMap::new();
+        let hopeless = waiters.filter(|&(Blocked { task, shortage, .. }, needed_bytes)| {
+            if task.owns(shortage.account) {
+                return !is_dynamic_share(task, shortage);
+            }
+            let all_bytes = *freeable.entry(shortage.account.id()).or_insert_with(|| {
+                let tasks = view.registry().running_within(shortage.account);
+                let able = tasks
+                    .filter(|task| task.kind != TaskKind::Global && !runnable.contains(&task.id));
+                able.map(|task| task.account.held_bytes()).sum::<usize>()
+            });
+            all_bytes.saturating_sub(task.account.held_bytes()) < needed_bytes
+        });
+        Some(Self { first, hopeless: hopeless.map(|(waiter, _)| waiter).collect(), runnable })
+    }
+}
+
+/// What the tasks under one limit that are still doing something hold.
+#[derive(Clone, Copy)]
+pub(super) struct Activity {
+    /// What the other tasks hold, and leftovers.
+    pinned_bytes: usize,
+    /// The active tasks' peaks. That much of the process's overhead may go when they end.
+    slack_bytes: usize,
+}
+
+/// A task is idle once it has neither allocated nor passed a safe point for most of `wait_timeout`.
+pub(super) fn activity(view: View<'_>, level: &Account) -> Activity {
+    let step = view.state.wait_timeout / 16;
+    let is_active = |task: &&Arc<TaskCore>| {
+        let mut active_at = task.active_at.lock();
+        let mut quiet_for = view.now.saturating_duration_since(*active_at);
+        if quiet_for >= step && task.account.is_active.swap(false, SeqCst) {
+            (*active_at, quiet_for) = (view.now, Duration::ZERO);
+        }
+        task.kind != TaskKind::Global && quiet_for <= step * 14
+    };
+    let running =
+        view.registry().running_within(level).map(|task| (**task.account, is_active(&task)));
+    let ended =
+        view.registry().ended.iter().map(|ended| (**ended.account, view.is_still_freeing(ended)));
+    let leftovers = view.leftover_accounts().into_iter().map(|(account, _)| (account, false));
+    let (mut pinned_bytes, mut slack_bytes) = (0, 0usize);
+    // Only pinned bytes are added up, since active tasks' change while they are read.
+    for (account, is_active) in running.chain(ended).chain(leftovers) {
+        match is_active {
+            _ if !account.is_within(level) => {}
+            true => slack_bytes = slack_bytes.saturating_add(account.peak_bytes()),
+            false => pinned_bytes += account.held_bytes(),
+        }
+    }
+    Activity { pinned_bytes, slack_bytes }
+}
+
+impl Activity {
+    /// Whether a request would fit once the active tasks have ended.
+    pub(super) fn could_free(self, view: View<'_>, shortage: &Shortage) -> bool {
+        self.pinned_bytes + shortage.need_bytes
+            <= limit_with_slack(view, shortage, self.slack_bytes)
+    }
+}
+
+fn limit_with_slack(view: View<'_>, shortage: &Shortage, slack_bytes: usize) -> usize {
+    shortage.limit_bytes.saturating_add(slack_bytes).min(view.root.nominal_limit(shortage.account))
 }
 
 /// Whether `shortage` is of a share that grows when other tasks end.
@@ -43,12 +118,18 @@ pub(super) fn find_stuck<'a>(view: View<'_>, blocked: &'a [Blocked]) -> Option<S
 }
 
 fn find_timed_out<'a>(view: View<'_>, blocked: &'a [Blocked]) -> Option<Stuck<'a>> {
-    blocked.iter().filter(|waiter| waiter.timed_out).find_map(|waiter| {
+    let mut unwinding = BTreeMap::new();
+    let waiters = blocked.iter().filter(|waiter| waiter.timed_out).filter_map(|waiter| {
         // A victim that is still unwinding gets its time before a timeout takes another.
-        let unwinding_bytes = view.unwinding_bytes(waiter.shortage.account);
+        let level = waiter.shortage.account;
+        let unwinding_bytes = match waiter.task.owns(level) {
+            true => 0,
+            false => *unwinding.entry(level.id()).or_insert_with(|| view.unwinding_bytes(level)),
+        };
         let needed_bytes = waiter.shortage.missing_bytes_now().saturating_sub(unwinding_bytes);
-        (needed_bytes > 0).then(|| Stuck { waiter, needed_bytes, runnable: BTreeSet::new() })
-    })
+        (needed_bytes > 0).then_some((waiter, needed_bytes))
+    });
+    Stuck::of(view, waiters, BTreeSet::new())
 }
 
 fn find_deadlocked<'a>(view: View<'_>, blocked: &'a [Blocked]) -> Option<Stuck<'a>> {
@@ -65,16 +146,16 @@ fn find_deadlocked<'a>(view: View<'_>, blocked: &'a [Blocked]) -> Option<Stuck<'
             _ if task.owns(shortage.account) => Blocker::Own,
             _ => Blocker::Limit {
                 level: shortage.account.id(),
-                limit_bytes: (shortage.limit_bytes.saturating_add(slack_bytes))
-                    .min(view.root.nominal_limit(shortage.account)),
+                limit_bytes: limit_with_slack(view, shortage, slack_bytes),
                 need_bytes: shortage.need_bytes,
             },
         };
         Wait { task: task.id, blocker }
     });
-    let (index, needed_bytes) = policy::find_deadlock(&mut tasks, &waits.collect::<Vec<_>>())?;
+    let stuck = policy::find_deadlock(&mut tasks, &waits.collect::<Vec<_>>());
+    stuck.first()?;
     let runnable = tasks.iter().filter(|(_, task)| task.is_runnable).map(|(&id, _)| id).collect();
-    Some(Stuck { waiter: &blocked[index], needed_bytes, runnable })
+    Stuck::of(view, stuck.into_iter().map(|(index, bytes)| (&blocked[index], bytes)), runnable)
 }
 
 fn usages(
@@ -83,27 +164,28 @@ fn usages(
     blocked_tasks: &BTreeSet<u64>,
 ) -> BTreeMap<u64, Usage> {
     let root = Some(view.root.account.id());
-    // Blocks are often dropped just after their task's last handle, so they are waited for.
     let ended = view.registry().ended.iter().map(|ended| {
-        let is_runnable = !view.has_timed_out(ended.ended_at);
+        let is_runnable = view.is_still_freeing(ended);
         let (bytes, levels) = (ended.account.held_bytes(), [root, ended.group_id]);
         (ended.id, Usage { bytes, levels, has_slot: false, is_runnable })
     });
     let askers = blocked.iter().map(|waiter| &waiter.task);
-    let live = view.registry().running.values().chain(askers.clone()).map(|task| {
-        let is_asking = || askers.clone().any(|asker| asker.id == task.id);
+    let live = view.registry().running.values().chain(askers).map(|task| {
         let is_runnable = match task.cancelled_at() {
             Some(at) => !view.has_timed_out(at),
             // A global object does not end, so nobody waits for it to.
-            None if task.kind == TaskKind::Global && !is_asking() => false,
+            None if task.kind == TaskKind::Global && !view.is_waiting(task) => false,
             None => !blocked_tasks.contains(&task.id),
         };
         let (bytes, levels) = (task.account.held_bytes(), [root, task.group_id()]);
         (task.id, Usage { bytes, levels, has_slot: task.group.is_some(), is_runnable })
     });
-    let mut tasks = BTreeMap::new();
-    tasks.extend(ended.chain(live));
-    tasks
+    // No task's id is this high.
+    let leftovers = view.leftover_accounts().into_iter().map(|(account, group_id)| {
+        let (bytes, levels) = (account.held_bytes(), [root, group_id]);
+        (!u64::from(account.id()), Usage { bytes, levels, has_slot: false, is_runnable: false })
+    });
+    ended.chain(live).chain(leftovers).collect()
 }
 
 /// The tasks that have a blocked waiter, and no worker, waiter or revocation that can go on.
@@ -116,10 +198,9 @@ fn blocked_tasks(view: View<'_>, blocked: &[Blocked]) -> BTreeSet<u64> {
     // A worker may have freed memory and parked since the round read the figures.
     let has_room = blocked.iter().filter(|waiter| waiter.shortage.missing_bytes_now() == 0);
     let served = view.state.waiters.iter().filter(|(ticket, _)| {
-        blocked.binary_search_by_key(ticket, |blocked| &blocked.ticket).is_err()
+        blocked.binary_search_by_key(ticket, |blocked| blocked.ticket).is_err()
     });
-    let spilling =
-        view.state.holders.values().filter(|holder| holder.requested_bytes.load(SeqCst) > 0);
+    let spilling = view.state.holders.values().filter(|holder| holder.coming_bytes() > 0);
     let runnable = (has_room.map(|waiter| &waiter.task))
         .chain(served.map(|(_, waiter)| &waiter.scope.task))
         .chain(spilling.map(|holder| &holder.scope.task));

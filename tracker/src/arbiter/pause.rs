@@ -37,7 +37,8 @@ impl Pause {
         (scope, bytes, demand): (&Scope, usize, Demand),
         waiters: impl Iterator<Item = &'a Waiter>,
     ) -> bool {
-        if !self.applies_to(scope, bytes, demand) {
+        if !self.applies_to(scope, bytes, demand) || scope.account.shortage(bytes, demand).is_some()
+        {
             return false;
         }
         if self.exempt.is_none_or(|exempt| scope.task.id < exempt) {
@@ -50,6 +51,6 @@ impl Pause {
             });
             self.exempt = able.map(|waiter| waiter.scope.task.id).chain(self.exempt).min();
         }
-        self.exempt != Some(scope.task.id) && scope.account.shortage(bytes, demand).is_none()
+        self.exempt != Some(scope.task.id)
     }
 }

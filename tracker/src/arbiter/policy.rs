@@ -86,50 +86,71 @@ pub(super) struct Wait {
     pub(super) blocker: Blocker,
 }
 
-/// The banker's algorithm: finds a wait that would not end even if every runnable task finished.
-/// Returns its index and the bytes that it would still lack. On return, `is_runnable` also marks
-/// each task that those finishes would unblock.
+/// The banker's algorithm: finds the waits that would not end even if every runnable task finished.
+/// Returns the index of each, with the bytes that it would still lack. On return, `is_runnable` also
+/// marks each task that those finishes would unblock.
 ///
 /// Only blocked tasks' bytes are added up, since the others' change while they are read.
 pub(super) fn find_deadlock(
     tasks: &mut BTreeMap<u64, Usage>,
     waits: &[Wait],
-) -> Option<(usize, usize)> {
-    loop {
-        let (mut pinned, mut freed_slots) = (BTreeMap::<u32, usize>::new(), BTreeSet::new());
-        for task in tasks.values() {
-            for &level in task.levels.iter().flatten() {
-                if !task.is_runnable {
-                    *pinned.entry(level).or_default() += task.bytes;
-                } else if task.has_slot {
-                    freed_slots.insert(level);
-                }
+) -> Vec<(usize, usize)> {
+    let (mut pinned, mut freed_slots) = (BTreeMap::<u32, usize>::new(), BTreeSet::new());
+    for task in tasks.values() {
+        for &level in task.levels.iter().flatten() {
+            if !task.is_runnable {
+                *pinned.entry(level).or_default() += task.bytes;
+            } else if task.has_slot {
+                freed_slots.insert(level);
             }
         }
-        let missing_bytes = |wait: &Wait| match wait.blocker {
-            Blocker::Own => usize::MAX,
-            Blocker::Share(group) if freed_slots.contains(&group) => 0,
-            Blocker::Share(_) => usize::MAX,
+    }
+    let missing_bytes =
+        |wait: &Wait, pinned: &BTreeMap<_, usize>, freed: &BTreeSet<_>| match wait.blocker {
+            Blocker::Share(group) if freed.contains(&group) => 0,
+            Blocker::Own | Blocker::Share(_) => usize::MAX,
             Blocker::Limit { level, limit_bytes, need_bytes } => {
                 (pinned.get(&level).unwrap_or(&0) + need_bytes).saturating_sub(limit_bytes)
             }
         };
-        let mut unblocked_any = false;
-        for wait in waits.iter().filter(|wait| missing_bytes(wait) == 0) {
-            if let Some(task) = tasks.get_mut(&wait.task) {
-                unblocked_any |= !std::mem::replace(&mut task.is_runnable, true);
+    // The waits under one limit come to fit in a fixed order, so only the last of each list is tested.
+    let mut lists = BTreeMap::<_, Vec<(isize, &Wait)>>::new();
+    for wait in waits {
+        match wait.blocker {
+            Blocker::Own => {}
+            Blocker::Share(group) => lists.entry((group, true)).or_default().push((0, wait)),
+            Blocker::Limit { level, limit_bytes, need_bytes } => {
+                let room_bytes = limit_bytes as isize - need_bytes as isize;
+                lists.entry((level, false)).or_default().push((room_bytes, wait));
             }
         }
-        if !unblocked_any {
-            let is_stuck =
-                |wait: &Wait| tasks.get(&wait.task).is_some_and(|task| !task.is_runnable);
-            // A task that fails whatever the others do goes first: its memory may save them.
-            return (waits.iter().enumerate())
-                .filter(|(_, wait)| is_stuck(wait))
-                .min_by_key(|(_, wait)| !matches!(wait.blocker, Blocker::Own))
-                .map(|(index, wait)| (index, missing_bytes(wait)));
+    }
+    lists.values_mut().for_each(|list| list.sort_by_key(|&(room_bytes, _)| room_bytes));
+    let mut unblocked_any = true;
+    while std::mem::take(&mut unblocked_any) {
+        for list in lists.values_mut() {
+            while let Some((_, wait)) =
+                list.pop_if(|(_, wait)| missing_bytes(wait, &pinned, &freed_slots) == 0)
+            {
+                let Some(task) = tasks.get_mut(&wait.task).filter(|task| !task.is_runnable) else {
+                    continue;
+                };
+                (task.is_runnable, unblocked_any) = (true, true);
+                for &level in task.levels.iter().flatten() {
+                    pinned.entry(level).and_modify(|bytes| *bytes -= task.bytes);
+                    freed_slots.extend(task.has_slot.then_some(level));
+                }
+            }
         }
     }
+    let is_stuck = |wait: &Wait| tasks.get(&wait.task).is_some_and(|task| !task.is_runnable);
+    let mut stuck: Vec<_> = waits.iter().enumerate().filter(|(_, wait)| is_stuck(wait)).collect();
+    // A task that fails whatever the others do goes first: its memory may save them.
+    stuck.sort_by_key(|(_, wait)| !matches!(wait.blocker, Blocker::Own));
+    stuck
+        .into_iter()
+        .map(|(index, wait)| (index, missing_bytes(wait, &pinned, &freed_slots)))
+        .collect()
 }
 
 #[cfg(test)]
@@ -166,7 +187,7 @@ mod tests {
                 has_slot: group.is_some(),
                 is_runnable,
             });
-            find_deadlock(&mut (1..).zip(all).collect(), waits)
+            find_deadlock(&mut (1..).zip(all).collect(), waits).first().copied()
         };
         let wait = |task, blocker| Wait { task, blocker };
         let root = |need_bytes| Blocker::Limit { level: 0, limit_bytes: 90, need_bytes };

@@ -5,14 +5,16 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::state::View;
-use crate::account::Shortage;
-use crate::error::{Holder, Limit, LimitReport, MemoryError};
+use crate::account::{Account, Shortage};
+use crate::error::{Growth, Holder, Limit, LimitReport, MemoryError};
 use crate::root::Root;
-use crate::task::TaskCore;
+use crate::task::{TaskCore, UNLISTED_LABEL};
 
 const TOP_HOLDERS: usize = 5;
+const LARGEST_LIFETIME: Duration = Duration::from_millis(100);
 
 /// Who reads a report, which decides whose labels are in it.
 #[derive(Clone, Copy, PartialEq)]
@@ -75,21 +77,12 @@ pub(super) fn describe(
     let limit_bytes =
         if view.root.is(level) { view.root.limit_bytes() } else { shortage.limit_bytes };
 
-    let mut tasks: Vec<&TaskCore> = if is_own {
-        vec![task]
-    } else {
-        view.registry().running_within(level).map(|task| &**task).collect()
-    };
-    tasks.sort_by_cached_key(|task| Reverse(task.account.held_bytes()));
+    let tasks = if is_own { vec![task] } else { largest_tasks(view, level) };
     let mut top_holders: Vec<_> =
-        tasks.into_iter().take(TOP_HOLDERS).flat_map(|task| holders_in(task, audience)).collect();
-    let leftovers =
-        view.registry().ended.iter().filter(|ended| !is_own && ended.account.is_within(level));
-    top_holders.extend(leftovers.map(|ended| Holder {
-        task_id: ended.id,
-        label: format!("{} (ended)", audience.name_for(ended.id, &ended.label)),
-        held_bytes: ended.account.held_bytes(),
-    }));
+        tasks.into_iter().flat_map(|task| holders_in(task, audience)).collect();
+    if !is_own {
+        top_holders.extend(leftover_holders(view, level, audience));
+    }
     top_holders.retain(|holder| holder.held_bytes > 0);
     top_holders.sort_by_key(|holder| Reverse(holder.held_bytes));
     top_holders.truncate(TOP_HOLDERS);
@@ -109,9 +102,50 @@ pub(super) fn describe(
         } else {
             0
         },
+        growth: view.root.is(level).then(|| growth(view, shortage)).flatten(),
         top_holders,
         spill_enabled: task.spill,
     }
+}
+
+/// The growth outside tasks, if that is what a shortage under the process limit comes from.
+fn growth(view: View<'_>, shortage: &Shortage) -> Option<Growth> {
+    let growth = Growth {
+        container_bytes: view.root.container_cut_bytes(),
+        live_tasks: view.registry().running.len() + view.registry().queued.len(),
+        ..view.root.monitor.as_ref()?.growth()
+    };
+    let least_bytes = shortage.missing_bytes_now().max(view.root.limit_bytes() / 4);
+    (growth.bytes() >= least_bytes).then_some(growth)
+}
+
+fn largest_tasks<'a>(view: View<'a>, level: &Account) -> Vec<&'a TaskCore> {
+    let mut largest = view.state.largest.borrow_mut();
+    let kept = largest.take().filter(|(id, at, _)| {
+        view.state.is_crowded() && *id == level.id() && view.now < *at + LARGEST_LIFETIME
+    });
+    let (.., ids) = largest.insert(kept.unwrap_or_else(|| {
+        let tasks = view.registry().running_within(level);
+        let mut tasks: Vec<_> =
+            tasks.map(|task| (Reverse(task.account.held_bytes()), task.id)).collect();
+        tasks.sort_unstable();
+        (level.id(), view.now, tasks.into_iter().take(TOP_HOLDERS).map(|(_, id)| id).collect())
+    }));
+    ids.iter().filter_map(|id| view.registry().running.get(id)).map(Arc::as_ref).collect()
+}
+
+fn leftover_holders(view: View<'_>, level: &Account, audience: Audience) -> Vec<Holder> {
+    let ended = view.registry().ended.iter().filter(|ended| ended.account.is_within(level));
+    let mut ended: Vec<_> = ended.map(|ended| (ended.account.held_bytes(), ended)).collect();
+    ended.sort_by_key(|&(held_bytes, _)| Reverse(held_bytes));
+    let listed = ended.into_iter().take(TOP_HOLDERS).map(|(held_bytes, ended)| {
+        let label = format!("{} (ended)", audience.name_for(ended.id, &ended.label));
+        Holder { task_id: ended.id, label, held_bytes }
+    });
+    let unlisted =
+        view.leftover_accounts().into_iter().filter(|(account, _)| account.is_within(level));
+    let held_bytes = unlisted.map(|(account, _)| account.held_bytes()).sum();
+    listed.chain([Holder { task_id: 0, label: UNLISTED_LABEL.to_owned(), held_bytes }]).collect()
 }
 
 /// A task's outermost trackers, merged by label, and what it holds outside them. For an audience

@@ -52,16 +52,29 @@ impl Revocation {
     }
 }
 
+/// How much a request needs its memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Urgency {
+    Optional,
+    Needed,
+    /// It has long made no progress, so holders that were asked are no longer counted on.
+    Stalled,
+}
+
 /// What to revoke so that `asker`'s request fits, and use falls to the limit's target.
 pub(super) fn for_request(
     view: View<'_>,
     asker: &TaskCore,
     shortage: &Shortage,
-    is_optional: bool,
+    urgency: Urgency,
 ) -> Revocation {
     let Shortage { account: level, limit_bytes, missing_bytes, is_share, .. } = *shortage;
     let (mut offers, revoking_bytes) = offers(view, level, Some(asker));
-    let coming_bytes = revoking_bytes + view.unwinding_bytes(level);
+    let coming_bytes = match urgency {
+        Urgency::Stalled => 0,
+        _ if asker.owns(level) => revoking_bytes,
+        _ => revoking_bytes + view.unwinding_bytes(level),
+    };
 
     // If memory that cannot spill fills a task's own limit, the rest would spill in tiny pieces for
     // ever. A holder with a minimum is exempt: it has declared that it can work in that little.
@@ -73,7 +86,7 @@ pub(super) fn for_request(
             && (offers.map(bytes_without_minimum).sum::<Option<usize>>())
                 .is_some_and(|bytes| bytes < policy::worthwhile_bytes(limit_bytes))
     };
-    if is_optional {
+    if urgency == Urgency::Optional {
         offers.retain(is_ordinary);
     } else if !are_too_small(&mut offers.iter().filter(|offer| is_ordinary(offer))) {
         spare_last_resorts(&mut offers, missing_bytes.saturating_sub(coming_bytes));
@@ -143,7 +156,9 @@ fn offers(
     asker: Option<&TaskCore>,
 ) -> (Vec<Offer<Holder>>, usize) {
     let (mut offers, mut coming_bytes) = (Vec::new(), 0);
-    for holder in view.state.holders.values() {
+    let tasks =
+        asker.filter(|asker| asker.owns(level)).map_or((0, u64::MAX), |asker| (asker.id, asker.id));
+    for (_, holder) in view.state.holders.range((tasks.0, 0)..=(tasks.1, u64::MAX)) {
         let task = &holder.scope.task;
         if !task.spill || task.is_cancelled() || !task.account.is_within(level) {
             continue;
@@ -156,14 +171,18 @@ fn offers(
         }
         let first_in_line =
             task.kind == TaskKind::Load && asker.is_none() || task.overcommit_bytes() > 0;
-        match holder.requested_bytes.load(SeqCst) {
-            0 if bytes > 0 => {
-                offers.push(Offer { holder: Arc::clone(holder), bytes, first_in_line })
-            }
-            requested_bytes => coming_bytes += requested_bytes,
+        if bytes > 0 && holder.requested_bytes.load(SeqCst) == 0 {
+            offers.push(Offer { holder: Arc::clone(holder), bytes, first_in_line });
         }
+        coming_bytes += holder.coming_bytes();
     }
     (offers, coming_bytes)
+}
+
+/// What `task`'s own holders could free.
+pub(super) fn own_bytes(view: View<'_>, task: &TaskCore) -> usize {
+    let holders = view.state.holders.range((task.id, 0)..=(task.id, u64::MAX));
+    holders.map(|(_, holder)| holder.bytes.load(SeqCst)).sum()
 }
 
 fn is_ordinary(offer: &Offer<Holder>) -> bool {

@@ -1,26 +1,35 @@
-//! A round: one pass over the waiters, oldest first, that takes each through the reclaim steps.
+//! A round takes waiters through the reclaim steps.
+//!
+//! A *full* round looks at every waiter, oldest first, and takes time in proportion to them. In a crowd
+//! only the collector runs those. Other threads run a *quick* round, which grants what has come to
+//! fit at the front of a few lines, and leaves the rest to the collector.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::deadlock::{self, Blocked};
 use super::effects::Effects;
+use super::revoke::Urgency;
 use super::state::{State, View};
-use super::waiters::{Outcome, Purpose};
+use super::waiters::{Line, Outcome, Purpose};
 use super::{Arbiter, cancel, report, revoke};
-use crate::account::{Account, Demand, Shortage, UNLIMITED};
-use crate::root::Root;
-use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
-use crate::sync::store_load_order;
-use crate::task::{Scope, TaskCore, TaskKind};
+use crate::account::{Account, Demand, Shortage, UNLIMITED, claim_frees};
+use crate::sync::atomic::Ordering::Relaxed;
+use crate::task::{Scope, TaskCore};
+
+/// Under one limit, a full round plans a revocation for about so many waiters. The rest follow them.
+const PLANS_PER_LIMIT: usize = 8;
+
+/// How many of one task's waiters a quick round looks at.
+const QUICK_WAITERS_PER_TASK: usize = 4;
 
 /// The round stopped, because idle memory must be reclaimed first, and that needs the lock released.
 pub(super) struct ReclaimIdleFirst {
     pub(super) missing_bytes: usize,
 }
 
-pub(super) fn run(
+pub(super) fn run_full(
     arbiter: &Arbiter,
     state: &mut State,
     effects: &mut Effects,
@@ -30,139 +39,202 @@ pub(super) fn run(
     let root = &arbiter.root;
     loop {
         state.claims.drain(..).for_each(|account| account.claimed_bytes.store(0, Relaxed));
-        let undecided = state.waiters.iter().filter(|(_, waiter)| waiter.outcome.is_none());
-        let tickets: Vec<u64> = undecided.map(|(&ticket, _)| ticket).collect();
-        arbiter.contended.store(!tickets.is_empty(), SeqCst);
-        store_load_order();
-
-        let (full_groups, full_levels, blocked, contended) = Default::default();
-        let mut round = Round {
-            root,
-            state,
-            effects,
-            now,
-            idle_is_reclaimed,
-            full_groups,
-            full_levels,
-            blocked,
-            contended,
-        };
+        arbiter.publish_waiters(state);
+        if state.waiters.any_short() {
+            claim_frees();
+        }
+        let unsettled = state.waiters.iter().filter(|(_, waiter)| waiter.outcome.is_none());
+        let tickets: Vec<u64> = unsettled.map(|(ticket, _)| ticket).collect();
+        let mut round = Round::new(arbiter, state, effects, now, Some(idle_is_reclaimed));
         tickets.into_iter().try_for_each(|ticket| round.serve(ticket))?;
-        let Round { blocked, contended, .. } = round;
+        let blocked = round.blocked;
 
         let view = View { root, state, now };
         let Some(stuck) = deadlock::find_stuck(view, &blocked) else {
-            arbiter.contended.store(contended, SeqCst);
-            if !std::mem::replace(&mut state.was_contended, contended) && contended {
-                arbiter.wake_timer();
-            }
+            arbiter.publish_waiters(state);
             return Ok(());
         };
-        let Shortage { account, missing_bytes, .. } = stuck.waiter.shortage;
+        let Shortage { account, missing_bytes, .. } = stuck.first.0.shortage;
         if !idle_is_reclaimed && root.is(account) {
             return Err(ReclaimIdleFirst { missing_bytes });
         }
-        // The next pass fails the victim's waiters, and finds any other limit that is stuck.
-        if let Some(error) = cancel::break_deadlock(view, &stuck, effects)
-            && let Some(waiter) = state.waiters.get_mut(&stuck.waiter.ticket)
-        {
-            waiter.settle(Outcome::Failed(error), now, effects);
+        // The next pass fails the victims' waiters, and finds any other limit that is stuck.
+        for (ticket, error) in cancel::break_deadlock(view, &stuck, effects) {
+            state.waiters.settle(ticket, Outcome::Failed(error), now, effects);
         }
     }
+}
+
+/// Serves the lines under the limits over `task`, then its own waiters and the `new` one.
+pub(super) fn run_quick(
+    arbiter: &Arbiter,
+    state: &mut State,
+    effects: &mut Effects,
+    now: Instant,
+    (task, new): (&TaskCore, Option<u64>),
+) {
+    arbiter.publish_waiters(state);
+    let own = state.waiters.of_task(task.id).map(|(ticket, _)| ticket);
+    let own: Vec<u64> = own.take(QUICK_WAITERS_PER_TASK).chain(new).collect();
+    let mut round = Round::new(arbiter, state, effects, now, None);
+    let lines = [Line::Reservation, Line::Minimum, Line::Group];
+    // Only a full round stops for idle memory, so `serve` has no error here.
+    for line in lines.into_iter().flat_map(|line| task.levels().map(move |level| line(level.id())))
+    {
+        let mut served = None;
+        while let Some(first) =
+            round.state.waiters.first_in(line).filter(|&first| Some(first) != served)
+        {
+            _ = round.serve(first);
+            served = Some(first);
+        }
+    }
+    own.into_iter().for_each(|ticket| _ = round.serve(ticket));
+    arbiter.publish_waiters(state);
 }
 
 enum Decision {
     Settle(Outcome),
-    Wait(&'static str),
+    Wait(Option<Line>, &'static str),
+}
+
+/// What a full round has found out about revocation under one limit.
+#[derive(Clone, Copy, Default)]
+struct Plans {
+    covered: usize,
+    uncovered: usize,
+    /// The least shortage that it could not cover.
+    least_uncovered_bytes: Option<usize>,
 }
 
 struct Round<'a> {
-    root: &'a Root,
+    arbiter: &'a Arbiter,
     state: &'a mut State,
     effects: &'a mut Effects,
     now: Instant,
-    idle_is_reclaimed: bool,
-    /// Groups in which an older task is queued. Tasks start in order.
-    full_groups: BTreeSet<u32>,
-    /// Limits under which an older task's minimum did not fit.
-    full_levels: BTreeSet<u32>,
+    /// `None` in a quick round.
+    idle_is_reclaimed: Option<bool>,
+    plans: BTreeMap<(u32, Urgency, bool), Plans>,
+    /// By account: [`deadlock::Activity`] under each limit that a minimum waits for.
+    activity: BTreeMap<u32, deadlock::Activity>,
     blocked: Vec<Blocked>,
-    /// Some waiter depends on memory being freed.
-    contended: bool,
 }
 
-impl Round<'_> {
+impl<'a> Round<'a> {
+    fn new(
+        arbiter: &'a Arbiter,
+        state: &'a mut State,
+        effects: &'a mut Effects,
+        now: Instant,
+        idle_is_reclaimed: Option<bool>,
+    ) -> Self {
+        let (plans, activity, blocked) = Default::default();
+        Self { arbiter, state, effects, now, idle_is_reclaimed, plans, activity, blocked }
+    }
+
     fn view(&self) -> View<'_> {
-        View { root: self.root, state: self.state, now: self.now }
+        View { root: &self.arbiter.root, state: self.state, now: self.now }
+    }
+
+    fn is_quick(&self) -> bool {
+        self.idle_is_reclaimed.is_none()
     }
 
     fn serve(&mut self, ticket: u64) -> Result<(), ReclaimIdleFirst> {
-        let waiter = &self.state.waiters[&ticket];
+        let waiter = self.state.waiters.get_mut(ticket).filter(|waiter| waiter.outcome.is_none());
+        let Some(waiter) = waiter else { return Ok(()) };
         let (scope, bytes) = (Arc::clone(&waiter.scope), waiter.bytes);
         let decision = match (scope.task.check_cancelled(), waiter.purpose) {
             (Err(error), _) => Decision::Settle(Outcome::Failed(error)),
-            (_, Purpose::Admission) => self.admit(&scope, bytes)?,
+            (_, Purpose::Admission) => self.admit(ticket, &scope, bytes)?,
             (_, Purpose::Work(demand)) => self.reserve(ticket, &scope, bytes, demand)?,
         };
-        if let Some(waiter) = self.state.waiters.get_mut(&ticket) {
-            match decision {
-                Decision::Settle(outcome) => waiter.settle(outcome, self.now, self.effects),
-                Decision::Wait(reason) => waiter.keep_waiting(reason, self.now, self.effects),
+        let waiters = &mut self.state.waiters;
+        match decision {
+            Decision::Settle(outcome) => waiters.settle(ticket, outcome, self.now, self.effects),
+            Decision::Wait(line, reason) => {
+                waiters.put_in(ticket, line);
+                if let Some(waiter) = waiters.get_mut(ticket) {
+                    waiter.keep_waiting(reason, self.now, self.effects);
+                }
             }
         }
         Ok(())
     }
 
-    /// Starts a queued task, if its group has a slot and its minimum of `bytes` fits.
-    fn admit(&mut self, scope: &Scope, bytes: usize) -> Result<Decision, ReclaimIdleFirst> {
-        let task = &scope.task;
+    /// Starts a queued task, if its group has a slot and its minimum of `bytes` fits. Tasks start in order.
+    fn admit(
+        &mut self,
+        ticket: u64,
+        scope: &Scope,
+        bytes: usize,
+    ) -> Result<Decision, ReclaimIdleFirst> {
+        let (task, State { waiters, registry, .. }) = (&scope.task, &*self.state);
         if let Some(shortage) = self.never_fits(task, bytes) {
             return Ok(self.fail(task, bytes, shortage));
         }
-        let group_id = task.group_id();
-        let decision = if group_id.is_some_and(|id| self.full_groups.contains(&id))
-            || !self.state.registry.has_slot_for(task)
+        let is_behind = |line: &Line| waiters.is_anyone_before(ticket, *line);
+        if task.group_id().map(Line::Group).as_ref().is_some_and(is_behind)
+            || !registry.has_slot_for(task)
         {
-            Decision::Wait("its group has no free slot")
-        } else if bytes > 0 && task.levels().any(|level| self.full_levels.contains(&level.id())) {
-            Decision::Wait("an older task waits for its minimum")
-        } else {
-            let granted = match bytes {
-                // A task without a minimum starts however full the limits are.
-                0 => Ok(scope.account.grant(0, Demand::Minimum).0),
-                _ => scope.account.try_grant(bytes, Demand::Minimum),
-            };
-            match granted {
-                Ok(grant) => {
-                    self.state.registry.start(task);
-                    Decision::Settle(Outcome::Granted(grant))
-                }
-                Err(shortage) => self.queue_for_minimum(task, bytes, shortage)?,
-            }
+            return Ok(Decision::Wait(None, "its group has no free slot"));
+        }
+        let line = task.levels().map(|level| Line::Minimum(level.id())).find(is_behind);
+        if bytes > 0 && line.is_some() {
+            return Ok(Decision::Wait(line, "an older task waits for its minimum"));
+        }
+        let try_grant = || match bytes {
+            // A task without a minimum starts however full the limits are.
+            0 => Ok(scope.account.grant(0, Demand::Minimum).0),
+            _ => scope.account.try_grant(bytes, Demand::Minimum),
         };
-        self.full_groups.extend(group_id.filter(|_| matches!(decision, Decision::Wait(_))));
-        Ok(decision)
+        let granted = try_grant().or_else(|shortage| {
+            // Running tasks keep their leases unless those are what is in the way.
+            let leases = &self.arbiter.leases;
+            if self.is_quick() || leases.spare_bytes() < shortage.missing_bytes {
+                return Err(shortage);
+            }
+            leases.close_all();
+            try_grant()
+        });
+        match granted {
+            Ok(grant) => {
+                self.state.registry.start(task);
+                Ok(Decision::Settle(Outcome::Granted(grant)))
+            }
+            Err(shortage) => self.queue_for_minimum(ticket, task, bytes, shortage),
+        }
     }
 
+    /// A task stays queued for as long as a spill, or the end of an active task, could make its room.
     fn queue_for_minimum(
         &mut self,
+        ticket: u64,
         task: &TaskCore,
         bytes: usize,
         shortage: Shortage,
     ) -> Result<Decision, ReclaimIdleFirst> {
-        // Only the process's own overhead is in the way, and no task's end will lower it.
-        let is_global = |task: &Arc<TaskCore>| task.kind == TaskKind::Global;
-        if bytes > shortage.limit_bytes
-            && (shortage.account.committed_bytes() == 0
-                || self.state.registry.running.values().all(is_global))
-        {
-            self.reclaim_idle_first(&shortage, true)?;
-            return Ok(self.fail(task, bytes, shortage));
+        let level = shortage.account;
+        let wait = Decision::Wait(Some(Line::Minimum(level.id())), "its minimum is not free");
+        if self.is_quick() {
+            return Ok(wait);
         }
-        self.reclaim(task, bytes, &shortage, Demand::Minimum, false)?;
-        self.full_levels.insert(shortage.account.id());
-        self.contended = true;
-        Ok(Decision::Wait("its minimum is not free"))
+        let since = self.progress_at(ticket, &shortage);
+        let room_is_coming = self.reclaim(task, bytes, &shortage, Urgency::Needed, false)?
+            && !self.view().has_timed_out(since);
+        let view = View { root: &self.arbiter.root, state: self.state, now: self.now };
+        let activity =
+            self.activity.entry(level.id()).or_insert_with(|| deadlock::activity(view, level));
+        if room_is_coming || activity.could_free(view, &shortage) {
+            return Ok(wait);
+        }
+        // What is pinned has been measured with the leases open, and before idle memory was reclaimed.
+        if self.arbiter.leases.spare_bytes() > 0 {
+            self.arbiter.leases.close_all();
+            return Ok(wait);
+        }
+        self.reclaim_idle_first(&shortage, true)?;
+        Ok(self.fail(task, bytes, shortage))
     }
 
     /// Grants a running task's request, or reclaims memory for it.
@@ -174,14 +246,19 @@ impl Round<'_> {
         demand: Demand,
     ) -> Result<Decision, ReclaimIdleFirst> {
         let (task, is_optional) = (&scope.task, demand == Demand::Optional);
-        let State { pause, waiters, .. } = self.state;
-        if !is_optional && pause.holds_back((scope, bytes, demand), waiters.values()) {
-            self.contended = true;
-            return Ok(Decision::Wait("the collector is freeing memory"));
+        task.account.note_activity();
+        let rivals = if self.is_quick() { 0 } else { usize::MAX };
+        let State { pause, waiters, .. } = &mut *self.state;
+        let is_held_back = !is_optional && {
+            let rivals = waiters.iter().map(|(_, waiter)| waiter).take(rivals);
+            pause.holds_back((scope, bytes, demand), rivals)
+        };
+        if is_held_back {
+            return Ok(Decision::Wait(None, "the collector is freeing memory"));
         }
         let shortage = match scope.account.try_grant(bytes, demand) {
             Ok(grant) => {
-                pause.note_progress(task);
+                self.state.pause.note_progress(task);
                 return Ok(Decision::Settle(Outcome::Granted(grant)));
             }
             Err(shortage) => shortage,
@@ -190,48 +267,73 @@ impl Round<'_> {
         if let Some(shortage) = self.never_fits(task, bytes) {
             return Ok(if is_optional { declined } else { self.fail(task, bytes, shortage) });
         }
+        let reason = report::reason(&self.arbiter.root, task, &shortage);
+        let wait = Decision::Wait(Some(Line::Reservation(shortage.account.id())), reason);
+        if self.is_quick() {
+            return Ok(wait);
+        }
 
-        let room_is_coming = self.reclaim(task, bytes, &shortage, demand, !is_optional)?;
-        let waiter = self.state.waiters.get_mut(&ticket);
-        let since =
-            waiter.map_or(self.now, |waiter| waiter.progress_at(shortage.missing_bytes, self.now));
+        let since = self.progress_at(ticket, &shortage);
+        let urgency = if is_optional { Urgency::Optional } else { Urgency::Needed };
+        let room_is_coming = self.reclaim(task, bytes, &shortage, urgency, !is_optional)?;
+        let stalled_for = self.now.saturating_duration_since(since);
+        if room_is_coming && !is_optional && stalled_for >= self.state.wait_timeout / 2 {
+            self.reclaim(task, 0, &shortage, Urgency::Stalled, true)?;
+        }
         let timed_out = self.view().has_timed_out(since);
         if timed_out || !room_is_coming {
             if is_optional {
                 return Ok(declined);
             }
-            self.blocked.push(Blocked {
-                ticket,
-                task: Arc::clone(task),
-                bytes,
-                shortage,
-                timed_out,
-            });
+            let task = Arc::clone(task);
+            self.blocked.push(Blocked { ticket, task, bytes, shortage, timed_out });
         }
-        self.contended = true;
-        Ok(Decision::Wait(report::reason(self.root, task, &shortage)))
+        Ok(wait)
+    }
+
+    /// When the waiter last came closer to fitting.
+    fn progress_at(&mut self, ticket: u64, shortage: &Shortage) -> Instant {
+        let waiter = self.state.waiters.get_mut(ticket);
+        waiter.map_or(self.now, |waiter| waiter.progress_at(shortage.missing_bytes, self.now))
     }
 
     /// The reclaim steps that come before waiting: idle memory, then revocation. Says whether enough
-    /// memory is now on its way. If it is not, only waiting tasks are revoked, and only with
-    /// `revoke_waiting`.
+    /// memory is now on its way, and then claims `bytes` of it. If it is not, only waiting tasks are
+    /// revoked, and only with `revoke_waiting`.
     fn reclaim(
         &mut self,
         task: &TaskCore,
         bytes: usize,
         shortage: &Shortage,
-        demand: Demand,
+        urgency: Urgency,
         revoke_waiting: bool,
     ) -> Result<bool, ReclaimIdleFirst> {
-        let view = self.view();
-        let mut revocation = revoke::for_request(view, task, shortage, demand == Demand::Optional);
+        let key = (shortage.account.id(), urgency, revoke_waiting);
+        let (view, mut plans) = (self.view(), self.plans.get(&key).copied().unwrap_or_default());
+        if plans.covered >= PLANS_PER_LIMIT {
+            return Ok(true);
+        }
+        if plans.uncovered >= PLANS_PER_LIMIT {
+            let from_others = shortage.missing_bytes.saturating_sub(revoke::own_bytes(view, task));
+            if plans.least_uncovered_bytes.is_some_and(|bytes| from_others >= bytes) {
+                return Ok(false);
+            }
+        }
+
+        let mut revocation = revoke::for_request(view, task, shortage, urgency);
         let covered = revocation.covers_shortage();
-        if !covered {
+        if covered {
+            plans.covered += 1;
+        } else {
+            plans.uncovered += 1;
+            // Anything above what was on offer is out of reach for the next waiter too.
+            plans.least_uncovered_bytes = Some(revocation.freeing_bytes() + 1);
             // Spilling a running task would not end this wait, and it would only fill up again.
             revocation.retain(|task| revoke_waiting && view.is_waiting(task));
         }
         self.reclaim_idle_first(shortage, !revocation.is_empty())?;
-        revocation.request(report::reason(self.root, task, shortage), self.effects);
+        revocation.request(report::reason(&self.arbiter.root, task, shortage), self.effects);
+        self.plans.insert(key, plans);
         if covered && !shortage.is_share {
             shortage.account.claimed_bytes.fetch_add(bytes, Relaxed);
             self.state.claims.push(shortage.account);
@@ -246,16 +348,16 @@ impl Round<'_> {
         costlier_is_next: bool,
     ) -> Result<(), ReclaimIdleFirst> {
         let Shortage { account, missing_bytes, .. } = *shortage;
-        let is_due = !self.idle_is_reclaimed
-            && self.root.is(account)
-            && (costlier_is_next || self.root.may_have_idle(missing_bytes));
+        let is_due = self.idle_is_reclaimed == Some(false)
+            && self.arbiter.root.is(account)
+            && (costlier_is_next || self.arbiter.root.may_have_idle(missing_bytes));
         if is_due { Err(ReclaimIdleFirst { missing_bytes }) } else { Ok(()) }
     }
 
     /// A limit over `task` that is smaller than the request.
     fn never_fits(&self, task: &TaskCore, bytes: usize) -> Option<Shortage> {
         let too_small = |level: &&Account| {
-            let limit_bytes = self.root.nominal_limit(level);
+            let limit_bytes = self.arbiter.root.nominal_limit(level);
             limit_bytes < UNLIMITED && bytes > limit_bytes
         };
         task.levels().find(too_small).map(Shortage::at)

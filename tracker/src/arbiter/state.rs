@@ -1,33 +1,44 @@
 //! What the arbiter's lock guards, and the read-only view that decisions and observers get of it.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::pause::Pause;
-use super::waiters::{Purpose, Waiter};
+use super::waiters::{Purpose, Waiters};
 use crate::account::Account;
 use crate::root::Root;
 use crate::sync::atomic::Ordering::Relaxed;
-use crate::task::{Registry, RevocableCore, Scope, TaskCore, TaskState};
+use crate::task::{Ended, Registry, RevocableCore, Scope, TaskCore, TaskState};
+
+/// Past so many tasks, waiters and holders together, no handle's call looks at them all.
+const CROWD: usize = 128;
+
+/// Blocks are often dropped just after their task's last handle, so they are waited for this long.
+const ENDED_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct State {
     pub(super) wait_timeout: Duration,
     pub(super) registry: Registry,
-    pub(super) holders: BTreeMap<u64, Arc<RevocableCore>>,
-    /// By ticket, so oldest first.
-    pub(super) waiters: BTreeMap<u64, Waiter>,
+    /// By the task's id, then their own.
+    pub(super) holders: BTreeMap<(u64, u64), Arc<RevocableCore>>,
+    pub(super) waiters: Waiters,
     pub(super) pause: Pause,
     /// Accounts whose `claimed_bytes` the last round set.
     pub(super) claims: Vec<&'static Account>,
-    /// The last complete round left a waiter that depends on memory being freed.
-    pub(super) was_contended: bool,
+    /// In a crowd, reports share one search for the largest tasks: under which account, when, and their ids.
+    pub(super) largest: RefCell<Option<(u32, Instant, Vec<u64>)>>,
 }
 
 impl State {
     pub(super) fn new(wait_timeout: Duration) -> Self {
         Self { wait_timeout, ..Self::default() }
+    }
+
+    pub(super) fn is_crowded(&self) -> bool {
+        self.registry.running.len() + self.waiters.len() + self.holders.len() > CROWD
     }
 }
 
@@ -54,24 +65,33 @@ impl<'a> View<'a> {
 
     /// Whether one of `task`'s reservations is waiting.
     pub(super) fn is_waiting(self, task: &TaskCore) -> bool {
-        self.state.waiters.values().any(|waiter| {
-            waiter.scope.task.id == task.id
-                && waiter.outcome.is_none()
-                && waiter.purpose != Purpose::Admission
-        })
+        self.state.waiters.of_task(task.id).any(|(_, waiter)| waiter.purpose != Purpose::Admission)
     }
 
-    /// Whether `wait_timeout` has passed. It also bounds how long a task that was cancelled, or has
-    /// ended, is expected to take to free its memory.
+    /// Whether `wait_timeout` has passed. It also bounds how long a task that was cancelled is
+    /// expected to take to end.
     pub(super) fn has_timed_out(self, since: Instant) -> bool {
         self.now.saturating_duration_since(since) >= self.state.wait_timeout
+    }
+
+    pub(super) fn is_still_freeing(self, ended: &Ended) -> bool {
+        self.now.saturating_duration_since(ended.ended_at)
+            < ENDED_GRACE.min(self.state.wait_timeout)
+    }
+
+    /// The accounts that have adopted the blocks of unlisted ended tasks, each with its group's id.
+    pub(crate) fn leftover_accounts(self) -> Vec<(&'static Account, Option<u32>)> {
+        let of_groups =
+            self.registry().live_groups().map(|group| (*group.leftovers, Some(group.account.id())));
+        of_groups.chain([(*self.root.leftovers, None)]).collect()
     }
 
     /// What cancelled tasks under `level` are about to free, whether or not they have ended.
     pub(super) fn unwinding_bytes(self, level: &Account) -> usize {
         let Registry { running, ended, .. } = self.registry();
         let running = running.values().map(|task| (task.cancelled_at(), &task.account));
-        let ended = ended.iter().map(|ended| (ended.cancelled_at, &ended.account));
+        let ended = ended.iter().filter(|ended| self.is_still_freeing(ended));
+        let ended = ended.map(|ended| (ended.cancelled_at, &ended.account));
         let unwinding = running.chain(ended).filter(|(cancelled_at, account)| {
             cancelled_at.is_some_and(|at| !self.has_timed_out(at)) && account.is_within(level)
         });
@@ -95,7 +115,13 @@ impl<'a> View<'a> {
         let place_of = |all: &[TaskStatus], scope: &Scope| {
             all.binary_search_by_key(&scope.task.id, |status| status.task.id).ok()
         };
-        for waiter in self.state.waiters.values().filter(|waiter| waiter.outcome.is_none()) {
+        for waiter in self
+            .state
+            .waiters
+            .iter()
+            .map(|(_, waiter)| waiter)
+            .filter(|waiter| waiter.outcome.is_none())
+        {
             let Some(place) = place_of(&all, &waiter.scope) else { continue };
             let since = waiter.waiting_since.unwrap_or(self.now);
             all[place].waiting_time += self.now.saturating_duration_since(since);
@@ -106,7 +132,7 @@ impl<'a> View<'a> {
         for holder in self.state.holders.values() {
             let Some(place) = place_of(&all, &holder.scope) else { continue };
             all[place].revocable_bytes += holder.bytes.load(Relaxed);
-            if holder.requested_bytes.load(Relaxed) > 0 {
+            if holder.coming_bytes() > 0 {
                 all[place].state = TaskState::Spilling;
             }
         }

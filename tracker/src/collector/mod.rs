@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use marks::Marks;
 
+use crate::account;
 use crate::arbiter::{Arbiter, GcLevel, Trigger};
 use crate::history::{Recorder, Sample};
 use crate::root::ProcessMonitor;
@@ -22,13 +23,17 @@ use crate::task::TaskKind;
 
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
+/// In a crowd, the pause after a full round is this many times its length.
+const ROUND_SPACING: u32 = 8;
+
 /// The thread ends with the arbiter.
 pub(crate) fn spawn(arbiter: &Arc<Arbiter>, history: &Arc<Recorder>) -> io::Result<()> {
-    let (weak, mut collector) = (Arc::downgrade(arbiter), Collector::new(history, Instant::now()));
+    let (weak, mut collector) = (Arc::downgrade(arbiter), Collector::new(history, arbiter.now()));
     let thread = std::thread::Builder::new().name("memweir-gc".into()).spawn(move || {
         while let Some(arbiter) = weak.upgrade() {
             // A tick runs hosts' caches and wakers. One panic there must not end all timeouts.
-            let tick = AssertUnwindSafe(|| collector.tick(&arbiter, Instant::now()));
+            arbiter.clock.beat(Instant::now());
+            let tick = AssertUnwindSafe(|| collector.tick(&arbiter, arbiter.now()));
             let pause = catch_unwind(tick).unwrap_or(marks::RELAXED);
             drop(arbiter);
             std::thread::park_timeout(pause);
@@ -43,6 +48,7 @@ pub(crate) struct Collector {
     level: Option<GcLevel>,
     upkeep_at: Instant,
     sample_at: Instant,
+    round_at: Instant,
     interval: Duration,
 }
 
@@ -53,6 +59,7 @@ impl Collector {
             level: None,
             upkeep_at: now + UPKEEP_INTERVAL,
             sample_at: now,
+            round_at: now,
             interval: marks::RELAXED,
         }
     }
@@ -71,25 +78,39 @@ impl Collector {
         if now >= self.upkeep_at {
             self.upkeep_at = now + UPKEEP_INTERVAL;
             arbiter.update_registry(|registry| registry.forget_ended(usize::MAX));
+            account::trim();
             if let Some(monitor) = &arbiter.root.monitor {
                 monitor.decay(&arbiter.root);
             }
         }
-        arbiter.arbitrate_at(now);
+        if now >= self.round_at || !arbiter.is_crowded() {
+            let started_at = Instant::now();
+            arbiter.arbitrate_at(now);
+            self.round_at = now + started_at.elapsed() * (ROUND_SPACING + 1);
+        }
         let interval = if arbiter.is_contended() { marks::URGENT } else { self.interval };
-        interval.min(next_timeout)
+        let until_round =
+            arbiter.is_full_round_due().then(|| self.round_at.saturating_duration_since(now));
+        interval.min(next_timeout).min(until_round.unwrap_or(Duration::MAX))
     }
 
     fn collect(&mut self, arbiter: &Arbiter, monitor: &ProcessMonitor, now: Instant) -> Duration {
         let root = &arbiter.root;
+        let mut available_bytes = monitor.read_container();
+        if root.fit_limit() {
+            tracing::info!(limit_bytes = root.limit_bytes(), "the limit followed its container");
+            arbiter.limits_changed();
+        }
         let marks = Marks::new(root.limit_bytes(), monitor.system().total_bytes);
         let sampled_bytes = root.account.flushed_bytes();
-        let measure = || (monitor.sample(root), monitor.available_bytes());
-        let (mut resident_bytes, mut available_bytes) = measure();
+        let mut resident_bytes = monitor.sample(root);
         // Before anything is reclaimed, so that the history shows the figure that started the GC.
         self.record_sample(arbiter, now);
         let first_trigger = marks.trigger(resident_bytes, available_bytes);
-        self.history.note_gc(first_trigger.map(|trigger| (trigger.level, trigger.reason())), now);
+        self.history.note_gc(
+            first_trigger.map(|trigger| (trigger.level, trigger.reason())),
+            arbiter.clock.to_real(now),
+        );
         if let Some(Trigger { level, goal_bytes, .. }) = first_trigger {
             root.reclaim_idle(if level == GcLevel::Full { usize::MAX } else { goal_bytes });
             let freed_bytes = resident_bytes.saturating_sub(monitor.resident_bytes());
@@ -100,7 +121,7 @@ impl Collector {
                 freed_bytes,
                 "gc gave back caches"
             );
-            (resident_bytes, available_bytes) = measure();
+            (resident_bytes, available_bytes) = (monitor.sample(root), monitor.read_container());
         }
 
         let trigger = marks.trigger(resident_bytes, available_bytes);
@@ -129,7 +150,7 @@ impl Collector {
             ..Sample::default()
         };
         // The sum walks every task, so it is only taken where a peak is likely.
-        if self.history.note_sample(&reading, now) {
+        if self.history.note_sample(&reading, arbiter.clock.to_real(now)) {
             let mut kind_bytes = [0; TaskKind::ALL.len()];
             arbiter.inspect(now, |view| {
                 for task in view.registry().running.values() {

@@ -16,7 +16,9 @@ use crate::{
 
 /// Its resident memory is what tasks use, plus `other_bytes` and `dirty_bytes`.
 struct Machine {
-    system: SystemMemory,
+    total_bytes: AtomicUsize,
+    /// Set in a container: what else it holds.
+    neighbour_bytes: OnceLock<AtomicUsize>,
     root: OnceLock<&'static Account>,
     other_bytes: AtomicUsize,
     /// The heap's unused pages, which a purge gives back.
@@ -26,18 +28,20 @@ struct Machine {
 }
 
 impl Probe for Arc<Machine> {
-    fn system(&self) -> &SystemMemory {
-        &self.system
+    fn machine(&self) -> std::io::Result<crate::os::Machine> {
+        let total_bytes = self.total_bytes.load(SeqCst);
+        let available_bytes = self.available_bytes.load(SeqCst);
+        let system = SystemMemory { total_bytes, source: TotalSource::Ram, available_bytes };
+        let own_bytes = self.resident().map_or(0, |own| own.bytes);
+        let container_room_bytes = (self.neighbour_bytes.get())
+            .map(|bytes| total_bytes.saturating_sub(bytes.load(SeqCst) + own_bytes));
+        Ok(crate::os::Machine { system, container_room_bytes })
     }
 
     fn resident(&self) -> Option<Resident> {
         let used_bytes = self.root.get().map_or(0, |root| root.flushed_bytes());
         let bytes = used_bytes + self.other_bytes.load(SeqCst) + self.dirty_bytes.load(SeqCst);
         Some(Resident { bytes, code_bytes: 0 })
-    }
-
-    fn available_bytes(&self) -> Option<usize> {
-        Some(self.available_bytes.load(SeqCst))
     }
 }
 
@@ -67,9 +71,10 @@ struct Process {
 
 impl Process {
     fn new() -> Self {
-        let (total_bytes, source) = (4000 * M, TotalSource::Ram);
+        let total_bytes = 4000 * M;
         let machine = Arc::new(Machine {
-            system: SystemMemory { total_bytes, source, available_bytes: total_bytes },
+            total_bytes: total_bytes.into(),
+            neighbour_bytes: OnceLock::new(),
             root: OnceLock::new(),
             other_bytes: 0.into(),
             dirty_bytes: 0.into(),

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::group::WorkloadGroup;
 use super::reservation::Reserve;
@@ -44,6 +44,7 @@ pub struct TaskBuilder {
     force_spill: bool,
     spill_store: Option<Box<dyn SpillTarget>>,
     spill_quota_bytes: Option<u64>,
+    heir: Option<Arc<AccountPin>>,
 }
 
 impl TaskBuilder {
@@ -62,6 +63,7 @@ impl TaskBuilder {
             force_spill: manager.settings.force_spill,
             spill_store: None,
             spill_quota_bytes: None,
+            heir: None,
         }
     }
 
@@ -115,6 +117,13 @@ impl TaskBuilder {
         Self { spill_quota_bytes: Some(quota_bytes), ..self }
     }
 
+    /// Hands the blocks that outlive the task to `heir`, such as the task of a cache that it fills.
+    ///
+    /// They move when the task's last handle and tracker are gone, and then count against the heir's limit.
+    pub fn leftovers_to(self, heir: &MemTracker) -> Self {
+        Self { heir: Some(Arc::clone(&heir.handle.scope.account)), ..self }
+    }
+
     /// Starts the task, and blocks while it is queued.
     pub fn start(self) -> Result<Task, MemoryError> {
         block_on(self.start_async())
@@ -122,21 +131,27 @@ impl TaskBuilder {
 
     /// Starts the task once its group has a slot for it and its minimum is free.
     ///
-    /// Fails if the task times out in the queue, or if its minimum could never fit.
+    /// Fails if the task times out in the queue, if no active task could free its minimum, or if so
+    /// many tasks are alive that the process has no room for another.
     pub async fn start_async(self) -> Result<Task, MemoryError> {
         let minimum_bytes = self.minimum_bytes;
-        let (handle, mut running) = untracked(|| self.submit());
+        self.manager.arbiter.check_not_forked()?;
+        let (handle, mut running) = untracked(|| self.open());
+        handle.arbiter.register(&running.task)?;
         running.minimum = Some(Reserve::new(&handle, minimum_bytes, Purpose::Admission).await?);
         let running = untracked(|| Arc::new(running));
         Ok(Task { tracker: MemTracker { handle, _running: Some(Arc::clone(&running)) }, running })
     }
 
-    /// Lists the task as queued.
-    fn submit(self) -> (Arc<ScopeHandle>, Running) {
+    fn open(self) -> (Arc<ScopeHandle>, Running) {
         let ManagerCore { arbiter, history, settings } = &*self.manager;
         let group = self.group.map(|group| group.core);
-        let parent = group.as_ref().map_or(&arbiter.root.account, |group| &group.account);
-        let account = Arc::new(AccountPin::open(Some(parent)));
+        let (parent, leftovers) = match &group {
+            Some(group) => (&group.account, &group.leftovers),
+            None => (&arbiter.root.account, &arbiter.root.leftovers),
+        };
+        let heir = self.heir.as_deref().unwrap_or(leftovers);
+        let (account, now) = (Arc::new(AccountPin::open(Some(parent), Some(heir))), arbiter.now());
         // A load flushes and does not spill, so only its own switch can forbid that.
         let spill = self.spill
             && (self.kind == TaskKind::Load
@@ -154,7 +169,9 @@ impl TaskBuilder {
             spill,
             force_spill: self.force_spill && spill,
             overcommit: self.overcommit,
-            submitted_at: Instant::now(),
+            has_heir: self.heir.is_some(),
+            submitted_at: now,
+            active_at: Mutex::new(now),
             timeout: self.timeout,
             limit_bytes: AtomicUsize::new(UNLIMITED),
             paused_nanos: AtomicU64::new(0),
@@ -165,10 +182,6 @@ impl TaskBuilder {
             stages: Mutex::default(),
         });
         task.set_limit(self.limit_bytes, arbiter.root.limit_bytes());
-        arbiter.update_registry(|registry| registry.queued.insert(task.id, Arc::clone(&task)));
-        if task.timeout.is_some() {
-            arbiter.wake_timer();
-        }
         let handle = ScopeHandle::open(Scope::of_task(Arc::clone(&task)), arbiter);
         let (manager, failure) = (self.manager, OnceLock::new());
         (handle, Running { task, manager, minimum: None, spill_share, failure })

@@ -25,9 +25,11 @@ impl WorkloadGroup {
         let root = &manager.arbiter.root;
         settings.validate(root.limit_bytes())?;
         let core = untracked(|| {
+            let account = AccountPin::open(Some(&root.account), Some(&root.leftovers));
             Arc::new(GroupCore {
+                leftovers: AccountPin::open(Some(&account), Some(&root.leftovers)),
                 name: name.to_owned(),
-                account: AccountPin::open(Some(&root.account)),
+                account,
                 spill: settings.spill,
                 settings: Mutex::new(settings),
             })

@@ -15,7 +15,8 @@ mod tracker;
 mod worker;
 
 use std::any::Any;
-use std::sync::{Arc, Weak};
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock, Weak};
 
 pub use builder::{SpillTarget, TaskBuilder};
 pub use group::WorkloadGroup;
@@ -27,11 +28,12 @@ pub use tracked::{Tracked, TrackedFutureExt, carry_scope};
 pub use tracker::{MemTracker, admit};
 pub use worker::Worker;
 
-use crate::account::{current_scope, flush, untracked};
-use crate::arbiter::Arbiter;
+use crate::account::{Account, current_scope, flush, thread_number, untracked};
+use crate::arbiter::{Arbiter, Lessee};
 use crate::error::MemoryError;
 use crate::history::Recorder;
 use crate::settings::Settings;
+use crate::sync::{Mutex, filled, global};
 use crate::task::Scope;
 
 /// What a manager shares with its tasks and groups.
@@ -41,33 +43,70 @@ pub(crate) struct ManagerCore {
     pub(crate) settings: Settings,
 }
 
-/// A scope with its arbiter, in one allocation so that a reservation changes one reference count.
+/// A scope with its arbiter.
 pub(crate) struct ScopeHandle {
     pub(crate) scope: Arc<Scope>,
     arbiter: Arc<Arbiter>,
+    /// Threads spread over these, so that two that reserve in one scope write different cache lines.
+    lessees: [OnceLock<Arc<Lessee>>; LESSEES],
+}
+
+const LESSEES: usize = if cfg!(memweir_loom) { 1 } else { 4 };
+const SHARDS: usize = if cfg!(memweir_loom) { 1 } else { 64 };
+
+type Shard = Mutex<BTreeMap<u32, Weak<ScopeHandle>>>;
+
+global! {
+    // By account, for a safe point that knows only its thread's scope.
+    static HANDLES: [Shard; SHARDS] = filled![Mutex::new(BTreeMap::new()); SHARDS];
+}
+
+fn shard_of(account: &Account) -> &'static Shard {
+    &HANDLES[account.id() as usize % SHARDS]
 }
 
 impl ScopeHandle {
     fn open(scope: Arc<Scope>, arbiter: &Arc<Arbiter>) -> Arc<Self> {
-        let handle = Arc::new(Self { scope, arbiter: Arc::clone(arbiter) });
-        let weak: Weak<Self> = Arc::downgrade(&handle);
-        *handle.scope.account.handle.lock() = Some(weak);
+        arbiter.root.note_bookkeeping();
+        let account = **scope.account;
+        let handle =
+            Arc::new(Self { scope, arbiter: Arc::clone(arbiter), lessees: Default::default() });
+        shard_of(account).lock().insert(account.id(), Arc::downgrade(&handle));
         handle
     }
 
     /// Outside a task this takes no lock, since all such threads would share one.
     fn current() -> Option<Arc<Self>> {
-        let handle = current_scope()?.handle.lock().as_ref()?.upgrade()?;
-        handle.downcast().ok()
+        let account = current_scope()?;
+        shard_of(account).lock().get(&account.id())?.upgrade()
+    }
+
+    /// The calling thread's way to reserve in this scope.
+    #[inline]
+    fn lessee(&self) -> &Arc<Lessee> {
+        let slot = &self.lessees[thread_number() % LESSEES];
+        slot.get().unwrap_or_else(|| {
+            let lessee = untracked(|| Lessee::new(&self.scope, &self.arbiter));
+            slot.get_or_init(|| lessee)
+        })
     }
 
     /// How every safe point starts. It brings the figures up to date for a request of `bytes`.
     #[inline]
     fn begin_safe_point(&self, bytes: usize) -> Result<(), MemoryError> {
         flush();
+        self.arbiter.check_not_forked()?;
         self.scope.task.check_cancelled()?;
+        self.scope.task.account.note_activity();
         self.arbiter.root.sample_if_due(bytes);
         Ok(())
+    }
+}
+
+impl Drop for ScopeHandle {
+    fn drop(&mut self) {
+        let account = **self.scope.account;
+        untracked(|| shard_of(account).lock().remove(&account.id()));
     }
 }
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::ScopeHandle;
-use crate::account::{Demand, Fullness, Grant, flush};
-use crate::arbiter::{Outcome, Purpose};
+use crate::account::{Demand, Fullness, Grant, Lease, flush};
+use crate::arbiter::{Lessee, Outcome, Purpose};
 use crate::error::MemoryError;
 use crate::sync::atomic::Ordering::Relaxed;
 
@@ -17,17 +17,17 @@ use crate::sync::atomic::Ordering::Relaxed;
 /// Frees there fill it up again. Drop it once the allocations that it was made for are done.
 #[must_use = "the memory is returned when the reservation is dropped"]
 pub struct Reservation {
-    handle: Arc<ScopeHandle>,
+    lessee: Arc<Lessee>,
     grant: Grant,
 }
 
 impl Reservation {
     /// Takes over a grant that was just made to `handle`'s account.
     fn adopt(handle: &Arc<ScopeHandle>, grant: Grant) -> Self {
-        Self { handle: Arc::clone(handle), grant }
+        Self { lessee: Arc::clone(handle.lessee()), grant }
     }
 
-    /// The path that takes no lock. `None` leaves the decision to the arbiter.
+    /// The paths that need no round. `None` leaves the decision to the arbiter.
     #[inline]
     fn try_quickly(
         handle: &Arc<ScopeHandle>,
@@ -36,8 +36,34 @@ impl Reservation {
     ) -> Result<Option<Self>, MemoryError> {
         let account = **handle.scope.account;
         handle.begin_safe_point(bytes)?;
-        if !account.task().has_ample_room(bytes) && account.shortage(bytes, demand).is_some() {
-            return Ok(None);
+        let lessee = handle.lessee();
+        if demand != Demand::Minimum
+            && account.task().has_ample_room(0)
+            && let Some(grant) = lessee.lease.take(account, bytes)
+        {
+            return Ok(Some(Self { lessee: Arc::clone(lessee), grant }));
+        }
+        Ok(Self::try_granting(handle, bytes, demand))
+    }
+
+    #[inline(never)]
+    fn try_granting(handle: &Arc<ScopeHandle>, bytes: usize, demand: Demand) -> Option<Self> {
+        let account = **handle.scope.account;
+        if !Lease::can_serve(account) {
+            // Allocations may have drawn on spare bytes, which must not come out of the new grant.
+            handle
+                .lessees
+                .iter()
+                .filter_map(|lessee| lessee.get())
+                .for_each(|lessee| lessee.close());
+        }
+        if !account.task().has_ample_room(bytes) {
+            handle.arbiter.leases.close_all();
+            if account.shortage(bytes, demand).is_some() {
+                return None;
+            }
+        } else if demand != Demand::Minimum && Lease::can_serve(account) {
+            handle.lessee().open();
         }
         let (grant, fullness) = account.grant(bytes, demand);
         let reservation = Self::adopt(handle, grant);
@@ -45,9 +71,9 @@ impl Reservation {
             Fullness::Roomy => {}
             Fullness::UnderPressure => handle.arbiter.ease_pressure(&handle.scope.task),
             // Another thread took the room between the check and the grant.
-            Fullness::OverLimit => return Ok(None),
+            Fullness::OverLimit => return None,
         }
-        Ok(Some(reservation))
+        Some(reservation)
     }
 
     #[inline]
@@ -83,8 +109,7 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         // What this thread allocated must draw on the reservation before the rest is given back.
         flush();
-        self.handle.scope.account.release(self.grant);
-        self.handle.arbiter.notify();
+        self.lessee.release(self.grant);
     }
 }
 
@@ -125,6 +150,7 @@ impl Reserve {
         let ticket = match self.ticket {
             Some(ticket) => ticket,
             None => {
+                arbiter.check_not_forked()?;
                 if let Purpose::Work(demand) = self.purpose
                     && !arbiter.root.account.paused.load(Relaxed)
                     && let Some(reservation) = Reservation::try_quickly(handle, self.bytes, demand)?
@@ -133,10 +159,11 @@ impl Reserve {
                 }
                 let ticket =
                     *self.ticket.insert(arbiter.enqueue(&handle.scope, self.bytes, self.purpose));
-                arbiter.arbitrate();
+                arbiter.arbitrate_for(&handle.scope.task, Some(ticket));
                 ticket
             }
         };
+        arbiter.check_not_forked()?;
         let outcome = std::task::ready!(arbiter.poll_waiter(ticket, cx.waker()));
         self.ticket = None;
         let reservation = match outcome {
@@ -165,7 +192,7 @@ impl Future for Reserve {
 impl Drop for Reserve {
     fn drop(&mut self) {
         if let Some(ticket) = self.ticket {
-            self.handle.arbiter.abandon(ticket);
+            self.handle.arbiter.abandon(&self.handle.scope.task, ticket);
         }
     }
 }

@@ -29,6 +29,7 @@ impl Revocable {
                 scope: Arc::clone(&handle.scope),
                 bytes: AtomicUsize::new(0),
                 requested_bytes: AtomicUsize::new(0),
+                freeing_bytes: AtomicUsize::new(0),
                 is_last_resort: AtomicBool::new(false),
                 waker: Mutex::new(None),
             });
@@ -46,7 +47,16 @@ impl Revocable {
     pub fn set_bytes(&self, bytes: usize) {
         let bytes = bytes.min(MAX_REPORTED_BYTES);
         if self.core.bytes.load(SeqCst) != bytes && self.core.bytes.swap(bytes, SeqCst) < bytes {
-            self.handle.arbiter.notify();
+            self.handle.arbiter.notify(&self.core.scope.task);
+        }
+    }
+
+    /// Publishes how many bytes are on their way to disk without a request. They count as freed, so
+    /// set this before [`set_bytes`](Self::set_bytes) drops them, and clear it after they are gone.
+    pub fn set_freeing_bytes(&self, bytes: usize) {
+        let (freeing, bytes) = (&self.core.freeing_bytes, bytes.min(MAX_REPORTED_BYTES));
+        if freeing.load(SeqCst) != bytes && freeing.swap(bytes, SeqCst) > bytes {
+            self.handle.arbiter.notify(&self.core.scope.task);
         }
     }
 
@@ -71,7 +81,7 @@ impl Revocable {
 
 impl Drop for Revocable {
     fn drop(&mut self) {
-        self.handle.arbiter.remove_holder(self.id);
+        self.handle.arbiter.remove_holder(&self.core.scope.task, self.id);
     }
 }
 

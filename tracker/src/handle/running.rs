@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::reservation::Reservation;
 use super::{ManagerCore, SpillShare};
-use crate::account::{Unflushed, untracked};
+use crate::account::untracked;
 use crate::history::EndedTask;
 use crate::task::TaskCore;
 
@@ -25,17 +25,20 @@ impl Drop for Running {
         // The minimum goes first. The arbiter would never expect memory back that no listed task holds.
         self.minimum = None;
         let (task, ManagerCore { arbiter, history, .. }) = (&self.task, &*self.manager);
-        let unflushed = Unflushed::collect();
+        if arbiter.check_not_forked().is_err() {
+            return;
+        }
+        let (leftover_bytes, now) = (task.account.used_bytes(), arbiter.now());
         // One step under the lock, so that an observer finds the task either listed or ended.
         let ended = arbiter.update_registry(|registry| {
             let has_started = registry.running.contains_key(&task.id);
-            registry.end(task);
-            let (leftover_bytes, now) = (unflushed.used_bytes(&task.account), Instant::now());
-            let ended = EndedTask::new(task, has_started, leftover_bytes, now, history.uptime(now));
+            registry.end(task, now);
+            let end_time = history.uptime(Instant::now());
+            let ended = EndedTask::new(task, has_started, leftover_bytes, now, end_time);
             history.note_end(&ended);
             ended
         });
         untracked(|| ended.audit(&task.label));
-        arbiter.arbitrate();
+        arbiter.arbitrate_for(task, None);
     }
 }

@@ -45,7 +45,7 @@ impl Task {
     pub fn set_limit(&self, limit_bytes: Option<usize>) {
         let arbiter = &self.running.manager.arbiter;
         self.running.task.set_limit(limit_bytes.unwrap_or(UNLIMITED), arbiter.root.limit_bytes());
-        arbiter.arbitrate();
+        arbiter.arbitrate_for(&self.running.task, None);
     }
 
     /// How long the task's reservations have waited, added up. Time in the queue is included.

@@ -41,7 +41,7 @@ impl MemTracker {
 
     /// Creates a tracker under this one.
     pub fn tracker(&self, label: impl AsRef<str>) -> MemTracker {
-        let ScopeHandle { scope, arbiter } = &*self.handle;
+        let ScopeHandle { scope, arbiter, .. } = &*self.handle;
         let handle = untracked(|| ScopeHandle::open(scope.open_tracker(label.as_ref()), arbiter));
         Self { handle, _running: None }
     }
@@ -77,6 +77,7 @@ impl MemTracker {
     /// Bytes that are reserved, or held as a minimum, and not allocated yet.
     pub fn reserved_bytes(&self) -> usize {
         account::flush();
+        self.handle.arbiter.leases.close_all();
         self.account().reserved_bytes()
     }
 
@@ -104,7 +105,7 @@ impl MemTracker {
 
     fn update_manual(&self, update: impl Fn(usize) -> usize) {
         if self.handle.scope.update_manual(update) < 0 {
-            self.handle.arbiter.notify();
+            self.handle.arbiter.notify(&self.handle.scope.task);
         }
     }
 
@@ -161,7 +162,7 @@ impl MemTracker {
     /// If measured use has passed a limit, revocable holders are asked to spill. If that cannot be
     /// enough, the task at fault is cancelled. Returns the error of a cancelled task.
     pub fn checkpoint(&self) -> Result<(), MemoryError> {
-        let ScopeHandle { scope, arbiter } = &*self.handle;
+        let ScopeHandle { scope, arbiter, .. } = &*self.handle;
         self.handle.begin_safe_point(0)?;
         if scope.account.shortage(0, Demand::Allocation).is_some() {
             arbiter.enforce(scope);
@@ -191,8 +192,9 @@ pub fn admit(bytes: usize) -> Result<(), MemoryError> {
 #[cold]
 fn admit_slowly(bytes: usize) -> Result<(), MemoryError> {
     let Some(handle) = ScopeHandle::current() else { return Ok(()) };
-    let ScopeHandle { scope, arbiter } = &*handle;
+    let ScopeHandle { scope, arbiter, .. } = &*handle;
     handle.begin_safe_point(bytes)?;
+    arbiter.leases.close_all();
     match arbiter.root.shortage_after_reclaim(&scope.account, bytes, Demand::Allocation) {
         Some(shortage) => Err(arbiter.refuse(&scope.task, bytes, shortage)),
         None => Ok(()),

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::time::Instant;
 
 use super::ScopeHandle;
 use crate::account::untracked;
@@ -44,7 +43,7 @@ impl Worker {
     /// Ends a poll that left the worker waiting for memory, or for another worker of its task.
     pub fn park(&self) {
         if self.core.park() {
-            self.arbiter.notify();
+            self.arbiter.notify(&self.task);
         }
     }
 
@@ -54,7 +53,7 @@ impl Worker {
     /// Around I/O that may take longer, hold one more worker and never resume it.
     pub fn idle(&self) {
         // No round is needed yet. The collector runs them for as long as anyone waits.
-        self.core.idle();
+        self.core.idle(self.arbiter.now());
     }
 
     /// Polls with `poll` between [`resume`](Self::resume) and, if that is pending, [`idle`](Self::idle).
@@ -77,14 +76,16 @@ impl Drop for Worker {
         let this = Arc::as_ptr(&self.core);
         self.task.workers.lock().retain(|worker| worker.as_ptr() != this);
         // A worker that waits for this one's result is woken only later, so none is stuck yet.
-        untracked(|| self.task.live_workers()).iter().for_each(|other| other.restart_grace());
+        untracked(|| self.task.live_workers())
+            .iter()
+            .for_each(|other| other.restart_grace(self.arbiter.now()));
         let _waker = self.core.waker.lock().take();
-        self.arbiter.notify();
+        self.arbiter.notify(&self.task);
     }
 }
 
 impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Worker").field("parked", &self.core.is_parked(Instant::now())).finish()
+        f.debug_struct("Worker").field("parked", &self.core.is_parked(self.arbiter.now())).finish()
     }
 }

@@ -17,6 +17,8 @@ struct Files {
     usage: &'static str,
     page_cache: [&'static str; 2],
     unwritten: [&'static str; 2],
+    /// Version 1 does not tell which kernel memory is reclaimable. Most is dentries and inodes, which are.
+    kernel_usage: Option<&'static str>,
 }
 
 const V1: Files = Files {
@@ -24,6 +26,7 @@ const V1: Files = Files {
     usage: "memory.usage_in_bytes",
     page_cache: ["total_inactive_file", "total_active_file"],
     unwritten: ["total_dirty", "total_writeback"],
+    kernel_usage: Some("memory.kmem.usage_in_bytes"),
 };
 
 const V2: Files = Files {
@@ -31,6 +34,7 @@ const V2: Files = Files {
     usage: "memory.current",
     page_cache: ["inactive_file", "active_file"],
     unwritten: ["file_dirty", "file_writeback"],
+    kernel_usage: None,
 };
 
 /// The process's own cgroup and every visible ancestor.
@@ -38,6 +42,21 @@ const V2: Files = Files {
 pub(super) struct Cgroups {
     folders: Vec<PathBuf>,
     files: &'static Files,
+}
+
+/// What is left under the tightest limit.
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    /// Once the kernel has dropped all page cache and reclaimable slab.
+    pub(super) bytes: usize,
+    /// Without the page cache that must be written first.
+    pub(super) clean_bytes: usize,
+}
+
+/// mountinfo writes a space, a tab, a newline and a backslash in octal.
+fn unescape(path: &str) -> String {
+    let escapes = [("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\")];
+    escapes.iter().fold(path.to_owned(), |path, (escape, text)| path.replace(escape, text))
 }
 
 fn read_number(path: &Path) -> Option<usize> {
@@ -63,9 +82,9 @@ impl Cgroups {
         });
         // A container's mount may show only a subtree, which then is the process's or above it.
         let (mount, below) = mounts.find_map(|mount| {
-            Some((mount, Path::new(&membership.pathname).strip_prefix(&mount.root).ok()?))
+            Some((mount, Path::new(&membership.pathname).strip_prefix(unescape(&mount.root)).ok()?))
         })?;
-        let top = root.join(mount.mount_point.strip_prefix("/").ok()?);
+        let top = root.join(unescape(mount.mount_point.to_str()?).strip_prefix('/')?);
         let folders = below.ancestors().map(|below| top.join(below)).collect();
         Some(Self { folders, files: if v1.is_some() { &V1 } else { &V2 } })
     }
@@ -93,20 +112,29 @@ impl Cgroups {
         self.folders.iter().filter_map(|folder| self.limit_in(folder)).min()
     }
 
-    /// The least room under any limit. Clean page cache is room: the kernel drops it on demand.
-    pub(super) fn available_bytes(&self) -> Option<usize> {
+    pub(super) fn room(&self) -> Option<Room> {
         let room_in = |folder: &PathBuf| {
             let (limit_bytes, _) = self.limit_in(folder)?;
             let usage_bytes = read_number(&folder.join(self.files.usage))?;
             let statistics = fs::read_to_string(folder.join("memory.stat")).ok()?;
-            let sum = |names: [&str; 2]| -> usize {
+            let sum = |names: &[&str]| -> usize {
                 let entries = statistics.lines().filter_map(|line| line.split_once(' '));
                 let wanted = entries.filter(|(name, _)| names.contains(name));
                 wanted.filter_map(|(_, bytes)| bytes.trim().parse::<usize>().ok()).sum()
             };
-            let clean_bytes = sum(self.files.page_cache).saturating_sub(sum(self.files.unwritten));
-            Some(limit_bytes.saturating_sub(usage_bytes.saturating_sub(clean_bytes)))
+            let kernel_bytes =
+                self.files.kernel_usage.and_then(|name| read_number(&folder.join(name)));
+            let slab_bytes = sum(&["slab_reclaimable"]) + kernel_bytes.unwrap_or(0);
+            let room_without = |cache_bytes: usize| {
+                limit_bytes.saturating_sub(usage_bytes.saturating_sub(cache_bytes + slab_bytes))
+            };
+            let cache_bytes = sum(&self.files.page_cache);
+            let clean_bytes = room_without(cache_bytes.saturating_sub(sum(&self.files.unwritten)));
+            Some(Room { bytes: room_without(cache_bytes), clean_bytes })
         };
-        self.folders.iter().filter_map(room_in).min()
+        self.folders.iter().filter_map(room_in).reduce(|one, other| Room {
+            bytes: one.bytes.min(other.bytes),
+            clean_bytes: one.clean_bytes.min(other.clean_bytes),
+        })
     }
 }

@@ -1,15 +1,16 @@
 //! What the kernel says about this process and the machine: `/proc` and cgroups.
 
 mod cgroup;
+pub(crate) mod fork;
+#[cfg(not(memweir_loom))]
+pub(crate) mod pages;
+mod resident;
 
-use std::collections::BTreeSet;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::{fmt, io};
+use std::{fmt, fs, io};
 
-use procfs::process::{MMPermissions, MemoryMaps, StatM};
-use procfs::{FromRead, Meminfo};
+pub(crate) use resident::Resident;
+use resident::ResidentReader;
 use serde::Serialize;
 
 use self::cgroup::Cgroups;
@@ -42,7 +43,7 @@ pub struct SystemMemory {
     pub total_bytes: usize,
     /// Which of them it is.
     pub source: TotalSource,
-    /// What could still be allocated, counting clean page cache as free.
+    /// What could still be allocated, counting clean page cache and reclaimable slab as free.
     pub available_bytes: usize,
 }
 
@@ -54,90 +55,72 @@ impl SystemMemory {
 
     /// Reads them from the `proc` and `sys` folders under `root`.
     pub fn read_under(root: impl AsRef<Path>) -> io::Result<Self> {
-        Self::read_with(root.as_ref(), Cgroups::find(root.as_ref()).as_ref())
+        Ok(Machine::read(root.as_ref(), Cgroups::find(root.as_ref()).as_ref())?.system)
     }
+}
 
-    fn read_with(root: &Path, cgroups: Option<&Cgroups>) -> io::Result<Self> {
-        let machine = Meminfo::from_file(root.join("proc/meminfo")).map_err(io::Error::other)?;
-        let ram_bytes = machine.mem_total as usize;
+/// One reading of everything outside the process.
+pub(crate) struct Machine {
+    pub(crate) system: SystemMemory,
+    /// What is left under the cgroups' limits if the kernel drops all that it can, dirty pages too.
+    pub(crate) container_room_bytes: Option<usize>,
+}
+
+impl Machine {
+    fn read(root: &Path, cgroups: Option<&Cgroups>) -> io::Result<Self> {
+        // procfs's `Meminfo` requires lines that gVisor lacks.
+        let meminfo = fs::read(root.join("proc/meminfo"))?;
+        let ram_bytes = kib_field(&meminfo, "MemTotal:")
+            .ok_or_else(|| io::Error::other("/proc/meminfo has no MemTotal"))?;
+        let free = ["MemAvailable:", "MemFree:"].iter().find_map(|name| kib_field(&meminfo, name));
         let (total_bytes, source) = match cgroups.and_then(Cgroups::limit) {
             Some((limit_bytes, file)) if limit_bytes < ram_bytes => {
                 (limit_bytes, TotalSource::Cgroup(file))
             }
             _ => (ram_bytes, TotalSource::Ram),
         };
-        let in_cgroup = cgroups.and_then(Cgroups::available_bytes).unwrap_or(usize::MAX);
+        let room = cgroups.and_then(Cgroups::room);
         let available_bytes =
-            in_cgroup.min(machine.mem_available.unwrap_or(machine.mem_free) as usize);
-        Ok(Self { total_bytes, source, available_bytes })
+            free.unwrap_or(ram_bytes).min(room.map_or(usize::MAX, |room| room.clean_bytes));
+        let container_room_bytes =
+            room.filter(|_| source != TotalSource::Ram).map(|room| room.bytes);
+        Ok(Self {
+            system: SystemMemory { total_bytes, source, available_bytes },
+            container_room_bytes,
+        })
     }
 }
 
-/// The process's resident memory, without data files that it has mapped.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Resident {
-    pub(crate) bytes: usize,
-    /// The part that is the program and its libraries.
-    pub(crate) code_bytes: usize,
+/// The bytes in a line such as `MemTotal:  1024 kB`.
+fn kib_field(text: &[u8], name: &str) -> Option<usize> {
+    let rest =
+        text.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(name.as_bytes()))?;
+    str::from_utf8(rest).ok()?.split_whitespace().next()?.parse::<usize>().ok()?.checked_mul(1024)
 }
 
-/// The source of samples. `None` is a read that failed, in which case the last sample is kept.
+/// The source of samples. After a read that failed, the last sample is kept.
 pub(crate) trait Probe: Send + Sync {
-    /// As it was when the probe was opened.
-    fn system(&self) -> &SystemMemory;
+    fn machine(&self) -> io::Result<Machine>;
     fn resident(&self) -> Option<Resident>;
-    fn available_bytes(&self) -> Option<usize>;
 }
 
 pub(crate) struct KernelProbe {
-    system: SystemMemory,
     cgroups: Option<Cgroups>,
-    /// Kept open: safe points read it, and must not depend on a free descriptor.
-    statm: File,
-    mapped_code_bytes: usize,
+    resident: ResidentReader,
 }
 
 impl KernelProbe {
     pub(crate) fn open() -> io::Result<Self> {
-        let cgroups = Cgroups::find(Path::new("/"));
-        let maps = MemoryMaps::from_file("/proc/self/maps").map_err(io::Error::other)?;
-        let is_code = |map: &&procfs::process::MemoryMap| {
-            map.inode != 0 && map.perms.contains(MMPermissions::EXECUTE)
-        };
-        let programs: BTreeSet<_> =
-            maps.iter().filter(is_code).map(|map| (map.dev, map.inode)).collect();
-        let of_programs = maps.iter().filter(|map| programs.contains(&(map.dev, map.inode)));
-        Ok(Self {
-            system: SystemMemory::read_with(Path::new("/"), cgroups.as_ref())?,
-            cgroups,
-            statm: File::open("/proc/self/statm")?,
-            mapped_code_bytes: of_programs
-                .map(|map| (map.address.1 - map.address.0) as usize)
-                .sum(),
-        })
+        Ok(Self { cgroups: Cgroups::find(Path::new("/")), resident: ResidentReader::open()? })
     }
 }
 
 impl Probe for KernelProbe {
-    fn system(&self) -> &SystemMemory {
-        &self.system
+    fn machine(&self) -> io::Result<Machine> {
+        Machine::read(Path::new("/"), self.cgroups.as_ref())
     }
 
     fn resident(&self) -> Option<Resident> {
-        let mut text = [0; 256];
-        let length = self.statm.read_at(&mut text, 0).ok()?;
-        let pages = StatM::from_read(&text[..length]).ok()?;
-        let bytes = |pages: u64| (pages * procfs::page_size()) as usize;
-        // File pages beyond the size of the code are mapped data: page cache, not ours to limit.
-        let code_bytes = bytes(pages.shared).min(self.mapped_code_bytes);
-        Some(Resident {
-            bytes: bytes(pages.resident.saturating_sub(pages.shared)) + code_bytes,
-            code_bytes,
-        })
-    }
-
-    fn available_bytes(&self) -> Option<usize> {
-        let system = SystemMemory::read_with(Path::new("/"), self.cgroups.as_ref()).ok()?;
-        Some(system.available_bytes)
+        self.resident.read()
     }
 }

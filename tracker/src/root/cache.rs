@@ -42,6 +42,11 @@ pub trait HeapControl: Send + Sync {
         None
     }
 
+    /// Bytes of live blocks whose pages have not been touched yet, if it can tell.
+    fn untouched_bytes(&self) -> Option<usize> {
+        None
+    }
+
     /// Empties the caches, and returns the heap's unused pages to the kernel.
     fn release_all(&self);
 

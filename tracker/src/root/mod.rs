@@ -12,9 +12,10 @@ use cache::Caches;
 pub use cache::{Cache, CacheRegistration, HeapControl};
 pub(crate) use monitor::ProcessMonitor;
 
-use crate::account::{Account, AccountPin, Demand, Shortage, UNLIMITED, untracked};
+use crate::account::{Account, AccountPin, Demand, Shortage, UNLIMITED, claim_frees, untracked};
 use crate::os::{Probe, SystemMemory};
 use crate::settings::{SettingsError, Size, require};
+use crate::sync::Mutex;
 use crate::sync::atomic::AtomicUsize;
 use crate::sync::atomic::Ordering::Relaxed;
 use crate::text::Bytes;
@@ -22,24 +23,38 @@ use crate::text::Bytes;
 /// How often idle memory is reclaimed in a row, so that a cache that refills cannot stall a request.
 pub(crate) const RECLAIM_PASSES: usize = 16;
 
+/// About what a task or a tracker takes in the process's account.
+const BOOKKEEPING_BYTES: usize = 1 << 10;
+
 pub(crate) struct Root {
     pub(crate) account: AccountPin,
+    /// Adopts the blocks of ended tasks that are no longer listed one by one.
+    pub(crate) leftovers: AccountPin,
     /// `None` with a budget.
     pub(crate) monitor: Option<ProcessMonitor>,
     pub(crate) caches: Caches,
-    /// As it was set. The account's own limit is what that leaves for tasks.
+    setting: Mutex<Size>,
+    /// The setting, or less if the container has no room for that. The account's own limit is what
+    /// this leaves for tasks.
     limit_bytes: AtomicUsize,
 }
 
 impl Root {
     /// Without a `probe`, the limit is a budget.
-    pub(crate) fn new(probe: Option<Box<dyn Probe>>, heap: Option<Arc<dyn HeapControl>>) -> Self {
-        Self {
-            account: AccountPin::open(None),
-            monitor: probe.map(|probe| ProcessMonitor::new(probe, heap)),
+    pub(crate) fn new(
+        probe: Option<Box<dyn Probe>>,
+        heap: Option<Arc<dyn HeapControl>>,
+    ) -> Result<Self, SettingsError> {
+        let account = AccountPin::open(None, None);
+        let monitor = probe.map(|probe| ProcessMonitor::new(probe, heap)).transpose();
+        Ok(Self {
+            leftovers: AccountPin::open(Some(&account), Some(&account)),
+            account,
+            monitor: monitor.map_err(SettingsError::System)?,
+            setting: Mutex::new(Size::Percent(100.0)),
             caches: Caches::default(),
             limit_bytes: AtomicUsize::new(UNLIMITED),
-        }
+        })
     }
 
     pub(crate) fn is(&self, account: &Account) -> bool {
@@ -69,9 +84,9 @@ impl Root {
         let (setting, bytes) = match (&self.monitor, limit) {
             (Some(monitor), _) => {
                 let SystemMemory { total_bytes, source, .. } = monitor.system();
-                let (bytes, total) = (limit.of(*total_bytes), Bytes(*total_bytes));
+                let (bytes, total) = (limit.of(total_bytes), Bytes(total_bytes));
                 let problem = format_args!("of {limit} is more than the {total} of {source}");
-                require(bytes <= *total_bytes, "memory_limit", problem)?;
+                require(bytes <= total_bytes, "memory_limit", problem)?;
                 ("memory_limit", bytes)
             }
             (None, Size::Bytes(_)) => ("budget", limit.of(0)),
@@ -81,8 +96,40 @@ impl Root {
             }
         };
         require(bytes > 0, setting, "is zero")?;
-        self.limit_bytes.store(bytes, Relaxed);
+        *self.setting.lock() = if self.monitor.is_some() { limit } else { bytes.into() };
+        self.fit_limit();
         Ok(())
+    }
+
+    /// Fits the limit to the container as it was last read, and says whether that changed it.
+    pub(crate) fn fit_limit(&self) -> bool {
+        let setting = self.setting.lock();
+        let bytes = self.monitor.as_ref().map_or(setting.of(0), |monitor| monitor.fit(*setting));
+        self.limit_bytes.swap(bytes, Relaxed) != bytes
+    }
+
+    /// How much lower than its setting the limit is, for what else the container holds.
+    pub(crate) fn container_cut_bytes(&self) -> usize {
+        let total_bytes = self.monitor.as_ref().map_or(0, |monitor| monitor.system().total_bytes);
+        self.setting.lock().of(total_bytes).saturating_sub(self.limit_bytes())
+    }
+
+    /// Counts a new task or tracker towards the next sample, since its bookkeeping is no task's.
+    pub(crate) fn note_bookkeeping(&self) {
+        self.account.bytes_until_sample.fetch_sub(BOOKKEEPING_BYTES as isize, Relaxed);
+    }
+
+    /// Whether `tasks` are so many that their bookkeeping is taking the process to its limit.
+    pub(crate) fn is_full_of(&self, tasks: usize) -> bool {
+        self.sample_if_due(0);
+        let is_full = || {
+            let (monitor, bytes) = (self.monitor.as_ref(), tasks * BOOKKEEPING_BYTES);
+            monitor.is_some_and(|monitor| monitor.is_full_of(bytes, self.limit_bytes()))
+        };
+        is_full() && {
+            self.reclaim_idle(self.limit_bytes() / 16);
+            is_full()
+        }
     }
 
     /// The part of every safe point that keeps the root's limit fresh enough for `bytes` more.
@@ -127,13 +174,16 @@ impl Root {
         idle_bytes >= bytes || self.caches.any_registered()
     }
 
-    /// Where a request of `scope` still does not fit once idle memory has been reclaimed for it.
+    /// Where a request of `scope` still does not fit once idle memory has been reclaimed for it. The
+    /// caller has closed the leases.
     pub(crate) fn shortage_after_reclaim(
         &self,
         scope: &'static Account,
         bytes: usize,
         demand: Demand,
     ) -> Option<Shortage> {
+        scope.shortage(bytes, demand)?;
+        claim_frees();
         for _ in 0..RECLAIM_PASSES {
             let shortage = scope.shortage(bytes, demand)?;
             // No cache is worth losing for a request that can never fit.

@@ -4,19 +4,29 @@
 //! pages and what is allocated outside any task. Those are known from samples of resident memory.
 //! A free does not lower resident memory, so the next sample is due after a number of allocated
 //! bytes, whatever was freed meanwhile. The safe point that reaches that number takes it.
+//!
+//! Blocks that are allocated and not yet touched would hide non-task bytes from such a sample. The heap
+//! can measure them, at a cost, so only some samples ask, and the others take their result as a floor.
 
+use std::io;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::Root;
 use super::cache::HeapControl;
-use crate::account::{pressure_bytes, process_account};
+use crate::account::{self, pressure_bytes, process_account};
+use crate::error::Growth;
 use crate::os::{Probe, Resident, SystemMemory};
+use crate::settings::Size;
 use crate::sync::Mutex;
 use crate::sync::atomic::AtomicUsize;
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 /// Less idle memory than this is not worth a purge that nobody waits for.
 const LEAST_PURGE_BYTES: usize = 512 << 10;
+
+/// Measuring untouched blocks takes at most one part in this many of the time, apart from purges.
+const MEASURING_SHARE: u32 = 64;
 
 const MARGIN_SHARE: usize = 16;
 const MARGIN_BYTES: std::ops::RangeInclusive<usize> = 2 << 20..=256 << 20;
@@ -29,6 +39,7 @@ fn margin_bytes(limit_bytes: usize) -> usize {
 pub(crate) struct ProcessMonitor {
     probe: Box<dyn Probe>,
     pub(crate) heap: Option<Arc<dyn HeapControl>>,
+    container: Mutex<Container>,
     /// Serialises purges. A heap skips pages that another thread is purging, so a concurrent purge
     /// would return early, count them as overhead, and refuse a task that fits.
     purging: Mutex<()>,
@@ -40,33 +51,89 @@ pub(crate) struct ProcessMonitor {
     overhead_bytes: AtomicUsize,
 }
 
+struct Container {
+    system: SystemMemory,
+    /// The most that the process can have resident, beside what else its cgroups hold.
+    ceiling_bytes: usize,
+}
+
 #[derive(Default)]
 struct Activity {
     code_bytes: usize,
+    process_bytes: usize,
+    /// The non-task bytes when untouched blocks were last measured, and when that is next due.
+    measured_bytes: usize,
+    measure_at: Option<Instant>,
+    /// The least overhead so far without code, and the process account's part of it.
+    baseline: Option<(usize, usize)>,
     /// Tasks' and the process's bytes at the last sample, and whether they changed since a decay.
     tracked_bytes: usize,
     changed: bool,
 }
 
 impl ProcessMonitor {
-    pub(crate) fn new(probe: Box<dyn Probe>, heap: Option<Arc<dyn HeapControl>>) -> Self {
-        Self {
+    pub(crate) fn new(
+        probe: Box<dyn Probe>,
+        heap: Option<Arc<dyn HeapControl>>,
+    ) -> io::Result<Self> {
+        let container = Container { system: probe.machine()?.system, ceiling_bytes: usize::MAX };
+        let monitor = Self {
             probe,
+            container: Mutex::new(container),
             heap,
             purging: Mutex::default(),
             sampling: Mutex::default(),
             resident_bytes: AtomicUsize::new(0),
             non_task_bytes: AtomicUsize::new(0),
             overhead_bytes: AtomicUsize::new(0),
+        };
+        monitor.read_container();
+        Ok(monitor)
+    }
+
+    pub(crate) fn system(&self) -> SystemMemory {
+        self.container.lock().system.clone()
+    }
+
+    /// Reads the machine and the cgroups again, and returns what is available.
+    pub(crate) fn read_container(&self) -> usize {
+        let own_bytes = || self.probe.resident().map_or(0, |own| own.bytes - own.code_bytes);
+        let (before, machine) = (own_bytes(), self.probe.machine());
+        let mut container = self.container.lock();
+        let Ok(machine) = machine else { return container.system.total_bytes };
+        let total_bytes = machine.system.total_bytes;
+        // The twentieth is for the kernel's own needs, and for others' growth between two readings.
+        let ceiling_bytes = machine.container_room_bytes.map_or(usize::MAX, |room_bytes| {
+            (room_bytes + before.max(own_bytes())).saturating_sub(total_bytes / 20)
+        });
+        // Small changes are noise, and each new limit costs a purge.
+        if ceiling_bytes.abs_diff(container.ceiling_bytes) > total_bytes / 64 {
+            container.ceiling_bytes = ceiling_bytes;
         }
+        container.system = machine.system;
+        container.system.available_bytes
     }
 
-    pub(crate) fn system(&self) -> &SystemMemory {
-        self.probe.system()
+    /// The process limit that `setting` gives in the container as it was last read.
+    pub(super) fn fit(&self, setting: Size) -> usize {
+        let Container { system: SystemMemory { total_bytes, .. }, ceiling_bytes } =
+            *self.container.lock();
+        setting.of(total_bytes).min(total_bytes).min(ceiling_bytes).max(1)
     }
 
-    pub(crate) fn available_bytes(&self) -> usize {
-        self.probe.available_bytes().unwrap_or(self.system().total_bytes)
+    /// Whether half of the margin is used, with `bytes` as a real part of the cause.
+    pub(super) fn is_full_of(&self, bytes: usize, limit_bytes: usize) -> bool {
+        let margin = margin_bytes(limit_bytes);
+        bytes > margin / 8 && self.resident_bytes() + margin / 2 > limit_bytes
+    }
+
+    /// How the overhead has grown since it was least.
+    pub(crate) fn growth(&self) -> Growth {
+        let Activity { baseline, process_bytes, code_bytes, .. } = *self.sampling.lock();
+        let (least_bytes, least_process_bytes) = baseline.unwrap_or_default();
+        let bytes = self.overhead_bytes.load(Relaxed).saturating_sub(code_bytes + least_bytes);
+        let unowned_bytes = process_bytes.saturating_sub(least_process_bytes).min(bytes);
+        Growth { unowned_bytes, other_bytes: bytes - unowned_bytes, ..Growth::default() }
     }
 
     pub(crate) fn resident_bytes(&self) -> usize {
@@ -119,6 +186,7 @@ impl ProcessMonitor {
     pub(crate) fn purge(&self, root: &Root) -> usize {
         let limit_before = root.account.limit();
         let _purging = self.purging.lock();
+        account::trim();
         if let Some(heap) = &self.heap {
             heap.release_all();
         }
@@ -140,22 +208,42 @@ impl ProcessMonitor {
     fn update(&self, root: &Root, purged: bool) -> usize {
         let account = *root.account;
         let mut activity = self.sampling.lock();
+        let until_sample = account.bytes_until_sample.load(Relaxed);
         let used_before = account.flushed_bytes();
         let last = Resident { bytes: self.resident_bytes(), code_bytes: activity.code_bytes };
         let resident = self.probe.resident().unwrap_or(last);
         let used_bytes = used_before.min(account.flushed_bytes());
 
-        // Blocks that are allocated and not yet touched hide non-task memory from the subtraction,
-        // so it never counts for less than the parts that are known.
+        let started_at = Instant::now();
+        if (purged || activity.measure_at.is_none_or(|at| started_at >= at))
+            && let Some(untouched_bytes) =
+                self.heap.as_ref().and_then(|heap| heap.untouched_bytes())
+        {
+            // What tasks allocated meanwhile may be in either figure.
+            let new_bytes = until_sample.saturating_sub(account.bytes_until_sample.load(Relaxed));
+            activity.measured_bytes = (resident.bytes + untouched_bytes)
+                .saturating_sub(used_before + new_bytes.max(0) as usize);
+            activity.measure_at = Some(started_at + started_at.elapsed() * MEASURING_SHARE);
+        }
+
         let process_bytes = process_account().flushed_bytes();
         let cached_bytes = self.heap.as_ref().map_or(0, |heap| heap.cached_bytes());
         let known_bytes = resident.code_bytes + process_bytes;
-        let non_task_bytes =
-            resident.bytes.saturating_sub(used_bytes).max(known_bytes + cached_bytes);
+        let non_task_bytes = (resident.bytes.saturating_sub(used_bytes))
+            .max(known_bytes + cached_bytes)
+            .max(activity.measured_bytes);
+        // What the process has freed stays resident for a while, but a purge would give it back.
+        let freed_bytes = activity.process_bytes.saturating_sub(process_bytes);
         let overhead_bytes = match purged {
             true => non_task_bytes,
-            false => self.overhead_bytes.load(Relaxed).clamp(known_bytes, non_task_bytes),
+            false => (self.overhead_bytes.load(Relaxed).saturating_sub(freed_bytes))
+                .clamp(known_bytes, non_task_bytes),
         };
+        let now = (overhead_bytes - resident.code_bytes, process_bytes);
+        if purged && activity.baseline.is_none_or(|baseline| now < baseline) {
+            activity.baseline = Some(now);
+        }
+        activity.process_bytes = process_bytes;
         self.resident_bytes.store(resident.bytes, Relaxed);
         self.non_task_bytes.store(non_task_bytes, Relaxed);
         self.overhead_bytes.store(overhead_bytes, Relaxed);

@@ -164,7 +164,8 @@ pub struct TrackerSnapshot {
     pub trackers: Vec<TrackerSnapshot>,
 }
 
-/// Bytes that outlived their task.
+/// Bytes that outlived their task. The 128 largest, at least, are listed one by one, and the rest as one
+/// query with the id 0.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Leftover {

@@ -2,19 +2,19 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::resident::ResidentParts;
 use super::{
     GroupSnapshot, KindTotal, Leftover, ProcessSnapshot, Snapshot, TaskSnapshot, TrackerSnapshot,
 };
-use crate::account::{Unflushed, hook, process_account};
-use crate::arbiter::{Arbiter, TaskStatus};
+use crate::account::{Unflushed, claim_frees, hook, process_account};
+use crate::arbiter::{Arbiter, TaskStatus, View};
 use crate::collector::Marks;
 use crate::history::Recorder;
 use crate::root::{HeapControl, ProcessMonitor, Root};
-use crate::task::{Registry, Scope, TaskCore, TaskKind, TaskState};
+use crate::task::{Registry, Scope, TaskCore, TaskKind, TaskState, UNLISTED_LABEL};
 
 /// Reads every figure, but the trackers only of the tasks that `select` leaves in the list.
 pub(crate) fn read(
@@ -22,11 +22,13 @@ pub(crate) fn read(
     history: &Recorder,
     select: impl FnOnce(&mut Vec<TaskSnapshot>),
 ) -> Snapshot {
-    let (root, unflushed, now) = (&arbiter.root, &Unflushed::collect(), Instant::now());
+    arbiter.leases.close_all();
+    claim_frees();
+    let (root, unflushed, now) = (&arbiter.root, &Unflushed::collect(), arbiter.now());
     arbiter.update_registry(|registry| registry.forget_ended(usize::MAX));
     let (statuses, groups, mut leftovers) = arbiter.inspect(now, |view| {
         let registry = view.registry();
-        (view.statuses(), list_groups(registry, unflushed), list_leftovers(registry, unflushed))
+        (view.statuses(), list_groups(registry, unflushed), list_leftovers(view, unflushed))
     });
     leftovers.sort_by_key(|leftover| Reverse(leftover.used_bytes));
 
@@ -118,12 +120,12 @@ fn describe_process(
         peak_chunk_cache_bytes: peak_bytes.max(chunk_cache_bytes),
         resident_parts: known.fitted_to(resident_bytes),
         total_bytes: monitor.system().total_bytes,
-        total_source: monitor.system().source.clone(),
+        total_source: monitor.system().source,
     }
 }
 
 fn list_groups(registry: &Registry, unflushed: &Unflushed) -> Vec<GroupSnapshot> {
-    let groups = registry.groups.iter().filter_map(Weak::upgrade).map(|group| {
+    let groups = registry.live_groups().map(|group| {
         let (used_bytes, peak_bytes) = unflushed.used_and_peak_bytes(&group.account);
         let id = Some(group.account.id());
         let max_concurrency = group.settings.lock().max_concurrency;
@@ -140,8 +142,8 @@ fn list_groups(registry: &Registry, unflushed: &Unflushed) -> Vec<GroupSnapshot>
     groups.collect()
 }
 
-fn list_leftovers(registry: &Registry, unflushed: &Unflushed) -> Vec<Leftover> {
-    let leftovers = registry.ended.iter().filter_map(|ended| {
+fn list_leftovers(view: View<'_>, unflushed: &Unflushed) -> Vec<Leftover> {
+    let leftovers = view.registry().ended.iter().filter_map(|ended| {
         let used_bytes = Some(unflushed.used_bytes(&ended.account)).filter(|&bytes| bytes > 0)?;
         Some(Leftover {
             id: ended.id,
@@ -150,7 +152,15 @@ fn list_leftovers(registry: &Registry, unflushed: &Unflushed) -> Vec<Leftover> {
             used_bytes,
         })
     });
-    leftovers.collect()
+    let unlisted =
+        view.leftover_accounts().into_iter().map(|(account, _)| unflushed.used_bytes(account));
+    let unlisted = Some(unlisted.sum()).filter(|&bytes| bytes > 0).map(|used_bytes| Leftover {
+        id: 0,
+        label: UNLISTED_LABEL.to_owned(),
+        kind: TaskKind::Query,
+        used_bytes,
+    });
+    leftovers.chain(unlisted).collect()
 }
 
 fn describe(status: &TaskStatus, unflushed: &Unflushed, now: Instant) -> TaskSnapshot {
@@ -163,7 +173,7 @@ fn describe(status: &TaskStatus, unflushed: &Unflushed, now: Instant) -> TaskSna
         kind: task.kind,
         state: match status.state {
             _ if task.is_cancelled() => TaskState::Cancelled,
-            TaskState::Running if spill.wrote_lately(now) => TaskState::Spilling,
+            TaskState::Running if spill.wrote_lately(Instant::now()) => TaskState::Spilling,
             state => state,
         },
         group: task.group_name(),

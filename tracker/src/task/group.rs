@@ -8,6 +8,8 @@ use crate::sync::atomic::Ordering::Relaxed;
 pub(crate) struct GroupCore {
     pub(crate) name: String,
     pub(crate) account: AccountPin,
+    /// As the root's, for the group's tasks.
+    pub(crate) leftovers: AccountPin,
     pub(crate) spill: bool,
     pub(crate) settings: Mutex<GroupSettings>,
 }

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use group::GroupCore;
 pub use kind::{TaskKind, TaskOutcome, TaskState};
-pub(crate) use registry::Registry;
+pub(crate) use registry::{Ended, Registry, UNLISTED_LABEL};
 pub(crate) use revocable::RevocableCore;
 pub(crate) use scope::Scope;
 pub use spill_counter::SpillCounter;
@@ -43,7 +43,11 @@ pub(crate) struct TaskCore {
     pub(crate) spill: bool,
     pub(crate) force_spill: bool,
     pub(crate) overcommit: bool,
+    /// The host has named the scope that adopts its leftovers.
+    pub(crate) has_heir: bool,
     pub(crate) submitted_at: Instant,
+    /// When the arbiter last found its account active.
+    pub(crate) active_at: Mutex<Instant>,
     pub(crate) timeout: Option<Duration>,
     /// The limit as it was set. An overcommitting task's account has none.
     pub(crate) limit_bytes: AtomicUsize,
@@ -96,6 +100,10 @@ impl TaskCore {
     /// The id of its group's account.
     pub(crate) fn group_id(&self) -> Option<u32> {
         self.group.as_ref().map(|group| group.account.id())
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.submitted_at.checked_add(self.timeout?)
     }
 
     pub(crate) fn group_name(&self) -> Option<String> {

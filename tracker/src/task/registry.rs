@@ -1,6 +1,7 @@
 //! A manager's tasks: queued, running, and ended with bytes left over.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
@@ -11,19 +12,27 @@ use crate::account::{Account, AccountPin};
 use crate::settings::SlotPolicy;
 use crate::sync::atomic::Ordering::Relaxed;
 
+/// So many ended tasks with the most bytes keep their labels. The list is cut at twice this.
+const LISTED_ENDED_TASKS: usize = 128;
+
+/// Stands for all the others.
+pub(crate) const UNLISTED_LABEL: &str = "other ended tasks";
+
 #[derive(Default)]
 pub(crate) struct Registry {
     pub(crate) queued: BTreeMap<u64, Arc<TaskCore>>,
     pub(crate) running: BTreeMap<u64, Arc<TaskCore>>,
     pub(crate) ended: VecDeque<Ended>,
     pub(crate) groups: Vec<Weak<GroupCore>>,
+    /// Of tasks that have a timeout and have not passed it, with their ids.
+    pub(crate) deadlines: BTreeSet<(Instant, u64)>,
     /// Slots in use, by the id of the group's account.
     slots: BTreeMap<u32, usize>,
 }
 
 /// An ended task that may still own bytes.
 ///
-/// It holds no [`TaskCore`], because it stays for as long as one block of the task does.
+/// It holds no [`TaskCore`], because it can stay for as long as one block of the task does.
 pub(crate) struct Ended {
     pub(crate) id: u64,
     pub(crate) kind: TaskKind,
@@ -46,6 +55,10 @@ impl Registry {
         self.running.values().filter(move |task| task.account.is_within(level))
     }
 
+    pub(crate) fn live_groups(&self) -> impl Iterator<Item = Arc<GroupCore>> {
+        self.groups.iter().filter_map(Weak::upgrade)
+    }
+
     pub(crate) fn running_slots(&self, group: &GroupCore) -> usize {
         self.slots.get(&group.account.id()).copied().unwrap_or(0)
     }
@@ -56,6 +69,11 @@ impl Registry {
             let wanted = self.running_slots(group) + settings.slots_taken(task.slots);
             settings.max_concurrency.is_none_or(|cap| wanted <= cap)
         })
+    }
+
+    pub(crate) fn queue(&mut self, task: &Arc<TaskCore>) {
+        self.queued.insert(task.id, Arc::clone(task));
+        self.deadlines.extend(task.deadline().map(|deadline| (deadline, task.id)));
     }
 
     pub(crate) fn start(&mut self, task: &Arc<TaskCore>) {
@@ -69,10 +87,13 @@ impl Registry {
         }
     }
 
-    pub(crate) fn end(&mut self, task: &TaskCore) {
+    pub(crate) fn end(&mut self, task: &TaskCore, now: Instant) {
         // Two for each one added, so that the list shrinks while tasks come and go.
         self.forget_ended(2);
         self.queued.remove(&task.id);
+        if let Some(deadline) = task.deadline() {
+            self.deadlines.remove(&(deadline, task.id));
+        }
         if let (Some(_), Some(group)) = (self.running.remove(&task.id), &task.group) {
             match self.running_slots(group) - group.settings.lock().slots_taken(task.slots) {
                 0 => self.slots.remove(&group.account.id()),
@@ -80,13 +101,23 @@ impl Registry {
             };
             self.reshare_if_dynamic(group);
         }
+        if task.has_heir {
+            return;
+        }
+        if self.ended.len() >= 2 * LISTED_ENDED_TASKS {
+            // The accounts of the others retire, and their group or the root adopts their blocks.
+            self.ended
+                .make_contiguous()
+                .sort_by_cached_key(|ended| Reverse(ended.account.held_bytes()));
+            self.ended.truncate(LISTED_ENDED_TASKS);
+        }
         self.ended.push_back(Ended {
             id: task.id,
             kind: task.kind,
             label: Arc::clone(&task.label),
             account: Arc::clone(&task.account),
             group_id: task.group_id(),
-            ended_at: Instant::now(),
+            ended_at: now,
             cancelled_at: task.cancelled_at(),
         });
     }
@@ -116,7 +147,7 @@ impl Registry {
     }
 
     pub(crate) fn resize(&self, limit_bytes: usize) {
-        self.groups.iter().filter_map(Weak::upgrade).for_each(|group| group.resize(limit_bytes));
+        self.live_groups().for_each(|group| group.resize(limit_bytes));
         self.tasks().for_each(|task| task.resize_batch(limit_bytes));
         self.running.values().for_each(|task| self.set_share(task));
     }

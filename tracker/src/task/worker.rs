@@ -39,13 +39,13 @@ impl WorkerCore {
         self.state.compare_exchange(POLLED, PARKED, SeqCst, SeqCst).is_ok()
     }
 
-    pub(crate) fn idle(&self) {
-        *self.idle_since.lock() = Some(Instant::now());
+    pub(crate) fn idle(&self, now: Instant) {
+        *self.idle_since.lock() = Some(now);
         let _ = self.state.compare_exchange(POLLED, IDLE, SeqCst, SeqCst);
     }
 
-    pub(crate) fn restart_grace(&self) {
-        self.idle_since.lock().iter_mut().for_each(|since| *since = Instant::now());
+    pub(crate) fn restart_grace(&self, now: Instant) {
+        self.idle_since.lock().iter_mut().for_each(|since| *since = now);
     }
 
     pub(crate) fn is_parked(&self, now: Instant) -> bool {

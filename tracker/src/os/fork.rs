@@ -1,0 +1,26 @@
+//! Notices `fork`, whose child has the parent's locks and descriptors but none of its other threads.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+/// A number that is higher in a forked child than in its parent, once [`watch`] was called.
+#[inline]
+pub(crate) fn generation() -> u32 {
+    GENERATION.load(Relaxed)
+}
+
+/// Has a thread that forks call `before`, and then `after` in both processes. Call it once.
+#[cfg(not(memweir_loom))]
+pub(crate) fn watch(before: extern "C" fn(), after: extern "C" fn()) {
+    extern "C" fn count() {
+        GENERATION.fetch_add(1, Relaxed);
+    }
+    // SAFETY: the handlers are safe functions.
+    unsafe {
+        libc::pthread_atfork(Some(before), Some(after), Some(after));
+        libc::pthread_atfork(None, None, Some(count));
+    }
+}
