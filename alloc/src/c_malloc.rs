@@ -7,7 +7,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
 use crate::heap::Jemalloc;
-use crate::hook::{TrackingAllocator, hide_provenance};
+use crate::hook::{IS_IN_OTHER_HEAP, TrackingAllocator, hide_provenance};
 use crate::os::{EINVAL, ENOMEM, errno, page_bytes};
 
 static HOOK: TrackingAllocator<Jemalloc> = TrackingAllocator::with_heap(Jemalloc);
@@ -95,12 +95,18 @@ unsafe fn from_data(data: *mut c_void) -> (*mut u8, Layout) {
     }
 }
 
+/// On the system's heap, Rust's hook gets its blocks from here, and charges them itself.
+#[inline(always)]
+fn counted_once<R>(allocate: impl FnOnce() -> R) -> R {
+    if IS_IN_OTHER_HEAP.get() { memweir_tracker::hook::uncounted(allocate) } else { allocate() }
+}
+
 fn allocate(size: usize, align: usize, zeroed: bool) -> *mut c_void {
     let Some(layout) = outer_layout(size, align) else { return fail(ENOMEM) };
     // SAFETY: the layout is not empty, and the new block is ours.
-    unsafe {
+    counted_once(|| unsafe {
         into_data(if zeroed { HOOK.alloc_zeroed(layout) } else { HOOK.alloc(layout) }, layout)
-    }
+    })
 }
 
 pub fn malloc(size: usize) -> *mut c_void {
@@ -174,7 +180,7 @@ pub unsafe fn realloc(data: *mut c_void, size: usize) -> *mut c_void {
         }
         let (outer, old) = from_data(data);
         let Some(new) = outer_layout(size, old.align()) else { return fail(ENOMEM) };
-        into_data(HOOK.realloc(outer, old, new.size()), new)
+        into_data(counted_once(|| HOOK.realloc(outer, old, new.size())), new)
     }
 }
 

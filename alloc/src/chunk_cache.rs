@@ -26,6 +26,8 @@ const CLASSES: usize = (MOST_CHUNK_BYTES / LEAST_CHUNK_BYTES).ilog2() as usize +
 const LIST_CHUNKS: usize = 256;
 /// Cores with higher numbers share lists with these.
 const CORES: usize = 256;
+/// Each can split the heap's mapping in three, and `vm.max_map_count` is 65,530 by default.
+const MOST_ADVISED_CHUNKS: usize = 8192;
 /// The cap until a runtime sets one from its limit.
 const DEFAULT_CAPACITY_BYTES: usize = 128 << 20;
 
@@ -257,9 +259,12 @@ fn layout_of(size: usize) -> Layout {
 
 /// Only a chunk that is made of whole huge pages gets them.
 fn advise(chunk: &Chunk, size: usize, huge_pages: bool) {
-    if size >= HUGE_PAGE_BYTES {
-        advise_huge_pages(chunk.0, size, huge_pages);
+    static LIVE: AtomicUsize = AtomicUsize::new(0);
+    if size < HUGE_PAGE_BYTES {
+        return;
     }
+    let live = if huge_pages { LIVE.fetch_add(1, Relaxed) } else { LIVE.fetch_sub(1, Relaxed) };
+    advise_huge_pages(chunk.0, size, huge_pages && live < MOST_ADVISED_CHUNKS);
 }
 
 #[cold]

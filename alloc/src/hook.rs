@@ -12,16 +12,29 @@
 //! The first two rows need an alignment of at most 16, and at most the size.
 
 use std::alloc::{GlobalAlloc, Layout};
+use std::cell::Cell;
 
 use memweir_tracker::hook::{self, Owner};
 
-use crate::heap::{DefaultHeap, Heap};
+use crate::heap::{DefaultHeap, Heap, is_jemalloc, note_in_use};
 use crate::owner_map::{LEAST_BLOCK_BYTES, OWNER_BYTES, OwnerMap};
 #[cfg(feature = "jemalloc")]
 use crate::size_class::Class;
-use crate::thread_cache;
+use crate::{thread_cache, untouched};
 
 static OWNERS: OwnerMap = OwnerMap::new();
+
+thread_local! {
+    /// Set while the hook calls a heap other than jemalloc, which may call a hooked `malloc` in turn.
+    pub(crate) static IS_IN_OTHER_HEAP: Cell<bool> = const { Cell::new(false) };
+}
+
+/// A panic cannot leave a function with the C ABI.
+#[inline(always)]
+#[allow(improper_ctypes_definitions, reason = "only Rust calls it")]
+extern "C" fn abort_on_panic<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}
 
 /// A global allocator that charges each block to the scope that its thread is in.
 ///
@@ -95,23 +108,34 @@ impl<H: Heap> TrackingAllocator<H> {
         Self { heap }
     }
 
-    /// Each thread has one set of free lists, so only one heap may use them.
-    #[cfg(feature = "jemalloc")]
+    /// Calls the heap. Unwinding out of an allocator is undefined, so a panic there aborts.
     #[inline(always)]
-    fn has_thread_cache() -> bool {
-        std::any::TypeId::of::<H>() == std::any::TypeId::of::<crate::Jemalloc>()
+    fn call<R>(&self, call: impl FnOnce(&dyn GlobalAlloc) -> R) -> R {
+        #[cfg(feature = "jemalloc")]
+        if is_jemalloc::<H>() {
+            return call(&crate::heap::BudgetedJemalloc);
+        }
+        let was_inside = IS_IN_OTHER_HEAP.replace(true);
+        let result = abort_on_panic(|| call(&self.heap));
+        IS_IN_OTHER_HEAP.set(was_inside);
+        result
+    }
+
+    #[inline(always)]
+    fn block_bytes(&self, layout: Layout) -> usize {
+        abort_on_panic(|| self.heap.block_bytes(layout))
     }
 
     #[cfg(feature = "jemalloc")]
     #[inline(always)]
     fn small_class(layout: Layout) -> Option<Class> {
-        if Self::has_thread_cache() { Class::of(layout) } else { None }
+        if is_jemalloc::<H>() { Class::of(layout) } else { None }
     }
 
     #[cfg(feature = "jemalloc")]
     #[inline(always)]
     fn filled_class(layout: Layout) -> Option<Class> {
-        if Self::has_thread_cache() { Class::filled_by(layout) } else { None }
+        if is_jemalloc::<H>() { Class::filled_by(layout) } else { None }
     }
 
     #[inline(never)]
@@ -120,14 +144,17 @@ impl<H: Heap> TrackingAllocator<H> {
         if let Some(class) = Self::filled_class(layout).filter(|_| !zeroed) {
             return class.alloc_untagged(&OWNERS, layout.size());
         }
+        note_in_use::<H>();
         thread_cache::attach::<H>();
         let place = OwnerIn::of(layout);
         let (OwnerIn::Tag(outer) | OwnerIn::Map(outer)) = place;
         // SAFETY: `outer` is at least as large as the caller's layout, so not empty.
-        let block =
-            unsafe { if zeroed { self.heap.alloc_zeroed(outer) } else { self.heap.alloc(outer) } };
+        let block = self.call(|heap| unsafe {
+            if zeroed { heap.alloc_zeroed(outer) } else { heap.alloc(outer) }
+        });
         if !block.is_null() {
-            let bytes = self.heap.block_bytes(outer);
+            untouched::insert(block, outer.size());
+            let bytes = self.block_bytes(outer);
             match place {
                 // SAFETY: the tag lies inside the new block, after the caller's part.
                 OwnerIn::Tag(_) => unsafe {
@@ -151,7 +178,7 @@ impl<H: Heap> TrackingAllocator<H> {
         thread_cache::attach::<H>();
         let place = OwnerIn::of(layout);
         let (OwnerIn::Tag(outer) | OwnerIn::Map(outer)) = place;
-        let bytes = self.heap.block_bytes(outer);
+        let bytes = self.block_bytes(outer);
         match place {
             OwnerIn::Tag(_) => {
                 // SAFETY: the same layout gave the same place when the tag was written.
@@ -160,8 +187,9 @@ impl<H: Heap> TrackingAllocator<H> {
             }
             OwnerIn::Map(_) => OWNERS.credit(block, outer.size(), bytes),
         }
+        untouched::remove(block, outer.size());
         // SAFETY: the heap gave this block for `outer`.
-        unsafe { self.heap.dealloc(block, outer) }
+        self.call(|heap| unsafe { heap.dealloc(block, outer) })
     }
 
     #[inline(always)]
@@ -181,10 +209,12 @@ impl<H: Heap> TrackingAllocator<H> {
     unsafe fn realloc_in_heap(&self, block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
         // Read first: once the block has moved, its address can be another thread's.
         let old_owner = OWNERS.owner(block, old.size());
+        untouched::remove(block, old.size());
         // SAFETY: the heap gave this block for `old`, and `new` has the same alignment.
-        let moved = unsafe { self.heap.realloc(block, old, new.size()) };
+        let moved = self.call(|heap| unsafe { heap.realloc(block, old, new.size()) });
         if !moved.is_null() {
-            let (old_bytes, new_bytes) = (self.heap.block_bytes(old), self.heap.block_bytes(new));
+            untouched::insert(moved, new.size());
+            let (old_bytes, new_bytes) = (self.block_bytes(old), self.block_bytes(new));
             match old_owner {
                 Some(owner) => OWNERS.recharge(moved, new.size(), owner, old_bytes, new_bytes),
                 None => OWNERS.charge(moved, new.size(), new_bytes),

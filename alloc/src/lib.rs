@@ -14,6 +14,8 @@ mod owner_map;
 mod page_map;
 pub mod poison;
 mod prefetch;
+mod sync;
+mod untouched;
 
 // The layers, lowest first. Each imports only those before it.
 mod heap;

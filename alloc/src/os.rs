@@ -26,6 +26,45 @@ pub(crate) fn advise_huge_pages(start: NonNull<u8>, size: usize, huge_pages: boo
     unsafe { libc::madvise(start.as_ptr().cast(), size, advice) };
 }
 
+/// How many bytes of the pages that a range touches are not resident. Zero if it is not mapped.
+pub(crate) fn absent_bytes(start: usize, size: usize) -> usize {
+    let page_bytes = page_bytes();
+    let (first, end) = (start / page_bytes, (start + size).div_ceil(page_bytes));
+    let mut flags = [0; 4096];
+    let absent_pages = (first..end).step_by(flags.len()).map(|page| {
+        let pages = flags.len().min(end - page);
+        let address = std::ptr::without_provenance_mut(page * page_bytes);
+        // SAFETY: the kernel writes one byte for each page, and `flags` has room for them.
+        let is_mapped =
+            unsafe { libc::mincore(address, pages * page_bytes, flags.as_mut_ptr()) } == 0;
+        flags[..pages].iter().filter(|&&flag| is_mapped && flag & 1 == 0).count()
+    });
+    absent_pages.sum::<usize>() * page_bytes
+}
+
+/// Has every running thread of the process execute a full fence. False if the kernel refuses.
+pub(crate) fn fence_all_threads() -> bool {
+    [libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED]
+        // SAFETY: neither command takes a pointer.
+        .into_iter()
+        .all(|command| unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) } == 0)
+}
+
+/// The calling thread: its process's id in the high half, and its own in the low.
+pub(crate) fn thread_id() -> u64 {
+    // SAFETY: it has no preconditions.
+    u64::from(std::process::id()) << 32 | unsafe { libc::syscall(libc::SYS_gettid) } as u64
+}
+
+/// False for a thread of the parent of a `fork`, since it may be the one that forked.
+pub(crate) fn has_ended(thread_id: u64) -> bool {
+    let (process, thread) = ((thread_id >> 32) as u32, thread_id as u32);
+    process == std::process::id()
+        // SAFETY: signal zero sends nothing.
+        && unsafe { libc::syscall(libc::SYS_tgkill, process, thread, 0) } != 0
+        && std::io::Error::last_os_error().raw_os_error() == Some(libc::ESRCH)
+}
+
 /// Any number can come back. A stale or failed answer only costs a little locality.
 #[inline]
 pub(crate) fn current_core() -> usize {
@@ -33,7 +72,6 @@ pub(crate) fn current_core() -> usize {
     unsafe { libc::sched_getcpu() as usize }
 }
 
-#[cfg(feature = "jemalloc")]
 pub(crate) fn page_bytes() -> usize {
     // SAFETY: it has no preconditions.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }

@@ -2,14 +2,15 @@
 //!
 //! It has two levels and takes no lock. Only the pages of entries that were written are resident.
 
-use std::ptr::null_mut;
+use std::ops::Range;
+use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 
 use crate::os;
 
-/// A leaf covers 1 GiB.
-const LEAF_BITS: u32 = 30;
+/// A leaf covers 8 GiB. With smaller ones, the static top levels together would span a huge page.
+const LEAF_BITS: u32 = 33;
 /// Covers 48 bits. Linux maps nothing higher unless a program asks for it by address.
 const LEAVES: usize = 1 << (48 - LEAF_BITS);
 
@@ -35,7 +36,7 @@ impl<T: Entry, const UNIT_BITS: u32> PageMap<T, UNIT_BITS> {
 
     /// The entry for `address`, if its leaf exists.
     #[inline]
-    fn get(&self, address: *mut u8) -> Option<&T> {
+    pub(crate) fn get(&self, address: *mut u8) -> Option<&T> {
         let leaf = self.leaves.get(address.addr() >> LEAF_BITS)?.load(Acquire);
         let index = (address.addr() % (1 << LEAF_BITS)) >> UNIT_BITS;
         // SAFETY: a leaf is a zeroed mapping with an entry for every index, and is never unmapped
@@ -51,6 +52,18 @@ impl<T: Entry, const UNIT_BITS: u32> PageMap<T, UNIT_BITS> {
     pub(crate) unsafe fn get_existing(&self, address: *mut u8) -> &T {
         // SAFETY: a leaf is never removed.
         unsafe { self.get(address).unwrap_unchecked() }
+    }
+
+    /// Each entry that exists within `addresses`, with the first address that it stands for.
+    pub(crate) fn entries(&self, addresses: Range<usize>) -> impl Iterator<Item = (usize, &T)> {
+        let leaves = (addresses.start >> LEAF_BITS
+            ..addresses.end.div_ceil(1 << LEAF_BITS).min(LEAVES))
+            .filter(|&leaf| !self.leaves[leaf].load(Acquire).is_null());
+        let units = leaves.flat_map(move |leaf| {
+            let start = addresses.start.max(leaf << LEAF_BITS) >> UNIT_BITS << UNIT_BITS;
+            (start..addresses.end.min((leaf + 1) << LEAF_BITS)).step_by(1 << UNIT_BITS)
+        });
+        units.filter_map(|address| Some((address, self.get(without_provenance_mut(address))?)))
     }
 
     /// The entry for `address`, unless the kernel has no room left for the table.

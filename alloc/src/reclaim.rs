@@ -5,7 +5,7 @@ use std::sync::Arc;
 use memweir_tracker::{HeapControl, Size};
 
 use crate::chunk_cache::ChunkAllocator;
-use crate::heap::installed;
+use crate::{heap, thread_cache, untouched};
 
 struct ProcessHeap {
     chunk_cache: Size,
@@ -14,6 +14,8 @@ struct ProcessHeap {
 impl HeapControl for ProcessHeap {
     fn set_process_limit(&self, limit_bytes: usize) {
         ChunkAllocator::global().set_capacity(self.chunk_cache.of(limit_bytes));
+        #[cfg(feature = "jemalloc")]
+        heap::tcache_budget::set_process_limit(limit_bytes);
     }
 
     fn cached_bytes(&self) -> usize {
@@ -25,22 +27,27 @@ impl HeapControl for ProcessHeap {
     }
 
     fn unused_bytes(&self) -> Option<usize> {
-        (installed().unused_bytes)()
+        heap::in_use().filter_map(|heap| (heap.unused_bytes)()).reduce(usize::saturating_add)
+    }
+
+    fn untouched_bytes(&self) -> Option<usize> {
+        Some(untouched::bytes())
     }
 
     fn release_all(&self) {
-        crate::thread_cache::flush();
+        thread_cache::take_back_all();
         #[cfg(feature = "jemalloc")]
         crate::slab::sweep_partial_lists();
         ChunkAllocator::global().release_all();
-        (installed().purge)();
+        heap::in_use().for_each(|heap| (heap.purge)());
     }
 
     fn decay(&self) {
+        thread_cache::take_back_from_ended_threads();
         #[cfg(feature = "jemalloc")]
         crate::slab::sweep_partial_lists();
         ChunkAllocator::global().decay();
-        (installed().decay)();
+        heap::in_use().for_each(|heap| (heap.decay)());
     }
 }
 

@@ -10,18 +10,20 @@ use memweir_tracker::hook::{self, Owner};
 use memweir_tracker::{Lock, MemoryError, untracked};
 
 use super::admit;
-use crate::os;
 use crate::poison::unpoison;
+use crate::{os, untouched};
 
 static MAPPINGS: Lock<BTreeMap<usize, (MmapRaw, Owner)>> = Lock::new(BTreeMap::new());
 
 fn insert(mapping: MmapRaw, owner: Owner) -> Option<NonNull<u8>> {
     let start = NonNull::new(mapping.as_mut_ptr())?;
+    untouched::insert(start.as_ptr(), mapping.len());
     untracked(|| MAPPINGS.lock().insert(start.addr().get(), (mapping, owner)));
     Some(start)
 }
 
 fn remove(start: NonNull<u8>) -> Option<(MmapRaw, Owner)> {
+    untouched::remove(start.as_ptr(), usize::MAX);
     untracked(|| MAPPINGS.lock().remove(&start.addr().get()))
 }
 

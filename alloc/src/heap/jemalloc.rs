@@ -7,11 +7,14 @@ use std::ptr::null_mut;
 use tikv_jemalloc_ctl::{epoch, raw};
 use tikv_jemalloc_sys as ffi;
 
-use super::Heap;
+use super::{Heap, tcache_budget};
 
 /// The jemalloc that memweir bundles, with no tracking of its own.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Jemalloc;
+
+/// jemalloc as the hook calls it: through its thread cache only on threads that the budget allows one.
+pub(crate) struct BudgetedJemalloc;
 
 /// On 64-bit targets every block is aligned to 16, or to its size if that is smaller. Without
 /// flags jemalloc takes its fast path.
@@ -20,41 +23,58 @@ fn flags(align: usize, size: usize) -> c_int {
     if align <= 16 && align <= size { 0 } else { ffi::MALLOCX_ALIGN(align) }
 }
 
-// SAFETY: each call goes to the matching jemalloc function, with flags that secure the alignment.
-// `GlobalAlloc`'s callers never pass a size of zero, which jemalloc leaves undefined.
-unsafe impl GlobalAlloc for Jemalloc {
-    #[inline(always)]
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: see above.
-        unsafe {
-            match flags(layout.align(), layout.size()) {
-                0 => ffi::malloc(layout.size()).cast(),
-                flags => ffi::mallocx(layout.size(), flags).cast(),
+/// Where huge pages are always on, jemalloc's metadata and each arena would grow in steps of 2 MiB that
+/// no purge gives back. Large chunks ask for huge pages themselves. This name leaves `malloc_conf` and
+/// its other options to the host.
+#[unsafe(export_name = "_rjem_malloc_conf_2_conf_harder")]
+#[used]
+static CONFIGURATION: &[u8; 10] = b"thp:never\0";
+
+macro_rules! impl_global_alloc {
+    ($heap:ty, $cache_flag:expr) => {
+        // SAFETY: each call goes to the matching jemalloc function, with flags that secure the alignment.
+        // `GlobalAlloc`'s callers never pass a size of zero, which jemalloc leaves undefined.
+        unsafe impl GlobalAlloc for $heap {
+            #[inline(always)]
+            unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+                // SAFETY: see above.
+                unsafe {
+                    match flags(layout.align(), layout.size()) | $cache_flag {
+                        0 => ffi::malloc(layout.size()).cast(),
+                        flags => ffi::mallocx(layout.size(), flags).cast(),
+                    }
+                }
+            }
+
+            #[inline]
+            unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+                let flags = flags(layout.align(), layout.size()) | $cache_flag | ffi::MALLOCX_ZERO;
+                // SAFETY: see above.
+                unsafe { ffi::mallocx(layout.size(), flags).cast() }
+            }
+
+            #[inline(always)]
+            unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+                let flags = flags(layout.align(), layout.size()) | $cache_flag;
+                // SAFETY: the block came from jemalloc, with this size and alignment.
+                unsafe { ffi::sdallocx(block.cast(), layout.size(), flags) }
+            }
+
+            #[inline]
+            unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
+                let flags = flags(layout.align(), new_size) | $cache_flag;
+                // SAFETY: the block came from jemalloc.
+                unsafe { ffi::rallocx(block.cast(), new_size, flags).cast() }
             }
         }
-    }
-
-    #[inline]
-    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: see above.
-        unsafe {
-            ffi::mallocx(layout.size(), flags(layout.align(), layout.size()) | ffi::MALLOCX_ZERO)
-                .cast()
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the block came from here, with this size and these flags.
-        unsafe { ffi::sdallocx(block.cast(), layout.size(), flags(layout.align(), layout.size())) }
-    }
-
-    #[inline]
-    unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
-        // SAFETY: the block came from here.
-        unsafe { ffi::rallocx(block.cast(), new_size, flags(layout.align(), new_size)).cast() }
-    }
+    };
 }
+
+impl_global_alloc!(Jemalloc, 0);
+impl_global_alloc!(
+    BudgetedJemalloc,
+    if tcache_budget::may_cache() { 0 } else { ffi::MALLOCX_TCACHE_NONE }
+);
 
 /// Runs a control that takes no value. `tikv-jemalloc-ctl` always passes one, which these refuse.
 fn trigger(name: &CStr) {
@@ -72,6 +92,7 @@ impl Heap for Jemalloc {
 
     fn purge() {
         trigger(c"thread.tcache.flush");
+        tcache_budget::leave_if_over();
         // 4096 is `MALLCTL_ARENAS_ALL`.
         trigger(c"arena.4096.purge");
     }

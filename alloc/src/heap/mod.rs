@@ -2,11 +2,15 @@
 
 #[cfg(feature = "jemalloc")]
 mod jemalloc;
+#[cfg(feature = "jemalloc")]
+pub(crate) mod tcache_budget;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
+#[cfg(feature = "jemalloc")]
+pub(crate) use jemalloc::BudgetedJemalloc;
 #[cfg(feature = "jemalloc")]
 pub use jemalloc::Jemalloc;
 
@@ -22,8 +26,8 @@ pub type DefaultHeap = System;
 /// Every method has a default, so `impl Heap for MyAllocator {}` is enough to be tracked. Without
 /// `purge`, the heap's unused pages count against the process limit until it drops them itself.
 pub trait Heap: GlobalAlloc + 'static {
-    /// The real size of a block of this layout, which is what gets charged. It must not allocate
-    /// or panic, and must give the same answer every time.
+    /// The real size of a block of this layout, which is what gets charged. It must not allocate,
+    /// and must give the same answer every time. A panic in it aborts the process.
     fn block_bytes(&self, layout: Layout) -> usize {
         layout.size()
     }
@@ -64,16 +68,28 @@ const fn controls_of<H: Heap>() -> &'static Controls {
     const { &Controls { purge: H::purge, decay: H::decay, unused_bytes: H::unused_bytes } }
 }
 
-static INSTALLED: AtomicPtr<Controls> = AtomicPtr::new(std::ptr::null_mut());
+/// C's `malloc` can be hooked on jemalloc while Rust's allocator is on another heap.
+static IN_USE: [AtomicPtr<Controls>; 2] = [const { AtomicPtr::new(std::ptr::null_mut()) }; 2];
 
-/// Only the first call counts, since the first hook to allocate is the global allocator.
-pub(crate) fn set_installed<H: Heap>() {
-    let controls = std::ptr::from_ref(controls_of::<H>()).cast_mut();
-    let _ = INSTALLED.compare_exchange(std::ptr::null_mut(), controls, Relaxed, Relaxed);
+/// Whether `H` is the bundled jemalloc.
+#[inline(always)]
+pub(crate) fn is_jemalloc<H: Heap>() -> bool {
+    cfg!(feature = "jemalloc")
+        && std::any::TypeId::of::<H>() == std::any::TypeId::of::<DefaultHeap>()
 }
 
-/// The controls of the global allocator's heap.
-pub(crate) fn installed() -> &'static Controls {
-    // SAFETY: null, or a constant that `set_installed` stored.
-    unsafe { INSTALLED.load(Relaxed).as_ref() }.unwrap_or(controls_of::<System>())
+/// Of the heaps other than jemalloc, only the first counts, since it is the global allocator's.
+#[inline(always)]
+pub(crate) fn note_in_use<H: Heap>() {
+    let slot = &IN_USE[usize::from(is_jemalloc::<H>())];
+    if slot.load(Relaxed).is_null() {
+        slot.store(std::ptr::from_ref(controls_of::<H>()).cast_mut(), Relaxed);
+    }
+}
+
+/// The controls of each heap that a hook has used, or else of the system's.
+pub(crate) fn in_use() -> impl Iterator<Item = &'static Controls> {
+    // SAFETY: null, or a constant that `note_in_use` stored.
+    let [other, jemalloc] = IN_USE.each_ref().map(|slot| unsafe { slot.load(Relaxed).as_ref() });
+    other.or(jemalloc.is_none().then(controls_of::<System>)).into_iter().chain(jemalloc)
 }

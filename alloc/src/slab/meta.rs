@@ -13,24 +13,26 @@
 use std::alloc::{GlobalAlloc, Layout};
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{self, AtomicUsize};
 
 use memweir_tracker::hook::Owner;
 
-use crate::heap::Jemalloc;
+use crate::heap::BudgetedJemalloc;
 use crate::page_map::PageMap;
 use crate::poison::{poison, unpoison};
 use crate::size_class::Class;
+use crate::sync::{AtomicPtr, AtomicU16, AtomicU32, AtomicU64};
 
-const PAGE_BYTES: usize = 4096;
-/// One block that lives on keeps all of its slab resident.
-pub(crate) const MOST_BYTES: usize = 2 * PAGE_BYTES;
+/// One block that lives on keeps all of its slab resident, so a slab is no larger than jemalloc's least.
+pub(crate) const SLAB_BYTES: usize = 4096;
+// SAFETY: a small power of two.
+const PAGES: Layout = unsafe { Layout::from_size_align_unchecked(SLAB_BYTES, SLAB_BYTES) };
 pub(super) const WORDS: usize = 6;
 const WORD_BLOCKS: usize = u64::BITS as usize;
 
 /// The error of rounding adds up to less than one over all blocks of a slab.
 pub(super) const RECIPROCAL_BITS: u32 = 16;
-const _: () = assert!(MOST_BYTES < 1 << RECIPROCAL_BITS);
+const _: () = assert!(SLAB_BYTES < 1 << RECIPROCAL_BITS);
 
 const HELD: u32 = 1 << 30;
 const LISTED: u32 = 1 << 31;
@@ -39,14 +41,14 @@ const LISTED: u32 = 1 << 31;
 pub(super) const MIXED: u32 = u32::MAX;
 
 /// The metadata of the slab that each page is part of. Entries of other pages are stale.
-static PAGE_MAP: PageMap<AtomicPtr<Meta>, { PAGE_BYTES.ilog2() }> = PageMap::new();
+static PAGE_MAP: PageMap<atomic::AtomicPtr<Meta>, { SLAB_BYTES.ilog2() }> = PageMap::new();
 
 /// How many slabs have lost their pages while they were listed, since the last sweep.
 static EMPTIED: AtomicUsize = AtomicUsize::new(0);
 
 /// Resets that count if it has reached `least`, and says whether it had.
 pub(super) fn take_emptied_count(least: usize) -> bool {
-    EMPTIED.try_update(Relaxed, Relaxed, |count| (count >= least).then_some(0)).is_ok()
+    EMPTIED.fetch_update(Relaxed, Relaxed, |count| (count >= least).then_some(0)).is_ok()
 }
 
 /// The fields that every free reads come first, in one cache line.
@@ -105,13 +107,6 @@ pub(super) fn all_free(blocks: u16, word: usize) -> u64 {
     !u64::MAX.unbounded_shl(count as u32)
 }
 
-pub(super) fn pages_layout(block_bytes: usize) -> Layout {
-    let bytes =
-        if MOST_BYTES / block_bytes <= WORDS * WORD_BLOCKS { MOST_BYTES } else { PAGE_BYTES };
-    // SAFETY: a small size and a power of two.
-    unsafe { Layout::from_size_align_unchecked(bytes, PAGE_BYTES) }
-}
-
 /// Marks the slab of `block` as having several owners. Call it before the block changes owner.
 ///
 /// # Safety
@@ -139,7 +134,7 @@ impl Meta {
         let free = || self.about_free.load(Relaxed).max(word.load(Relaxed).count_ones() as u16);
         listed(self.state.load(Relaxed)).is_some()
             && self.note_free(free().saturating_add(more_blocks))
-            && self.state.try_update(Acquire, Relaxed, listed).is_ok()
+            && self.state.fetch_update(Acquire, Relaxed, listed).is_ok()
     }
 }
 
@@ -156,14 +151,14 @@ impl Slab {
     /// A new slab that the caller holds.
     pub(super) fn create(class: Class, owner: Owner) -> Option<Self> {
         let block_bytes = class.bytes();
-        let layout = pages_layout(block_bytes);
-        let blocks = (layout.size() / block_bytes) as u16;
+        let blocks = (SLAB_BYTES / block_bytes) as u16;
         // SAFETY: neither layout is empty. The metadata is written before anything points to it, and
         // on failure nothing has been handed out.
         unsafe {
-            let pages = NonNull::new(Jemalloc.alloc(layout))?;
-            let Some(meta) = NonNull::new(Jemalloc.alloc(Layout::new::<Meta>()).cast()) else {
-                Jemalloc.dealloc(pages.as_ptr(), layout);
+            let pages = NonNull::new(BudgetedJemalloc.alloc(PAGES))?;
+            let Some(meta) = NonNull::new(BudgetedJemalloc.alloc(Layout::new::<Meta>()).cast())
+            else {
+                BudgetedJemalloc.dealloc(pages.as_ptr(), PAGES);
                 return None;
             };
             meta.write(Meta {
@@ -175,17 +170,15 @@ impl Slab {
                 about_free: AtomicU16::new(0),
                 pages,
                 free: std::array::from_fn(|word| AtomicU64::new(all_free(blocks, word))),
-                next: AtomicPtr::default(),
+                next: AtomicPtr::new(std::ptr::null_mut()),
             });
-            poison(pages.as_ptr(), layout.size());
-            for offset in (0..layout.size()).step_by(PAGE_BYTES) {
-                let Some(entry) = PAGE_MAP.get_or_create(pages.as_ptr().add(offset)) else {
-                    let _ = Self(meta).release();
-                    return None;
-                };
-                // Another thread reads this only after the program has passed it a block.
-                entry.store(meta.as_ptr(), Relaxed);
-            }
+            poison(pages.as_ptr(), SLAB_BYTES);
+            let Some(entry) = PAGE_MAP.get_or_create(pages.as_ptr()) else {
+                let _ = Self(meta).release();
+                return None;
+            };
+            // Another thread reads this only after the program has passed it a block.
+            entry.store(meta.as_ptr(), Relaxed);
             Some(Self(meta))
         }
     }
@@ -257,13 +250,12 @@ impl Slab {
         // SAFETY: the reference keeps the metadata alive until the state changes. Only copies are used
         // after that, unless the new state leaves the metadata to this thread.
         unsafe {
-            let Meta { block_bytes, pages, .. } = *self.0.as_ptr();
+            let pages = (*self.0.as_ptr()).pages;
             // Releases this thread's use of the slab to the one that frees it, and acquires the others'.
             let left = (*self.0.as_ptr()).state.fetch_sub(reference, AcqRel) - reference;
             if left & !LISTED == 0 {
-                let layout = pages_layout(block_bytes.into());
-                unpoison(pages.as_ptr(), layout.size());
-                Jemalloc.dealloc(pages.as_ptr(), layout);
+                unpoison(pages.as_ptr(), SLAB_BYTES);
+                BudgetedJemalloc.dealloc(pages.as_ptr(), PAGES);
             }
             match left {
                 0 => self.free_meta(),
@@ -275,6 +267,6 @@ impl Slab {
 
     unsafe fn free_meta(self) {
         // SAFETY: jemalloc gave it for this layout, and the callers are its last users.
-        unsafe { Jemalloc.dealloc(self.0.as_ptr().cast(), Layout::new::<Meta>()) }
+        unsafe { BudgetedJemalloc.dealloc(self.0.as_ptr().cast(), Layout::new::<Meta>()) }
     }
 }

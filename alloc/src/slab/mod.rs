@@ -1,8 +1,8 @@
-//! Slabs: a few pages cut into blocks of one small size class, taken and freed in batches.
+//! Slabs: a page cut into blocks of one small size class, taken and freed in batches.
 //!
-//! For each class, a thread *holds* one slab, and only the holder takes blocks from it. Any thread
+//! For each class, a thread cache *holds* one slab, and only the holder takes blocks from it. Any thread
 //! frees blocks to any slab, without a lock. A slab with no holder and enough free blocks goes on a
-//! per-core partial-slab list, to be used before a new one. Its pages return to jemalloc once it has
+//! per-core partial-slab list, to be used before a new one. Its page returns to jemalloc once it has
 //! no holder and no block in use.
 
 mod freed;
@@ -17,11 +17,12 @@ use std::iter;
 pub(crate) use freed::Freed;
 use memweir_tracker::hook::Owner;
 use meta::{Blocks, Slab};
-pub(crate) use meta::{MOST_BYTES, forget_owner};
+pub(crate) use meta::{SLAB_BYTES, forget_owner};
 use partial::PartialList;
 
 use crate::os::current_core;
 use crate::size_class::Class;
+use crate::sync::{AtomicBool, AtomicPtr};
 
 /// Cores with higher numbers share lists with these.
 const CORES: usize = 16;
@@ -32,38 +33,51 @@ const WORTH_SWEEPING: usize = 1024;
 /// Bounds one search of the lists. After a bulk free, very many slabs on top can be without pages.
 const MOST_POPS: usize = 32;
 
-static PARTIAL: [[PartialList; Class::WITH_SLABS]; CORES] =
-    [const { [const { PartialList::new() }; Class::WITH_SLABS] }; CORES];
+#[allow(clippy::declare_interior_mutable_const, reason = "each use is a new list")]
+const EMPTY_LIST: PartialList =
+    PartialList { top: AtomicPtr::new(std::ptr::null_mut()), is_popping: AtomicBool::new(false) };
 
-thread_local! {
-    static HELD: [Cell<Option<Slab>>; Class::WITH_SLABS] =
-        const { [const { Cell::new(None) }; Class::WITH_SLABS] };
-}
+static PARTIAL: [[PartialList; Class::WITH_SLABS]; CORES] =
+    [const { [EMPTY_LIST; Class::WITH_SLABS] }; CORES];
 
 /// The remainder changes nothing for a class with slabs, and rules out a panic.
 fn slot(class: Class) -> usize {
     class.index() % Class::WITH_SLABS
 }
 
-/// From 1 to 64 poisoned blocks of a class with slabs, which the caller tags for `owner`. `None` if
-/// the heap is out of memory.
-#[inline]
-pub(crate) fn take(class: Class, owner: Owner) -> Option<Blocks> {
-    while class.has_slabs() {
-        let held = HELD.with(|held| held[slot(class)].get());
-        // SAFETY: this thread holds the slab.
-        if let Some(blocks) = held.and_then(|slab| unsafe { slab.take(owner) }) {
-            return Some(blocks);
-        }
-        let next = pop_partial(class).or_else(|| Slab::create(class, owner))?;
-        replace_held(class, Some(next));
-    }
-    None
-}
+/// The slab that one thread cache holds for each class.
+#[derive(Default)]
+pub(crate) struct HeldSlabs([Cell<Option<Slab>>; Class::WITH_SLABS]);
 
-/// Ends the calling thread's hold on a slab of this class, so that it can be freed or used elsewhere.
-pub(crate) fn release_held(class: Class) {
-    replace_held(class, None);
+impl HeldSlabs {
+    /// From 1 to 64 poisoned blocks of a class with slabs, which the caller tags for `owner`. `None` if
+    /// the heap is out of memory.
+    #[inline]
+    pub(crate) fn take(&self, class: Class, owner: Owner) -> Option<Blocks> {
+        while class.has_slabs() {
+            // SAFETY: the slab is held through this value, which one thread uses at a time.
+            if let Some(blocks) =
+                self.0[slot(class)].get().and_then(|slab| unsafe { slab.take(owner) })
+            {
+                return Some(blocks);
+            }
+            let next = pop_partial(class).or_else(|| Slab::create(class, owner))?;
+            self.replace(class, Some(next));
+        }
+        None
+    }
+
+    /// Ends the hold on a slab of this class, so that it can be freed or used elsewhere.
+    pub(crate) fn release(&self, class: Class) {
+        self.replace(class, None);
+    }
+
+    fn replace(&self, class: Class, slab: Option<Slab>) {
+        if let Some(old) = self.0[slot(class)].replace(slab) {
+            // SAFETY: `old` was held here, for this class.
+            unsafe { push_partial(class, old.release()) };
+        }
+    }
 }
 
 /// # Safety
@@ -81,7 +95,7 @@ pub(crate) fn sweep_partial_lists() {
         return;
     }
     for list in PARTIAL.as_flattened() {
-        let (taken, kept) = (list.take_all(), PartialList::new());
+        let (taken, kept) = (list.take_all(), EMPTY_LIST);
         // SAFETY: each slab is held right after its pop, and pushed only if `release` returns it.
         unsafe {
             let held = iter::from_fn(|| taken.pop()).filter_map(|slab| slab.hold());
@@ -89,13 +103,6 @@ pub(crate) fn sweep_partial_lists() {
             // In their old order, so that those at the bottom go on draining.
             iter::from_fn(|| kept.pop()).for_each(|slab| list.push(slab));
         }
-    }
-}
-
-fn replace_held(class: Class, slab: Option<Slab>) {
-    if let Some(old) = HELD.with(|held| held[slot(class)].replace(slab)) {
-        // SAFETY: this thread held `old`, for this class.
-        unsafe { push_partial(class, old.release()) };
     }
 }
 

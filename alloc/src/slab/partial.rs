@@ -5,29 +5,25 @@
 
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use super::meta::{Meta, Slab};
+use crate::sync::{AtomicBool, AtomicPtr};
 
 pub(super) struct PartialList {
-    top: AtomicPtr<Meta>,
-    is_popping: AtomicBool,
+    pub(super) top: AtomicPtr<Meta>,
+    pub(super) is_popping: AtomicBool,
 }
 
 impl PartialList {
-    pub(super) const fn new() -> Self {
-        Self { top: AtomicPtr::new(null_mut()), is_popping: AtomicBool::new(false) }
-    }
-
     /// # Safety
     ///
     /// `slab` is in no list, and the caller set its `LISTED` bit or popped it.
     pub(super) unsafe fn push(&self, slab: Slab) {
         // Releases the link to the thread that pops the slab.
-        self.top.update(Release, Relaxed, |top| {
+        _ = self.top.fetch_update(Release, Relaxed, |top| {
             // SAFETY: `LISTED` keeps the metadata alive.
             unsafe { slab.0.as_ref() }.next.store(top, Relaxed);
-            slab.0.as_ptr()
+            Some(slab.0.as_ptr())
         });
     }
 
@@ -35,7 +31,7 @@ impl PartialList {
     pub(super) fn pop(&self) -> Option<Slab> {
         // SAFETY: a slab's metadata lives until it is popped, which only this thread can do now.
         let next = |top: *mut Meta| Some(unsafe { top.as_ref() }?.next.load(Relaxed));
-        let top = self.as_only_popper(|| self.top.try_update(Acquire, Acquire, next).ok())??;
+        let top = self.as_only_popper(|| self.top.fetch_update(Acquire, Acquire, next).ok())??;
         NonNull::new(top).map(Slab)
     }
 

@@ -2,7 +2,6 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::meta::pages_layout;
 use super::*;
 
 const OWNER: Owner = Owner(7);
@@ -48,7 +47,7 @@ fn a_slab_gives_each_of_its_blocks_once_and_again_after_it_came_back() {
         // SAFETY: the slab is held throughout, and each block goes back once.
         unsafe {
             let blocks = take_all(slab, OWNER);
-            assert_eq!(blocks.len(), pages_layout(bytes).size() / bytes);
+            assert_eq!(blocks.len(), SLAB_BYTES / bytes);
             assert_eq!(blocks[0], slab.0.as_ref().pages.as_ptr());
             assert!(blocks.windows(2).all(|pair| pair[1].addr() - pair[0].addr() == bytes));
             let some: Vec<_> = blocks.iter().copied().step_by(3).collect();
@@ -79,14 +78,14 @@ fn the_rest_of_a_batch_goes_back_to_its_own_word() {
 
 #[test]
 fn a_slab_is_listed_once_from_a_sixteenth_free_and_is_gone_with_its_last_block() {
-    let (slab, list) = (new_slab(32), PartialList::new());
+    let (slab, list) = (new_slab(32), EMPTY_LIST);
     // SAFETY: the slab is held for each take, and each block goes back once.
     unsafe {
         let blocks = take_all(slab, OWNER);
         assert!(slab.release().is_none());
-        assert_eq!([give_back(&blocks[..15]), give_back(&blocks[15..16])], [0, 1]);
+        assert_eq!([give_back(&blocks[..7]), give_back(&blocks[7..8])], [0, 1]);
         list.push(slab);
-        assert_eq!(give_back(&blocks[16..100]), 0);
+        assert_eq!(give_back(&blocks[8..100]), 0);
 
         assert!(list.pop().unwrap().hold() == Some(slab));
         assert_eq!(take_all(slab, OWNER), blocks[..100]);
@@ -100,7 +99,7 @@ fn a_slab_is_listed_once_from_a_sixteenth_free_and_is_gone_with_its_last_block()
 
 #[test]
 fn blocks_that_nobody_counted_are_noticed_by_the_next_free_beside_them() {
-    let slab = new_slab(128);
+    let slab = new_slab(64);
     // SAFETY: the slab is held for the take, and each block goes back once.
     unsafe {
         let blocks = take_all(slab, OWNER);

@@ -11,6 +11,7 @@ use crate::slab::Freed;
 const ENTRIES: usize = 32;
 pub(super) const MOST_BYTES: usize = 16 << 10;
 
+#[derive(Default)]
 pub(super) struct FreeBatch {
     bytes: Cell<usize>,
     len: Cell<usize>,
@@ -20,25 +21,7 @@ pub(super) struct FreeBatch {
     entries: [Cell<Option<Freed>>; ENTRIES],
 }
 
-thread_local! {
-    static BATCH: FreeBatch = const {
-        FreeBatch {
-            bytes: Cell::new(0),
-            len: Cell::new(0),
-            newest: [const { Cell::new(0) }; _],
-            entries: [const { Cell::new(None) }; ENTRIES],
-        }
-    };
-}
-
 impl FreeBatch {
-    #[inline(always)]
-    pub(super) fn of_thread<'a>() -> &'a Self {
-        // SAFETY: the batch has no destructor, so it lasts as long as the thread, which a
-        // `&FreeBatch` cannot leave.
-        unsafe { &*BATCH.with(std::ptr::from_ref) }
-    }
-
     /// Adds one block, and says whether the batch must be emptied before the next.
     #[inline(always)]
     #[must_use]

@@ -5,93 +5,62 @@
 use std::cell::Cell;
 use std::ptr::null_mut;
 
-use memweir_tracker::hook::ThreadCounters;
-
 use super::tag::Tag;
 use crate::size_class::Class;
 use crate::slab;
 
-/// All that the fast paths use, in one thread-local. Separate arrays save a multiplication.
-struct Lists {
-    counters: Cell<Option<ThreadCounters>>,
+/// Separate arrays save a multiplication.
+#[repr(C)]
+pub(super) struct Lists {
     heads: [Cell<*mut u8>; Class::COUNT],
-    /// How many more blocks each list may take. A thread that is not attached has no room and no head.
+    /// How many more blocks each list may take.
     rooms: [Cell<u32>; Class::COUNT],
 }
 
-thread_local! {
-    static LISTS: Lists = const {
-        Lists {
-            counters: Cell::new(None),
-            heads: [const { Cell::new(null_mut()) }; Class::COUNT],
-            rooms: [const { Cell::new(0) }; Class::COUNT],
-        }
-    };
-}
-
-/// At most 64 blocks and 16 KiB. A class with slabs needs room only for one batch from a slab.
+/// At most 64 blocks and 16 KiB. A class with slabs keeps two slabs' worth.
 pub(super) fn capacity(class: Class) -> usize {
-    let most_bytes = if class.has_slabs() { slab::MOST_BYTES } else { 16 << 10 };
+    let most_bytes = if class.has_slabs() { 2 * slab::SLAB_BYTES } else { 16 << 10 };
     (most_bytes / class.bytes()).min(64)
 }
 
-/// Lets the calling thread's lists take blocks for as long as they have counters.
-///
-/// # Safety
-///
-/// The lists are empty.
-pub(crate) unsafe fn set_counters(counters: Option<ThreadCounters>) {
-    LISTS.with(|lists| lists.counters.set(counters));
-    for class in Class::all() {
-        List::of(class).room.set(counters.map_or(0, |_| capacity(class) as u32));
+impl Lists {
+    pub(super) fn new() -> Self {
+        let lists = Self {
+            heads: [const { Cell::new(null_mut()) }; _],
+            rooms: [const { Cell::new(0) }; _],
+        };
+        Class::all().for_each(|class| lists.of(class).room.set(capacity(class) as u32));
+        lists
     }
-}
 
-/// The calling thread's list for one class.
-#[derive(Clone, Copy)]
-pub(super) struct List {
-    class: Class,
-    counters: &'static Cell<Option<ThreadCounters>>,
-    head: &'static Cell<*mut u8>,
-    room: &'static Cell<u32>,
-}
-
-impl List {
-    /// The reference leaves `with`, because a larger closure would keep that from being inlined.
     #[inline(always)]
-    pub(super) fn of(class: Class) -> Self {
-        // SAFETY: there is a list for every index. The lists have no destructor, so they last as
-        // long as the thread, which a reference to a `Cell` cannot leave.
-        unsafe {
-            let Lists { counters, heads, rooms } = &*LISTS.with(std::ptr::from_ref);
-            let index = class.index();
-            Self {
-                class,
-                counters,
-                head: heads.get_unchecked(index),
-                room: rooms.get_unchecked(index),
-            }
-        }
+    pub(super) fn of(&self, class: Class) -> List<'_> {
+        // SAFETY: there is a list for every index.
+        let (head, room) = unsafe {
+            (self.heads.get_unchecked(class.index()), self.rooms.get_unchecked(class.index()))
+        };
+        List { class, head, room }
     }
+}
 
+/// The list for one class.
+#[derive(Clone, Copy)]
+pub(super) struct List<'a> {
+    class: Class,
+    head: &'a Cell<*mut u8>,
+    room: &'a Cell<u32>,
+}
+
+impl List<'_> {
     #[inline(always)]
     pub(super) fn room(self) -> usize {
         self.room.get() as usize
     }
 
-    /// # Safety
-    ///
-    /// The list has a block, or room for one.
-    #[inline(always)]
-    pub(super) unsafe fn counters(self) -> ThreadCounters {
-        // SAFETY: a list has neither while the thread has no counters.
-        unsafe { self.counters.get().unwrap_unchecked() }
-    }
-
     #[inline(always)]
     pub(super) fn pop(self) -> Option<*mut u8> {
         let block = Some(self.head.get()).filter(|block| !block.is_null())?;
-        // SAFETY: a listed block belongs to this thread, and its first word is the link.
+        // SAFETY: a listed block belongs to the list, and its first word is the link.
         unsafe {
             self.class.unpoison(block);
             self.head.set(block.cast::<*mut u8>().read_unaligned());

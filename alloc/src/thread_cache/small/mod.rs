@@ -12,25 +12,72 @@ use std::alloc::GlobalAlloc;
 use std::ptr::null_mut;
 
 use free_batch::FreeBatch;
-use list::List;
-pub(super) use list::set_counters;
+use list::Lists;
 use memweir_tracker::hook::{self, Owner, ThreadCounters};
 use tag::Tag;
 
-use crate::heap::Jemalloc;
+use super::Entered;
+use crate::heap::{BudgetedJemalloc, Jemalloc};
 use crate::owner_map::OwnerMap;
 use crate::size_class::Class;
-use crate::slab::{self, Freed};
+use crate::slab::{self, Freed, HeldSlabs};
+
+/// One cache's free small blocks.
+#[repr(C)]
+pub(super) struct SmallBlocks {
+    lists: Lists,
+    slabs: HeldSlabs,
+    batch: FreeBatch,
+}
+
+impl SmallBlocks {
+    pub(super) fn new() -> Self {
+        Self { lists: Lists::new(), slabs: HeldSlabs::default(), batch: FreeBatch::default() }
+    }
+
+    pub(super) fn empty(&self, counters: ThreadCounters) {
+        for class in Class::all() {
+            while let Some(block) = self.lists.of(class).pop() {
+                counters.remove_cached(class.bytes());
+                // SAFETY: the list of this class had it.
+                unsafe { class.give_back(block) };
+            }
+        }
+        self.flush_batch(counters);
+        Class::all().filter(|class| class.has_slabs()).for_each(|class| self.slabs.release(class));
+    }
+
+    #[inline(always)]
+    fn flush_batch(&self, counters: ThreadCounters) {
+        let (blocks, bytes) = self.batch.take_all();
+        counters.remove_cached(bytes);
+        // SAFETY: only `add_to_batch` fills the batch, and each entry leaves it once.
+        blocks.for_each(|blocks| unsafe { slab::free(blocks) });
+    }
+}
+
+/// jemalloc may call `malloc` when a thread first uses it, which must not happen inside a cache.
+pub(super) fn start_heap() {
+    let layout = std::alloc::Layout::new::<u64>();
+    // SAFETY: the layout is not empty, and the block goes straight back.
+    unsafe {
+        let block = std::hint::black_box(BudgetedJemalloc.alloc(layout));
+        if !block.is_null() {
+            BudgetedJemalloc.dealloc(block, layout);
+        }
+    }
+}
 
 impl Class {
     /// Every call in it is a tail call, so that it needs no stack frame.
     #[inline(always)]
     pub(crate) fn alloc(self) -> *mut u8 {
-        let list = List::of(self);
-        let Some(block) = list.pop() else { return self.alloc_slowly() };
+        let take = |cache: Entered| Some((cache.small.lists.of(self).pop()?, cache.counters.get()));
+        let Some((block, counters)) = Entered::try_new().and_then(take) else {
+            return self.alloc_slowly();
+        };
         // SAFETY: the list had the block, and so it has a tag.
         unsafe {
-            let counters = list.counters();
             if let Some(tag) = Tag::read(block, self).passed_to(counters.owner())
                 && counters.try_charge_cached(self.bytes())
             {
@@ -74,12 +121,17 @@ impl Class {
     #[inline(never)]
     fn alloc_slowly(self) -> *mut u8 {
         super::attach::<Jemalloc>();
+        let cache = Entered::try_new().or_else(Entered::try_reopening);
         if self.has_slabs() {
-            return self.alloc_from_slab();
+            return match cache {
+                Some(cache) => self.alloc_from_slab(&cache.small.slabs, Some(&cache)),
+                None => self.alloc_from_slab(&HeldSlabs::default(), None),
+            };
         }
+        drop(cache);
         // SAFETY: the layout is not empty, and the new block is of this class.
         unsafe {
-            let block = Jemalloc.alloc(self.layout());
+            let block = BudgetedJemalloc.alloc(self.layout());
             if !block.is_null() {
                 Tag::new(hook::charge(self.bytes()), false).write(block, self);
             }
@@ -89,24 +141,23 @@ impl Class {
 
     /// Takes several blocks, and lists all but the one that it returns.
     #[inline(never)]
-    fn alloc_from_slab(self) -> *mut u8 {
-        let (list, owner) = (List::of(self), hook::owner());
-        let Some(mut blocks) = slab::take(self, owner) else { return null_mut() };
+    fn alloc_from_slab(self, slabs: &HeldSlabs, cache: Option<&Entered>) -> *mut u8 {
+        let owner = hook::owner();
+        let Some(mut blocks) = slabs.take(self, owner) else { return null_mut() };
         let Some(first) = blocks.next() else { return null_mut() };
         // SAFETY: the blocks are ours, and of this class.
         unsafe {
             let tag = Tag::new(owner, Freed::of(first, self).sole_owner().is_some());
             self.unpoison(first);
             tag.write(first, self);
-            match super::counters().filter(|_| blocks.len() <= list.room()) {
-                Some(counters) => {
-                    counters.add_cached(blocks.len() * self.bytes());
-                    list.fill(blocks, tag);
+            match cache.filter(|cache| blocks.len() <= cache.small.lists.of(self).room()) {
+                Some(cache) => {
+                    cache.counters.get().add_cached(blocks.len() * self.bytes());
+                    cache.small.lists.of(self).fill(blocks, tag);
                 }
-                // A thread that is not attached may keep nothing.
                 None => {
                     Freed::of_all(blocks, self).into_iter().for_each(|rest| slab::free(rest));
-                    slab::release_held(self);
+                    slabs.release(self);
                 }
             }
         }
@@ -159,50 +210,46 @@ impl Class {
     /// The caller gives up `block`, which is of this class and has a tag.
     #[inline(always)]
     pub(crate) unsafe fn dealloc(self, block: *mut u8) {
-        let list = List::of(self);
-        // SAFETY: as for this function, so it has a tag. A list with room has counters.
+        // SAFETY: as for this function, so it has a tag.
         unsafe {
+            let Some(cache) = Entered::try_new() else { return self.dealloc_uncached(block) };
+            let (list, counters) = (cache.small.lists.of(self), cache.counters.get());
             if list.room() == 0 {
-                return self.dealloc_slowly(block, super::counters(), FreeBatch::of_thread());
+                return self.dealloc_slowly(block, cache);
             }
             let owner = Tag::read(block, self).owner();
             list.push(block);
-            list.counters().credit_to_cache(owner, self.bytes());
+            drop(cache);
+            counters.credit_to_cache(owner, self.bytes());
         }
     }
 
     /// Frees a block whose list is full. That happens in bulk frees, where a tag is seldom in the
     /// processor's cache, so the owner comes from the slab if it has only one.
-    ///
-    /// The caller passes the thread-locals, because finding them here would need a stack frame.
     #[inline(never)]
-    unsafe fn dealloc_slowly(
-        self,
-        block: *mut u8,
-        counters: Option<ThreadCounters>,
-        batch: &FreeBatch,
-    ) {
+    unsafe fn dealloc_slowly(self, block: *mut u8, cache: Entered) {
         // SAFETY: as for `dealloc`.
         unsafe {
-            let Some(counters) = counters.filter(|_| self.has_slabs()) else {
-                return self.dealloc_uncached(block);
-            };
+            if !self.has_slabs() {
+                drop(cache);
+                return self.credit_and_give_back(block);
+            }
             let freed = Freed::of(block, self);
             match freed.sole_owner() {
                 Some(owner) => {
                     self.poison(block);
-                    add_to_batch(freed, owner, counters, batch)
+                    add_to_batch(freed, owner, cache)
                 }
-                None => self.dealloc_by_tag(block, counters),
+                None => self.dealloc_by_tag(block, cache),
             }
         }
     }
 
     /// Inside a scope, this only prefetches the tag, and a later free reads it.
     #[inline(never)]
-    unsafe fn dealloc_by_tag(self, mut block: *mut u8, counters: ThreadCounters) {
+    unsafe fn dealloc_by_tag(self, mut block: *mut u8, cache: Entered) {
         let mut class = self;
-        if counters.may_defer(free_deferred) {
+        if cache.counters.get().may_defer(free_deferred) {
             let Some(older) = deferred::exchange(block, self) else { return };
             (block, class) = (older.0.as_ptr(), older.1);
         }
@@ -210,13 +257,20 @@ impl Class {
         unsafe {
             let owner = Tag::read(block, class).owner();
             class.poison(block);
-            add_to_batch(Freed::of(block, class), owner, counters, FreeBatch::of_thread())
+            add_to_batch(Freed::of(block, class), owner, cache)
         }
     }
 
     #[inline(never)]
     unsafe fn dealloc_uncached(self, block: *mut u8) {
         super::attach::<Jemalloc>();
+        drop(Entered::try_reopening());
+        // SAFETY: as for `dealloc`.
+        unsafe { self.credit_and_give_back(block) }
+    }
+
+    #[inline(never)]
+    unsafe fn credit_and_give_back(self, block: *mut u8) {
         // SAFETY: as for `dealloc`.
         unsafe {
             hook::credit(Tag::read(block, self).owner(), self.bytes());
@@ -235,7 +289,7 @@ impl Class {
                 self.poison(block);
                 slab::free(Freed::of(block, self));
             } else {
-                Jemalloc.dealloc(block, self.layout());
+                BudgetedJemalloc.dealloc(block, self.layout());
             }
         }
     }
@@ -245,48 +299,26 @@ impl Class {
 ///
 /// The caller gives up `block`, which is one block and is poisoned.
 #[inline(always)]
-unsafe fn add_to_batch(block: Freed, owner: Owner, counters: ThreadCounters, batch: &FreeBatch) {
-    let bytes = block.class().bytes();
-    if batch.push(block) {
-        return credit_and_flush_batch(counters, owner, bytes);
+unsafe fn add_to_batch(block: Freed, owner: Owner, cache: Entered) {
+    let (counters, bytes) = (cache.counters.get(), block.class().bytes());
+    if cache.small.batch.push(block) {
+        return credit_and_flush_batch(cache, owner, bytes);
     }
+    drop(cache);
     counters.credit_to_cache(owner, bytes);
 }
 
 #[inline(never)]
-fn credit_and_flush_batch(counters: ThreadCounters, owner: Owner, bytes: usize) {
-    counters.credit_to_cache(owner, bytes);
-    flush_batch(counters);
-}
-
-#[inline(always)]
-fn flush_batch(counters: ThreadCounters) {
-    let (blocks, bytes) = FreeBatch::of_thread().take_all();
-    counters.remove_cached(bytes);
-    // SAFETY: only `add_to_batch` fills the batch, and each entry leaves it once.
-    blocks.for_each(|blocks| unsafe { slab::free(blocks) });
+fn credit_and_flush_batch(cache: Entered, owner: Owner, bytes: usize) {
+    cache.counters.get().credit_to_cache(owner, bytes);
+    cache.small.flush_batch(cache.counters.get());
 }
 
 fn free_deferred() {
     for (block, class) in deferred::take_all() {
         // SAFETY: `dealloc_by_tag` was given it, with this class.
-        unsafe { class.dealloc_uncached(block.as_ptr()) };
+        unsafe { class.credit_and_give_back(block.as_ptr()) };
     }
-}
-
-/// Gives back the calling thread's free blocks and slabs.
-pub(super) fn flush() {
-    let Some(counters) = super::counters() else { return };
-    free_deferred();
-    for class in Class::all() {
-        while let Some(block) = List::of(class).pop() {
-            counters.remove_cached(class.bytes());
-            // SAFETY: the list of this class had it.
-            unsafe { class.give_back(block) };
-        }
-    }
-    flush_batch(counters);
-    Class::all().filter(|class| class.has_slabs()).for_each(slab::release_held);
 }
 
 #[cfg(test)]
