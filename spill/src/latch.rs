@@ -4,14 +4,17 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use crate::lock::Mutex;
+use memweir_tracker::Lock;
+use thread_local::ThreadLocal;
 
-/// Is open while none of its guards is alive. Take every guard before anyone waits.
+use crate::per_thread::of_this_thread;
+
+/// A countdown that is open while none of its guards is alive. Take every guard before anyone waits.
 ///
-/// A guard also lets go when its operator fails or panics. One that is dropped in a driver's call
-/// lets go after that call, when the task is cancelled, so nobody mistakes partial work for a result.
+/// A guard that is dropped in a driver's call counts down only after that call. If the call failed
+/// or panicked, the task is cancelled by then, so no waiter takes partial work for a result.
 #[derive(Clone, Debug, Default)]
-pub struct Latch(Arc<Mutex<State>>);
+pub struct Latch(Arc<Lock<State>>);
 
 #[derive(Debug, Default)]
 struct State {
@@ -27,30 +30,20 @@ pub struct LatchGuard {
     has_arrived: bool,
 }
 
-thread_local! {
-    /// The latches of the guards that were dropped in the innermost [`Postponed`], if there is one.
-    static DROPPED: RefCell<Option<Vec<Latch>>> = const { RefCell::new(None) };
-}
+/// The latches whose guards each thread has dropped in its innermost [`defer_count_downs`].
+static DEFERRED: ThreadLocal<RefCell<Option<Vec<Latch>>>> = ThreadLocal::new();
 
-/// Guards that this thread drops while it lives let go only when it is dropped.
-///
-/// An `async` body drops its guards on its way out, before its driver can see that it failed.
-pub(crate) struct Postponed {
-    outer: Option<Vec<Latch>>,
-}
-
-impl Postponed {
-    pub(crate) fn begin() -> Self {
-        let outer = DROPPED.try_with(|dropped| dropped.replace(Some(Vec::new())));
-        Self { outer: outer.ok().flatten() }
+/// Guards that this thread drops count down only when the returned value is dropped. An `async`
+/// body drops its guards as it returns, before its driver can see that it failed.
+pub(crate) fn defer_count_downs() -> impl Drop {
+    struct Restore(Option<Vec<Latch>>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            let latches = of_this_thread(&DEFERRED).replace(self.0.take());
+            latches.iter().flatten().for_each(Latch::count_down);
+        }
     }
-}
-
-impl Drop for Postponed {
-    fn drop(&mut self) {
-        let latches = DROPPED.try_with(|dropped| dropped.replace(self.outer.take()));
-        latches.ok().flatten().iter().flatten().for_each(Latch::let_go);
-    }
+    Restore(of_this_thread(&DEFERRED).replace(Some(Vec::new())))
 }
 
 impl Latch {
@@ -82,7 +75,7 @@ impl Latch {
         Poll::Pending
     }
 
-    fn let_go(&self) {
+    fn count_down(&self) {
         let mut state = self.0.lock();
         state.guards -= 1;
         if state.guards == 0 {
@@ -94,7 +87,7 @@ impl Latch {
 }
 
 impl LatchGuard {
-    /// Lets go at once, and returns the latch, to wait for the others.
+    /// Counts down at once, and returns the latch, to wait for the others.
     pub fn arrive(mut self) -> Latch {
         self.has_arrived = true;
         self.latch.clone()
@@ -103,11 +96,10 @@ impl LatchGuard {
 
 impl Drop for LatchGuard {
     fn drop(&mut self) {
-        let postpone = |dropped: &RefCell<Option<Vec<Latch>>>| {
-            dropped.borrow_mut().as_mut().map(|latches| latches.push(self.latch.clone()))
-        };
-        if self.has_arrived || DROPPED.try_with(postpone).ok().flatten().is_none() {
-            self.latch.let_go();
+        let deferred = DEFERRED.get().filter(|_| !self.has_arrived);
+        if let Some(Some(latches)) = deferred.map(RefCell::borrow_mut).as_deref_mut() {
+            return latches.push(self.latch.clone());
         }
+        self.latch.count_down();
     }
 }

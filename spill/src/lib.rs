@@ -11,8 +11,9 @@
 mod driver;
 mod error;
 mod latch;
-mod lock;
+mod os;
 mod partition;
+mod per_thread;
 mod record;
 mod sort;
 mod storage;

@@ -5,10 +5,11 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use super::OperatorContext;
+use memweir_tracker::Lock;
+
+use super::context::OperatorContext;
 use super::operator::{Operator, Pull, Revocation};
 use crate::error::Error;
-use crate::lock::Mutex;
 
 /// State that can be moved to disk at any `await` of the operator that uses it.
 pub trait Spillable: Send + Sync + 'static {
@@ -24,45 +25,27 @@ pub trait Spillable: Send + Sync + 'static {
     ) -> impl Future<Output = Result<(), Error>> + Send;
 }
 
-/// [`Spillable`] as a trait object.
-trait AnySpillable: Send + Sync {
-    fn bytes(&self) -> usize;
-    fn revoke(self: Arc<Self>, context: OperatorContext, bytes: usize) -> Revocation;
-}
-
-impl<S: Spillable> AnySpillable for S {
-    fn bytes(&self) -> usize {
-        self.revocable_bytes()
-    }
-
-    fn revoke(self: Arc<Self>, context: OperatorContext, bytes: usize) -> Revocation {
-        Box::pin(async move {
-            self.spill(&context, bytes).await?;
-            context.drain(0).await
-        })
-    }
-}
-
-struct Mailbox<B> {
+/// What a [`Port`] shares with its operator.
+struct PortState<B> {
     input: Option<B>,
     input_ended: bool,
-    /// What the body stopped for, if it was for the driver.
+    /// The answer to the driver's pull, if the body is suspended in `recv` or `send`.
     answer: Option<Pull<B>>,
 }
 
 /// The input and output of an [`AsyncOperator`]'s body. Await them in the body itself.
-pub struct Port<B>(Arc<Mutex<Mailbox<B>>>);
+pub struct Port<B>(Arc<Lock<PortState<B>>>);
 
 impl<B> Port<B> {
     /// The next input batch, or `None` at the end.
     pub async fn recv(&mut self) -> Option<B> {
         poll_fn(|_| {
-            let mut mailbox = self.0.lock();
-            if mailbox.input.is_none() && !mailbox.input_ended {
-                mailbox.answer = Some(Pull::NeedsInput);
+            let mut port = self.0.lock();
+            if port.input.is_none() && !port.input_ended {
+                port.answer = Some(Pull::NeedsInput);
                 return Poll::Pending;
             }
-            Poll::Ready(mailbox.input.take())
+            Poll::Ready(port.input.take())
         })
         .await
     }
@@ -88,9 +71,10 @@ impl<B> Port<B> {
 /// its `await`s. See [`Driver`](super::Driver) for an example.
 pub struct AsyncOperator<B> {
     body: Revocation,
-    mailbox: Arc<Mutex<Mailbox<B>>>,
+    port: Arc<Lock<PortState<B>>>,
     context: OperatorContext,
-    state: Option<Arc<dyn AnySpillable>>,
+    revocable_bytes: Box<dyn Fn() -> usize + Send>,
+    revoke: Box<dyn Fn(usize) -> Revocation + Send>,
     minimum_bytes: usize,
     workspace_bytes: usize,
     is_last_resort: bool,
@@ -102,14 +86,14 @@ impl<B> AsyncOperator<B> {
     where
         F: Future<Output = Result<(), Error>> + Send + 'static,
     {
-        let mailbox =
-            Arc::new(Mutex::new(Mailbox { input: None, input_ended: false, answer: None }));
-        let body = Box::pin(body(Port(Arc::clone(&mailbox))));
+        let port = Arc::new(Lock::new(PortState { input: None, input_ended: false, answer: None }));
+        let body = Box::pin(body(Port(Arc::clone(&port))));
         Self {
             body,
-            mailbox,
+            port,
             context: context.clone(),
-            state: None,
+            revocable_bytes: Box::new(|| 0),
+            revoke: Box::new(|_| Box::pin(std::future::ready(Ok(())))),
             minimum_bytes: 0,
             workspace_bytes: 0,
             is_last_resort: false,
@@ -133,7 +117,16 @@ impl<B> AsyncOperator<B> {
 
     /// Names the state that revocations spill.
     pub fn with_spillable(self, state: Arc<impl Spillable>) -> Self {
-        Self { state: Some(state), ..self }
+        let (reported, context) = (Arc::clone(&state), self.context.clone());
+        let revoke = move |bytes| -> Revocation {
+            let (state, context) = (Arc::clone(&state), context.clone());
+            Box::pin(async move {
+                state.spill(&context, bytes).await?;
+                context.drain(0).await
+            })
+        };
+        let revocable_bytes = Box::new(move || reported.revocable_bytes());
+        Self { revocable_bytes, revoke: Box::new(revoke), ..self }
     }
 }
 
@@ -147,29 +140,26 @@ impl<B: Send> Operator<B> for AsyncOperator<B> {
     }
 
     fn push(&mut self, batch: B) -> Result<(), Error> {
-        self.mailbox.lock().input = Some(batch);
+        self.port.lock().input = Some(batch);
         Ok(())
     }
 
     fn end_input(&mut self) -> Result<(), Error> {
-        self.mailbox.lock().input_ended = true;
+        self.port.lock().input_ended = true;
         Ok(())
     }
 
     fn poll_pull(&mut self, cx: &mut Context<'_>) -> Poll<Result<Pull<B>, Error>> {
         match self.body.as_mut().poll(cx) {
             Poll::Ready(result) => Poll::Ready(result.map(|()| Pull::Done)),
-            Poll::Pending => self
-                .mailbox
-                .lock()
-                .answer
-                .take()
-                .map_or(Poll::Pending, |answer| Poll::Ready(Ok(answer))),
+            Poll::Pending => {
+                self.port.lock().answer.take().map_or(Poll::Pending, Poll::Ready).map(Ok)
+            }
         }
     }
 
     fn revocable_bytes(&self) -> usize {
-        self.state.as_ref().map_or(0, |state| state.bytes())
+        (self.revocable_bytes)()
     }
 
     fn is_last_resort(&self) -> bool {
@@ -177,10 +167,7 @@ impl<B: Send> Operator<B> for AsyncOperator<B> {
     }
 
     fn start_revoke(&mut self, bytes: usize) -> Result<Revocation, Error> {
-        Ok(match &self.state {
-            Some(state) => Arc::clone(state).revoke(self.context.clone(), bytes),
-            None => Box::pin(std::future::ready(Ok(()))),
-        })
+        Ok((self.revoke)(bytes))
     }
 }
 

@@ -3,17 +3,15 @@
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Instant;
 
 use memweir_tracker::{MemTracker, MemoryError, OperatorProfile, Profiled, Reservation, Stage};
-use parking_lot::MutexGuard;
 
+use super::counters::Counters;
 use crate::error::Error;
 use crate::latch::Latch;
-use crate::lock::Mutex;
 use crate::storage::{SpillQuota, SpillSpace};
 
 /// An operator that reserves this often in one call is made to return to its driver.
@@ -35,8 +33,8 @@ pub enum Phase {
 
 /// The handle of one instance of an operator.
 ///
-/// Wait for memory and for peers through it. That tells the scheduler a task that is stuck from
-/// one that waits for a disk, and the driver serves revocations meanwhile.
+/// Wait for memory and for other drivers through it. The scheduler can then tell a task that is
+/// stuck from one that waits for a disk, and the driver serves revocations meanwhile.
 #[derive(Clone, Debug)]
 pub struct OperatorContext(Arc<Inner>);
 
@@ -46,11 +44,18 @@ struct Inner {
     tracker: MemTracker,
     workspace: MemTracker,
     space: Option<SpillSpace>,
-    counters: Mutex<OperatorProfile>,
+    counters: Counters,
+    call: CallState,
+}
+
+/// What passes between the driver and the operator's current call. The driver's own future reads
+/// and writes all of it, so it needs no ordering.
+#[derive(Debug, Default)]
+struct CallState {
     /// The last `Pending` was a wait that only this task's other drivers, or memory, can end.
     parked: AtomicBool,
     revoking: AtomicBool,
-    wishes_to_shrink: AtomicBool,
+    wants_revocation: AtomicBool,
     reservations: AtomicU32,
 }
 
@@ -58,24 +63,11 @@ impl OperatorContext {
     /// One more instance of `stage`. [`Driver::add`](crate::Driver::add) makes one for each operator.
     pub fn new(stage: &Stage) -> Self {
         stage.add_instance(|instance| {
-            Self::under(instance, stage.spill_quota().map(SpillQuota::space))
+            let space = stage.spill_quota().map(SpillQuota::space);
+            let (tracker, workspace) = (instance.tracker("state"), instance.tracker("workspace"));
+            let (counters, call) = Default::default();
+            Self(Arc::new(Inner { instance, tracker, workspace, space, counters, call }))
         })
-    }
-
-    fn under(instance: MemTracker, space: Option<SpillSpace>) -> Self {
-        let (tracker, workspace) = (instance.tracker("state"), instance.tracker("workspace"));
-        let (counters, parked, revoking, wishes_to_shrink, reservations) = Default::default();
-        Self(Arc::new(Inner {
-            instance,
-            tracker,
-            workspace,
-            space,
-            counters,
-            parked,
-            revoking,
-            wishes_to_shrink,
-            reservations,
-        }))
     }
 
     /// The tracker that the operator's calls run in, which holds its minimum.
@@ -88,12 +80,12 @@ impl OperatorContext {
         &self.0.workspace
     }
 
-    /// The tracker above both, which draws on neither.
+    /// The parent of both trackers. Its own allocations use neither the minimum nor the workspace.
     pub(crate) fn instance(&self) -> &MemTracker {
         &self.0.instance
     }
 
-    /// A further tracker of this instance, which draws on neither of the two.
+    /// A further tracker of this instance, which uses neither its minimum nor its workspace.
     pub fn side_tracker(&self, label: &str) -> MemTracker {
         self.0.instance.tracker(label)
     }
@@ -161,8 +153,8 @@ impl OperatorContext {
         mut estimate: impl FnMut() -> usize,
         reserve: impl Fn(usize) -> F,
     ) -> Result<T, Error> {
-        self.take_turn().await;
-        let (mut asked, mut has_shrunk) = (None, false);
+        self.yield_if_due().await;
+        let (mut asked, mut was_revoked) = (None, false);
         let mut wait = pin!(None);
         poll_fn(|cx| {
             let bytes = estimate();
@@ -171,9 +163,9 @@ impl OperatorContext {
             }
             match wait.as_mut().as_pin_mut().map_or(Poll::Pending, |wait| wait.poll(cx)) {
                 Poll::Ready(Err(MemoryError::LimitExceeded(_)))
-                    if !has_shrunk && self.ask_to_shrink(cx) =>
+                    if !was_revoked && self.request_revocation(cx) =>
                 {
-                    (asked, has_shrunk) = (None, true);
+                    (asked, was_revoked) = (None, true);
                     Poll::Pending
                 }
                 poll => poll.map_err(Error::Memory),
@@ -186,21 +178,21 @@ impl OperatorContext {
     ///
     /// The scheduler refuses a request above a whole limit without revoking anything, though the
     /// request may be that large only because of the state that it would grow.
-    pub(super) fn ask_to_shrink(&self, cx: &Context<'_>) -> bool {
-        let may_shrink = self.tracker().spill_enabled();
-        if may_shrink {
-            self.0.wishes_to_shrink.store(true, Relaxed);
+    pub(super) fn request_revocation(&self, cx: &Context<'_>) -> bool {
+        let may_spill = self.tracker().spill_enabled();
+        if may_spill {
+            self.0.call.wants_revocation.store(true, Relaxed);
             cx.waker().wake_by_ref();
         }
-        may_shrink
+        may_spill
     }
 
-    pub(super) fn take_wish_to_shrink(&self) -> bool {
-        self.0.wishes_to_shrink.swap(false, Relaxed)
+    pub(super) fn take_revocation_request(&self) -> bool {
+        self.0.call.wants_revocation.swap(false, Relaxed)
     }
 
     pub(crate) fn is_revoking(&self) -> bool {
-        self.0.revoking.load(Relaxed)
+        self.0.call.revoking.load(Relaxed)
     }
 
     /// Reserves for the toolkit's buffers. A revocation must not wait for the memory that it is
@@ -231,19 +223,19 @@ impl OperatorContext {
     }
 
     fn park_if_pending<T>(&self, poll: Poll<T>) -> Poll<T> {
-        self.0.parked.store(poll.is_pending(), Relaxed);
+        self.0.call.parked.store(poll.is_pending(), Relaxed);
         poll
     }
 
-    /// Returns to the driver now and then, so that a long loop hears of revocations.
-    async fn take_turn(&self) {
-        let mut is_due = self.0.reservations.fetch_add(1, Relaxed) >= RESERVATIONS_PER_CALL;
-        poll_fn(|cx| match std::mem::take(&mut is_due) {
-            true => {
-                cx.waker().wake_by_ref();
-                Poll::Pending
+    /// Returns to the driver now and then, so that a long loop can be revoked.
+    async fn yield_if_due(&self) {
+        let mut is_due = self.0.call.reservations.fetch_add(1, Relaxed) >= RESERVATIONS_PER_CALL;
+        poll_fn(|cx| {
+            if !std::mem::take(&mut is_due) {
+                return Poll::Ready(());
             }
-            false => Poll::Ready(()),
+            cx.waker().wake_by_ref();
+            Poll::Pending
         })
         .await;
     }
@@ -252,44 +244,42 @@ impl OperatorContext {
     pub fn timed<R>(&self, phase: Phase, work: impl FnOnce() -> R) -> R {
         let start = Instant::now();
         let result = work();
-        let counters = &mut *self.counters();
-        *match phase {
-            Phase::Partition => &mut counters.partition_time,
-            Phase::Serialise => &mut counters.serialise_time,
-            Phase::Sort => &mut counters.sort_time,
-            Phase::Recover => &mut counters.recover_time,
-        } += start.elapsed();
+        self.count(|counts| match phase {
+            Phase::Partition => counts.partition_time += start.elapsed(),
+            Phase::Serialise => counts.serialise_time += start.elapsed(),
+            Phase::Sort => counts.sort_time += start.elapsed(),
+            Phase::Recover => counts.recover_time += start.elapsed(),
+        });
         result
     }
 
     /// Adds to the profile's output rows, for an operator that no driver runs.
     pub fn count_output(&self, rows: usize) {
-        self.counters().output_rows += rows as u64;
+        self.count(|counts| counts.output_rows += rows as u64);
     }
 
-    pub(crate) fn counters(&self) -> MutexGuard<'_, OperatorProfile> {
-        self.0.counters.lock()
+    pub(crate) fn count(&self, add: impl FnOnce(&mut OperatorProfile)) {
+        self.0.counters.count(add);
     }
 
     pub(crate) fn note_depth(&self, depth: u32) {
-        let mut counters = self.counters();
-        counters.recursion_depth = counters.recursion_depth.max(depth);
+        self.count(|counts| counts.recursion_depth = counts.recursion_depth.max(depth));
     }
 
     pub(super) fn begin_call(&self, is_revocation: bool) {
-        self.0.parked.store(false, Relaxed);
-        self.0.revoking.store(is_revocation, Relaxed);
-        self.0.reservations.store(0, Relaxed);
+        self.0.call.parked.store(false, Relaxed);
+        self.0.call.revoking.store(is_revocation, Relaxed);
+        self.0.call.reservations.store(0, Relaxed);
     }
 
     pub(super) fn is_parked(&self) -> bool {
-        self.0.parked.load(Relaxed)
+        self.0.call.parked.load(Relaxed)
     }
 }
 
 impl Profiled for OperatorContext {
     fn add_to(&self, profile: &mut OperatorProfile) {
-        *profile += &*self.counters();
+        self.0.counters.add_to(profile);
         profile.spill += self.0.space.as_ref().map(SpillSpace::stats).unwrap_or_default();
     }
 }

@@ -6,6 +6,7 @@
 
 mod async_operator;
 mod context;
+mod counters;
 mod operator;
 mod slot;
 
@@ -23,7 +24,7 @@ pub use operator::{Operator, Pull, Revocation};
 use slot::{Blocked, Slot};
 
 use crate::error::Error;
-use crate::latch::{Latch, LatchGuard, Postponed};
+use crate::latch::{Latch, LatchGuard, defer_count_downs};
 
 /// How long a driver keeps its executor's thread before it lets other futures run.
 const TIME_SLICE: Duration = Duration::from_millis(5);
@@ -64,9 +65,10 @@ const ABANDONED: Error =
 pub struct Driver<B> {
     /// Finished operators leave from the front.
     slots: VecDeque<Slot<B>>,
-    /// The contexts of operators that have left, whose I/O may still hold memory.
-    departed: Vec<OperatorContext>,
-    finished: Vec<LatchGuard>,
+    /// The contexts of finished operators, whose I/O may still hold memory.
+    draining: Vec<OperatorContext>,
+    /// The latches that it keeps closed until it ends.
+    guards: Vec<LatchGuard>,
     worker: Option<Worker>,
     task: Task,
     gates: Vec<Latch>,
@@ -85,8 +87,8 @@ impl<B> Driver<B> {
     pub fn new(task: &Task, rows: fn(&B) -> usize) -> Self {
         Self {
             slots: VecDeque::new(),
-            departed: Vec::new(),
-            finished: Vec::new(),
+            draining: Vec::new(),
+            guards: Vec::new(),
             worker: Some(task.worker()),
             task: task.clone(),
             gates: Vec::new(),
@@ -135,7 +137,7 @@ impl<B> Driver<B> {
 
     /// Keeps `latch` closed until this driver has ended and given its memory back.
     pub fn hold(&mut self, latch: &Latch) -> &mut Self {
-        self.finished.push(latch.guard());
+        self.guards.push(latch.guard());
         self
     }
 
@@ -150,20 +152,20 @@ impl<B> Driver<B> {
         while !self.slots.is_empty() {
             Error::of(&self.task).map_or(Ok(()), Err)?;
             if self.stops.iter().any(|stop| stop.poll_open(cx).is_ready()) {
-                self.departed.extend(self.slots.drain(..).map(|slot| slot.context().clone()));
+                self.draining.extend(self.slots.drain(..).map(|slot| slot.context.clone()));
                 break;
             }
             if let Some(blocked) = self.guarded_turn(cx)? {
                 // State that is shared with other drivers may have changed since its last call.
-                self.slots.iter().for_each(Slot::publish);
+                self.slots.iter().for_each(Slot::report_revocable);
                 // Even a blocked driver must wake for a revocation.
                 if !self.slots.iter().any(|slot| slot.watch_for_request(cx)) {
                     // Blocks in flight are about to free memory, so the task is not stuck yet.
-                    if (blocked == Blocked::Inside || self.is_among_peers)
+                    if (blocked == Blocked::InTask || self.is_among_peers)
                         && self.poll_io(cx).is_ready()
                         && let Some(worker) = &self.worker
                     {
-                        if blocked == Blocked::Inside { worker.park() } else { worker.idle() }
+                        if blocked == Blocked::InTask { worker.park() } else { worker.idle() }
                     }
                     return Poll::Pending;
                 }
@@ -173,14 +175,14 @@ impl<B> Driver<B> {
                 return Poll::Pending;
             }
         }
-        // A peer's failure opens latches too, so what was done since may rest on partial input.
+        // Another driver's failure opens latches too, so the last turns may have had partial input.
         Error::of(&self.task).map_or(Ok(()), Err)?;
         self.poll_io(cx).map(Ok)
     }
 
     /// Is ready when no block of its operators, past or present, is in flight.
     fn poll_io(&self, cx: &mut Context<'_>) -> Poll<()> {
-        for context in self.slots.iter().map(Slot::context).chain(&self.departed) {
+        for context in self.slots.iter().map(|slot| &slot.context).chain(&self.draining) {
             if let Ok(space) = context.space() {
                 // A failed write is reported to whoever writes next, or reads the block.
                 let _ = ready!(space.poll_drain(cx, 0));
@@ -189,11 +191,11 @@ impl<B> Driver<B> {
         Poll::Ready(())
     }
 
-    /// A turn whose error or panic cancels the task before the latches that it let go of open.
+    /// Takes a turn. An error or a panic cancels the task before any dropped guard opens its latch.
     fn guarded_turn(&mut self, cx: &mut Context<'_>) -> Result<Option<Blocked>, Error> {
-        let _latches = Postponed::begin();
+        let _deferred = defer_count_downs();
         match panic::catch_unwind(AssertUnwindSafe(|| self.turn(cx))) {
-            // A stop may have taken its input, or a peer, away in the middle of the turn.
+            // A stop latch may have ended its input, or another driver, in the middle of the turn.
             Ok(Err(_)) if self.is_stopped() => Ok(None),
             Ok(result) => result.map_err(|error| error.fail(&self.task)),
             Err(payload) => {
@@ -207,29 +209,28 @@ impl<B> Driver<B> {
         self.stops.iter().any(Latch::is_open)
     }
 
+    /// Serves revocations and makes one call, or says what it has to wait for.
     fn turn(&mut self, cx: &mut Context<'_>) -> Result<Option<Blocked>, Error> {
         let mut is_revoking = false;
         for slot in &mut self.slots {
             is_revoking |= slot.poll_revocation(cx)?.is_pending();
         }
-        if is_revoking { Ok(Some(Blocked::Outside)) } else { self.step(cx) }
-    }
-
-    /// Makes one call, or says what it has to wait for.
-    fn step(&mut self, cx: &mut Context<'_>) -> Result<Option<Blocked>, Error> {
-        let Some(index) = self.current else { return self.start(cx) };
-        Ok(self.poll_slot(index, cx)?.is_pending().then(|| self.slots[index].blocked))
+        match self.current {
+            _ if is_revoking => Ok(Some(Blocked::Externally)),
+            None => self.start(cx),
+            Some(at) => Ok(self.poll_slot(at, cx)?.is_pending().then(|| self.slots[at].blocked)),
+        }
     }
 
     fn start(&mut self, cx: &mut Context<'_>) -> Result<Option<Blocked>, Error> {
         self.gates.retain(|gate| gate.poll_open(cx).is_pending());
-        self.slots.iter().for_each(Slot::publish);
+        self.slots.iter().for_each(Slot::report_revocable);
         if !self.gates.is_empty() {
-            return Ok(Some(Blocked::Inside));
+            return Ok(Some(Blocked::InTask));
         }
         for slot in &mut self.slots {
             if slot.poll_start(cx)?.is_pending() {
-                return Ok(Some(Blocked::Inside));
+                return Ok(Some(Blocked::InTask));
             }
         }
         self.current = Some(self.slots.len() - 1);
@@ -254,7 +255,7 @@ impl<B> Driver<B> {
                 self.current = Some(index.checked_sub(1).ok_or(ended)?);
             }
             Pull::Done => {
-                self.departed.extend(self.slots.drain(..=index).map(|slot| slot.context().clone()));
+                self.draining.extend(self.slots.drain(..=index).map(|slot| slot.context.clone()));
                 self.current = Some(0);
                 self.slots.front_mut().map_or(Ok(()), Slot::end_input)?;
             }
@@ -262,11 +263,11 @@ impl<B> Driver<B> {
         Poll::Ready(Ok(()))
     }
 
-    /// Gives everything back, and only then lets the next drivers start.
+    /// Frees its memory, and only then opens the latches that it holds.
     fn release(&mut self) {
         self.slots.clear();
-        self.departed.clear();
-        self.finished.clear();
+        self.draining.clear();
+        self.guards.clear();
         self.worker = None;
     }
 }
@@ -275,12 +276,9 @@ impl<B> Future for Driver<B> {
     type Output = Result<(), Error>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let waker = self
-            .worker
-            .as_ref()
-            .map_or_else(|| cx.waker().clone(), |worker| worker.resume(cx.waker()));
-        let result = ready!(self.run(&mut Context::from_waker(&waker)))
-            .map_err(|error| error.fail(&self.task));
+        let waker = self.worker.as_ref().map(|worker| worker.resume(cx.waker()));
+        let cx = &mut Context::from_waker(waker.as_ref().unwrap_or(cx.waker()));
+        let result = ready!(self.run(cx)).map_err(|error| error.fail(&self.task));
         self.release();
         Poll::Ready(result)
     }

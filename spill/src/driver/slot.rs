@@ -1,4 +1,4 @@
-//! One operator in its driver, with everything that is held or under way for it.
+//! One operator in its driver, with its waiting batch, reservations and revocation.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -14,12 +14,12 @@ use crate::error::Error;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Blocked {
     /// Only memory, or another driver of the task, can end the wait.
-    Inside,
+    InTask,
     /// It waits for I/O, or for input from outside the task.
-    Outside,
+    Externally,
 }
 
-/// Fields drop in order: what is under way, then the operator, then what was held for it.
+/// Fields drop in order: pending work, then the operator, then the reservations held for it.
 pub(super) struct Slot<B> {
     revocation: Option<Revocation>,
     wait: Option<Reserve>,
@@ -28,11 +28,11 @@ pub(super) struct Slot<B> {
     revocable: Revocable,
     workspace: Option<Reservation>,
     minimum: Option<Reservation>,
-    context: OperatorContext,
+    pub(super) context: OperatorContext,
     /// Its last pull returned `Pending`.
     is_suspended: bool,
     /// It was revoked because its step asked for more than a whole limit.
-    has_shrunk: bool,
+    was_revoked: bool,
     /// Under force-spill: it took a batch, and is revoked once it asks for the next.
     pub(super) has_fresh_input: bool,
     pub(super) force_revocation: bool,
@@ -41,8 +41,8 @@ pub(super) struct Slot<B> {
 
 impl<B> Slot<B> {
     pub(super) fn new(context: OperatorContext, operator: Box<dyn Operator<B>>) -> Self {
-        // The scheduler asks for small amounts only from a tracker that holds a minimum, and a
-        // small amount can be all that keeps a workspace from being whole.
+        // The scheduler revokes small amounts only from a tracker that holds a minimum. An operator
+        // with only a workspace registers there, since it may need such an amount to refill it.
         let holder = match operator.minimum_bytes() {
             0 if operator.workspace_bytes() > 0 => context.workspace(),
             _ => context.tracker(),
@@ -61,15 +61,11 @@ impl<B> Slot<B> {
             minimum: None,
             context,
             is_suspended: false,
-            has_shrunk: false,
+            was_revoked: false,
             has_fresh_input: false,
             force_revocation: false,
-            blocked: Blocked::Outside,
+            blocked: Blocked::Externally,
         }
-    }
-
-    pub(super) fn context(&self) -> &OperatorContext {
-        &self.context
     }
 
     pub(super) fn held_bytes(&self) -> usize {
@@ -86,11 +82,11 @@ impl<B> Slot<B> {
         let start = Instant::now();
         let tracker = if is_revocation { context.workspace() } else { context.tracker() };
         let result = tracker.in_scope(|| call(self));
-        context.counters().busy_time += start.elapsed();
+        context.count(|counts| counts.busy_time += start.elapsed());
         result
     }
 
-    pub(super) fn publish(&self) {
+    pub(super) fn report_revocable(&self) {
         if self.revocation.is_none() {
             self.revocable.set_bytes(self.operator.revocable_bytes());
         }
@@ -98,29 +94,19 @@ impl<B> Slot<B> {
 
     /// Takes the workspace and the minimum.
     pub(super) fn poll_start(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        let context = self.context.clone();
+        let (context, hold) = (self.context.clone(), MemTracker::hold_minimum);
         if self.workspace.is_none() {
             let bytes = self.operator.workspace_bytes();
-            self.workspace = Some(ready!(self.poll_memory(
-                context.workspace(),
-                MemTracker::hold_minimum,
-                bytes,
-                cx
-            ))?);
+            self.workspace = Some(ready!(self.poll_memory(context.workspace(), hold, bytes, cx))?);
         }
         if self.minimum.is_none() {
             let bytes = self.operator.minimum_bytes();
-            self.minimum = Some(ready!(self.poll_memory(
-                context.tracker(),
-                MemTracker::hold_minimum,
-                bytes,
-                cx
-            ))?);
+            self.minimum = Some(ready!(self.poll_memory(context.tracker(), hold, bytes, cx))?);
         }
         Poll::Ready(Ok(()))
     }
 
-    /// Keeps its place in the line for as long as the amount stays the same.
+    /// The request keeps its place among the waiters for as long as `bytes` stays the same.
     fn poll_memory(
         &mut self,
         tracker: &MemTracker,
@@ -128,14 +114,11 @@ impl<B> Slot<B> {
         bytes: usize,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Reservation, Error>> {
-        let mut wait = self
-            .wait
-            .take()
-            .filter(|wait| wait.bytes() == bytes)
-            .unwrap_or_else(|| ask(tracker, bytes));
+        let earlier = self.wait.take().filter(|wait| wait.bytes() == bytes);
+        let mut wait = earlier.unwrap_or_else(|| ask(tracker, bytes));
         let poll = Pin::new(&mut wait).poll(cx);
         if poll.is_pending() {
-            (self.wait, self.blocked) = (Some(wait), Blocked::Inside);
+            (self.wait, self.blocked) = (Some(wait), Blocked::InTask);
         }
         poll.map_err(Error::Memory)
     }
@@ -149,9 +132,9 @@ impl<B> Slot<B> {
         let tracker = self.context.tracker().clone();
         let result = ready!(self.poll_memory(&tracker, MemTracker::reserve, bytes, cx));
         let is_too_large = matches!(result, Err(Error::Memory(MemoryError::LimitExceeded(_))));
-        self.has_shrunk = is_too_large && !self.has_shrunk && self.context.ask_to_shrink(cx);
-        if self.has_shrunk {
-            self.blocked = Blocked::Outside;
+        self.was_revoked = is_too_large && !self.was_revoked && self.context.request_revocation(cx);
+        if self.was_revoked {
+            self.blocked = Blocked::Externally;
             return Poll::Pending;
         }
         Poll::Ready(result)
@@ -166,10 +149,11 @@ impl<B> Slot<B> {
         let Some(batch) = &self.input else { return Poll::Ready(Ok(false)) };
         let _room = ready!(self.poll_step(self.operator.bytes_to_push(batch), cx))?;
         if let Some(batch) = self.input.take() {
-            self.context.counters().input_rows += rows(&batch) as u64;
+            let rows = rows(&batch) as u64;
+            self.context.count(|counts| counts.input_rows += rows);
             self.call(false, |slot| slot.operator.push(batch))?;
         }
-        self.publish();
+        self.report_revocable();
         Poll::Ready(Ok(true))
     }
 
@@ -178,8 +162,8 @@ impl<B> Slot<B> {
         rows: fn(&B) -> usize,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Pull<B>, Error>> {
-        // An operator that is in the middle of its own wait for memory is at a safe point already,
-        // and a second one in front of it would keep it from hearing the answer.
+        // An operator that is suspended in its own wait for memory is at a safe point already. If the
+        // driver waited too, the operator would not be polled when its own wait ends.
         let bytes = self.operator.bytes_to_pull();
         let _room = if bytes == 0 && self.is_suspended {
             self.wait = None;
@@ -189,11 +173,11 @@ impl<B> Slot<B> {
         };
         let poll = self.call(false, |slot| slot.operator.poll_pull(cx));
         self.is_suspended = poll.is_pending();
-        self.blocked = if self.context.is_parked() { Blocked::Inside } else { Blocked::Outside };
+        self.blocked = if self.context.is_parked() { Blocked::InTask } else { Blocked::Externally };
         if let Poll::Ready(Ok(Pull::Batch(batch))) = &poll {
-            self.context.counters().output_rows += rows(batch) as u64;
+            self.context.count_output(rows(batch));
         }
-        self.publish();
+        self.report_revocable();
         poll
     }
 
@@ -201,7 +185,7 @@ impl<B> Slot<B> {
         self.call(false, |slot| slot.operator.end_input())
     }
 
-    /// Asks to be woken by a request, and says whether there is one to start.
+    /// Registers the waker for revocation requests, and says whether there is one to start.
     pub(super) fn watch_for_request(&self, cx: &mut Context<'_>) -> bool {
         self.revocation.is_none() && self.revocable.poll_request(cx).is_ready()
     }
@@ -209,7 +193,7 @@ impl<B> Slot<B> {
     /// Starts a revocation that is due, and is ready when none is under way.
     pub(super) fn poll_revocation(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         if self.revocation.is_none() {
-            if self.context.take_wish_to_shrink() {
+            if self.context.take_revocation_request() {
                 self.force_revocation |= self.operator.revocable_bytes() > 0;
             }
             let forced = std::mem::take(&mut self.force_revocation).then_some(usize::MAX);
@@ -217,7 +201,7 @@ impl<B> Slot<B> {
                 return Poll::Ready(Ok(()));
             };
             let revocable_bytes = self.operator.revocable_bytes();
-            self.context.counters().revocations += u64::from(revocable_bytes > 0);
+            self.context.count(|counts| counts.revocations += u64::from(revocable_bytes > 0));
             self.revocation = Some(self.call(true, |slot| slot.operator.start_revoke(bytes))?);
         }
         ready!(self.call(true, |slot| {

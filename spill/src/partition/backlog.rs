@@ -1,13 +1,12 @@
 //! Records that are written once and read by many, each at its own speed.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock, Weak};
+
+use memweir_tracker::Lock;
 
 use super::{Partition, PartitionReader};
 use crate::driver::{OperatorContext, Spillable};
 use crate::error::Error;
-use crate::lock::Mutex;
 use crate::storage::Block;
 
 /// Numbered segments that any number of readers go through. A segment is spilled at most once, even
@@ -16,36 +15,24 @@ use crate::storage::Block;
 /// The clones that are asked for their revocable bytes each report an equal share.
 #[derive(Debug, Default)]
 pub struct Backlog {
-    shared: Arc<Shared>,
-    is_reporting: AtomicBool,
-}
-
-#[derive(Debug, Default)]
-struct Shared {
-    segments: Mutex<Vec<Partition>>,
-    /// Clones that no driver watches must take no share, or that part could not be revoked.
-    reporters: AtomicUsize,
+    segments: Arc<Lock<Vec<Partition>>>,
+    /// Its weak count is the number of clones that report. A clone that no driver asks must take no
+    /// share, or that share could not be revoked.
+    reporters: Arc<()>,
+    reporting: OnceLock<Weak<()>>,
 }
 
 impl Clone for Backlog {
     fn clone(&self) -> Self {
-        Self { shared: Arc::clone(&self.shared), is_reporting: AtomicBool::new(false) }
-    }
-}
-
-impl Drop for Backlog {
-    fn drop(&mut self) {
-        self.shared.reporters.fetch_sub(usize::from(*self.is_reporting.get_mut()), Relaxed);
+        let (segments, reporters) = (Arc::clone(&self.segments), Arc::clone(&self.reporters));
+        Self { segments, reporters, reporting: OnceLock::new() }
     }
 }
 
 impl Backlog {
     /// Adds segments. Call it before anyone reads.
     pub fn append(&self, segments: Vec<Partition>) {
-        self.shared
-            .segments
-            .lock()
-            .extend(segments.into_iter().filter(|segment| !segment.is_empty()));
+        self.segments.lock().extend(segments.into_iter().filter(|segment| !segment.is_empty()));
     }
 
     /// A reader of one segment, if there is one of that number. Its blocks are charged to the
@@ -56,29 +43,21 @@ impl Backlog {
         context: &OperatorContext,
         buffer_bytes: usize,
     ) -> Option<BacklogReader<'_>> {
-        let context = context.clone();
-        (segment < self.shared.segments.lock().len()).then_some(BacklogReader {
-            backlog: self,
-            segment,
-            context,
-            buffer_bytes,
-            next: 0,
-            disk: None,
-        })
+        let (backlog, context) = (self, context.clone());
+        let reader = BacklogReader { backlog, segment, context, buffer_bytes, next: 0, disk: None };
+        (segment < self.segments.lock().len()).then_some(reader)
     }
 }
 
 impl Spillable for Backlog {
     fn revocable_bytes(&self) -> usize {
-        if !self.is_reporting.swap(true, Relaxed) {
-            self.shared.reporters.fetch_add(1, Relaxed);
-        }
-        let bytes: usize = self.shared.segments.lock().iter().map(Partition::resident_bytes).sum();
-        bytes.div_ceil(self.shared.reporters.load(Relaxed).max(1))
+        self.reporting.get_or_init(|| Arc::downgrade(&self.reporters));
+        let bytes: usize = self.segments.lock().iter().map(Partition::resident_bytes).sum();
+        bytes.div_ceil(Arc::weak_count(&self.reporters))
     }
 
     async fn spill(&self, context: &OperatorContext, bytes: usize) -> Result<(), Error> {
-        super::spill_each(self.shared.segments.lock().iter_mut().rev(), context, bytes).map(drop)
+        super::spill_each(self.segments.lock().iter_mut().rev(), context, bytes).map(drop)
     }
 }
 
@@ -89,7 +68,7 @@ pub struct BacklogReader<'a> {
     segment: usize,
     context: OperatorContext,
     buffer_bytes: usize,
-    /// Spilling keeps the order of blocks, so this number stays right through it.
+    /// The number of the next block. A spill keeps the blocks' order, so it stays valid.
     next: usize,
     /// A reader of the blocks on disk, and the number of the one that it gives next.
     disk: Option<(PartitionReader, usize)>,
@@ -110,13 +89,10 @@ impl BacklogReader<'_> {
             }
             self.disk = None;
 
-            let largest_bytes = || {
-                Block::footprint(
-                    self.backlog.shared.segments.lock()[self.segment].largest_block_bytes(),
-                )
-            };
-            let _room = self.context.reserve_in(self.context.workspace(), largest_bytes).await?;
-            let segment = &self.backlog.shared.segments.lock()[self.segment];
+            let segments = &self.backlog.segments;
+            let bytes = || Block::footprint(segments.lock()[self.segment].largest_block_bytes());
+            let _room = self.context.reserve_in(self.context.workspace(), bytes).await?;
+            let segment = &segments.lock()[self.segment];
             let Some(index) = self.next.checked_sub(segment.stream.blocks()) else {
                 self.disk = Some((segment.disk_reader(&self.context, self.buffer_bytes)?, 0));
                 continue;

@@ -10,13 +10,13 @@ pub struct SpillLayout {
 /// A read costs about as much processor time as copying this much, so larger blocks gain little.
 const LARGEST_BLOCK_BYTES: usize = 256 << 10;
 const SMALLEST_BLOCK_BYTES: usize = 4 << 10;
-/// More partitions are only worth blocks smaller than this when there would be very few.
+/// Blocks are smaller than this only when that is needed to reach eight partitions.
 const PREFERRED_BLOCK_BYTES: usize = 32 << 10;
 /// A partition and its open block, in a partitioner's lists.
 const LIST_BYTES_PER_PARTITION: usize = 256;
 
 impl SpillLayout {
-    /// The most that a record can start into its block. A larger record has a block to itself.
+    /// The limit on a record's offset in its block. A larger record has a block to itself.
     pub const MAX_OFFSET: usize = LARGEST_BLOCK_BYTES;
 
     /// The layout whose open blocks, one for each of at most `max_partitions`, fill `buffer_bytes`.
@@ -105,16 +105,16 @@ mod tests {
 
     #[test]
     fn partitions_grow_before_blocks_do() {
-        let shape = |bytes, most| {
+        let sizes = |bytes, most| {
             let layout = SpillLayout::new(bytes, most);
             (layout.partitions(), layout.block_bytes() >> 10)
         };
-        assert_eq!(shape(0, 64), (8, 4));
-        assert_eq!(shape(256 << 10, 64), (8, 32));
-        assert_eq!(shape(3 << 20, 256), (64, 32));
-        assert_eq!(shape(8 << 20, 64), (64, 128));
-        assert_eq!(shape(usize::MAX, 64), (64, 256));
-        assert_eq!(shape(64 << 10, 1), (1, 64));
+        assert_eq!(sizes(0, 64), (8, 4));
+        assert_eq!(sizes(256 << 10, 64), (8, 32));
+        assert_eq!(sizes(3 << 20, 256), (64, 32));
+        assert_eq!(sizes(8 << 20, 64), (64, 128));
+        assert_eq!(sizes(usize::MAX, 64), (64, 256));
+        assert_eq!(sizes(64 << 10, 1), (1, 64));
     }
 
     #[test]
@@ -131,7 +131,7 @@ mod tests {
     #[test]
     fn each_depth_splits_what_the_last_one_kept_together() {
         let layout = SpillLayout::new(0, 8);
-        let mut rng = fastrand::Rng::with_seed(1);
+        let mut rng = memweir_testing::seeded_rng();
         let mut hashes: Vec<u64> = (0..1 << 18).map(|_| rng.u64(..)).collect();
         for depth in 0..3 {
             let before = hashes.len();

@@ -1,6 +1,6 @@
 //! Sequences of record blocks that are in memory, on disk, or partly both.
 //!
-//! Records are kept in the form that they have on disk, so spilling only hands blocks over.
+//! Records are kept in the form that they have on disk, so spilling a block does not serialise it.
 
 mod backlog;
 mod layout;
@@ -20,7 +20,7 @@ use crate::driver::OperatorContext;
 use crate::error::Error;
 use crate::storage::{Block, SpillStream};
 
-/// Blocks of records: first those on disk, then those in memory. It is also what a sorted run is.
+/// Blocks of records: first those on disk, then those in memory. A sorted run is one too.
 #[derive(Debug, Default)]
 pub struct Partition {
     stream: SpillStream,
@@ -49,12 +49,12 @@ impl Partition {
             return Ok(0);
         }
         let space = context.space()?;
-        context.counters().written_rows += self.resident_rows;
+        context.count(|counts| counts.written_rows += self.resident_rows);
         self.stream_rows += std::mem::take(&mut self.resident_rows);
         let freed_bytes = std::mem::take(&mut self.resident_bytes);
         // A stream's index outlives the spill, so it must not use up the workspace.
         let _entered = context.instance().enter();
-        // The list goes too: it was charged to the workspace, and can be longer than that.
+        // The list is freed too, since it is charged to the workspace and can outgrow it.
         for block in std::mem::take(&mut self.resident) {
             self.stream_memory_bytes += Block::footprint(block.len());
             self.stream.append(space, block)?;
@@ -105,10 +105,8 @@ impl Partition {
 
     /// The length of its longest block.
     pub fn largest_block_bytes(&self) -> usize {
-        self.resident
-            .iter()
-            .map(|block| block.len())
-            .fold(self.stream.largest_block_bytes(), usize::max)
+        let resident = self.resident.iter().map(|block| block.len());
+        resident.fold(self.stream.largest_block_bytes(), usize::max)
     }
 
     /// How many times its records were split, or merged, after they were first written.

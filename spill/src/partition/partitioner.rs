@@ -1,12 +1,10 @@
 //! Scatters records to partitions by hash.
 
-use memweir_tracker::MemoryError;
+use memweir_tracker::{Lock, MemoryError};
 
 use super::{Partition, Partitioning, SpillLayout};
-use crate::driver::Phase;
-use crate::driver::{OperatorContext, Spillable};
+use crate::driver::{OperatorContext, Phase, Spillable};
 use crate::error::Error;
-use crate::lock::Mutex;
 use crate::record::Record;
 use crate::storage::Block;
 
@@ -45,10 +43,10 @@ pub struct Partitioner {
     layout: SpillLayout,
     partitioning: Partitioning,
     depth: u32,
-    state: Mutex<State>,
+    state: Lock<State>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct State {
     open: Vec<OpenBlock>,
     partitions: Vec<Partition>,
@@ -66,7 +64,8 @@ struct OpenBlock {
 impl Partitioner {
     /// A partitioner for an operator's input, which starts with everything in memory.
     pub fn new(context: &OperatorContext, layout: SpillLayout) -> Self {
-        Self::create(context, layout, 0, layout.partitions())
+        let state = Lock::new(State { first_spilled: layout.partitions(), ..State::default() });
+        Self { state, ..Self::spilling(context, layout, 0) }
     }
 
     /// A partitioner that keeps no full block in memory.
@@ -74,19 +73,8 @@ impl Partitioner {
     /// To split a partition again, give its [`depth`](Partition::depth) plus one.
     pub fn spilling(context: &OperatorContext, layout: SpillLayout, depth: u32) -> Self {
         context.note_depth(depth);
-        Self::create(context, layout, depth, 0)
-    }
-
-    fn create(
-        context: &OperatorContext,
-        layout: SpillLayout,
-        depth: u32,
-        first_spilled: usize,
-    ) -> Self {
-        let state =
-            State { open: Vec::new(), partitions: Vec::new(), first_spilled, resident_bytes: 0 };
         let partitioning = layout.partitioning(depth);
-        Self { context: context.clone(), layout, partitioning, depth, state: Mutex::new(state) }
+        Self { context: context.clone(), layout, partitioning, depth, state: Lock::default() }
     }
 
     /// Its partition function.
@@ -105,7 +93,7 @@ impl Partitioner {
         while row < hashes.len() {
             let step_bytes =
                 self.layout.step_bytes().max(Block::footprint(record_at(row).max_stored_bytes()));
-            // Spilling a block allocates its entry and its job before it frees anything.
+            // Spilling a block allocates its index entry and its request before it frees anything.
             let list_bytes = self.state.lock().resident_bytes / 32;
             let room = self.context.reserve_workspace(step_bytes + list_bytes).await?;
             let scatter = || self.scatter(hashes, &record_at, &mut row, step_bytes);

@@ -1,16 +1,17 @@
 //! Partitions that wait for one of an operator's drivers to take them.
 
+use memweir_tracker::Lock;
+
 use super::Partition;
 use crate::driver::{OperatorContext, Spillable};
 use crate::error::Error;
-use crate::lock::Mutex;
 
 /// Gathers what several [`Partitioner`](super::Partitioner)s or [`Sorter`](crate::Sorter)s made,
 /// and hands it out to several consumers. What is in memory can be spilled until it is taken.
 #[derive(Debug)]
 pub struct PartitionQueue {
     consumers: usize,
-    state: Mutex<State>,
+    state: Lock<State>,
 }
 
 #[derive(Debug, Default)]
@@ -24,7 +25,7 @@ struct State {
 impl PartitionQueue {
     /// Each of the `consumers` reports an equal share of its memory as revocable.
     pub fn new(consumers: usize) -> Self {
-        Self { consumers: consumers.max(1), state: Mutex::default() }
+        Self { consumers: consumers.max(1), state: Lock::default() }
     }
 
     /// Merges `partitions` into those of the same numbers. Call it before any is taken.

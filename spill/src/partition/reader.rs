@@ -30,7 +30,7 @@ impl Partition {
     /// `buffer_bytes`, with the block that it last gave out, unless one block is larger than half.
     pub fn into_reader(self, context: &OperatorContext, buffer_bytes: usize) -> PartitionReader {
         if !self.is_empty() {
-            context.counters().note_partition(self.rows());
+            context.count(|counts| counts.note_partition(self.rows()));
         }
         PartitionReader {
             context: context.clone(),
@@ -102,7 +102,7 @@ impl PartitionReader {
                 if let Some(block) = ready!(self.tracker.in_scope(|| disk.poll_next(cx)))? {
                     return Poll::Ready(Ok(Some(block)));
                 }
-                self.context.counters().read_rows += self.disk_rows;
+                self.context.count(|counts| counts.read_rows += self.disk_rows);
                 self.disk = None;
             }
             if !self.rest.is_spilled() {

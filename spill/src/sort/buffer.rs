@@ -1,6 +1,6 @@
 //! Records that wait to be sorted, and the sort itself.
 //!
-//! What is sorted is one 128-bit entry for each record: twelve bytes of its key above its place.
+//! What is sorted is one 128-bit entry for each record: twelve bytes of its key, then its position.
 //! Bytes that are the same in every key are left out, so the high zeros of small integers and the
 //! common start of strings cost nothing. Entries that tie are sorted again on later bytes.
 
@@ -20,7 +20,7 @@ const PREFIX_BYTES: usize = 12;
 const WINDOW_BYTES: usize = 32;
 /// Fewer ties than this are sorted by comparing their keys.
 const FEW_ENTRIES: usize = 32;
-/// A page of entries, from which size the allocator charges just what is asked for.
+/// One page of entries. From that size on, a power of two is charged exactly.
 const LEAST_ENTRIES: usize = 256;
 const PREFETCH_DISTANCE: usize = 16;
 
@@ -34,35 +34,35 @@ pub(super) struct SortBuffer {
 }
 
 impl SortBuffer {
-    pub(super) fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.rows == 0
     }
 
     /// Keeps only the room for entries. Growing that anew for each run would fragment the heap.
-    pub(super) fn emptied(mut self) -> Self {
+    pub fn emptied(mut self) -> Self {
         self.entries.clear();
         Self { entries: self.entries, ..Self::default() }
     }
 
-    pub(super) fn rows(&self) -> usize {
+    pub fn rows(&self) -> usize {
         self.rows
     }
 
-    pub(super) fn block_bytes(&self) -> usize {
+    pub fn block_bytes(&self) -> usize {
         self.block_bytes
     }
 
-    pub(super) fn allocated_bytes(&self) -> usize {
+    pub fn allocated_bytes(&self) -> usize {
         self.block_bytes + self.entries.allocated_bytes()
     }
 
-    pub(super) fn is_addressable(&self) -> bool {
+    pub fn is_addressable(&self) -> bool {
         self.blocks.len() < MAX_BLOCKS
     }
 
     /// What adding a block of `block_bytes` and `rows` rows allocates.
-    pub(super) fn bytes_to_add(&self, block_bytes: usize, rows: usize) -> usize {
-        // The old entries are freed first, but a rival may take those bytes.
+    pub fn bytes_to_add(&self, block_bytes: usize, rows: usize) -> usize {
+        // The old entries are freed first, but another task may take those bytes.
         let entries = self.grown_entries(rows).unwrap_or(0);
         block_bytes + Allocator::footprint(entries * size_of::<u128>())
     }
@@ -75,7 +75,7 @@ impl SortBuffer {
 
     /// Appends records to the last block while they fit, then to at most one new block of
     /// `block_bytes`. A block above `usual_bytes` takes one record. Returns the first row left.
-    pub(super) fn fill<'r>(
+    pub fn fill<'r>(
         &mut self,
         rows: Range<usize>,
         record_at: &impl Fn(usize) -> Record<'r>,
@@ -104,7 +104,7 @@ impl SortBuffer {
         Ok(next)
     }
 
-    pub(super) fn sort(&mut self) -> Result<(), MemoryError> {
+    pub fn sort(&mut self) -> Result<(), MemoryError> {
         self.entries.clear();
         for (index, block) in self.blocks.iter().enumerate() {
             let mut records = block.records();
@@ -134,16 +134,16 @@ impl SortBuffer {
     }
 
     /// Takes out the block of the `rank`th record, if it is above `usual_bytes` and so has no other.
-    pub(super) fn take_oversized(&mut self, rank: usize, usual_bytes: usize) -> Option<Block> {
+    pub fn take_oversized(&mut self, rank: usize, usual_bytes: usize) -> Option<Block> {
         let block = &mut self.blocks[(self.entries[rank] as u32 >> OFFSET_BITS) as usize];
         (block.capacity() > usual_bytes).then(|| std::mem::take(block))
     }
 
     /// The `rank`th record in key order, after [`sort`](Self::sort).
     #[inline]
-    pub(super) fn sorted(&self, rank: usize) -> Record<'_> {
+    pub fn sorted(&self, rank: usize) -> Record<'_> {
         if let Some(&ahead) = self.entries.get(rank + PREFETCH_DISTANCE) {
-            let (block, offset) = place(&self.blocks, ahead);
+            let (block, offset) = locate(&self.blocks, ahead);
             block.get(offset).map(prefetch);
             block.get(offset + 63).map(prefetch);
         }
@@ -152,14 +152,14 @@ impl SortBuffer {
 }
 
 #[inline(always)]
-fn place(blocks: &[Block], entry: u128) -> (&Block, usize) {
-    let place = entry as u32 as usize;
-    (&blocks[place >> OFFSET_BITS], place % SpillLayout::MAX_OFFSET)
+fn locate(blocks: &[Block], entry: u128) -> (&Block, usize) {
+    let position = entry as u32 as usize;
+    (&blocks[position >> OFFSET_BITS], position % SpillLayout::MAX_OFFSET)
 }
 
 #[inline(always)]
 fn record(blocks: &[Block], entry: u128) -> Record<'_> {
-    let (block, offset) = place(blocks, entry);
+    let (block, offset) = locate(blocks, entry);
     block.record_at(offset)
 }
 
@@ -200,7 +200,7 @@ fn sort_by_window(blocks: &[Block], entries: &mut [u128], offset: usize) -> Opti
         return None;
     }
     let mut varying = (0..WINDOW_BYTES).filter(|&at| varies[at] != 0);
-    // Spare places repeat a byte, which changes no order.
+    // Unused picks repeat a byte, which changes no order.
     let mut last = 0;
     let picks: [usize; PREFIX_BYTES] = std::array::from_fn(|_| {
         last = varying.next().unwrap_or(last);

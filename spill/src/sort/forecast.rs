@@ -50,12 +50,12 @@ impl Forecast {
         };
         self.spare_buffers += usize::from(!matches!(std::mem::take(ahead), Ahead::Nothing));
         *blocks += 1;
-        if let Some(last) =
-            block.as_ref().filter(|_| self.is_on).and_then(|block| block.records().last())
+        if self.is_on
+            && let Some(last) = block.as_ref().and_then(|block| block.records().last())
         {
             self.due.push(Reverse((prefix_of(last.key), run, *blocks)));
         }
-        // Forecasts that were overtaken pile up while the spare buffers wait on other runs.
+        // Entries for blocks already taken pile up while the spare buffers serve other runs.
         if self.due.len() > 2 * self.runs.len() {
             self.due.retain(|&Reverse((_, run, blocks_then))| self.runs[run].0 == blocks_then);
         }
@@ -70,15 +70,14 @@ impl Forecast {
         while self.spare_buffers > 0
             && let Some(Reverse((_, run, blocks_then))) = self.due.pop()
         {
-            // Among keys with one prefix, a run can overtake its forecast.
+            // When prefixes tie, a run may already have taken the block that was forecast.
             let (blocks, ahead) = &mut self.runs[run];
             if *blocks == blocks_then {
                 self.spare_buffers -= 1;
                 // An error comes again when the block is really needed.
-                *ahead = if let Poll::Ready(Ok(block)) = poll(run) {
-                    Ahead::Read(block)
-                } else {
-                    Ahead::Reading
+                *ahead = match poll(run) {
+                    Poll::Ready(Ok(block)) => Ahead::Read(block),
+                    _ => Ahead::Reading,
                 };
             }
         }

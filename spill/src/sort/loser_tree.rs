@@ -31,10 +31,10 @@ impl LoserTree {
         let mut winner = self.winner();
         let mut node = (self.nodes.len() + winner) / 2;
         while node > 0 {
-            let rival = self.nodes[node];
-            let rival_wins = precedes(rival, winner);
-            self.nodes[node] = std::hint::select_unpredictable(rival_wins, winner, rival);
-            winner = std::hint::select_unpredictable(rival_wins, rival, winner);
+            let opponent = self.nodes[node];
+            let loses = precedes(opponent, winner);
+            self.nodes[node] = std::hint::select_unpredictable(loses, winner, opponent);
+            winner = std::hint::select_unpredictable(loses, opponent, winner);
             node /= 2;
         }
         self.nodes[0] = winner;

@@ -5,15 +5,13 @@ use std::future::poll_fn;
 use std::task::{Context, Poll};
 
 use memweir_arena::prefetch;
-use memweir_tracker::{MemTracker, MemoryError, Reservation};
+use memweir_tracker::{Lock, MemTracker, MemoryError, Reservation};
 
 use super::forecast::Forecast;
 use super::loser_tree::LoserTree;
 use super::prefix::{LAST_PREFIX, Prefix, prefix_of};
-use crate::driver::Phase;
-use crate::driver::{OperatorContext, Spillable};
+use crate::driver::{OperatorContext, Phase, Spillable};
 use crate::error::Error;
-use crate::lock::Mutex;
 use crate::partition::{Partition, PartitionReader, SpillLayout, spill_each};
 use crate::storage::Block;
 
@@ -35,7 +33,7 @@ pub struct Merger {
     context: OperatorContext,
     layout: SpillLayout,
     buffers: MemTracker,
-    state: Mutex<State>,
+    state: Lock<State>,
 }
 
 #[derive(Debug, Default)]
@@ -69,7 +67,7 @@ impl Merger {
     /// `layout` gives the size of the blocks that it makes.
     pub fn new(context: &OperatorContext, layout: SpillLayout) -> Self {
         let buffers = context.side_tracker("merge buffers");
-        Self { context: context.clone(), layout, buffers, state: Mutex::default() }
+        Self { context: context.clone(), layout, buffers, state: Lock::default() }
     }
 
     /// What it needs to merge a few runs into another.
@@ -109,52 +107,9 @@ impl Merger {
             waiting.sort_by_key(|run| Reverse(run.rows()));
             waiting.iter().rev().map(block_bytes).collect()
         };
-        // Buffers for each run to read ahead in are given up before an extra pass is made.
-        let all = [(sizes.len(), 3), (sizes.len(), 2)]
-            .into_iter()
-            .filter(|_| self.context.spill_enabled());
-        let fewer = std::iter::successors(Some(sizes.len()), |runs| Some(runs / 4 * 3));
-        let fewer = fewer.take_while(|&runs| runs > LEAST_FAN_IN && self.context.spill_enabled());
-        let mut granted = None;
-        for (runs, blocks) in all.chain(fewer.map(|runs| (runs, 1))) {
-            let largest_bytes = sizes[..runs].iter().max().copied().unwrap_or(0);
-            let ahead_bytes = spare_buffers(runs, blocks) * largest_bytes;
-            let bytes =
-                blocks * sizes[..runs].iter().sum::<usize>() + ahead_bytes + runs * CURSOR_BYTES;
-            // Nothing revokes the buffers, so they leave room for the copies of a huge record.
-            let huge = sizes.iter().filter(|&&bytes| bytes > self.layout.block_bytes()).max();
-            let spare_bytes = huge.map_or(0, |bytes| 4 * bytes);
-            let spare = self.context.reserve_or_spill_in(&self.buffers, || spare_bytes).await?;
-            if spare.is_some()
-                && let Some(room) =
-                    self.context.reserve_or_spill_in(&self.buffers, || bytes).await?
-            {
-                granted = Some((runs, blocks, room));
-                break;
-            }
-        }
-        let (fan_in, blocks, room, tracker) = match granted {
-            Some((runs, blocks, room)) => (runs, blocks, Some(room), &self.buffers),
-            None if self.context.spill_enabled() => {
-                // Runs of huge records need more than the workspace, so take the fewest that merge.
-                let usual = sizes
-                    .iter()
-                    .take(LEAST_FAN_IN)
-                    .all(|&bytes| bytes <= self.layout.block_bytes());
-                if usual {
-                    (LEAST_FAN_IN, 1, None, self.context.workspace())
-                } else {
-                    let bytes = sizes.iter().take(2).sum();
-                    (
-                        2,
-                        1,
-                        Some(self.context.reserve_in(&self.buffers, || bytes).await?),
-                        &self.buffers,
-                    )
-                }
-            }
-            None => (sizes.len(), 1, None, &self.buffers),
-        };
+        let (fan_in, blocks, room) = self.reserve_buffers(&sizes).await?;
+        let uses_workspace = room.is_none() && self.context.spill_enabled();
+        let tracker = if uses_workspace { self.context.workspace() } else { &self.buffers };
 
         let state = &mut *self.state.lock();
         // Merging more than it takes to make the next pass the last would only copy for nothing.
@@ -169,18 +124,51 @@ impl Merger {
             let reader = run.into_reader(&self.context, buffer_bytes).charged_to(tracker);
             Cursor { reader, block: None, offset: 0 }
         });
+        let spare_buffers = if room.is_some() { spare_buffers(count, blocks) } else { 0 };
         state.pass = Some(Pass {
             cursors: cursors.collect(),
             prefixes: vec![LAST_PREFIX; count],
             empty: (0..count).collect(),
             tree: None,
-            forecast: Forecast::new(
-                count,
-                if room.is_some() { spare_buffers(count, blocks) } else { 0 },
-            ),
+            forecast: Forecast::new(count, spare_buffers),
             _buffers: room,
         });
         Ok(depth)
+    }
+
+    /// Reserves for a pass over runs with blocks of `sizes`, smallest run first. Returns how many
+    /// runs it can merge, the buffers for each, and their reservation.
+    async fn reserve_buffers(
+        &self,
+        sizes: &[usize],
+    ) -> Result<(usize, usize, Option<Reservation>), Error> {
+        let Self { context, buffers, layout, .. } = self;
+        if !context.spill_enabled() {
+            return Ok((sizes.len(), 1, None));
+        }
+        let is_huge = |bytes: &&usize| **bytes > layout.block_bytes();
+        // Nothing revokes the buffers, so they leave room for the copies of a huge record.
+        let margin_bytes = sizes.iter().filter(is_huge).max().map_or(0, |bytes| 4 * bytes);
+        // Reading ahead in each run is given up before an extra pass is made.
+        let fewer = std::iter::successors(Some(sizes.len()), |runs| Some(runs / 4 * 3));
+        let fewer = fewer.take_while(|&runs| runs > LEAST_FAN_IN).map(|runs| (runs, 1));
+        for (runs, blocks) in [(sizes.len(), 3), (sizes.len(), 2)].into_iter().chain(fewer) {
+            let ahead_bytes =
+                spare_buffers(runs, blocks) * sizes[..runs].iter().max().unwrap_or(&0);
+            let bytes =
+                blocks * sizes[..runs].iter().sum::<usize>() + ahead_bytes + runs * CURSOR_BYTES;
+            if let Some(_margin) = context.reserve_or_spill_in(buffers, || margin_bytes).await?
+                && let Some(room) = context.reserve_or_spill_in(buffers, || bytes).await?
+            {
+                return Ok((runs, blocks, Some(room)));
+            }
+        }
+        if !sizes.iter().take(LEAST_FAN_IN).any(|bytes| is_huge(&bytes)) {
+            return Ok((LEAST_FAN_IN, 1, None));
+        }
+        // Runs of huge records need more than the workspace, so merge the fewest possible.
+        let bytes = sizes.iter().take(2).sum();
+        Ok((2, 1, Some(context.reserve_in(buffers, || bytes).await?)))
     }
 
     /// Fills one block from the current pass, and ends the pass when it has no more.
@@ -293,12 +281,9 @@ impl Pass {
         if let Some(tree) = tree.as_mut().filter(|_| had_empty) {
             tree.replay(precedes);
         }
-        let next =
-            &cursors[tree.get_or_insert_with(|| LoserTree::new(cursors.len(), precedes)).winner()];
-        Poll::Ready(Ok(next
-            .block
-            .as_ref()
-            .map(|block| block.record_at(next.offset).max_stored_bytes())))
+        let winner = tree.get_or_insert_with(|| LoserTree::new(cursors.len(), precedes)).winner();
+        let Cursor { block, offset, .. } = &cursors[winner];
+        Poll::Ready(Ok(block.as_ref().map(|block| block.record_at(*offset).max_stored_bytes())))
     }
 
     /// Copies records until `output` is full or a cursor needs a block. Returns how many, and
@@ -339,11 +324,8 @@ impl Spillable for Merger {
         }
         let State { waiting, pass } = &*self.state.lock();
         let cursors = pass.iter().flat_map(|pass| &pass.cursors);
-        waiting
-            .iter()
-            .map(Partition::resident_bytes)
-            .chain(cursors.map(|cursor| cursor.reader.resident_bytes()))
-            .sum()
+        let merging_bytes: usize = cursors.map(|cursor| cursor.reader.resident_bytes()).sum();
+        merging_bytes + waiting.iter().map(Partition::resident_bytes).sum::<usize>()
     }
 
     async fn spill(&self, context: &OperatorContext, bytes: usize) -> Result<(), Error> {

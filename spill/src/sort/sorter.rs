@@ -1,17 +1,15 @@
 //! Turns records into sorted runs.
 
-use memweir_tracker::Reservation;
+use memweir_tracker::{Lock, Reservation};
 
 use super::buffer::SortBuffer;
-use crate::driver::Phase;
-use crate::driver::{OperatorContext, Spillable};
+use crate::driver::{OperatorContext, Phase, Spillable};
 use crate::error::Error;
-use crate::lock::Mutex;
 use crate::partition::{Partition, SpillLayout, spill_each};
 use crate::record::Record;
 use crate::storage::Block;
 
-/// Rows taken between two reservations, which bounds what each one is for.
+/// The most rows that one reservation covers.
 const STEP_ROWS: usize = 4096;
 
 /// Gathers records while memory lasts, and sorts them into runs for a [`Merger`](super::Merger).
@@ -43,7 +41,7 @@ pub struct Sorter {
     context: OperatorContext,
     layout: SpillLayout,
     run_bytes: usize,
-    state: Mutex<State>,
+    state: Lock<State>,
 }
 
 #[derive(Debug, Default)]
@@ -56,7 +54,7 @@ struct State {
 impl Sorter {
     /// `layout` gives the size of blocks. A run ends at `run_bytes`, or earlier if memory is short.
     pub fn new(context: &OperatorContext, layout: SpillLayout, run_bytes: usize) -> Self {
-        Self { context: context.clone(), layout, run_bytes, state: Mutex::default() }
+        Self { context: context.clone(), layout, run_bytes, state: Lock::default() }
     }
 
     /// What it needs to make runs of a few blocks.
@@ -86,7 +84,7 @@ impl Sorter {
             };
             drop(room);
             if is_full {
-                self.end_run().await?;
+                self.flush().await?;
             }
         }
         Ok(())
@@ -96,15 +94,13 @@ impl Sorter {
         let estimate = || self.state.lock().buffer.bytes_to_add(block_bytes, rows);
         // Waiting for another driver's run to be sorted would leave this one's core idle.
         if self.has_a_run_to_write() {
-            match self.context.tracker().try_reserve_optional(estimate())? {
-                Some(room) => return Ok(room),
-                None => {
-                    let written = self.write_run(None).await?;
-                    let buffer = &mut self.state.lock().buffer;
-                    if buffer.is_empty() {
-                        *buffer = written.emptied();
-                    }
-                }
+            if let Some(room) = self.context.tracker().try_reserve_optional(estimate())? {
+                return Ok(room);
+            }
+            let written = self.write_run(None).await?;
+            let buffer = &mut self.state.lock().buffer;
+            if buffer.is_empty() {
+                *buffer = written.emptied();
             }
         }
         if let Some(room) = self.context.reserve_or_spill(estimate).await? {
@@ -114,7 +110,7 @@ impl Sorter {
         self.context.reserve(estimate).await
     }
 
-    /// Whether its buffer is worth a run, and all that it has left to spill.
+    /// Whether its buffer is large enough for a run, and is all that it could spill.
     fn has_a_run_to_write(&self) -> bool {
         let State { buffer, resident_run_bytes, .. } = &*self.state.lock();
         let least_bytes = (self.run_bytes / 4).max(Self::minimum_bytes(self.layout));
@@ -123,8 +119,9 @@ impl Sorter {
             && buffer.block_bytes() >= least_bytes
     }
 
-    /// Sorts what it has gathered into a run, in memory if there is room for the copy.
-    async fn end_run(&self) -> Result<(), Error> {
+    /// Sorts what it has gathered into a run, in memory if there is room for the copy. Runs stay
+    /// revocable until [`finish`](Self::finish).
+    pub async fn flush(&self) -> Result<(), Error> {
         if self.state.lock().buffer.is_empty() {
             return Ok(());
         }
@@ -135,9 +132,9 @@ impl Sorter {
         self.write_run(room).await.map(drop)
     }
 
-    /// The run stays in memory if it has `room`, and gets what more it turns out to need.
-    /// Returns the buffer that it was made of.
-    async fn write_run(&self, room: Option<Reservation>) -> Result<SortBuffer, Error> {
+    /// Copies the buffer's records into a run in key order, and returns the buffer. The run stays in
+    /// memory if it has `room` and can reserve any further blocks that it needs.
+    async fn write_run(&self, mut room: Option<Reservation>) -> Result<SortBuffer, Error> {
         let mut buffer = std::mem::take(&mut self.state.lock().buffer);
         if buffer.is_empty() {
             return Ok(buffer);
@@ -146,7 +143,6 @@ impl Sorter {
         let (workspace, block_bytes) = (self.context.workspace(), self.layout.block_bytes());
         let mut spare_blocks = room.as_ref().map_or(0, |room| room.bytes() / block_bytes);
         let mut keep_in_memory = room.is_some();
-        let mut room = room;
         let (mut run, mut rank) = (Partition::default(), 0);
         while rank < buffer.rows() {
             // A copy of an oversized record might not fit in the workspace, so its block moves.
@@ -164,12 +160,9 @@ impl Sorter {
                     room = self.context.reserve_workspace(block_bytes).await?;
                 }
                 let mut block = workspace.in_scope(|| Block::try_with_capacity(block_bytes))?;
-                let copy = || {
-                    (rank..buffer.rows())
-                        .take_while(|&rank| block.push_record(buffer.sorted(rank)))
-                        .count()
-                };
-                let rows = self.context.timed(Phase::Sort, copy);
+                let copied =
+                    (rank..buffer.rows()).take_while(|&at| block.push_record(buffer.sorted(at)));
+                let rows = self.context.timed(Phase::Sort, || copied.count());
                 (block, rows)
             };
             rank += rows;
@@ -188,13 +181,8 @@ impl Sorter {
 
     /// Ends the last run, and returns them all. The sorter is empty afterwards.
     pub async fn finish(&self) -> Result<Vec<Partition>, Error> {
-        self.end_run().await?;
+        self.flush().await?;
         Ok(std::mem::take(&mut *self.state.lock()).runs)
-    }
-
-    /// Ends the last run, and keeps the runs revocable until [`finish`](Self::finish).
-    pub async fn flush(&self) -> Result<(), Error> {
-        self.end_run().await
     }
 
     fn spill_runs(&self, bytes: usize) -> Result<usize, Error> {
@@ -220,7 +208,7 @@ impl Spillable for Sorter {
         if !context.spill_enabled() || self.spill_runs(bytes)? >= bytes {
             return Ok(());
         }
-        // The runs were charged to the workspace, which is whole again once they are written.
+        // The runs were charged to the workspace, which is free again once they are written.
         context.drain(0).await?;
         self.write_run(None).await.map(drop)
     }

@@ -1,7 +1,7 @@
 //! The buffer that goes to disk and comes back.
 //!
 //! A block owns whole pages from [`Allocator`]. The first `len` bytes are initialised, and safe
-//! code can reach no others. The kernel uses the same memory, so spilling copies nothing.
+//! code can reach no others. The kernel reads and writes this same memory.
 
 use std::alloc::Layout;
 use std::ops::{Deref, DerefMut};
@@ -134,7 +134,7 @@ impl Block {
 unsafe fn copy(from: &[u8], to: *mut u8) {
     /// # Safety
     ///
-    /// As for `copy`, and `from` must have from one to four words.
+    /// As for `copy`, and the length of `from` must be from `WORD` to `4 * WORD`.
     #[inline(always)]
     unsafe fn in_words<const WORD: usize>(from: &[u8], to: *mut u8) {
         let last = from.len() - WORD;
@@ -144,7 +144,7 @@ unsafe fn copy(from: &[u8], to: *mut u8) {
         }
     }
 
-    // SAFETY: the caller vouches for `to`, and each arm's lengths are one to four of its words.
+    // SAFETY: the caller guarantees `to`, and each arm's lengths are one to four of its words.
     unsafe {
         match from.len() {
             0 => {}

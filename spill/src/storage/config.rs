@@ -1,10 +1,8 @@
-//! What a host can choose about spill storage, and what the store reports back.
+//! What a host can choose about spill storage.
 
-use std::fmt;
 use std::path::PathBuf;
 
 use memweir_tracker::{Compression, IoChoice, Settings};
-use serde::{Deserialize, Serialize};
 
 /// Settings for [`SpillStore::open`](super::SpillStore::open).
 #[derive(Clone, Debug)]
@@ -44,24 +42,5 @@ impl From<&Settings> for SpillConfig {
             encryption: settings.spill_encryption,
             allow_ram: settings.spill_to_ram,
         }
-    }
-}
-
-/// How a store does its I/O.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum IoMode {
-    /// Direct I/O through io_uring, on one thread.
-    IoUring,
-    /// Blocking positioned I/O on a few threads, direct where the file system allows it.
-    Threads,
-}
-
-impl fmt::Display for IoMode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::IoUring => "io_uring",
-            Self::Threads => "threads",
-        })
     }
 }

@@ -2,13 +2,14 @@
 //!
 //! One failure can reach many waiters and outlive its query, so cloning an error allocates nothing.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::sync::Arc;
 
 use bytesize::ByteSize;
 use memweir_tracker::MemoryError;
-use rustix::io::Errno;
+
+use crate::os;
 
 /// A failure of spill storage. Each message is complete without a chain of sources.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -147,36 +148,42 @@ pub enum SpillError {
 }
 
 impl SpillError {
-    pub(super) fn from_io(action: &'static str, directory: &Arc<Path>, cause: io::Error) -> Self {
-        let (directory, cause) = (Arc::clone(directory), Arc::new(cause));
+    pub(super) fn from_io(
+        action: &'static str,
+        directory: &Arc<Path>,
+        cause: impl Into<Arc<io::Error>>,
+    ) -> Self {
+        let (directory, cause) = (Arc::clone(directory), cause.into());
         Self::shortage(&directory, &cause).unwrap_or(Self::Io { action, directory, cause })
     }
 
     /// The error for a `cause` that is a lack of space or of descriptors.
     pub(super) fn shortage(directory: &Arc<Path>, cause: &Arc<io::Error>) -> Option<Self> {
         let (directory, cause) = (Arc::clone(directory), Arc::clone(cause));
-        match Errno::from_io_error(&cause)? {
-            Errno::NOSPC | Errno::DQUOT | Errno::FBIG => Some(Self::DiskFull { directory, cause }),
-            Errno::MFILE | Errno::NFILE => Some(Self::TooManyOpenFiles { directory, cause }),
-            _ => None,
+        match cause.kind() {
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
+                Some(Self::DiskFull { directory, cause })
+            }
+            _ => os::is_out_of_descriptors(&cause)
+                .then_some(Self::TooManyOpenFiles { directory, cause }),
         }
     }
 
-    /// The error for the default quota. A larger one would only fill the disk's last tenth.
+    /// The default quota is reported as a full disk, since raising it would gain little.
     pub(super) fn free_space_used_up(directory: &Arc<Path>, usable_bytes: u64) -> Self {
         let why = format!("spill data may take 90% of the free space, {}", ByteSize(usable_bytes));
-        let cause = io::Error::new(io::ErrorKind::StorageFull, why).into();
+        let cause = io::Error::new(ErrorKind::StorageFull, why).into();
         Self::DiskFull { directory: Arc::clone(directory), cause }
     }
 }
 
 fn describe_full(directory: &Path, cause: &io::Error) -> String {
-    let (problem, remedy) = match cause.kind() {
-        io::ErrorKind::FileTooLarge => ("the limit on file size is reached", "raise `ulimit -f`"),
+    let (problem, advice) = match cause.kind() {
+        ErrorKind::FileTooLarge => ("the limit on file size is reached", "raise `ulimit -f`"),
         _ => ("the disk is full", "free some space"),
     };
     let directory = directory.display();
-    format!("{problem}: cannot spill to {directory}: {cause}; {remedy} or add a spill directory")
+    format!("{problem}: cannot spill to {directory}: {cause}; {advice} or add a spill directory")
 }
 
 /// Which quota a [`SpillError::QuotaExceeded`] is about.

@@ -2,19 +2,24 @@
 //!
 //! A fault replaces what the kernel answered, so the code that handles it is the code that handles
 //! the real thing. Blocks are counted as they are queued, which makes "the nth write" the same
-//! block in every run, however the I/O threads merge and order them.
+//! block every time, however the I/O threads merge and order them.
+//!
+//! Without the `fault-injection` feature there is never a plan, so the hooks compile to nothing.
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Condvar, MutexGuard, PoisonError};
 
-use memweir_tracker::untracked;
-use parking_lot::Condvar;
-use rustix::io::Errno;
+use memweir_tracker::{Lock, untracked};
 
 use super::PAGE_BYTES;
-use super::io::Job;
-use crate::lock::Mutex;
+use crate::os;
+
+/// Makes the result that replaces the kernel's for one block. It is never a positive count.
+pub(super) type ForcedResult = fn() -> io::Result<usize>;
+
+const DISK_FULL: ForcedResult = || Err(io::Error::from_raw_os_error(os::ENOSPC));
+const IO_ERROR: ForcedResult = || Err(io::Error::from_raw_os_error(os::EIO));
 
 /// Makes a store's I/O fail in chosen ways. Clones control the same store.
 ///
@@ -53,7 +58,7 @@ pub struct IoPause(SpillFaults);
 
 #[derive(Debug, Default)]
 struct Inner {
-    plan: Mutex<Plan>,
+    plan: Lock<Plan>,
     resumed: Condvar,
 }
 
@@ -62,17 +67,17 @@ struct Plan {
     writes: usize,
     reads: usize,
     write_faults: HashMap<usize, Damage>,
-    read_results: HashMap<usize, Result<usize, Errno>>,
+    read_faults: HashMap<usize, ForcedResult>,
     disturbance: Option<fastrand::Rng>,
     free_bytes: Option<u64>,
     pauses: usize,
-    refuses_ring: bool,
+    refuses_io_uring: bool,
     refuses_direct_io: bool,
 }
 
 #[derive(Debug)]
 enum Damage {
-    Fail(Errno),
+    Fail(ForcedResult),
     FlipBit,
 }
 
@@ -84,11 +89,8 @@ impl SpillFaults {
 
     /// Fails the write of the `nth` block.
     pub fn fail_write(&self, nth: usize, fault: WriteFault) {
-        let errno = match fault {
-            WriteFault::DiskFull => Errno::NOSPC,
-            WriteFault::Io => Errno::IO,
-        };
-        self.edit(|p| p.write_faults.insert(p.writes.saturating_add(nth), Damage::Fail(errno)));
+        let result = if fault == WriteFault::DiskFull { DISK_FULL } else { IO_ERROR };
+        self.edit(|p| p.write_faults.insert(p.writes.saturating_add(nth), Damage::Fail(result)));
     }
 
     /// Flips one bit of the `nth` block written, on its way to disk.
@@ -98,12 +100,12 @@ impl SpillFaults {
 
     /// Fails the read of the `nth` block with `EIO`.
     pub fn fail_read(&self, nth: usize) {
-        self.edit(|p| p.read_results.insert(p.reads.saturating_add(nth), Err(Errno::IO)));
+        self.edit(|p| p.read_faults.insert(p.reads.saturating_add(nth), IO_ERROR));
     }
 
     /// Makes the read of the `nth` block meet the end of its file.
     pub fn truncate_read(&self, nth: usize) {
-        self.edit(|p| p.read_results.insert(p.reads.saturating_add(nth), Ok(0)));
+        self.edit(|p| p.read_faults.insert(p.reads.saturating_add(nth), || Ok(0)));
     }
 
     /// From now on, transfers come back short, interrupted and out of order, at random. A store
@@ -112,9 +114,9 @@ impl SpillFaults {
         self.edit(|plan| plan.disturbance = Some(fastrand::Rng::with_seed(seed)));
     }
 
-    /// Makes io_uring fail to set up, for a store that is opened after this call.
-    pub fn refuse_ring(&self) {
-        self.edit(|plan| plan.refuses_ring = true);
+    /// Makes io_uring seem unavailable, for a store that is opened after this call.
+    pub fn refuse_io_uring(&self) {
+        self.edit(|plan| plan.refuses_io_uring = true);
     }
 
     /// Makes direct I/O seem unsupported, for a store that is opened after this call.
@@ -133,9 +135,9 @@ impl SpillFaults {
         IoPause(self.clone())
     }
 
-    /// Calls off the faults that are set for blocks still to come.
+    /// Cancels the faults that are set for blocks still to come.
     pub fn clear(&self) {
-        self.edit(|plan| (plan.write_faults.clear(), plan.read_results.clear()));
+        self.edit(|plan| (plan.write_faults.clear(), plan.read_faults.clear()));
     }
 
     /// How many blocks have been queued for writing.
@@ -152,54 +154,55 @@ impl SpillFaults {
         untracked(|| change(&mut self.0.plan.lock()));
     }
 
-    pub(super) fn refuses_ring(&self) -> bool {
-        self.0.plan.lock().refuses_ring
+    fn plan(&self) -> Option<MutexGuard<'_, Plan>> {
+        cfg!(feature = "fault-injection").then(|| self.0.plan.lock())
+    }
+
+    pub(super) fn refuses_io_uring(&self) -> bool {
+        self.plan().is_some_and(|plan| plan.refuses_io_uring)
     }
 
     pub(super) fn refuses_direct_io(&self) -> bool {
-        self.0.plan.lock().refuses_direct_io
+        self.plan().is_some_and(|plan| plan.refuses_direct_io)
     }
 
-    pub(super) fn on_free_space(&self, found_bytes: io::Result<u64>) -> io::Result<u64> {
-        self.0.plan.lock().free_bytes.map_or(found_bytes, Ok)
+    pub(super) fn free_bytes(&self) -> Option<u64> {
+        self.plan()?.free_bytes
     }
 
-    /// The result to force on this write, if any.
-    pub(super) fn on_write(&self, stored: &mut [u8]) -> Option<Result<usize, Errno>> {
-        let plan = &mut *self.0.plan.lock();
+    pub(super) fn on_write(&self, encoded: &mut [u8]) -> Option<ForcedResult> {
+        let plan = &mut *self.plan()?;
         plan.writes += 1;
         match plan.write_faults.remove(&(plan.writes - 1))? {
-            Damage::Fail(errno) => Some(Err(errno)),
-            Damage::FlipBit => {
-                stored[stored.len() / 2] ^= 1;
-                None
-            }
+            Damage::Fail(result) => return Some(result),
+            Damage::FlipBit => encoded[encoded.len() / 2] ^= 1,
         }
+        None
     }
 
-    /// The result to force on this read, if any.
-    pub(super) fn on_read(&self) -> Option<Result<usize, Errno>> {
-        let plan = &mut *self.0.plan.lock();
+    pub(super) fn on_read(&self) -> Option<ForcedResult> {
+        let plan = &mut *self.plan()?;
         plan.reads += 1;
-        plan.read_results.remove(&(plan.reads - 1))
+        plan.read_faults.remove(&(plan.reads - 1))
     }
 
-    /// May move another of `jobs`, which is not empty, to the front.
-    pub(super) fn on_dispatch(&self, jobs: &mut VecDeque<Job>) {
-        if let Some(rng) = &mut self.0.plan.lock().disturbance
+    /// May move another of `requests`, which is not empty, to the front.
+    pub(super) fn on_dispatch<T>(&self, requests: &mut VecDeque<T>) {
+        if let Some(Plan { disturbance: Some(rng), .. }) = self.plan().as_deref_mut()
             && rng.bool()
         {
-            jobs.swap(0, rng.usize(..jobs.len()));
+            requests.swap(0, rng.usize(..requests.len()));
         }
     }
 
-    /// Never reports more bytes than were transferred: reads rely on that to be initialised.
-    pub(super) fn on_completion(&self, result: Result<usize, Errno>) -> Result<usize, Errno> {
-        let mut plan = self.0.plan.lock();
-        self.0.resumed.wait_while(&mut plan, |plan| plan.pauses > 0);
-        let (Some(rng), Ok(bytes)) = (&mut plan.disturbance, result) else { return result };
+    /// Never raises a count: a read's buffer is taken to be initialised up to it.
+    pub(super) fn on_completion(&self, result: io::Result<usize>) -> io::Result<usize> {
+        let Some(plan) = self.plan() else { return result };
+        let resumed = self.0.resumed.wait_while(plan, |plan| plan.pauses > 0);
+        let mut plan = resumed.unwrap_or_else(PoisonError::into_inner);
+        let (Some(rng), &Ok(bytes)) = (&mut plan.disturbance, &result) else { return result };
         match rng.u8(..4) {
-            0 => Err(Errno::INTR),
+            0 => Err(io::ErrorKind::Interrupted.into()),
             1 if bytes >= 2 * PAGE_BYTES => Ok(rng.usize(1..bytes / PAGE_BYTES) * PAGE_BYTES),
             _ => result,
         }

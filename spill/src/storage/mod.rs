@@ -1,53 +1,44 @@
 //! Spill storage: streams of blocks in shared, unlinked files.
 //!
-//! A [`SpillStore`] owns the files in a set of directories, and shares I/O threads with its
-//! siblings. It hands out a [`SpillQuota`] per query, which hands out a [`SpillSpace`] per
-//! operator. An operator fills [`Block`]s, appends them to [`SpillStream`]s, and gets them back
-//! from [`SpillReader`]s.
-//!
-//! A file holds encrypted payload only. Where each block lies, its length and its tag stay in memory,
-//! in the stream's index, since spill data never outlives its process.
+//! A [`SpillStore`] gives a [`SpillQuota`] to each query, which gives a [`SpillSpace`] to each
+//! operator. An operator appends [`Block`]s to [`SpillStream`]s and gets them back from
+//! [`SpillReader`]s. A file holds only payload: each block's address, length and tag stay in
+//! memory, since spill data never outlives its process.
 //!
 //! Blocks and indexes are charged to the scope that made them. All other bookkeeping can outlive
 //! a query, so it is charged to the process account.
 //!
-//! Locks nest in one order: a reader's inbox, a space, the disk. Wakers run outside all of them.
+//! A space's lock is taken before the disk's, and wakers run outside both.
 
+// Plain types and helpers.
 mod block;
-mod cipher;
-mod codec;
 mod config;
-mod directory;
-mod disk;
-mod engine;
 mod error;
-mod extents;
-#[cfg_attr(not(feature = "fault-injection"), path = "no_faults.rs")]
+// Without the feature, only the hooks are used, and they do nothing.
+#[cfg_attr(not(feature = "fault-injection"), expect(dead_code))]
 mod faults;
-mod file;
-mod holdings;
-mod inbox;
-mod index;
+mod thread;
+
+// The layers, lowest first. Each imports only those before it.
+mod encoding;
+
+mod disk;
+
 mod io;
-mod janitor;
-mod quota;
-mod ranges;
-mod reader;
-mod space;
+
 mod store;
+
 mod stream;
 
 pub use block::Block;
-pub use config::{IoMode, SpillConfig};
+pub use config::SpillConfig;
 pub use error::{QuotaScope, SpillError};
 #[cfg(feature = "fault-injection")]
 pub use faults::{IoPause, SpillFaults, WriteFault};
+pub use io::IoMode;
 pub use memweir_tracker::{Compression, IoChoice, SpillStats};
-pub use quota::SpillQuota;
-pub use reader::SpillReader;
-pub use space::SpillSpace;
-pub use store::SpillStore;
-pub use stream::SpillStream;
+pub use store::{SpillQuota, SpillStore};
+pub use stream::{SpillReader, SpillSpace, SpillStream};
 
 /// The unit of file space, and the alignment of every buffer, offset and length given to the
 /// kernel. Direct writes smaller than a file system block would be serialised.

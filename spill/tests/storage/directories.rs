@@ -41,7 +41,7 @@ fn a_directory_that_takes_no_files_is_refused_with_the_cause() {
 
 #[test]
 fn a_directory_in_ram_must_be_allowed() {
-    let Some(folder) = folder_in_ram() else { return };
+    let folder = folder_in_ram();
     let config = config_for(folder.path());
     let error = SpillStore::open(SpillConfig { allow_ram: false, ..config.clone() }).unwrap_err();
     assert!(matches!(error, SpillError::DirectoryInRam { .. }), "{error}");

@@ -20,7 +20,10 @@ fn overwrite(fixture: &Fixture, offset: usize, bytes: &[u8]) {
 /// Runs `test` with encryption and without, and gives it what is then said of a bad block.
 fn with_and_without_encryption(test: impl Fn(&Fixture, &str)) {
     for (encryption, problem) in [(true, "fails authentication"), (false, "fails its checksum")] {
-        test(&Fixture::with(Mode::Ring, SpillConfig { encryption, ..Default::default() }), problem);
+        test(
+            &Fixture::with(Mode::IoUring, SpillConfig { encryption, ..Default::default() }),
+            problem,
+        );
     }
 }
 
@@ -49,7 +52,7 @@ fn rows_reach_the_disk_in_clear_only_with_encryption_off() {
 
 #[test]
 fn padding_shows_neither_old_contents_nor_the_block_s_length() {
-    let (fixture, mut stream) = (Fixture::new(Mode::Ring), SpillStream::default());
+    let (fixture, mut stream) = (Fixture::new(Mode::IoUring), SpillStream::default());
     let mut reused = block(&[0xff; PAGE]);
     reused.truncate(1);
     stream.append(&fixture.space(), reused).unwrap();
@@ -60,7 +63,7 @@ fn padding_shows_neither_old_contents_nor_the_block_s_length() {
 #[test]
 fn equal_blocks_never_look_alike_on_disk() {
     let (mut seen, zeros) = (HashSet::new(), vec![vec![0; PAGE]; 600]);
-    for fixture in [Mode::Ring, Mode::Threads].map(Fixture::new) {
+    for fixture in [Mode::IoUring, Mode::Threads].map(Fixture::new) {
         // The second round reuses the offsets of the first.
         for _ in 0..2 {
             let (space, other) = (fixture.space(), fixture.space());

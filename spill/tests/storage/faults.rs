@@ -56,7 +56,7 @@ fn a_quota_reached_at_each_write_in_turn_says_which_it_is() {
             (QuotaScope::Total, limit, None, "the total spill quota"),
         ] {
             let config = SpillConfig { quota_bytes: total, ..Default::default() };
-            let fixture = Fixture::with(Mode::Ring, config);
+            let fixture = Fixture::with(Mode::IoUring, config);
             let quota = fixture.store.quota(own);
             let space = quota.space();
 
@@ -168,7 +168,7 @@ fn refusals_change_the_reported_mode_and_not_the_bytes() {
     let (folder, blocks) = (folder(), patterns(&mut seeded_rng(), BLOCKS, 70 * KIB));
     let can_be_direct = SpillStore::open(config_for(folder.path())).unwrap().is_direct();
     for (refuse, is_direct) in [
-        (SpillFaults::refuse_ring as fn(&SpillFaults), can_be_direct),
+        (SpillFaults::refuse_io_uring as fn(&SpillFaults), can_be_direct),
         (SpillFaults::refuse_direct_io, false),
     ] {
         let faults = SpillFaults::new();
@@ -181,8 +181,8 @@ fn refusals_change_the_reported_mode_and_not_the_bytes() {
 }
 
 #[test]
-fn the_ring_is_used_wherever_it_works() {
-    let store = Fixture::new(Mode::Ring).store;
+fn io_uring_is_used_wherever_it_works() {
+    let store = Fixture::new(Mode::IoUring).store;
     let works = io_uring::IoUring::new(2).is_ok_and(|ring| ring.params().is_feature_ext_arg());
     assert_eq!(store.io_mode() == IoMode::IoUring, works && store.is_direct());
     assert_eq!(Fixture::new(Mode::Threads).store.io_mode(), IoMode::Threads);
@@ -199,8 +199,8 @@ fn modes_and_choices_have_stable_names() {
 }
 
 #[test]
-fn faults_that_are_called_off_do_not_strike() {
-    let fixture = Fixture::new(Mode::Ring);
+fn cleared_faults_do_not_happen() {
+    let fixture = Fixture::new(Mode::IoUring);
     fixture.faults.fail_write(0, WriteFault::Io);
     fixture.faults.fail_read(0);
     fixture.faults.clear();
@@ -231,7 +231,7 @@ fn a_waker_that_panics_does_not_stop_the_io_thread() {
         }
     }
 
-    let fixture = Fixture::new(Mode::Ring);
+    let fixture = Fixture::new(Mode::IoUring);
     let (space, blocks) = (fixture.space(), [vec![1; 10]]);
     let pause = fixture.faults.pause();
     let stream = write(&space, &blocks).unwrap();

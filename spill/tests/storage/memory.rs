@@ -87,7 +87,8 @@ fn buffers_outlive_a_reader_dropped_at_each_read() {
 
 #[test]
 fn a_reader_holds_no_more_than_it_says() {
-    let (fixture, blocks) = (Fixture::new(Mode::Ring), patterns(&mut seeded_rng(), 12, 60 * KIB));
+    let (fixture, blocks) =
+        (Fixture::new(Mode::IoUring), patterns(&mut seeded_rng(), 12, 60 * KIB));
     let space = fixture.space();
     let stream = write(&space, &blocks).unwrap();
     block_on(space.drain(0)).unwrap();
@@ -103,7 +104,7 @@ fn a_reader_holds_no_more_than_it_says() {
 
 #[test]
 fn a_refused_buffer_loses_no_block() {
-    let (fixture, blocks) = (Fixture::new(Mode::Ring), patterns(&mut seeded_rng(), 5, 8 * KIB));
+    let (fixture, blocks) = (Fixture::new(Mode::IoUring), patterns(&mut seeded_rng(), 5, 8 * KIB));
     let space = fixture.space();
     let stream = write(&space, &blocks).unwrap();
     for read_ahead in [0, 3] {
@@ -126,7 +127,8 @@ fn a_refused_buffer_loses_no_block() {
 fn spilling_asks_for_no_memory_that_can_be_refused() {
     let bytes = pattern(&mut seeded_rng(), 64 * KIB);
     for compression in [Compression::None, Compression::Lz4, Compression::Zstd] {
-        let fixture = Fixture::with(Mode::Ring, SpillConfig { compression, ..Default::default() });
+        let fixture =
+            Fixture::with(Mode::IoUring, SpillConfig { compression, ..Default::default() });
         let (space, block, mut stream) = (fixture.space(), block(&bytes), SpillStream::default());
         let fault = fail_allocation(0);
         stream.append(&space, block).unwrap();

@@ -52,7 +52,7 @@ fn a_kill_leaves_nothing_and_spares_a_neighbour() {
         }
     }
 
-    let fixture = Fixture::new(Mode::Ring);
+    let fixture = Fixture::new(Mode::IoUring);
     let space = fixture.space();
     let stream = write(&space, &blocks).unwrap();
     let mut command = child("a_kill_leaves_nothing_and_spares_a_neighbour", fixture.folder.path());
@@ -224,19 +224,19 @@ fn small_blocks_of_many_streams_go_out_as_few_writes() {
         let test = "small_blocks_of_many_streams_go_out_as_few_writes";
         return assert_passes(&mut child(test, folder().path()));
     };
-    let write_calls = || -> Option<usize> {
-        let counters = fs::read_to_string("/proc/self/io").ok()?;
-        counters.lines().find_map(|line| line.strip_prefix("syscw: "))?.parse().ok()
+    let write_calls = || -> usize {
+        let counters = fs::read_to_string("/proc/self/io").expect("this test needs I/O accounting");
+        counters.lines().find_map(|line| line.strip_prefix("syscw: ")).unwrap().parse().unwrap()
     };
     let (faults, blocks) = (SpillFaults::new(), patterns(&mut seeded_rng(), 512, 4 * KIB));
     let config = SpillConfig { io: IoChoice::Threads, ..config_for(&folder) };
     let space = SpillStore::open_with_faults(config, &faults).unwrap().quota(None).space();
-    let Some(before) = write_calls() else { return eprintln!("skipped: no I/O accounting") };
+    let before = write_calls();
 
     let pause = faults.pause();
     let _streams: Vec<_> = blocks.chunks(1).map(|one| write(&space, one).unwrap()).collect();
     drop(pause);
     block_on(space.drain(0)).unwrap();
     // Whatever each of the four threads took before it was held, then 512 KiB at a time.
-    assert!(write_calls().unwrap() - before <= 4 + 4);
+    assert!(write_calls() - before <= 4 + 4);
 }

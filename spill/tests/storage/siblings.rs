@@ -36,7 +36,7 @@ fn a_sibling_spills_in_its_own_directory_with_the_same_settings() {
 
 #[test]
 fn the_same_directories_give_the_same_store_until_its_last_handle_is_gone() {
-    let (fixture, folder) = (Fixture::new(Mode::Ring), folder());
+    let (fixture, folder) = (Fixture::new(Mode::IoUring), folder());
     let space = sibling(&fixture.store, &folder).quota(None).space();
     assert_round_trip(&space, &[vec![1; 10]]);
     assert_eq!(sibling(&fixture.store, folder.path().join(".")).created_files(), 1);
@@ -53,14 +53,14 @@ fn the_same_directories_give_the_same_store_until_its_last_handle_is_gone() {
 #[test]
 fn a_sibling_outlives_the_store_that_it_came_from() {
     let folder = folder();
-    let store = sibling(&Fixture::new(Mode::Ring).store, &folder);
+    let store = sibling(&Fixture::new(Mode::IoUring).store, &folder);
     assert_round_trip(&store.quota(None).space(), &patterns(&mut seeded_rng(), 3, 70 * KIB));
 }
 
 #[test]
 fn a_total_quota_holds_across_siblings() {
     let config = SpillConfig { quota_bytes: Some(8192), ..Default::default() };
-    let (fixture, folders) = (Fixture::with(Mode::Ring, config), [folder(), folder()]);
+    let (fixture, folders) = (Fixture::with(Mode::IoUring, config), [folder(), folder()]);
     let space_in = |nth: usize| sibling(&fixture.store, &folders[nth]).quota(None).space();
     let blocks = [vec![1; 10]];
     let held = [fixture.space(), space_in(0)].map(|space| write(&space, &blocks).unwrap());
@@ -73,20 +73,20 @@ fn a_total_quota_holds_across_siblings() {
 }
 
 #[test]
-fn a_sibling_in_ram_must_be_allowed_and_keeps_off_the_ring() {
-    let Some(in_ram) = folder_in_ram() else { return };
+fn a_sibling_in_ram_must_be_allowed_and_does_not_use_io_uring() {
+    let in_ram = folder_in_ram();
     let strict = SpillStore::open(SpillConfig::default()).unwrap();
     let error = strict.sibling_in(&[in_ram.path().into()]).unwrap_err();
     assert!(matches!(error, SpillError::DirectoryInRam { .. }), "{error}");
 
-    let store = sibling(&Fixture::new(Mode::Ring).store, &in_ram);
+    let store = sibling(&Fixture::new(Mode::IoUring).store, &in_ram);
     assert_eq!((store.io_mode(), store.is_direct()), (IoMode::Threads, false));
     assert_round_trip(&store.quota(None).space(), &patterns(&mut seeded_rng(), 3, 70 * KIB));
 }
 
 #[test]
 fn the_free_space_of_each_sibling_goes_back_to_the_file_system() {
-    let (fixture, folders) = (Fixture::new(Mode::Ring), [folder(), folder()]);
+    let (fixture, folders) = (Fixture::new(Mode::IoUring), [folder(), folder()]);
     let blocks = patterns(&mut seeded_rng(), 40, MIB);
     let _kept = folders.each_ref().map(|folder| {
         let space = sibling(&fixture.store, folder).quota(None).space();

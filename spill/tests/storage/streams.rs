@@ -1,10 +1,9 @@
 //! Streams and readers when nothing fails.
 
-use std::fs;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::task::{Context, Poll};
-use std::thread;
+use std::{fs, io, thread};
 
 use futures::executor::block_on;
 use memweir_spill::*;
@@ -18,7 +17,7 @@ fn handles_cross_threads() {
     shareable::<(SpillStore, SpillQuota, SpillSpace, SpillStream, SpillReader, Block, SpillError)>(
     );
 
-    let fixture = Fixture::new(Mode::Ring);
+    let fixture = Fixture::new(Mode::IoUring);
     let (space, blocks) = (fixture.space(), patterns(&mut seeded_rng(), 3, 100));
     let reader = write(&space, &blocks).unwrap().into_reader(&space, 1);
     // The reader alone keeps the store running.
@@ -28,7 +27,7 @@ fn handles_cross_threads() {
 
 #[test]
 fn a_reader_can_start_at_any_block_of_a_growing_stream() {
-    let fixture = Fixture::new(Mode::Ring);
+    let fixture = Fixture::new(Mode::IoUring);
     let (space, blocks) = (fixture.space(), patterns(&mut seeded_rng(), 9, 100));
     let mut stream = write(&space, &blocks[..4]).unwrap();
     // A live reader makes the stream go on in another segment.
@@ -63,7 +62,7 @@ fn blocks_of_any_size_come_back_with_their_boundaries() {
 
 #[test]
 fn an_empty_stream_reads_as_ended_and_opens_no_file() {
-    let fixture = Fixture::new(Mode::Ring);
+    let fixture = Fixture::new(Mode::IoUring);
     let stream = SpillStream::default();
     assert!(stream.is_empty());
     assert_reads(stream.into_reader(&fixture.space(), 4), &[]);
@@ -77,7 +76,8 @@ fn stats_count_bytes_before_and_after_compression() {
     for (compression, disk_kib) in
         [(Compression::None, 128), (Compression::Lz4, 68), (Compression::Zstd, 68)]
     {
-        let fixture = Fixture::with(Mode::Ring, SpillConfig { compression, ..Default::default() });
+        let fixture =
+            Fixture::with(Mode::IoUring, SpillConfig { compression, ..Default::default() });
         let quota = fixture.store.quota(None);
         let (writing, reading) = (quota.space(), quota.space());
         let stream = write(&writing, &blocks).unwrap();
@@ -101,7 +101,7 @@ fn stats_count_bytes_before_and_after_compression() {
 
 #[test]
 fn each_reader_sees_the_blocks_appended_before_it() {
-    let fixture = Fixture::new(Mode::Ring);
+    let fixture = Fixture::new(Mode::IoUring);
     let (space, blocks) = (fixture.space(), patterns(&mut seeded_rng(), 6, 5000));
     let mut stream = SpillStream::default();
     let mut readers = Vec::new();
@@ -120,7 +120,7 @@ fn each_reader_sees_the_blocks_appended_before_it() {
 
 #[test]
 fn a_consuming_reader_gives_quota_back_block_by_block() {
-    let fixture = Fixture::new(Mode::Ring);
+    let fixture = Fixture::new(Mode::IoUring);
     let (space, blocks) = (fixture.space(), patterns(&mut seeded_rng(), 1100, 4 * KIB));
     let mut reader = write(&space, &blocks).unwrap().into_reader(&space, 8);
     for (index, bytes) in blocks.iter().enumerate() {
@@ -132,7 +132,7 @@ fn a_consuming_reader_gives_quota_back_block_by_block() {
 
 #[test]
 fn concatenated_streams_keep_their_order_and_their_quotas() {
-    let (one, other) = (Fixture::new(Mode::Ring), Fixture::new(Mode::Buffered));
+    let (one, other) = (Fixture::new(Mode::IoUring), Fixture::new(Mode::Buffered));
     let quotas = [one.store.quota(None), one.store.quota(None), other.store.quota(None)];
     let blocks = patterns(&mut seeded_rng(), 9, 4 * KIB);
     let mut whole = SpillStream::default();
@@ -189,7 +189,7 @@ fn a_lone_write_ends_though_nobody_waits_for_it() {
 
 #[test]
 fn thousands_of_streams_share_one_private_file() {
-    let fixture = Fixture::new(Mode::Ring);
+    let fixture = Fixture::new(Mode::IoUring);
     let (space, blocks) = (fixture.space(), patterns(&mut seeded_rng(), 2000, 100));
     let streams: Vec<_> = blocks.chunks(1).map(|one| write(&space, one).unwrap()).collect();
     block_on(space.drain(0)).unwrap();
@@ -217,7 +217,7 @@ fn a_block_is_padded_with_zeros_and_not_with_old_contents() {
 
 #[test]
 fn freed_space_is_reused_before_the_file_grows() {
-    let fixture = Fixture::new(Mode::Ring);
+    let fixture = Fixture::new(Mode::IoUring);
     let (space, blocks) = (fixture.space(), patterns(&mut seeded_rng(), 32, 64 * KIB));
     let _keeps_the_file_open = write(&space, &blocks[..1]).unwrap();
     for _ in 0..20 {
@@ -228,18 +228,17 @@ fn freed_space_is_reused_before_the_file_grows() {
 
 #[test]
 fn surplus_space_goes_back_while_the_file_is_in_use() {
-    let fixture = Fixture::new(Mode::Ring);
+    let fixture = Fixture::new(Mode::IoUring);
     let (space, blocks) = (fixture.space(), patterns(&mut seeded_rng(), 48, MIB));
     let [first, middle, last] =
         [&blocks[..1], &blocks, &blocks[47..]].map(|b| write(&space, b).unwrap());
     block_on(space.drain(0)).unwrap();
     let allocated_bytes = || fs::metadata(fixture.file()).unwrap().blocks() as usize * 512;
-    let before = allocated_bytes();
+    assert!(allocated_bytes() >= 50 * MIB, "this test needs a file system that does not compress");
 
     drop(middle);
     fixture.store.wait_idle();
-    // A file system that compresses never had the bytes to give back.
-    assert!(before < 50 * MIB || allocated_bytes() <= 28 * MIB, "{} is left", allocated_bytes());
+    assert!(allocated_bytes() <= 28 * MIB, "{} is left", allocated_bytes());
     assert_round_trip(&space, &blocks);
     assert_reads(first.into_reader(&space, 0), &blocks[..1]);
     assert_reads(last.into_reader(&space, 0), &blocks[47..]);
@@ -306,6 +305,7 @@ fn without_direct_io_few_bytes_stay_dirty() {
     const SYS_CACHESTAT: libc::c_long = 451;
 
     let fixture = Fixture::new(Mode::Buffered);
+    assert!(!is_tmpfs(fixture.folder.path()), "this test needs the target directory on a disk");
     let (space, mut stream) = (fixture.space(), SpillStream::default());
     for mib in [1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 20] {
         stream.append(&space, block(&vec![1; mib * MIB])).unwrap();
@@ -317,9 +317,12 @@ fn without_direct_io_few_bytes_stay_dirty() {
         let status = unsafe {
             libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), &raw const whole_file, &raw mut pages, 0)
         };
-        if status != 0 || is_tmpfs(fixture.folder.path()) {
-            return eprintln!("skipped: this needs cachestat (Linux 6.5) and a disk");
-        }
+        assert_eq!(
+            status,
+            0,
+            "this test needs cachestat (Linux 6.5): {}",
+            io::Error::last_os_error()
+        );
         let [_cached, dirty, writing_back, ..] = pages;
         let unflushed_bytes = (dirty + writing_back) as usize * rustix::param::page_size();
         // The kernel dirties whole folios, of up to 2 MiB.

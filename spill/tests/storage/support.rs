@@ -1,31 +1,33 @@
 //! A store in a folder of its own, and blocks to put in it.
 
-use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock};
 use std::task::{Wake, Waker};
+use std::{fs, thread};
 
 use fastrand::Rng;
 use futures::executor::block_on;
 use memweir_spill::{
-    Block, IoChoice, SpillConfig, SpillError, SpillFaults, SpillReader, SpillSpace, SpillStore,
-    SpillStream,
+    Block, IoChoice, IoMode, SpillConfig, SpillError, SpillFaults, SpillReader, SpillSpace,
+    SpillStore, SpillStream,
 };
+use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_setfl, statx};
 use tempfile::TempDir;
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 
-/// The ways a store can reach the disk. A host that refuses one gets the next in its place.
+/// The ways a store can reach the disk. Where the system refuses one, a fixture asserts the
+/// documented fallback.
 #[derive(Clone, Copy, Debug)]
 pub enum Mode {
-    Ring,
+    IoUring,
     Threads,
     Buffered,
 }
 
-pub const MODES: [Mode; 3] = [Mode::Ring, Mode::Threads, Mode::Buffered];
+pub const MODES: [Mode; 3] = [Mode::IoUring, Mode::Threads, Mode::Buffered];
 
 pub struct Fixture {
     pub store: SpillStore,
@@ -44,11 +46,19 @@ impl Fixture {
         let directories = vec![folder.path().into()];
         let mut config = SpillConfig { directories, allow_ram: true, ..settings };
         match mode {
-            Mode::Ring => {}
+            Mode::IoUring => {}
             Mode::Threads => config.io = IoChoice::Threads,
             Mode::Buffered => faults.refuse_direct_io(),
         }
-        Self { store: SpillStore::open_with_faults(config, &faults).unwrap(), faults, folder }
+        let store = SpillStore::open_with_faults(config, &faults).unwrap();
+        let is_direct = !matches!(mode, Mode::Buffered) && allows_direct_io(folder.path());
+        // Closing the probe's ring interrupts the thread that used it, so it has a thread of its own.
+        static IO_URING: LazyLock<bool> =
+            LazyLock::new(|| thread::spawn(allows_io_uring).join().unwrap());
+        let uses_io_uring = matches!(mode, Mode::IoUring) && is_direct && *IO_URING;
+        let io_mode = if uses_io_uring { IoMode::IoUring } else { IoMode::Threads };
+        assert_eq!((store.io_mode(), store.is_direct()), (io_mode, is_direct));
+        Self { store, faults, folder }
     }
 
     pub fn space(&self) -> SpillSpace {
@@ -81,13 +91,24 @@ pub fn folder() -> TempDir {
     tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
 }
 
-/// `None`, with a note, on a host that has no such place.
-pub fn folder_in_ram() -> Option<TempDir> {
-    let folder = tempfile::tempdir_in("/dev/shm").ok().filter(|folder| is_tmpfs(folder.path()));
-    if folder.is_none() {
-        eprintln!("skipped: /dev/shm is not a writable tmpfs");
-    }
+pub fn folder_in_ram() -> TempDir {
+    let folder = tempfile::tempdir_in("/dev/shm").expect("this test needs a writable /dev/shm");
+    assert!(is_tmpfs(folder.path()), "this test needs /dev/shm to be a tmpfs");
     folder
+}
+
+/// Whether the system itself allows direct I/O in `folder`, found without the store.
+fn allows_direct_io(folder: &Path) -> bool {
+    let file = tempfile::tempfile_in(folder).unwrap();
+    let found = statx(&file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN).unwrap();
+    let is_only_emulated =
+        found.stx_mask & StatxFlags::DIOALIGN.bits() != 0 && found.stx_dio_offset_align == 0;
+    !is_tmpfs(folder) && !is_only_emulated && fcntl_setfl(&file, OFlags::DIRECT).is_ok()
+}
+
+fn allows_io_uring() -> bool {
+    io_uring::IoUring::new(2)
+        .is_ok_and(|ring| ring.params().is_feature_ext_arg() && ring.submit().is_ok())
 }
 
 pub fn is_tmpfs(path: &Path) -> bool {

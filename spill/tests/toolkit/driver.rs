@@ -1,14 +1,15 @@
-//! What a driver promises its operators, its peers and its host.
+//! What a driver guarantees its operators, its peers and its host.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, Barrier};
 use std::task::{Poll, Wake, Waker};
+use std::thread;
 
 use futures::executor::block_on;
 use futures::future::join_all;
-use memweir_spill::{AsyncOperator, Error, Latch, Partitioner, Task};
+use memweir_spill::{AsyncOperator, Error, Latch, OperatorContext, Partitioner, Task};
 use memweir_testing::seeded_rng;
-use parking_lot::Mutex;
+use memweir_tracker::Lock;
 
 use crate::probe::{Log, Probe, add_source, probed};
 use crate::support::*;
@@ -25,6 +26,36 @@ fn calls_come_in_order_and_are_counted() {
     assert_eq!((probe.input_rows, probe.output_rows, probe.drivers), (2000, 7, 1));
     assert_eq!((probe.revocations, probe.spilled(), probe.used_bytes), (0, false, 0));
     assert!(probe.peak_bytes >= 2000 && source.peak_bytes < 1000);
+    rig.assert_clean(task);
+}
+
+#[test]
+fn counts_from_many_threads_are_exact_and_cost_the_task_nothing() {
+    const THREADS: u64 = 200;
+    let rig = Rig::new(MIB);
+    let task = rig.task();
+    let contexts = ["a", "b"].map(|label| OperatorContext::new(&task.stage(label)));
+    let rows = || task.profile().operators.iter().map(|o| o.output_rows).collect::<Vec<_>>();
+    let counted = Barrier::new(THREADS as usize + 1);
+    let (while_alive, used_bytes) = thread::scope(|scope| {
+        for _ in 0..THREADS {
+            scope.spawn(|| {
+                task.in_scope(|| (0..101).for_each(|nth| contexts[nth / 2 % 2].count_output(1)));
+                counted.wait();
+                counted.wait();
+                task.in_scope(|| contexts[1].count_output(1));
+            });
+            // Reading meanwhile must neither lose a count nor add one twice.
+            rows();
+        }
+        counted.wait();
+        let seen = (rows(), task.used_bytes());
+        counted.wait();
+        seen
+    });
+    assert_eq!((while_alive, used_bytes), (vec![51 * THREADS, 50 * THREADS], 0));
+    assert_eq!(rows(), [51 * THREADS; 2]);
+    drop(contexts);
     rig.assert_clean(task);
 }
 
@@ -140,7 +171,7 @@ fn a_first_operator_that_wants_input_is_an_error() {
 }
 
 /// Notes whether its task had failed when it was woken, as a peer on another thread would see it.
-struct Witness(Task, Mutex<Option<bool>>);
+struct Witness(Task, Lock<Option<bool>>);
 
 impl Wake for Witness {
     fn wake(self: Arc<Self>) {
@@ -153,7 +184,7 @@ fn a_body_that_fails_or_panics_cancels_the_task_before_its_latch_opens() {
     for panics in [false, true] {
         let (rig, latch) = (Rig::new(MIB), Latch::new());
         let (task, guard) = (rig.task(), latch.guard());
-        let witness = Arc::new(Witness(task.clone(), Mutex::default()));
+        let witness = Arc::new(Witness(task.clone(), Lock::default()));
         let waker = Waker::from(Arc::clone(&witness));
         assert!(latch.poll_open(&mut std::task::Context::from_waker(&waker)).is_pending());
 

@@ -4,13 +4,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use memweir_spill::{AsyncOperator, Driver, Error, Operator, Pull, Revocation, Task};
-use memweir_tracker::{MemTracker, untracked};
-use parking_lot::Mutex;
+use memweir_tracker::{Lock, MemTracker, untracked};
 
 use crate::support::{Batch, pause};
 
 #[derive(Clone, Default)]
-pub struct Log(Arc<Mutex<Vec<&'static str>>>);
+pub struct Log(Arc<Lock<Vec<&'static str>>>);
 
 impl Log {
     pub fn note(&self, call: &'static str) {

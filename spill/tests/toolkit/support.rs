@@ -11,8 +11,7 @@ use memweir_spill::{
     AsyncOperator, Block, Driver, Error, OperatorContext, Partition, Record, SpillConfig,
     SpillFaults, SpillLayout, SpillStore, Spillable, Task,
 };
-use memweir_tracker::{MemoryManager, TaskBuilder, TaskKind, untracked};
-use parking_lot::Mutex;
+use memweir_tracker::{Lock, MemoryManager, TaskBuilder, TaskKind, untracked};
 use tempfile::TempDir;
 
 pub const KIB: usize = 1 << 10;
@@ -82,7 +81,7 @@ impl Rig {
         run_between(driver, harass).unwrap();
     }
 
-    /// Checks that no memory, promise, quota or file is left.
+    /// Checks that no memory, reservation, quota or file is left.
     #[track_caller]
     pub fn assert_clean(&self, task: Task) {
         self.store.wait_idle();
@@ -178,7 +177,7 @@ pub fn partition_of(rows: &[Row]) -> Partition {
 
 /// Rows that an operator gave out, charged to no task.
 #[derive(Clone, Default)]
-pub struct Output(Arc<Mutex<Vec<Row>>>);
+pub struct Output(Arc<Lock<Vec<Row>>>);
 
 impl Output {
     pub fn add(&self, block: &Block) {

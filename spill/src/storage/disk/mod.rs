@@ -1,43 +1,52 @@
 //! Where blocks go: one file per directory, filled a stripe at a time.
 //!
 //! A directory has a file only while it holds a block. Nothing here waits for the disk except
-//! [`Disk::trim_step`], which the janitor calls.
+//! [`Disk::trim_step`], which the cleaner calls.
 
+mod cleaner;
+mod directory;
+mod extents;
+mod file;
+mod ranges;
+
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use memweir_tracker::untracked;
-use rustix::io::Errno;
+pub(super) use cleaner::Cleaner;
+pub(super) use directory::{Directory, check_directories, usable_bytes};
+use extents::Extents;
+pub(super) use file::{Files, SpillFile};
+use memweir_tracker::{Lock, untracked};
 
-use super::directory::{self, Directory};
-use super::extents::Extents;
-use super::file::{Files, SpillFile};
 use super::{PAGE_BYTES, SpillError};
-use crate::lock::Mutex;
+use crate::os;
 
 /// Written to one directory before moving to the next: long enough for writes to merge.
 const STRIPE_BYTES: u64 = 1 << 20;
 
 /// A directory and an offset in its file. No two live blocks of a store share one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Address(u64);
+pub(crate) struct Address(u64);
 
 /// Where a block lies.
-pub(super) struct Place {
+pub(crate) struct Place {
     pub file: Arc<SpillFile>,
     pub offset: u64,
-    /// A range to preallocate before the block is written.
-    pub fresh: Option<Range<u64>>,
+    pub bytes: usize,
+    /// The range that the file grew by for this block, to preallocate before the write.
+    pub growth: Option<Range<u64>>,
 }
 
-pub(super) struct Disk {
+pub(crate) struct Disk {
     pub files: Arc<Files>,
     pub directories: Vec<Directory>,
     quota_bytes: u64,
     max_file_bytes: u64,
-    state: Mutex<State>,
+    state: Lock<State>,
 }
 
+#[derive(Default)]
 struct State {
     /// One for each directory.
     volumes: Vec<Option<Volume>>,
@@ -59,13 +68,8 @@ impl Disk {
             files: Arc::new(files),
             directories,
             quota_bytes,
-            max_file_bytes: directory::max_file_bytes().min(addressable),
-            state: Mutex::new(State {
-                volumes,
-                current: 0,
-                striped_bytes: 0,
-                trim_requested: false,
-            }),
+            max_file_bytes: os::max_file_bytes().min(addressable),
+            state: Lock::new(State { volumes, ..State::default() }),
         }
     }
 
@@ -74,7 +78,7 @@ impl Disk {
         let state = &mut *self.state.lock();
         let count = self.directories.len();
         let first = state.current + usize::from(state.striped_bytes >= STRIPE_BYTES);
-        // Directories that are nearly full come last: only the write can tell for certain.
+        // A directory that seems full is still tried last, since only a write can tell.
         for overfill in [false, true] {
             for index in (first..first + count).map(|turn| turn % count) {
                 let slot = &mut state.volumes[index];
@@ -83,18 +87,18 @@ impl Disk {
                     continue;
                 }
                 let volume = slot.get_or_insert_with(|| self.new_volume(index));
-                let Some(grant) = volume.extents.take(bytes) else { continue };
+                let Some((offset, growth)) = volume.extents.take(bytes) else { continue };
                 if index != state.current {
                     (state.current, state.striped_bytes) = (index, 0);
                 }
                 state.striped_bytes += bytes;
-                let page = grant.offset / PAGE_BYTES as u64;
-                let file = Arc::clone(&volume.file);
-                let place = Place { file, offset: grant.offset, fresh: grant.fresh };
-                return Ok((Address(page * count as u64 + index as u64), place));
+                let address = Address(offset / PAGE_BYTES as u64 * count as u64 + index as u64);
+                let (file, bytes) = (Arc::clone(&volume.file), bytes as usize);
+                return Ok((address, Place { file, offset, bytes, growth }));
             }
         }
-        Err(SpillError::from_io("write", &self.directories[state.current].path, Errno::FBIG.into()))
+        let cause = io::Error::from_raw_os_error(os::EFBIG);
+        Err(SpillError::from_io("write", &self.directories[state.current].path, cause))
     }
 
     fn new_volume(&self, index: usize) -> Volume {
@@ -117,22 +121,18 @@ impl Disk {
         ((address % count) as usize, address / count * PAGE_BYTES as u64)
     }
 
-    /// Where the block at `address` lies, which must not have been released.
-    pub fn find(&self, address: Address) -> Result<Place, SpillError> {
+    /// Where the block of `bytes` at `address` lies, which must not have been released.
+    pub fn find(&self, address: Address, bytes: u64) -> Result<Place, SpillError> {
         let (index, offset) = self.split(address);
-        match &self.state.lock().volumes[index] {
-            Some(volume) => Ok(Place { file: Arc::clone(&volume.file), offset, fresh: None }),
-            None => Err(self.corrupt(address, "is in no file")),
-        }
+        let file = self.state.lock().volumes[index].as_ref().map(|volume| Arc::clone(&volume.file));
+        let file = file.ok_or_else(|| self.corrupt(address, "is in no file"))?;
+        Ok(Place { file, offset, bytes: bytes as usize, growth: None })
     }
 
     pub fn corrupt(&self, address: Address, problem: &'static str) -> SpillError {
         let (index, offset) = self.split(address);
-        SpillError::Corrupt {
-            directory: Arc::clone(&self.directories[index].path),
-            offset,
-            problem,
-        }
+        let directory = Arc::clone(&self.directories[index].path);
+        SpillError::Corrupt { directory, offset, problem }
     }
 
     /// Frees blocks, given with their sizes. No write to them may be in flight.
@@ -147,14 +147,17 @@ impl Disk {
                     state.volumes[index] = None;
                 } else if !state.trim_requested && volume.extents.has_surplus() {
                     state.trim_requested = true;
-                    self.files.janitor.trim_later(self);
+                    let disk = Arc::downgrade(self);
+                    self.files
+                        .cleaner
+                        .trim_later(move || disk.upgrade().is_some_and(|d| d.trim_step()));
                 }
             }
         });
     }
 
     /// Gives one surplus range back to the file system. Returns `false` when there is none.
-    pub fn trim_step(&self) -> bool {
+    fn trim_step(&self) -> bool {
         let mut state = self.state.lock();
         let surplus = state.volumes.iter_mut().enumerate().find_map(|(index, volume)| {
             let volume = volume.as_mut()?;
@@ -164,7 +167,7 @@ impl Disk {
         drop(state);
 
         let Some((index, range, file)) = surplus else { return false };
-        file.punch(range.clone());
+        file.punch_hole(range.clone());
         // The directory may have been emptied, and given a new file, in the meantime.
         if let Some(volume) = &mut self.state.lock().volumes[index]
             && Arc::ptr_eq(&volume.file, &file)

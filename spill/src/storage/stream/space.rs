@@ -1,28 +1,26 @@
 //! One operator's writes: which are in flight, who waits for them, and how they ended.
 //!
 //! Only a block in flight has any state here. Once it is written, its entry in a stream's index is
-//! all that is left. The price is that a failure cannot be pinned on one block, so it fails the
-//! whole space.
+//! all that is left. So a failed write cannot be noted for one block, and fails the whole space.
 
 use std::collections::HashMap;
 use std::fmt;
 use std::future::poll_fn;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, MutexGuard};
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
-use memweir_tracker::untracked;
-use parking_lot::MutexGuard;
+use memweir_tracker::{Lock, untracked};
 
-use super::cipher::Nonce;
-use super::disk::Address;
-use super::holdings::Holdings;
-use super::index::Entry;
-use super::io::{self, Job, Purpose, Timing};
-use super::store::Store;
-use super::{Block, SpillError, SpillQuota, SpillStats};
-use crate::lock::Mutex;
+use super::entry::Entry;
+use super::file_stats::FileStats;
+use crate::storage::disk::Address;
+use crate::storage::encoding::Nonce;
+use crate::storage::io::{Direction, Outcome, Request};
+use crate::storage::store::Store;
+use crate::storage::thread::contain_panic;
+use crate::storage::{Block, SpillError, SpillQuota, SpillStats};
 
 /// One operator's way into spill storage: its back-pressure, first error and counters. Clones
 /// share them.
@@ -37,24 +35,18 @@ struct Inner {
     /// Lowered only under the lock, so no waiter misses a change. It is lowered with `Release`
     /// and read with `Acquire`, so whoever sees it fall also sees the memory credited.
     in_flight_bytes: AtomicUsize,
-    state: Mutex<State>,
+    state: Lock<State>,
 }
 
 #[derive(Default)]
 struct State {
-    writing: HashMap<Address, Fate>,
+    /// The blocks being written, and whether each one's stream is gone. Such a block is released
+    /// when its write ends: any sooner, the write could land on a newer block.
+    writing: HashMap<Address, bool>,
     waiters: Vec<(Until, Waker)>,
     error: Option<SpillError>,
     stats: SpillStats,
-    holdings: Holdings,
-}
-
-/// What becomes of a block's file space when its write ends.
-#[derive(PartialEq)]
-enum Fate {
-    Keep,
-    /// Its stream is gone. Reusing the space any sooner would let this write land on a newer one.
-    Release,
+    files: FileStats,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -63,12 +55,16 @@ enum Until {
     Written(Address),
 }
 
-impl SpillSpace {
-    pub(super) fn new(quota: SpillQuota) -> Self {
-        let inner = Inner { quota, in_flight_bytes: 0.into(), state: Mutex::default() };
-        Self(untracked(|| Arc::new(inner)))
+impl SpillQuota {
+    /// A new space for one operator, whose blocks count against this quota.
+    pub fn space(&self) -> SpillSpace {
+        let inner =
+            Inner { quota: self.clone(), in_flight_bytes: 0.into(), state: Lock::default() };
+        SpillSpace(untracked(|| Arc::new(inner)))
     }
+}
 
+impl SpillSpace {
     /// The memory of blocks that were appended and are not yet written, and of reads that a
     /// dropped reader left in flight. It is freed without further calls.
     pub fn in_flight_bytes(&self) -> usize {
@@ -80,7 +76,7 @@ impl SpillSpace {
     ///
     /// # Errors
     ///
-    /// The space's first error. It too waits for the bound, so the memory is free either way.
+    /// The space's first error, given only once the bound holds, so the memory is free either way.
     pub fn poll_drain(
         &self,
         cx: &mut Context<'_>,
@@ -101,7 +97,7 @@ impl SpillSpace {
     /// What has been written and read through this space so far.
     pub fn stats(&self) -> SpillStats {
         let state = self.0.state.lock();
-        state.holdings.added_to(state.stats)
+        state.files.added_to(state.stats)
     }
 
     pub(super) fn store(&self) -> &Store {
@@ -112,84 +108,73 @@ impl SpillSpace {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    pub(super) fn record(&self, stats: SpillStats) {
-        self.0.quota.record(&stats);
+    pub(super) fn count_io(&self, stats: SpillStats) {
+        self.0.quota.count_io(&stats);
         self.0.state.lock().stats += stats;
     }
 
     /// Encodes `block`, finds it a place and queues its write.
     pub(super) fn write(&self, mut block: Block, nonce: Nonce) -> Result<Entry, SpillError> {
-        let (store, raw_bytes) = (self.store(), block.len());
-        store.engine.check_process()?;
-        // An append that fails after it has used its nonce fails the space. So a retry, which
-        // comes with the same nonce, ends here.
+        let store = self.store();
+        store.shared.check_process()?;
+        // An append that fails after encrypting fails the space. So a retry, which has the same
+        // nonce, stops here before it can encrypt.
         self.0.state.lock().check()?;
-        if raw_bytes == 0 {
+        if block.is_empty() {
             self.0.state.lock().stats.written_blocks += 1;
             return Ok(Entry::default());
         }
 
         // Encoding here spreads the work over the queries' threads, while the block is in cache.
         let started = Instant::now();
-        store.engine.codec.compress(&mut block);
-        let mut entry = Entry::new(raw_bytes, block.len())?;
-        block.pad_to_page();
-        entry.tag = store.cipher.seal(nonce, &mut block)?;
+        let mut entry = Entry::encode(store, nonce, &mut block)?;
         let encode_time = started.elapsed();
 
         untracked(|| {
             let mut state = self.0.state.lock();
             state.check()?;
-            let (address, place) = (self.0.quota.acquire(entry.disk_bytes() as u64))
+            let (address, place) = (self.0.quota.acquire(entry.disk_bytes()))
                 .inspect_err(|error| state.error = Some(error.clone()))?;
             entry.address = address;
-            state.holdings.add(&store.disk, &entry, &place.file);
-            state.writing.insert(address, Fate::Keep);
+            state.files.add(store.disk.split(address).0, entry.disk_bytes(), &place.file);
+            state.writing.insert(address, false);
             state.stats.encode_time += encode_time;
             drop(state);
 
-            self.add_in_flight(Block::footprint(block.capacity()));
-            let purpose = Purpose::Write { space: self.clone() };
-            store.pool.queue.push([Job::new(purpose, entry, place, block, &store.engine.faults)]);
+            let (space, memory_bytes) = (self.clone(), Block::footprint(block.capacity()));
+            self.begin_in_flight(memory_bytes);
+            let on_end = move |outcome| space.end_write(entry, memory_bytes, outcome);
+            store.pool.queue.push([Request::new(Direction::Write, place, block, on_end)]);
             Ok(entry)
         })
     }
 
-    /// Called by an I/O thread, which has already freed the block's `memory_bytes`.
-    pub(super) fn finish_write(
-        &self,
-        entry: Entry,
-        memory_bytes: usize,
-        result: Result<Timing, SpillError>,
-    ) {
+    fn end_write(&self, entry: Entry, memory_bytes: usize, outcome: Outcome) {
+        // Frees the block before anyone wakes, as `end_in_flight` does.
+        let result = untracked(move || outcome.map(|(_block, stats)| stats));
         let mut state = self.0.state.lock();
         match result {
-            Ok(timing) => {
-                let stats = SpillStats {
-                    written_blocks: 1,
-                    written_bytes: entry.disk_bytes() as u64,
-                    written_raw_bytes: entry.raw_bytes() as u64,
-                    write_time: timing.transfer,
-                    queue_time: timing.queued,
-                    ..SpillStats::default()
-                };
-                self.0.quota.record(&stats);
-                state.stats += stats;
+            Ok(stats) => {
+                self.0.quota.count_io(&stats);
+                state.stats += SpillStats { written_raw_bytes: entry.raw_bytes() as u64, ..stats };
             }
-            Err(error) => drop(state.error.get_or_insert(error)),
+            Err(error) => _ = state.error.get_or_insert(error),
         }
-        if state.writing.remove(&entry.address) == Some(Fate::Release) {
-            self.0.quota.release([(entry.address, entry.disk_bytes() as u64)].into_iter());
+        if state.writing.remove(&entry.address) == Some(true) {
+            self.0.quota.release([(entry.address, entry.disk_bytes())]);
         }
         self.lower_in_flight(state, memory_bytes);
     }
 
-    pub(super) fn add_in_flight(&self, bytes: usize) {
-        self.0.in_flight_bytes.fetch_add(bytes, Ordering::Relaxed);
+    pub(super) fn begin_in_flight(&self, memory_bytes: usize) {
+        self.0.in_flight_bytes.fetch_add(memory_bytes, Ordering::Relaxed);
     }
 
-    pub(super) fn remove_in_flight(&self, bytes: usize) {
-        self.lower_in_flight(self.0.state.lock(), bytes);
+    /// Frees the block of a read whose reader is gone.
+    pub(super) fn end_in_flight(&self, unwanted: Outcome, memory_bytes: usize) {
+        // Leaving a scope flushes this thread's batch of frees, so limits see this one.
+        untracked(|| drop(unwanted));
+        self.lower_in_flight(self.0.state.lock(), memory_bytes);
     }
 
     fn lower_in_flight(&self, mut state: MutexGuard<'_, State>, bytes: usize) {
@@ -198,18 +183,16 @@ impl SpillSpace {
         let ready: Vec<_> =
             waiters.extract_if(.., |(until, _)| until.holds(left_bytes, writing)).collect();
         drop(state);
-        for (_, waker) in ready {
-            io::wake(waker);
-        }
+        ready.into_iter().for_each(|(_, waker)| contain_panic(|| waker.wake()));
     }
 
-    /// Ready once the block can be read. Without a waker it only looks.
+    /// Ready once the block can be read. Without a waker, nobody is woken when it can.
     pub(super) fn poll_written(
         &self,
         entry: &Entry,
         waker: Option<&Waker>,
     ) -> Poll<Result<(), SpillError>> {
-        if entry.raw_bytes() == 0 {
+        if entry.is_empty() {
             return Poll::Ready(self.0.state.lock().check());
         }
         self.poll_until(Until::Written(entry.address), waker)
@@ -220,7 +203,7 @@ impl SpillSpace {
         if until.holds(self.in_flight_bytes(), &state.writing) {
             return Poll::Ready(state.check());
         }
-        self.store().engine.check_process()?;
+        self.store().shared.check_process()?;
         if let Some(waker) = waker
             && !state.waiters.iter().any(|(u, w)| *u == until && w.will_wake(waker))
         {
@@ -234,11 +217,11 @@ impl SpillSpace {
     /// Gives back the file space of blocks written through this space, as soon as that is safe.
     pub(super) fn release(&self, entries: &[Entry]) {
         let mut state = self.0.state.lock();
-        state.holdings.remove(&self.store().disk, entries);
-        let written = entries.iter().filter(|entry| entry.raw_bytes() > 0).filter(|entry| {
-            state.writing.get_mut(&entry.address).map(|fate| *fate = Fate::Release).is_none()
+        let written = entries.iter().filter(|entry| !entry.is_empty()).filter(|entry| {
+            state.files.remove(self.store().disk.split(entry.address).0, entry.disk_bytes());
+            state.writing.get_mut(&entry.address).map(|is_gone| *is_gone = true).is_none()
         });
-        self.0.quota.release(written.map(|entry| (entry.address, entry.disk_bytes() as u64)));
+        self.0.quota.release(written.map(|entry| (entry.address, entry.disk_bytes())));
     }
 }
 
@@ -249,7 +232,7 @@ impl State {
 }
 
 impl Until {
-    fn holds(self, in_flight_bytes: usize, writing: &HashMap<Address, Fate>) -> bool {
+    fn holds(self, in_flight_bytes: usize, writing: &HashMap<Address, bool>) -> bool {
         match self {
             Self::InFlightAtMost(bytes) => in_flight_bytes <= bytes,
             Self::Written(address) => !writing.contains_key(&address),

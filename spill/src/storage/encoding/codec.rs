@@ -1,68 +1,67 @@
 //! Compression of blocks in place.
 //!
-//! A block passes through a workspace and back into its own memory, so neither direction asks
-//! for memory that a limit could refuse. The store keeps one workspace for each thread that has
-//! compressed at the same time as the others, charged to the process.
+//! A block is copied through a scratch buffer and back into its own memory, so neither direction
+//! asks for memory that a limit could refuse. The buffers and zstd's contexts are charged to the
+//! process. They are pooled rather than kept per thread: each set takes over 1 MiB, and a pool
+//! holds only as many as were ever in use at once.
 
-use memweir_tracker::{MemoryError, untracked};
+use memweir_tracker::{Lock, MemoryError, untracked};
 use zstd::zstd_safe::{CCtx, DCtx};
 
-use super::{Block, Compression, PAGE_BYTES};
-use crate::lock::Mutex;
+use crate::storage::{Block, Compression, PAGE_BYTES};
 
-/// Larger blocks are stored as they are, which bounds a workspace.
-pub(super) const MAX_RAW_BYTES: usize = 1 << 20;
+/// Larger blocks are stored as they are, which bounds a scratch buffer.
+pub(crate) const MAX_COMPRESSIBLE_BYTES: usize = 1 << 20;
 const ZSTD_LEVEL: i32 = 1;
 
-pub(super) struct Codec {
+pub(crate) struct Codec {
     compression: Compression,
-    idle: Mutex<Vec<Workspace>>,
+    idle: Lock<Vec<Scratch>>,
 }
 
 #[derive(Default)]
-struct Workspace {
-    scratch: Vec<u8>,
+struct Scratch {
+    buffer: Vec<u8>,
     compressor: Option<CCtx<'static>>,
     decompressor: Option<DCtx<'static>>,
 }
 
 impl Codec {
     pub fn new(compression: Compression) -> Self {
-        Self { compression, idle: Mutex::default() }
+        Self { compression, idle: Lock::default() }
     }
 
     /// Replaces the contents with their compressed form, if that saves file space.
     pub fn compress(&self, block: &mut Block) {
         let raw_bytes = block.len();
         if self.compression == Compression::None
-            || !(PAGE_BYTES + 1..=MAX_RAW_BYTES).contains(&raw_bytes)
+            || !(PAGE_BYTES + 1..=MAX_COMPRESSIBLE_BYTES).contains(&raw_bytes)
         {
             return;
         }
-        // LZ4 insists on room for its worst case. zstd just fails when it runs out.
-        self.with_workspace(lz4_flex::block::get_maximum_output_size(raw_bytes), |workspace| {
-            let Workspace { scratch, compressor, .. } = workspace;
+        // LZ4 needs room for its worst case. zstd fails cleanly when it runs out of room.
+        self.with_scratch(lz4_flex::block::get_maximum_output_size(raw_bytes), |scratch| {
+            let Scratch { buffer, compressor, .. } = scratch;
             let packed_bytes = if self.compression == Compression::Lz4 {
-                lz4_flex::block::compress_into(block, scratch).ok()
+                lz4_flex::block::compress_into(block, buffer).ok()
             } else {
                 *compressor = compressor.take().or_else(CCtx::try_create);
-                compressor
-                    .as_mut()
-                    .and_then(|c| c.compress(&mut scratch[..], block, ZSTD_LEVEL).ok())
+                let Some(context) = compressor else { return };
+                context.compress(&mut buffer[..], block, ZSTD_LEVEL).ok()
             };
             if let Some(packed_bytes) = packed_bytes
                 && packed_bytes.div_ceil(PAGE_BYTES) < raw_bytes.div_ceil(PAGE_BYTES)
             {
                 block.truncate(packed_bytes);
-                block.copy_from_slice(&scratch[..packed_bytes]);
+                block.copy_from_slice(&buffer[..packed_bytes]);
             }
         });
     }
 
     /// Undoes [`compress`](Self::compress). Returns whether that gave exactly `raw_bytes`.
     pub fn decompress(&self, block: &mut Block, raw_bytes: usize) -> Result<bool, MemoryError> {
-        self.with_workspace(raw_bytes, |Workspace { scratch, decompressor, .. }| {
-            let raw = &mut scratch[..raw_bytes];
+        self.with_scratch(raw_bytes, |Scratch { buffer, decompressor, .. }| {
+            let raw = &mut buffer[..raw_bytes];
             let found_bytes = if self.compression == Compression::Lz4 {
                 lz4_flex::block::decompress_into(block, raw).ok()
             } else {
@@ -76,14 +75,14 @@ impl Codec {
         })
     }
 
-    fn with_workspace<R>(&self, scratch_bytes: usize, f: impl FnOnce(&mut Workspace) -> R) -> R {
+    fn with_scratch<R>(&self, bytes: usize, f: impl FnOnce(&mut Scratch) -> R) -> R {
         untracked(|| {
-            let mut workspace = self.idle.lock().pop().unwrap_or_default();
-            if workspace.scratch.len() < scratch_bytes {
-                workspace.scratch = vec![0; scratch_bytes];
+            let mut scratch = self.idle.lock().pop().unwrap_or_default();
+            if scratch.buffer.len() < bytes {
+                scratch.buffer = vec![0; bytes];
             }
-            let result = f(&mut workspace);
-            self.idle.lock().push(workspace);
+            let result = f(&mut scratch);
+            self.idle.lock().push(scratch);
             result
         })
     }

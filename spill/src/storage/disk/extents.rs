@@ -1,27 +1,27 @@
 //! Which parts of one file are in use: pure bookkeeping, with no system calls.
 //!
-//! Each byte is *live* (holds a block), *free* (backed by the disk and ready for reuse), in the
-//! *run* (free, and next to be handed out) or *vacant* (past the end, or punched out).
+//! Each byte is *live* (holds a block), *free* (allocated on disk and ready for reuse), in the
+//! *current* extent (free, and next to be handed out) or *vacant* (past the end, or punched out).
 //!
-//! Blocks are cut from the run in the order they arrive, whatever their stream, so that
+//! Blocks are cut from the current extent in the order they arrive, whatever their stream, so that
 //! neighbours in the I/O queue are neighbours on disk and go out as one write.
 
 use std::mem;
 use std::ops::Range;
 
-use super::PAGE_BYTES;
 use super::ranges::RangeSet;
+use crate::storage::PAGE_BYTES;
 
 const MIB: u64 = 1 << 20;
 /// Shorter free ranges break up merged writes, and are not worth a hole in the file.
-const MIN_RUN_BYTES: u64 = MIB;
-/// The run cannot be given back to the file system, so it is kept short.
-const MAX_RUN_BYTES: u64 = 8 * MIB;
+const MIN_EXTENT_BYTES: u64 = MIB;
+/// The current extent cannot be given back to the file system, so it is kept short.
+const MAX_CURRENT_BYTES: u64 = 8 * MIB;
 /// Punching a hole locks the file, so it is done in steps.
 const TRIM_STEP_BYTES: u64 = 16 * MIB;
 
 pub(super) struct Extents {
-    run: Range<u64>,
+    current: Range<u64>,
     free: RangeSet,
     vacant: RangeSet,
     live_bytes: u64,
@@ -29,17 +29,10 @@ pub(super) struct Extents {
     budget_bytes: u64,
 }
 
-/// Room for one block.
-pub(super) struct Grant {
-    pub offset: u64,
-    /// A range that has just stopped being vacant, to preallocate before writing.
-    pub fresh: Option<Range<u64>>,
-}
-
-/// How much to preallocate for a file that has `backed_bytes`, as far as its budget allows.
-fn growth_bytes(backed_bytes: u64, budget_bytes: u64) -> u64 {
-    let step = (backed_bytes / 4).clamp(4 * MIB, 64 * MIB);
-    whole_pages(step.min(budget_bytes.saturating_sub(backed_bytes)))
+/// How much to preallocate for a file that has `allocated_bytes`, as far as its budget allows.
+fn growth_bytes(allocated_bytes: u64, budget_bytes: u64) -> u64 {
+    let step = (allocated_bytes / 4).clamp(4 * MIB, 64 * MIB);
+    whole_pages(step.min(budget_bytes.saturating_sub(allocated_bytes)))
 }
 
 fn whole_pages(bytes: u64) -> u64 {
@@ -50,7 +43,7 @@ impl Extents {
     pub fn new(budget_bytes: u64, max_file_bytes: u64) -> Self {
         let mut vacant = RangeSet::default();
         vacant.insert(0..whole_pages(max_file_bytes));
-        Self { run: 0..0, free: RangeSet::default(), vacant, live_bytes: 0, budget_bytes }
+        Self { current: 0..0, free: RangeSet::default(), vacant, live_bytes: 0, budget_bytes }
     }
 
     pub fn live_bytes(&self) -> u64 {
@@ -58,17 +51,18 @@ impl Extents {
     }
 
     /// Finds room for `bytes`, a positive number of pages, unless the file is at its largest.
-    pub fn take(&mut self, bytes: u64) -> Option<Grant> {
-        let mut fresh = None;
-        if self.run.end - self.run.start < bytes {
-            self.free.insert(mem::take(&mut self.run));
-            fresh = self.grow_for(bytes);
-            self.run = self.free.take_longest(bytes, MAX_RUN_BYTES)?;
+    /// Returns the offset, and any range that the file grew by for it.
+    pub fn take(&mut self, bytes: u64) -> Option<(u64, Option<Range<u64>>)> {
+        let mut growth = None;
+        if self.current.end - self.current.start < bytes {
+            self.free.insert(mem::take(&mut self.current));
+            growth = self.grow_for(bytes);
+            self.current = self.free.take_longest(bytes, MAX_CURRENT_BYTES)?;
         }
-        let offset = self.run.start;
-        self.run.start += bytes;
+        let offset = self.current.start;
+        self.current.start += bytes;
         self.live_bytes += bytes;
-        Some(Grant { offset, fresh })
+        Some((offset, growth))
     }
 
     /// Adds vacant space to the free space, unless what is free will do.
@@ -76,12 +70,12 @@ impl Extents {
         let step = growth_bytes(self.live_bytes + self.free.bytes(), self.budget_bytes);
         let longest = self.free.longest_bytes();
         let must_fill_gaps = self.free.bytes() >= self.live_bytes || step < bytes;
-        if longest >= bytes && (longest >= MIN_RUN_BYTES || must_fill_gaps) {
+        if longest >= bytes && (longest >= MIN_EXTENT_BYTES || must_fill_gaps) {
             return None;
         }
-        let fresh = self.vacant.take_shortest(bytes, step)?;
-        self.free.insert(fresh.clone());
-        Some(fresh)
+        let growth = self.vacant.take_shortest(bytes, step)?;
+        self.free.insert(growth.clone());
+        Some(growth)
     }
 
     /// Frees a block's range.
@@ -93,12 +87,12 @@ impl Extents {
     /// Whether more is free than is likely to be reused, in ranges worth punching out.
     pub fn has_surplus(&self) -> bool {
         self.free.bytes() > (self.live_bytes / 2).max(TRIM_STEP_BYTES)
-            && self.free.longest_bytes() >= MIN_RUN_BYTES
+            && self.free.longest_bytes() >= MIN_EXTENT_BYTES
     }
 
     /// Sets a range aside to be punched out. Nobody gets it until it is [vacated](Self::vacate).
     pub fn take_surplus(&mut self) -> Option<Range<u64>> {
-        self.has_surplus().then(|| self.free.take_longest(MIN_RUN_BYTES, TRIM_STEP_BYTES))?
+        self.has_surplus().then(|| self.free.take_longest(MIN_EXTENT_BYTES, TRIM_STEP_BYTES))?
     }
 
     pub fn vacate(&mut self, range: Range<u64>) {
@@ -118,7 +112,7 @@ mod tests {
     fn with_gaps(bytes: u64, budget_bytes: u64, is_freed: fn(u64) -> bool) -> Extents {
         let mut extents = Extents::new(budget_bytes, u64::MAX);
         for position in 0..bytes / BLOCK {
-            assert_eq!(extents.take(BLOCK).unwrap().offset, position * BLOCK);
+            assert_eq!(extents.take(BLOCK).unwrap().0, position * BLOCK);
         }
         for position in (0..bytes / BLOCK).filter(|&position| is_freed(position)) {
             extents.give_back(position * BLOCK..(position + 1) * BLOCK);
@@ -135,7 +129,7 @@ mod tests {
 
     #[test]
     fn small_gaps_are_filled_only_when_space_is_short_or_half_is_free() {
-        let next = |mut extents: Extents| extents.take(BLOCK).unwrap().fresh;
+        let next = |mut extents: Extents| extents.take(BLOCK).unwrap().1;
         assert_eq!(next(with_gaps(8 * MIB, u64::MAX, |n| n % 4 == 0)), Some(8 * MIB..12 * MIB));
         assert_eq!(next(with_gaps(8 * MIB, 8 * MIB, |n| n % 4 == 0)), None);
         assert_eq!(next(with_gaps(8 * MIB, u64::MAX, |n| n % 2 == 0)), None);
@@ -148,7 +142,7 @@ mod tests {
         assert!(extents.take(BLOCK).is_some() && extents.take(BLOCK).is_some());
         assert!(extents.take(BLOCK).is_none());
         extents.give_back(0..BLOCK);
-        assert_eq!(extents.take(BLOCK).unwrap().offset, 0);
+        assert_eq!(extents.take(BLOCK).unwrap().0, 0);
     }
 
     #[test]
@@ -163,7 +157,7 @@ mod tests {
                 0 => (extents.take_surplus(), true),
                 choice if live.is_empty() || (choice < 8) == is_filling => {
                     let bytes = rng.u64(1..100) * PAGE_BYTES as u64;
-                    (extents.take(bytes).map(|grant| grant.offset..grant.offset + bytes), false)
+                    (extents.take(bytes).map(|(offset, _)| offset..offset + bytes), false)
                 }
                 _ => {
                     let range: Range<u64> = live.swap_remove(rng.usize(..live.len()));
@@ -180,8 +174,11 @@ mod tests {
                 held.insert(range.start, range.end);
                 live.push(range);
             }
-            let Extents { run, free, vacant, live_bytes, .. } = &extents;
-            assert_eq!(run.end - run.start + free.bytes() + vacant.bytes() + live_bytes, 1 << 40);
+            let Extents { current, free, vacant, live_bytes, .. } = &extents;
+            assert_eq!(
+                current.end - current.start + free.bytes() + vacant.bytes() + live_bytes,
+                1 << 40
+            );
         }
     }
 }

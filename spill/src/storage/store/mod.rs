@@ -1,22 +1,31 @@
 //! The store: a set of directories and their files, shared by queries.
 //!
-//! Every quota, space, stream, reader and queued transfer holds a handle to the store, so it
-//! closes once the last of them is gone.
+//! Every quota, space, stream, reader and queued write holds a handle to the store, so it closes
+//! once the last of them is gone.
 
+mod quota;
+mod shared;
+mod usage;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
-use memweir_tracker::untracked;
+use memweir_tracker::{Lock, untracked};
+pub use quota::SpillQuota;
+use shared::Shared;
+use usage::Usage;
 
-use super::cipher::Cipher;
-use super::disk::Disk;
-use super::engine::Engine;
+use super::disk::{self, Disk, Files};
+use super::encoding::Cipher;
 use super::faults::SpillFaults;
 use super::io::Pool;
-use super::quota::Meter;
-use super::{IoMode, SpillConfig, SpillError, SpillQuota};
+use super::{IoMode, SpillConfig, SpillError};
+
+/// The stores that have one [`Shared`], by their directories.
+type Siblings = Lock<BTreeMap<BTreeSet<Arc<Path>>, Weak<Store>>>;
 
 /// The files and I/O threads that queries spill through. Clones share them.
 ///
@@ -40,12 +49,13 @@ use super::{IoMode, SpillConfig, SpillError, SpillQuota};
 #[derive(Clone)]
 pub struct SpillStore(Arc<Store>);
 
-pub(super) struct Store {
+pub(crate) struct Store {
     pub disk: Arc<Disk>,
     pub cipher: Cipher,
-    pub meter: Arc<Meter>,
     pub pool: Arc<Pool>,
-    pub engine: Arc<Engine>,
+    pub shared: Arc<Shared>,
+    total: Arc<Usage>,
+    siblings: Arc<Siblings>,
 }
 
 impl SpillStore {
@@ -71,8 +81,44 @@ impl SpillStore {
     }
 
     fn start(config: SpillConfig, faults: SpillFaults) -> Result<Self, SpillError> {
-        let engine = Engine::start(config, faults)?;
-        engine.store(&engine.config.directories).map(Self)
+        let shared = Arc::new(Shared::start(config, faults)?);
+        Self::find_or_open(&shared, &Arc::default(), &shared.config.directories)
+    }
+
+    fn find_or_open(
+        shared: &Arc<Shared>,
+        siblings: &Arc<Siblings>,
+        paths: &[PathBuf],
+    ) -> Result<Self, SpillError> {
+        shared.check_process()?;
+        // Checking a directory creates a file, so look for an open store first.
+        let key: Option<BTreeSet<_>> =
+            paths.iter().map(|path| path.canonicalize().ok().map(Arc::from)).collect();
+        if let Some(store) = key.and_then(|key| siblings.lock().get(&key)?.upgrade()) {
+            return Ok(Self(store));
+        }
+        let directories = disk::check_directories(paths, shared.config.allow_ram)?;
+        let cipher = Cipher::new(shared.config.encryption)?;
+        let key = directories.iter().map(|directory| Arc::clone(&directory.path)).collect();
+        let mut open = siblings.lock();
+        if let Some(store) = open.get(&key).and_then(Weak::upgrade) {
+            return Ok(Self(store));
+        }
+
+        let is_direct =
+            directories.iter().all(|d| d.allows_direct) && !shared.faults.refuses_direct_io();
+        let (pool, total) = (shared.pool(is_direct)?, shared.total(&directories));
+        let (io_mode, quota_bytes) = (pool.mode, total.quota_bytes.load(Relaxed));
+        let cleaner = shared.cleaner.clone();
+        let files = Files { is_direct, cleaner, open: 0.into(), created: 0.into() };
+        let disk = Arc::new(Disk::new(files, directories, quota_bytes));
+        let (shared, siblings) = (Arc::clone(shared), Arc::clone(siblings));
+        let store = Arc::new(Store { disk, cipher, pool, shared, total, siblings });
+        open.retain(|_, store| store.strong_count() > 0);
+        open.insert(key, Arc::downgrade(&store));
+        drop(open);
+        tracing::debug!(%io_mode, direct = is_direct, quota_bytes, "opened a spill store");
+        Ok(Self(store))
     }
 
     /// A store in other `directories`, with this one's settings. With none, it is this store.
@@ -89,18 +135,14 @@ impl SpillStore {
         if directories.is_empty() {
             return Ok(self.clone());
         }
-        untracked(|| self.0.engine.store(directories).map(Self))
+        untracked(|| Self::find_or_open(&self.0.shared, &self.0.siblings, directories))
     }
 
     /// The other open stores that share this one's threads.
     pub fn siblings(&self) -> Vec<Self> {
-        let stores = self.0.engine.stores().into_iter();
-        stores.filter(|store| !Arc::ptr_eq(store, &self.0)).map(Self).collect()
-    }
-
-    /// A quota for one query. With `None`, only the store's own quota limits it.
-    pub fn quota(&self, limit_bytes: Option<u64>) -> SpillQuota {
-        SpillQuota::new(self.clone(), limit_bytes, None)
+        let all = self.0.siblings.lock();
+        let open = all.values().filter_map(Weak::upgrade);
+        open.filter(|store| !Arc::ptr_eq(store, &self.0)).map(Self).collect()
     }
 
     /// The kind of I/O that the store settled on when it opened.
@@ -110,7 +152,7 @@ impl SpillStore {
 
     /// Whether I/O bypasses the page cache.
     pub fn is_direct(&self) -> bool {
-        self.0.disk.files.direct
+        self.0.disk.files.is_direct
     }
 
     /// Whether blocks are encrypted.
@@ -131,7 +173,7 @@ impl SpillStore {
     /// The limit on [`used_bytes`](Self::used_bytes), together with that of its
     /// [siblings](Self::sibling_in).
     pub fn quota_bytes(&self) -> u64 {
-        self.0.meter.quota_bytes()
+        self.0.total.quota_bytes.load(Relaxed)
     }
 
     /// Spill files open now: one for each directory that holds a block, and any still closing.
@@ -148,20 +190,10 @@ impl SpillStore {
     /// system has. For tests and orderly shutdown: it may never return while queries keep
     /// spilling, to this store or to a sibling.
     pub fn wait_idle(&self) {
-        if self.0.engine.check_process().is_ok() {
+        if self.0.shared.check_process().is_ok() {
             untracked(|| self.0.pool.queue.wait_idle());
-            self.0.disk.files.janitor.settle();
+            self.0.shared.cleaner.flush();
         }
-    }
-
-    pub(super) fn inner(&self) -> &Store {
-        &self.0
-    }
-}
-
-impl Drop for Store {
-    fn drop(&mut self) {
-        untracked(|| self.engine.forget(&self.disk.directories));
     }
 }
 

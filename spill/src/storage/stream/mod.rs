@@ -3,11 +3,21 @@
 //! A stream is only an index: it has no file, buffer or descriptor of its own, so an operator can
 //! have thousands. Its blocks are freed when it and all its readers are done with them.
 
+mod completions;
+mod entry;
+mod file_stats;
+mod index;
+mod reader;
+mod space;
+
 use std::fmt;
 use std::sync::Arc;
 
-use super::index::Segment;
-use super::{Block, SpillError, SpillReader, SpillSpace};
+use index::Segment;
+pub use reader::SpillReader;
+pub use space::SpillSpace;
+
+use super::{Block, SpillError};
 
 /// Blocks on disk, in the order they were appended. Each takes 32 bytes of memory.
 ///

@@ -1,11 +1,11 @@
 //! Authenticated encryption of blocks in place, or else a checksum.
 //!
 //! Each store has a random key that is never written anywhere. A block's nonce is its position in
-//! the index, and its tag stays in memory. So only the very bytes that were written for an entry
+//! the index, and its tag stays in memory. So only the bytes that were written for an entry
 //! verify against it: damage, another block and an older one at the same offset all fail.
 //!
-//! A forked child inherits the key and the count of segments. `Engine::check_process` refuses it
-//! before it can encrypt, so no nonce repeats there either.
+//! A forked child inherits the key and the count of segments. The store refuses it before it can
+//! encrypt, so no nonce repeats there either.
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -14,19 +14,19 @@ use aegis::aegis128x2::{self, Aegis128X2};
 use memweir_tracker::MemoryError;
 use ring::aead::{self, Aad, CHACHA20_POLY1305, LessSafeKey, UnboundKey};
 
-use super::SpillError;
+use crate::storage::SpillError;
 
-pub(super) type Tag = [u8; 16];
+pub(crate) type Tag = [u8; 16];
 
 /// Names one block among all that a store ever holds.
 #[derive(Clone, Copy)]
-pub(super) struct Nonce {
+pub(crate) struct Nonce {
     pub segment: u64,
     pub entry: u32,
 }
 
 /// Has no `Debug`, so that nothing that holds it can print the key.
-pub(super) struct Cipher {
+pub(crate) struct Cipher {
     method: Method,
     segments: AtomicU64,
 }
@@ -49,7 +49,7 @@ impl Cipher {
         !matches!(self.method, Method::Checksum)
     }
 
-    /// A [`Nonce::segment`] that no other call gives. Only that matters, so it needs no ordering.
+    /// A [`Nonce::segment`] that no other call gives. Uniqueness needs no memory ordering.
     pub fn new_segment(&self) -> u64 {
         self.segments.fetch_add(1, Relaxed)
     }

@@ -10,18 +10,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{env, io};
 
-use rustix::fs::{AtFlags, OFlags, StatxFlags};
-use rustix::process::{Resource, getrlimit};
-
-use super::faults::SpillFaults;
-use super::{PAGE_BYTES, SpillError};
-
-/// `TMPFS_MAGIC` and `RAMFS_MAGIC` of `statfs(2)`.
-const RAM_FILE_SYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58f6];
+use crate::os;
+use crate::storage::faults::SpillFaults;
+use crate::storage::{PAGE_BYTES, SpillError};
 
 /// A directory that passed its checks, with what they found.
 #[derive(Clone)]
-pub(super) struct Directory {
+pub(crate) struct Directory {
     /// Absolute, so that the host may change its working directory.
     pub path: Arc<Path>,
     /// 90% of the space that was free.
@@ -32,23 +27,26 @@ pub(super) struct Directory {
 }
 
 /// Checks `paths`, or finds the default directory if there are none.
-pub(super) fn resolve(paths: &[PathBuf], allow_ram: bool) -> Result<Vec<Directory>, SpillError> {
+pub(crate) fn check_directories(
+    paths: &[PathBuf],
+    allow_ram: bool,
+) -> Result<Vec<Directory>, SpillError> {
     if paths.is_empty() {
         return Ok(vec![first_fit(&usual_places(), allow_ram)?]);
     }
     paths.iter().map(|path| Directory::check(path, allow_ram)).collect()
 }
 
-/// What spill data may take in `directories`, where it has `used_bytes` already: 90% of what would
-/// be free without it. Each file system counts once, and one that cannot be asked as it last did.
-pub(super) fn usable_bytes(
+/// The default quota for `directories`: 90% of their free space and of the `used_bytes` that spill
+/// data has there. Each file system counts once, and with its first figure if it gives none now.
+pub(crate) fn usable_bytes(
     directories: &[Directory],
     used_bytes: u64,
     faults: &SpillFaults,
 ) -> u64 {
     let devices: HashMap<_, _> = directories.iter().map(|d| (d.device, d)).collect();
     let free = devices.into_values().map(|directory| {
-        let found = faults.on_free_space(free_bytes(&directory.path));
+        let found = faults.free_bytes().or_else(|| os::free_bytes(&directory.path).ok());
         found.map_or(directory.usable_bytes, usable_part)
     });
     free.fold(usable_part(used_bytes), u64::saturating_add)
@@ -56,15 +54,6 @@ pub(super) fn usable_bytes(
 
 fn usable_part(free_bytes: u64) -> u64 {
     free_bytes / 10 * 9
-}
-
-fn free_bytes(path: &Path) -> io::Result<u64> {
-    let space = rustix::fs::statvfs(path)?;
-    Ok(match space.f_blocks {
-        // ramfs and some FUSE file systems report no size at all.
-        0 => u64::MAX,
-        _ => space.f_bavail.saturating_mul(space.f_frsize),
-    })
 }
 
 fn usual_places() -> Vec<PathBuf> {
@@ -88,7 +77,7 @@ fn first_fit(places: &[PathBuf], allow_ram: bool) -> Result<Directory, SpillErro
             Err(SpillError::DirectoryUnwritable { cause, .. }) => cause.kind().to_string(),
             Err(SpillError::DiskFull { .. }) => "the disk is full".to_owned(),
             Err(SpillError::DirectoryMissing { .. }) => "missing".to_owned(),
-            // No other place would do better.
+            // A lack of descriptors would fail every other place too.
             Err(error) => return Err(error),
         };
         refusals.push(format!("{}: {why}", place.display()));
@@ -120,9 +109,9 @@ impl Directory {
     fn inspect(path: &Path) -> io::Result<Self> {
         let path = path.canonicalize()?;
         let probe = create_file(&path)?;
-        let in_ram = RAM_FILE_SYSTEMS.contains(&(rustix::fs::fstatfs(&probe)?.f_type as u32));
+        let in_ram = os::is_in_ram(&probe)?;
         Ok(Self {
-            usable_bytes: usable_part(free_bytes(&path)?),
+            usable_bytes: usable_part(os::free_bytes(&path)?),
             path: path.into(),
             in_ram,
             allows_direct: !in_ram && allows_direct(&probe),
@@ -134,18 +123,9 @@ impl Directory {
 /// Creates a file that has no name, so that it goes with its descriptor however the process ends.
 pub(super) fn create_file(directory: &Path) -> io::Result<File> {
     let file = tempfile::tempfile_in(directory)?;
-    // Some file systems have no modes. Without a name, the file is out of reach even there.
+    // This fails on file systems without modes. Even there, no path leads to the file.
     let _ = file.set_permissions(Permissions::from_mode(0o600));
     Ok(file)
-}
-
-/// The process's limit on a file's size. Passing it raises a signal that kills the process.
-pub(super) fn max_file_bytes() -> u64 {
-    getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX)
-}
-
-pub(super) fn make_direct(file: &File) -> io::Result<()> {
-    Ok(rustix::fs::fcntl_setfl(file, rustix::fs::fcntl_getfl(file)? | OFlags::DIRECT)?)
 }
 
 /// Whether `probe` takes direct I/O in units of a page.
@@ -153,21 +133,14 @@ fn allows_direct(probe: &File) -> bool {
     #[repr(align(4096))]
     struct Page([u8; PAGE_BYTES]);
 
-    if make_direct(probe).is_err() {
-        return false;
-    }
-    match rustix::fs::statx(probe, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN) {
-        Ok(found) if found.stx_mask & StatxFlags::DIOALIGN.bits() != 0 => {
-            // Zero means that the file system would quietly go through the page cache.
-            [found.stx_dio_mem_align, found.stx_dio_offset_align]
-                .iter()
-                .all(|&align| (1..=PAGE_BYTES).contains(&(align as usize)))
+    let fits_a_page = |alignment| (1..=PAGE_BYTES as u32).contains(&alignment);
+    os::make_direct(probe).is_ok()
+        && match os::direct_alignments(probe) {
+            // Zero means that the file system would silently use the page cache.
+            Some(alignments) => alignments.into_iter().all(fits_a_page),
+            None if os::max_file_bytes() < PAGE_BYTES as u64 => false,
+            None => probe.write_all_at(&Page([0; PAGE_BYTES]).0, 0).is_ok(),
         }
-        _ => {
-            max_file_bytes() >= PAGE_BYTES as u64
-                && probe.write_all_at(&Page([0; PAGE_BYTES]).0, 0).is_ok()
-        }
-    }
 }
 
 #[cfg(test)]

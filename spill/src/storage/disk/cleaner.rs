@@ -1,0 +1,82 @@
+//! The thread that gives space back to the file system.
+//!
+//! Freeing disk blocks is slow on file systems mounted with `discard`, so neither queries nor I/O
+//! threads do it. An empty file is closed at once. Holes are punched late and slowly: that locks
+//! a file which is still in use, and most free space is soon reused or closed with its file.
+
+use std::collections::VecDeque;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
+
+use memweir_tracker::untracked;
+
+use crate::storage::{SpillError, thread};
+
+const TRIM_DELAY: Duration = Duration::from_secs(5);
+/// After each step of a trim, the thread pauses this many times as long as the step took.
+const TRIM_PAUSE: u32 = 9;
+
+enum Job {
+    Close(Box<dyn FnOnce() + Send>),
+    Trim(Box<dyn Fn() -> bool + Send>),
+    /// Finish all other jobs without pauses, then drop the sender.
+    Flush(Sender<()>),
+}
+
+/// Sends jobs to the cleaner's thread, which ends with the last clone.
+#[derive(Clone)]
+pub(crate) struct Cleaner(Sender<Job>);
+
+impl Cleaner {
+    pub fn start() -> Result<Self, SpillError> {
+        let (sender, jobs) = mpsc::channel();
+        thread::spawn("memweir-cleaner", move || serve(&jobs)).map(|()| Self(sender))
+    }
+
+    pub(super) fn close_now(&self, close: impl FnOnce() + Send + 'static) {
+        untracked(|| _ = self.0.send(Job::Close(Box::new(close))));
+    }
+
+    /// After a delay, calls `step` until it returns `false`.
+    pub(super) fn trim_later(&self, step: impl Fn() -> bool + Send + 'static) {
+        untracked(|| _ = self.0.send(Job::Trim(Box::new(step))));
+    }
+
+    /// Blocks until all space that can go back to the file system has.
+    pub fn flush(&self) {
+        untracked(|| {
+            let (done, wait) = mpsc::channel();
+            _ = self.0.send(Job::Flush(done));
+            _ = wait.recv();
+        });
+    }
+}
+
+fn serve(jobs: &Receiver<Job>) {
+    let (mut trims, mut flushes) = (VecDeque::new(), Vec::new());
+    let mut trim_at: Option<Instant> = None;
+    loop {
+        let job = match trim_at {
+            _ if !flushes.is_empty() => jobs.recv_timeout(Duration::ZERO),
+            Some(at) => jobs.recv_timeout(at.saturating_duration_since(Instant::now())),
+            None => jobs.recv().map_err(RecvTimeoutError::from),
+        };
+        match job {
+            Ok(Job::Close(close)) => close(),
+            Ok(Job::Trim(step)) => {
+                trims.push_back(step);
+                trim_at = trim_at.or(Some(Instant::now() + TRIM_DELAY));
+            }
+            Ok(Job::Flush(done)) => flushes.push(done),
+            Err(RecvTimeoutError::Disconnected) => return,
+            Err(RecvTimeoutError::Timeout) => match trims.pop_front() {
+                Some(step) => {
+                    let started = Instant::now();
+                    trims.extend(step().then_some(step));
+                    trim_at = Some(Instant::now() + started.elapsed() * TRIM_PAUSE);
+                }
+                None => (trim_at, flushes) = (None, Vec::new()),
+            },
+        }
+    }
+}

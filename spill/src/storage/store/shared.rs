@@ -1,0 +1,63 @@
+//! What sibling stores share: settings, threads and the total quota.
+//!
+//! A store adds only its directories and its key, so one that holds no block costs no thread or
+//! descriptor. The threads hold no handle to this, and end when the last sibling is dropped.
+
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
+use std::process;
+use std::sync::Arc;
+
+use memweir_tracker::Lock;
+
+use super::usage::Usage;
+use crate::storage::disk::{self, Cleaner, Directory};
+use crate::storage::encoding::Codec;
+use crate::storage::faults::SpillFaults;
+use crate::storage::io::Pool;
+use crate::storage::{IoMode, QuotaScope, SpillConfig, SpillError};
+
+pub(crate) struct Shared {
+    pub config: SpillConfig,
+    pub codec: Codec,
+    pub faults: SpillFaults,
+    pub cleaner: Cleaner,
+    process_id: u32,
+    /// By the mode that was tried first.
+    pools: Lock<HashMap<IoMode, Arc<Pool>>>,
+    /// A default quota is keyed by the devices whose free space it is, and one that was set by none.
+    totals: Lock<HashMap<BTreeSet<u64>, Arc<Usage>>>,
+}
+
+impl Shared {
+    pub(super) fn start(config: SpillConfig, faults: SpillFaults) -> Result<Self, SpillError> {
+        let (codec, cleaner) = (Codec::new(config.compression), Cleaner::start()?);
+        let (pools, totals) = Default::default();
+        Ok(Self { config, codec, faults, cleaner, process_id: process::id(), pools, totals })
+    }
+
+    /// Refuses a forked child. It has none of the threads, and would repeat its parent's nonces.
+    pub fn check_process(&self) -> Result<(), SpillError> {
+        if process::id() == self.process_id { Ok(()) } else { Err(SpillError::Forked) }
+    }
+
+    /// The I/O threads for files that are direct or not, started on first use.
+    pub(super) fn pool(&self, is_direct: bool) -> Result<Arc<Pool>, SpillError> {
+        let mode = IoMode::preferred(self.config.io, is_direct);
+        Ok(Arc::clone(match self.pools.lock().entry(mode) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(Arc::new(Pool::start(mode, &self.faults)?)),
+        }))
+    }
+
+    /// The total quota that a store in `directories` counts against.
+    pub(super) fn total(&self, directories: &[Directory]) -> Arc<Usage> {
+        let set_bytes = self.config.quota_bytes;
+        let devices = directories.iter().filter(|_| set_bytes.is_none()).map(|d| d.device);
+        Arc::clone(self.totals.lock().entry(devices.collect()).or_insert_with(|| {
+            let bytes =
+                set_bytes.unwrap_or_else(|| disk::usable_bytes(directories, 0, &self.faults));
+            Arc::new(Usage::new(QuotaScope::Total, bytes))
+        }))
+    }
+}

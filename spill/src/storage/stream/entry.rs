@@ -1,0 +1,67 @@
+//! What stays in memory of a block on disk, and the encoding and decoding of that block.
+
+use memweir_tracker::MemoryError;
+
+use crate::storage::disk::Address;
+use crate::storage::encoding::{MAX_COMPRESSIBLE_BYTES, Nonce, Tag};
+use crate::storage::store::Store;
+use crate::storage::{Block, PAGE_BYTES, SpillError};
+
+/// The bytes that compression saves in one block fit in this many bits.
+const SAVED_BITS: u32 = MAX_COMPRESSIBLE_BYTES.ilog2();
+
+/// The default is the entry of an empty block, which takes no file space and has no address.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Entry {
+    pub address: Address,
+    /// The raw length, and in the low `SAVED_BITS` the bytes that compression saved.
+    sizes: u64,
+    /// Covers all of the block's bytes on disk, so that damage never reaches a decompressor.
+    tag: Tag,
+}
+
+const _: () = assert!(size_of::<Entry>() <= 32 && MAX_COMPRESSIBLE_BYTES.is_power_of_two());
+
+impl Entry {
+    /// Compresses, pads and encrypts `block` in place. The entry has no address yet.
+    pub fn encode(store: &Store, nonce: Nonce, block: &mut Block) -> Result<Self, MemoryError> {
+        let raw_bytes = block.len() as u64;
+        let sizes = raw_bytes.checked_mul(1 << SAVED_BITS).ok_or(MemoryError::CapacityOverflow)?;
+        store.shared.codec.compress(block);
+        let sizes = sizes | (raw_bytes - block.len() as u64);
+        block.pad_to_page();
+        Ok(Self { address: Address::default(), sizes, tag: store.cipher.seal(nonce, block)? })
+    }
+
+    /// Turns the bytes that were read into the block that was appended, in place.
+    pub fn decode(&self, store: &Store, nonce: Nonce, block: &mut Block) -> Result<(), SpillError> {
+        if self.is_empty() {
+            return Ok(());
+        }
+        let corrupt = |problem| store.disk.corrupt(self.address, problem);
+        store.cipher.open(nonce, block, self.tag).map_err(corrupt)?;
+        block.truncate(self.compressed_bytes());
+        if block.len() < self.raw_bytes()
+            && !store.shared.codec.decompress(block, self.raw_bytes())?
+        {
+            return Err(corrupt("does not decompress"));
+        }
+        Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.sizes == 0
+    }
+
+    pub fn raw_bytes(&self) -> usize {
+        (self.sizes >> SAVED_BITS) as usize
+    }
+
+    fn compressed_bytes(&self) -> usize {
+        self.raw_bytes() - (self.sizes % (1 << SAVED_BITS)) as usize
+    }
+
+    pub fn disk_bytes(&self) -> u64 {
+        self.compressed_bytes().next_multiple_of(PAGE_BYTES) as u64
+    }
+}

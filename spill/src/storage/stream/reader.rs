@@ -1,0 +1,169 @@
+//! Reading a stream back, in order, a window of blocks ahead.
+//!
+//! The polling thread allocates the buffers, so they are charged to its operator. It also decrypts
+//! and decompresses each block, which leaves the block in that thread's cache.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Instant;
+use std::{fmt, io};
+
+use memweir_tracker::untracked;
+
+use super::completions::CompletionQueue;
+use super::index::Segment;
+use super::space::SpillSpace;
+use crate::storage::io::{Direction, Outcome, Request};
+use crate::storage::{Block, SpillError, SpillStats};
+
+/// The window is refilled once this many blocks, or half of it, are handed out. Waiting longer
+/// would leave the disk idle.
+const REFILL_BLOCKS: usize = 4;
+
+/// Gives back the blocks of a [`SpillStream`](super::SpillStream) as they were appended.
+///
+/// It can be dropped at any time. Reads in flight keep their buffers until they end, which
+/// [`SpillSpace::drain`] waits for.
+pub struct SpillReader {
+    /// The segments with blocks still to hand out.
+    segments: VecDeque<Arc<Segment>>,
+    /// The block to hand out next, in the first segment.
+    next_entry: usize,
+    /// The block to request next, as positions in `segments` and in that segment.
+    ahead: (usize, usize),
+    /// The most blocks that are requested and not yet handed out.
+    window: usize,
+    requested: CompletionQueue,
+    error: Option<SpillError>,
+}
+
+impl SpillReader {
+    pub(super) fn new(
+        segments: Vec<Arc<Segment>>,
+        first_entry: usize,
+        space: &SpillSpace,
+        read_ahead: usize,
+    ) -> Self {
+        Self {
+            segments: segments.into(),
+            next_entry: first_entry,
+            ahead: (0, first_entry),
+            window: read_ahead.saturating_add(1),
+            requested: CompletionQueue::new(space.clone()),
+            error: None,
+        }
+    }
+
+    /// The next block, or `None` after the last. It waits for a block that is still being written.
+    ///
+    /// # Errors
+    ///
+    /// When the write or the read failed, or the block is corrupt; every later call then gives the
+    /// same error. When the block's buffer is refused, with [`SpillError::Memory`], nothing has
+    /// changed and the call can be repeated. A refused buffer for reading ahead is no error.
+    pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Block>, SpillError>> {
+        if let Some(error) = &self.error {
+            return Poll::Ready(Err(error.clone()));
+        }
+        if self.segments.is_empty() {
+            return Poll::Ready(Ok(None));
+        }
+        // Refilling in steps wakes the I/O thread less often, and lets it merge neighbours.
+        if self.window - self.requested.len() >= (self.window / 2).min(REFILL_BLOCKS) {
+            let refill = self.refill(cx.waker());
+            // A wait or an error in reading ahead comes again when its block is the next one.
+            if self.requested.len() == 0 {
+                ready!(refill)?;
+            }
+        }
+        let store = self.segments[0].space.store();
+        let Poll::Ready(outcome) = self.requested.poll_pop(cx) else {
+            store.shared.check_process()?;
+            return Poll::Pending;
+        };
+        let directory = &store.disk.directories[0].path;
+        let lost = |why| Err(SpillError::from_io("read", directory, io::Error::other(why)));
+        let outcome = outcome.unwrap_or_else(lost);
+        let result = self.hand_out(outcome);
+        Poll::Ready(result.map(Some).inspect_err(|error| self.error = Some(error.clone())))
+    }
+
+    /// [`poll_next`](Self::poll_next) as a future. Dropping the future loses no block.
+    ///
+    /// # Errors
+    ///
+    /// As for [`poll_next`](Self::poll_next).
+    pub async fn next_block(&mut self) -> Result<Option<Block>, SpillError> {
+        poll_fn(|cx| self.poll_next(cx)).await
+    }
+
+    /// Requests blocks until the window is full or the stream ends.
+    fn refill(&mut self, waker: &Waker) -> Poll<Result<(), SpillError>> {
+        while self.requested.len() < self.window && self.ahead.0 < self.segments.len() {
+            // Segments can be in different stores, so each one's requests are queued apart.
+            let (segment, mut requests) = (self.ahead.0, Vec::new());
+            self.segments[segment].space.store().shared.check_process()?;
+            let result = self.request_from_segment(waker, &mut requests);
+            untracked(|| self.segments[segment].space.store().pool.queue.push(requests));
+            ready!(result)?;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Adds to `requests` until the window is full or the segment at `ahead` ends.
+    fn request_from_segment(
+        &mut self,
+        waker: &Waker,
+        requests: &mut Vec<Request>,
+    ) -> Poll<Result<(), SpillError>> {
+        let Segment { space: writer, entries, .. } = &*self.segments[self.ahead.0];
+        for entry in entries[self.ahead.1..].iter().take(self.window - self.requested.len()) {
+            ready!(writer.poll_written(entry, (self.requested.len() == 0).then_some(waker)))?;
+            if entry.is_empty() {
+                let stats = SpillStats { read_blocks: 1, ..SpillStats::default() };
+                untracked(|| self.requested.push(0)(Ok((Block::default(), stats))));
+            } else {
+                let place = writer.store().disk.find(entry.address, entry.disk_bytes())?;
+                let block = Block::try_with_capacity(entry.raw_bytes())?;
+                requests.push(untracked(|| {
+                    let on_end = self.requested.push(Block::footprint(block.capacity()));
+                    Request::new(Direction::Read, place, block, on_end)
+                }));
+            }
+            self.ahead.1 += 1;
+        }
+        if self.ahead.1 == entries.len() {
+            self.ahead = (self.ahead.0 + 1, 0);
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn hand_out(&mut self, outcome: Outcome) -> Result<Block, SpillError> {
+        let ((mut block, stats), segment) = (outcome?, &mut self.segments[0]);
+        let (entry, started) = (segment.entries[self.next_entry], Instant::now());
+        entry.decode(segment.space.store(), segment.nonce(self.next_entry), &mut block)?;
+        let (read_raw_bytes, decode_time) = (block.len() as u64, started.elapsed());
+        self.requested.space.count_io(SpillStats { read_raw_bytes, decode_time, ..stats });
+
+        self.next_entry += 1;
+        if self.next_entry == segment.entries.len() {
+            self.segments.pop_front();
+            self.next_entry = 0;
+            self.ahead.0 -= 1;
+        } else if let Some(segment) = Arc::get_mut(segment) {
+            segment.release_first(self.next_entry);
+        }
+        Ok(block)
+    }
+}
+
+impl fmt::Debug for SpillReader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let blocks: usize = self.segments.iter().map(|segment| segment.entries.len()).sum();
+        f.debug_struct("SpillReader")
+            .field("remaining_blocks", &(blocks - self.next_entry))
+            .finish_non_exhaustive()
+    }
+}
