@@ -8,6 +8,8 @@
 //! | Key-value [`Record`]s that spill | [`Partitioner`], [`Partition`], [`PartitionQueue`], [`Sorter`], [`Merger`] |
 //! | Blocks on disk | [`SpillStore`], [`SpillStream`], [`Block`] |
 
+#[macro_use]
+mod debug;
 mod driver;
 mod error;
 mod latch;

@@ -1,6 +1,5 @@
 //! An operator written as straight-line `async` code.
 
-use std::fmt;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -171,16 +170,5 @@ impl<B: Send> Operator<B> for AsyncOperator<B> {
     }
 }
 
-impl<B> fmt::Debug for AsyncOperator<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AsyncOperator")
-            .field("minimum_bytes", &self.minimum_bytes)
-            .finish_non_exhaustive()
-    }
-}
-
-impl<B> fmt::Debug for Port<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Port").finish_non_exhaustive()
-    }
-}
+debug_fields!(AsyncOperator<B>, |operator| minimum_bytes: operator.minimum_bytes);
+debug_fields!(Port<B>, |_|);

@@ -11,7 +11,6 @@ mod operator;
 mod slot;
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -292,11 +291,4 @@ impl<B> Drop for Driver<B> {
     }
 }
 
-impl<B> fmt::Debug for Driver<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Driver")
-            .field("task", &self.task)
-            .field("operators", &self.slots.len())
-            .finish()
-    }
-}
+debug_fields!(Driver<B>, |driver| task: driver.task, operators: driver.slots.len());

@@ -5,7 +5,7 @@
 
 use std::alloc::Layout;
 use std::ops::{Deref, DerefMut};
-use std::{fmt, ptr, slice};
+use std::{ptr, slice};
 
 use memweir_alloc::{Allocation, Allocator, prefetch};
 use memweir_tracker::MemoryError;
@@ -187,8 +187,4 @@ impl AsRef<[u8]> for Block {
     }
 }
 
-impl fmt::Debug for Block {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Block").field("len", &self.len).field("capacity", &self.capacity()).finish()
-    }
-}
+debug_fields!(Block, |block| len: block.len, capacity: block.capacity());

@@ -154,18 +154,12 @@ impl SpillError {
         cause: impl Into<Arc<io::Error>>,
     ) -> Self {
         let (directory, cause) = (Arc::clone(directory), cause.into());
-        Self::shortage(&directory, &cause).unwrap_or(Self::Io { action, directory, cause })
-    }
-
-    /// The error for a `cause` that is a lack of space or of descriptors.
-    pub(super) fn shortage(directory: &Arc<Path>, cause: &Arc<io::Error>) -> Option<Self> {
-        let (directory, cause) = (Arc::clone(directory), Arc::clone(cause));
         match cause.kind() {
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
-                Some(Self::DiskFull { directory, cause })
+                Self::DiskFull { directory, cause }
             }
-            _ => os::is_out_of_descriptors(&cause)
-                .then_some(Self::TooManyOpenFiles { directory, cause }),
+            _ if os::is_out_of_descriptors(&cause) => Self::TooManyOpenFiles { directory, cause },
+            _ => Self::Io { action, directory, cause },
         }
     }
 

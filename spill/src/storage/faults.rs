@@ -6,7 +6,7 @@
 //!
 //! Without the `fault-injection` feature there is never a plan, so the hooks compile to nothing.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
 use std::sync::{Arc, Condvar, MutexGuard, PoisonError};
 
@@ -66,19 +66,15 @@ struct Inner {
 struct Plan {
     writes: usize,
     reads: usize,
-    write_faults: HashMap<usize, Damage>,
+    /// Each fault is keyed by the number of its block.
+    write_faults: HashMap<usize, ForcedResult>,
+    flipped_writes: HashSet<usize>,
     read_faults: HashMap<usize, ForcedResult>,
     disturbance: Option<fastrand::Rng>,
     free_bytes: Option<u64>,
     pauses: usize,
     refuses_io_uring: bool,
     refuses_direct_io: bool,
-}
-
-#[derive(Debug)]
-enum Damage {
-    Fail(ForcedResult),
-    FlipBit,
 }
 
 impl SpillFaults {
@@ -90,12 +86,12 @@ impl SpillFaults {
     /// Fails the write of the `nth` block.
     pub fn fail_write(&self, nth: usize, fault: WriteFault) {
         let result = if fault == WriteFault::DiskFull { DISK_FULL } else { IO_ERROR };
-        self.edit(|p| p.write_faults.insert(p.writes.saturating_add(nth), Damage::Fail(result)));
+        self.edit(|p| p.write_faults.insert(p.writes.saturating_add(nth), result));
     }
 
     /// Flips one bit of the `nth` block written, on its way to disk.
     pub fn flip_bit(&self, nth: usize) {
-        self.edit(|p| p.write_faults.insert(p.writes.saturating_add(nth), Damage::FlipBit));
+        self.edit(|p| p.flipped_writes.insert(p.writes.saturating_add(nth)));
     }
 
     /// Fails the read of the `nth` block with `EIO`.
@@ -137,7 +133,7 @@ impl SpillFaults {
 
     /// Cancels the faults that are set for blocks still to come.
     pub fn clear(&self) {
-        self.edit(|plan| (plan.write_faults.clear(), plan.read_faults.clear()));
+        self.edit(|p| (p.write_faults.clear(), p.flipped_writes.clear(), p.read_faults.clear()));
     }
 
     /// How many blocks have been queued for writing.
@@ -173,11 +169,10 @@ impl SpillFaults {
     pub(super) fn on_write(&self, encoded: &mut [u8]) -> Option<ForcedResult> {
         let plan = &mut *self.plan()?;
         plan.writes += 1;
-        match plan.write_faults.remove(&(plan.writes - 1))? {
-            Damage::Fail(result) => return Some(result),
-            Damage::FlipBit => encoded[encoded.len() / 2] ^= 1,
+        if plan.flipped_writes.remove(&(plan.writes - 1)) {
+            encoded[encoded.len() / 2] ^= 1;
         }
-        None
+        plan.write_faults.remove(&(plan.writes - 1))
     }
 
     pub(super) fn on_read(&self) -> Option<ForcedResult> {

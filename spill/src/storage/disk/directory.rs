@@ -98,11 +98,12 @@ impl Directory {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound && !path.exists() => {
                 Err(SpillError::DirectoryMissing { directory })
             }
-            Err(cause) => {
-                let cause = Arc::new(cause);
-                let shortage = SpillError::shortage(&directory, &cause);
-                Err(shortage.unwrap_or(SpillError::DirectoryUnwritable { directory, cause }))
-            }
+            Err(cause) => Err(match SpillError::from_io("create", &directory, cause) {
+                SpillError::Io { cause, .. } => {
+                    SpillError::DirectoryUnwritable { directory, cause }
+                }
+                shortage => shortage,
+            }),
         }
     }
 

@@ -62,15 +62,10 @@ struct Volume {
 
 impl Disk {
     pub fn new(files: Files, directories: Vec<Directory>, quota_bytes: u64) -> Self {
-        let addressable = i64::MAX as u64 / directories.len() as u64;
+        let max_file_bytes = os::max_file_bytes().min(i64::MAX as u64 / directories.len() as u64);
         let volumes = directories.iter().map(|_| None).collect();
-        Self {
-            files: Arc::new(files),
-            directories,
-            quota_bytes,
-            max_file_bytes: os::max_file_bytes().min(addressable),
-            state: Lock::new(State { volumes, ..State::default() }),
-        }
+        let state = Lock::new(State { volumes, ..State::default() });
+        Self { files: Arc::new(files), directories, quota_bytes, max_file_bytes, state }
     }
 
     /// Finds room for `bytes`, a positive number of pages.
@@ -148,9 +143,8 @@ impl Disk {
                 } else if !state.trim_requested && volume.extents.has_surplus() {
                     state.trim_requested = true;
                     let disk = Arc::downgrade(self);
-                    self.files
-                        .cleaner
-                        .trim_later(move || disk.upgrade().is_some_and(|d| d.trim_step()));
+                    let step = move || disk.upgrade().is_some_and(|disk| disk.trim_step());
+                    self.files.cleaner.trim_later(step);
                 }
             }
         });

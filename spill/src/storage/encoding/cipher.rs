@@ -8,7 +8,6 @@
 //! encrypt, so no nonce repeats there either.
 
 use std::io;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use aegis::aegis128x2::{self, Aegis128X2};
 use memweir_tracker::MemoryError;
@@ -18,7 +17,7 @@ use crate::storage::SpillError;
 
 pub(crate) type Tag = [u8; 16];
 
-/// Names one block among all that a store ever holds.
+/// Names one block among all that the process ever spills.
 #[derive(Clone, Copy)]
 pub(crate) struct Nonce {
     pub segment: u64,
@@ -26,12 +25,7 @@ pub(crate) struct Nonce {
 }
 
 /// Has no `Debug`, so that nothing that holds it can print the key.
-pub(crate) struct Cipher {
-    method: Method,
-    segments: AtomicU64,
-}
-
-enum Method {
+pub(crate) enum Cipher {
     /// With AES instructions, as fast as the checksum.
     Aegis(aegis128x2::Key),
     /// Without them, ten times as fast as AEGIS.
@@ -41,51 +35,9 @@ enum Method {
 
 impl Cipher {
     pub fn new(encrypts: bool) -> Result<Self, SpillError> {
-        let method = if encrypts { Method::with_random_key(has_aes())? } else { Method::Checksum };
-        Ok(Self { method, segments: AtomicU64::new(0) })
+        if encrypts { Self::with_random_key(has_aes()) } else { Ok(Self::Checksum) }
     }
 
-    pub fn encrypts(&self) -> bool {
-        !matches!(self.method, Method::Checksum)
-    }
-
-    /// A [`Nonce::segment`] that no other call gives. Uniqueness needs no memory ordering.
-    pub fn new_segment(&self) -> u64 {
-        self.segments.fetch_add(1, Relaxed)
-    }
-
-    /// Encrypts `bytes`, under a `nonce` that has not been used. ChaCha refuses 256 GiB or more.
-    pub fn seal(&self, nonce: Nonce, bytes: &mut [u8]) -> Result<Tag, MemoryError> {
-        match &self.method {
-            Method::Aegis(key) => {
-                Ok(Aegis128X2::new(key, &nonce.to_bytes()).encrypt_in_place(bytes, &[]))
-            }
-            Method::ChaCha(key) => {
-                let tag = key.seal_in_place_separate_tag(nonce.into(), Aad::empty(), bytes).ok();
-                tag.and_then(|tag| tag.as_ref().try_into().ok())
-                    .ok_or(MemoryError::CapacityOverflow)
-            }
-            Method::Checksum => Ok(checksum(bytes)),
-        }
-    }
-
-    /// Undoes [`seal`](Self::seal), or says what is wrong with `bytes`.
-    pub fn open(&self, nonce: Nonce, bytes: &mut [u8], tag: Tag) -> Result<(), &'static str> {
-        let is_intact = match &self.method {
-            Method::Aegis(key) => {
-                Aegis128X2::new(key, &nonce.to_bytes()).decrypt_in_place(bytes, &tag, &[]).is_ok()
-            }
-            Method::ChaCha(key) => key
-                .open_in_place_separate_tag(nonce.into(), Aad::empty(), tag.into(), bytes, 0..)
-                .is_ok(),
-            Method::Checksum => checksum(bytes) == tag,
-        };
-        let problem = if self.encrypts() { "fails authentication" } else { "fails its checksum" };
-        is_intact.then_some(()).ok_or(problem)
-    }
-}
-
-impl Method {
     fn with_random_key(has_aes: bool) -> Result<Self, SpillError> {
         if has_aes {
             return random().map(Self::Aegis);
@@ -93,6 +45,40 @@ impl Method {
         let key =
             UnboundKey::new(&CHACHA20_POLY1305, &random::<32>()?).map_err(|_| no_key(None))?;
         Ok(Self::ChaCha(Box::new(LessSafeKey::new(key))))
+    }
+
+    pub fn encrypts(&self) -> bool {
+        !matches!(self, Self::Checksum)
+    }
+
+    /// Encrypts `bytes`, under a `nonce` that has not been used. ChaCha refuses 256 GiB or more.
+    pub fn seal(&self, nonce: Nonce, bytes: &mut [u8]) -> Result<Tag, MemoryError> {
+        match self {
+            Self::Aegis(key) => {
+                Ok(Aegis128X2::new(key, &nonce.to_bytes()).encrypt_in_place(bytes, &[]))
+            }
+            Self::ChaCha(key) => {
+                let tag = key.seal_in_place_separate_tag(nonce.into(), Aad::empty(), bytes).ok();
+                tag.and_then(|tag| tag.as_ref().try_into().ok())
+                    .ok_or(MemoryError::CapacityOverflow)
+            }
+            Self::Checksum => Ok(checksum(bytes)),
+        }
+    }
+
+    /// Undoes [`seal`](Self::seal), or says what is wrong with `bytes`.
+    pub fn open(&self, nonce: Nonce, bytes: &mut [u8], tag: Tag) -> Result<(), &'static str> {
+        let is_intact = match self {
+            Self::Aegis(key) => {
+                Aegis128X2::new(key, &nonce.to_bytes()).decrypt_in_place(bytes, &tag, &[]).is_ok()
+            }
+            Self::ChaCha(key) => key
+                .open_in_place_separate_tag(nonce.into(), Aad::empty(), tag.into(), bytes, 0..)
+                .is_ok(),
+            Self::Checksum => checksum(bytes) == tag,
+        };
+        let problem = if self.encrypts() { "fails authentication" } else { "fails its checksum" };
+        is_intact.then_some(()).ok_or(problem)
     }
 }
 
@@ -143,10 +129,7 @@ mod tests {
     #[test]
     fn either_cipher_opens_only_the_same_bytes_under_the_same_key_and_nonce() {
         for has_aes in [true, false] {
-            let [cipher, other] = [(); 2].map(|()| Cipher {
-                method: Method::with_random_key(has_aes).unwrap(),
-                segments: AtomicU64::new(0),
-            });
+            let [cipher, other] = [(); 2].map(|()| Cipher::with_random_key(has_aes).unwrap());
             let (nonce, mut sealed) = (Nonce { segment: 1 << 40, entry: 511 }, [7; 4096]);
             let tag = cipher.seal(nonce, &mut sealed).unwrap();
             assert!(!sealed.windows(8).any(|bytes| bytes == [7; 8]));

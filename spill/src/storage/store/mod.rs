@@ -8,7 +8,6 @@ mod shared;
 mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -71,10 +70,6 @@ impl SpillStore {
     }
 
     /// As [`open`](Self::open), for a store whose I/O fails as `faults` says, now or later.
-    ///
-    /// # Errors
-    ///
-    /// As for [`open`](Self::open).
     #[cfg(feature = "fault-injection")]
     pub fn open_with_faults(config: SpillConfig, faults: &SpillFaults) -> Result<Self, SpillError> {
         untracked(|| Self::start(config, faults.clone()))
@@ -126,11 +121,7 @@ impl SpillStore {
     /// Siblings share their threads, so one that holds no block costs only a little memory. They
     /// also share the total quota: one that was set holds across all of them, and the default one
     /// across those on the same file systems. The same directories give the same store for as
-    /// long as any handle to it lives.
-    ///
-    /// # Errors
-    ///
-    /// As for [`open`](Self::open).
+    /// long as any handle to it lives. It fails as [`open`](Self::open) does.
     pub fn sibling_in(&self, directories: &[PathBuf]) -> Result<Self, SpillError> {
         if directories.is_empty() {
             return Ok(self.clone());
@@ -197,15 +188,11 @@ impl SpillStore {
     }
 }
 
-impl fmt::Debug for SpillStore {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SpillStore")
-            .field("directories", &self.directories().collect::<Vec<_>>())
-            .field("io_mode", &self.io_mode())
-            .field("is_direct", &self.is_direct())
-            .field("is_encrypted", &self.is_encrypted())
-            .field("used_bytes", &self.used_bytes())
-            .field("quota_bytes", &self.quota_bytes())
-            .finish()
-    }
-}
+debug_fields!(SpillStore, |store|
+    directories: store.directories().collect::<Vec<_>>(),
+    io_mode: store.io_mode(),
+    is_direct: store.is_direct(),
+    is_encrypted: store.is_encrypted(),
+    used_bytes: store.used_bytes(),
+    quota_bytes: store.quota_bytes()
+);

@@ -2,7 +2,6 @@
 //! it is appended until its space can be reused.
 
 use std::any::Any;
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -106,8 +105,4 @@ impl SpillQuota {
     }
 }
 
-impl fmt::Debug for SpillQuota {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SpillQuota").field("used_bytes", &self.used_bytes()).finish_non_exhaustive()
-    }
-}
+debug_fields!(SpillQuota, |quota| used_bytes: quota.used_bytes());

@@ -30,13 +30,8 @@ impl CompletionQueue {
     pub fn push(&mut self, memory_bytes: usize) -> impl FnOnce(Outcome) + use<> {
         let (space, (sender, receiver)) = (self.space.clone(), oneshot::channel());
         self.reads.push_back((receiver, memory_bytes));
-        move |outcome| {
-            contain_panic(|| {
-                if let Err(unwanted) = sender.send(outcome) {
-                    space.end_in_flight(unwanted, memory_bytes);
-                }
-            });
-        }
+        let discard = move |unwanted| space.end_in_flight(unwanted, memory_bytes);
+        move |outcome| contain_panic(|| sender.send(outcome).unwrap_or_else(discard))
     }
 
     /// Takes the oldest read, which must exist. It is `Canceled` only if an I/O thread panicked.

@@ -4,6 +4,8 @@
 //! segments, and only a sole owner changes one. So a reader needs no lock to see a fixed set of
 //! blocks, and the last owner is the one that frees them.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use super::entry::Entry;
 use super::space::SpillSpace;
 use crate::storage::encoding::Nonce;
@@ -19,7 +21,7 @@ pub(super) struct Segment {
     /// Never empty once the segment is in a stream. Entries are only ever added at the end, which
     /// keeps their nonces apart.
     pub entries: Vec<Entry>,
-    /// Unique in the store.
+    /// Unique in the process.
     id: u64,
     /// This many entries at the front have given their file space back.
     released: usize,
@@ -27,7 +29,9 @@ pub(super) struct Segment {
 
 impl Segment {
     pub fn new(space: SpillSpace) -> Self {
-        let id = space.store().cipher.new_segment();
+        // Uniqueness needs no memory ordering.
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT_ID.fetch_add(1, Relaxed);
         Self { space, entries: Vec::with_capacity(1), id, released: 0 }
     }
 

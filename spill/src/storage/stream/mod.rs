@@ -10,7 +10,6 @@ mod index;
 mod reader;
 mod space;
 
-use std::fmt;
 use std::sync::Arc;
 
 use index::Segment;
@@ -125,11 +124,4 @@ impl SpillStream {
     }
 }
 
-impl fmt::Debug for SpillStream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SpillStream")
-            .field("blocks", &self.blocks)
-            .field("bytes", &self.bytes)
-            .finish_non_exhaustive()
-    }
-}
+debug_fields!(SpillStream, |stream| blocks: stream.blocks, bytes: stream.bytes);

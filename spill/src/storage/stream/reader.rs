@@ -5,10 +5,10 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::io;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Instant;
-use std::{fmt, io};
 
 use memweir_tracker::untracked;
 
@@ -91,10 +91,6 @@ impl SpillReader {
     }
 
     /// [`poll_next`](Self::poll_next) as a future. Dropping the future loses no block.
-    ///
-    /// # Errors
-    ///
-    /// As for [`poll_next`](Self::poll_next).
     pub async fn next_block(&mut self) -> Result<Option<Block>, SpillError> {
         poll_fn(|cx| self.poll_next(cx)).await
     }
@@ -159,11 +155,6 @@ impl SpillReader {
     }
 }
 
-impl fmt::Debug for SpillReader {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let blocks: usize = self.segments.iter().map(|segment| segment.entries.len()).sum();
-        f.debug_struct("SpillReader")
-            .field("remaining_blocks", &(blocks - self.next_entry))
-            .finish_non_exhaustive()
-    }
-}
+debug_fields!(SpillReader, |reader| remaining_blocks:
+    reader.segments.iter().map(|segment| segment.entries.len()).sum::<usize>() - reader.next_entry
+);

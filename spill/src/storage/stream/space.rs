@@ -4,7 +4,6 @@
 //! all that is left. So a failed write cannot be noted for one block, and fails the whole space.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, MutexGuard};
@@ -85,11 +84,7 @@ impl SpillSpace {
         self.poll_until(Until::InFlightAtMost(max_in_flight_bytes), Some(cx.waker()))
     }
 
-    /// [`poll_drain`](Self::poll_drain) as a future.
-    ///
-    /// # Errors
-    ///
-    /// The space's first error.
+    /// [`poll_drain`](Self::poll_drain) as a future, with the same errors.
     pub async fn drain(&self, max_in_flight_bytes: usize) -> Result<(), SpillError> {
         poll_fn(|cx| self.poll_drain(cx, max_in_flight_bytes)).await
     }
@@ -240,10 +235,4 @@ impl Until {
     }
 }
 
-impl fmt::Debug for SpillSpace {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SpillSpace")
-            .field("in_flight_bytes", &self.in_flight_bytes())
-            .finish_non_exhaustive()
-    }
-}
+debug_fields!(SpillSpace, |space| in_flight_bytes: space.in_flight_bytes());
