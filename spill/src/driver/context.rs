@@ -266,10 +266,15 @@ impl OperatorContext {
         self.count(|counts| counts.recursion_depth = counts.recursion_depth.max(depth));
     }
 
-    pub(super) fn begin_call(&self, is_revocation: bool) {
+    /// Makes one call of the operator in its tracker, or for a revocation in its workspace.
+    pub(super) fn call<R>(&self, is_revocation: bool, call: impl FnOnce() -> R) -> R {
         self.0.call.parked.store(false, Relaxed);
         self.0.call.revoking.store(is_revocation, Relaxed);
         self.0.call.reservations.store(0, Relaxed);
+        let start = Instant::now();
+        let result = if is_revocation { self.workspace() } else { self.tracker() }.in_scope(call);
+        self.count(|counts| counts.busy_time += start.elapsed());
+        result
     }
 
     pub(super) fn is_parked(&self) -> bool {

@@ -2,7 +2,6 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::time::Instant;
 
 use memweir_tracker::{MemTracker, MemoryError, Reservation, Reserve, Revocable};
 
@@ -10,7 +9,7 @@ use super::context::OperatorContext;
 use super::operator::{Operator, Pull, Revocation};
 use crate::error::Error;
 
-/// Why a slot returned `Pending`.
+/// Why a slot returned `Pending`. It means nothing after a call that was ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Blocked {
     /// Only memory, or another driver of the task, can end the wait.
@@ -75,17 +74,6 @@ impl<B> Slot<B> {
         minimum_bytes.saturating_add(self.operator.workspace_bytes())
     }
 
-    /// Calls the operator in its own tracker, or in its workspace, and times it.
-    fn call<R>(&mut self, is_revocation: bool, call: impl FnOnce(&mut Self) -> R) -> R {
-        let context = self.context.clone();
-        context.begin_call(is_revocation);
-        let start = Instant::now();
-        let tracker = if is_revocation { context.workspace() } else { context.tracker() };
-        let result = tracker.in_scope(|| call(self));
-        context.count(|counts| counts.busy_time += start.elapsed());
-        result
-    }
-
     pub(super) fn report_revocable(&self) {
         if self.revocation.is_none() {
             self.revocable.set_bytes(self.operator.revocable_bytes());
@@ -94,33 +82,16 @@ impl<B> Slot<B> {
 
     /// Takes the workspace and the minimum.
     pub(super) fn poll_start(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        let (context, hold) = (self.context.clone(), MemTracker::hold_minimum);
-        if self.workspace.is_none() {
-            let bytes = self.operator.workspace_bytes();
-            self.workspace = Some(ready!(self.poll_memory(context.workspace(), hold, bytes, cx))?);
+        let Self { context, operator, wait, workspace, minimum, .. } = self;
+        let mut hold =
+            |tracker, bytes| poll_memory(wait, tracker, MemTracker::hold_minimum, bytes, cx);
+        if workspace.is_none() {
+            *workspace = Some(ready!(hold(context.workspace(), operator.workspace_bytes()))?);
         }
-        if self.minimum.is_none() {
-            let bytes = self.operator.minimum_bytes();
-            self.minimum = Some(ready!(self.poll_memory(context.tracker(), hold, bytes, cx))?);
+        if minimum.is_none() {
+            *minimum = Some(ready!(hold(context.tracker(), operator.minimum_bytes()))?);
         }
         Poll::Ready(Ok(()))
-    }
-
-    /// The request keeps its place among the waiters for as long as `bytes` stays the same.
-    fn poll_memory(
-        &mut self,
-        tracker: &MemTracker,
-        ask: fn(&MemTracker, usize) -> Reserve,
-        bytes: usize,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<Reservation, Error>> {
-        let earlier = self.wait.take().filter(|wait| wait.bytes() == bytes);
-        let mut wait = earlier.unwrap_or_else(|| ask(tracker, bytes));
-        let poll = Pin::new(&mut wait).poll(cx);
-        if poll.is_pending() {
-            (self.wait, self.blocked) = (Some(wait), Blocked::InTask);
-        }
-        poll.map_err(Error::Memory)
     }
 
     /// The safe point before each call.
@@ -129,15 +100,16 @@ impl<B> Slot<B> {
         bytes: usize,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Reservation, Error>> {
-        let tracker = self.context.tracker().clone();
-        let result = ready!(self.poll_memory(&tracker, MemTracker::reserve, bytes, cx));
-        let is_too_large = matches!(result, Err(Error::Memory(MemoryError::LimitExceeded(_))));
+        let (wait, tracker) = (&mut self.wait, self.context.tracker());
+        self.blocked = Blocked::InTask;
+        let result = ready!(poll_memory(wait, tracker, MemTracker::reserve, bytes, cx));
+        let is_too_large = matches!(result, Err(MemoryError::LimitExceeded(_)));
         self.was_revoked = is_too_large && !self.was_revoked && self.context.request_revocation(cx);
         if self.was_revoked {
             self.blocked = Blocked::Externally;
             return Poll::Pending;
         }
-        Poll::Ready(result)
+        Poll::Ready(result.map_err(Error::Memory))
     }
 
     /// Pushes the waiting batch, if there is one, and says whether there was.
@@ -151,7 +123,7 @@ impl<B> Slot<B> {
         if let Some(batch) = self.input.take() {
             let rows = rows(&batch) as u64;
             self.context.count(|counts| counts.input_rows += rows);
-            self.call(false, |slot| slot.operator.push(batch))?;
+            self.context.call(false, || self.operator.push(batch))?;
         }
         self.report_revocable();
         Poll::Ready(Ok(true))
@@ -171,7 +143,7 @@ impl<B> Slot<B> {
         } else {
             Some(ready!(self.poll_step(bytes, cx))?)
         };
-        let poll = self.call(false, |slot| slot.operator.poll_pull(cx));
+        let poll = self.context.call(false, || self.operator.poll_pull(cx));
         self.is_suspended = poll.is_pending();
         self.blocked = if self.context.is_parked() { Blocked::InTask } else { Blocked::Externally };
         if let Poll::Ready(Ok(Pull::Batch(batch))) = &poll {
@@ -182,7 +154,7 @@ impl<B> Slot<B> {
     }
 
     pub(super) fn end_input(&mut self) -> Result<(), Error> {
-        self.call(false, |slot| slot.operator.end_input())
+        self.context.call(false, || self.operator.end_input())
     }
 
     /// Registers the waker for revocation requests, and says whether there is one to start.
@@ -202,14 +174,29 @@ impl<B> Slot<B> {
             };
             let revocable_bytes = self.operator.revocable_bytes();
             self.context.count(|counts| counts.revocations += u64::from(revocable_bytes > 0));
-            self.revocation = Some(self.call(true, |slot| slot.operator.start_revoke(bytes))?);
+            self.revocation = Some(self.context.call(true, || self.operator.start_revoke(bytes))?);
         }
-        ready!(self.call(true, |slot| {
-            slot.revocation.as_mut().map_or(Poll::Ready(Ok(())), |io| io.as_mut().poll(cx))
+        ready!(self.context.call(true, || {
+            self.revocation.as_mut().map_or(Poll::Ready(Ok(())), |io| io.as_mut().poll(cx))
         }))?;
         self.revocation = None;
-        self.call(true, |slot| slot.operator.finish_revoke())?;
+        self.context.call(true, || self.operator.finish_revoke())?;
         self.revocable.finish(self.operator.revocable_bytes());
         Poll::Ready(Ok(()))
     }
+}
+
+/// Polls the request in `wait`, which keeps its place among the waiters while `bytes` is the same.
+fn poll_memory(
+    wait: &mut Option<Reserve>,
+    tracker: &MemTracker,
+    ask: fn(&MemTracker, usize) -> Reserve,
+    bytes: usize,
+    cx: &mut Context<'_>,
+) -> Poll<Result<Reservation, MemoryError>> {
+    let earlier = wait.take().filter(|wait| wait.bytes() == bytes);
+    let mut request = earlier.unwrap_or_else(|| ask(tracker, bytes));
+    let poll = Pin::new(&mut request).poll(cx);
+    *wait = poll.is_pending().then_some(request);
+    poll
 }

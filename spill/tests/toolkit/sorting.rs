@@ -65,9 +65,9 @@ pub fn assert_sorted(output: &Output, rows: &[Row]) {
 
 /// Keys that tie on the prefixes that the sorter and the merger compare first.
 pub fn awkward_rows(rng: &mut Rng, count: usize, large_odds: u32) -> Arc<[Row]> {
-    let (shape, common) = (rng.u8(..7), vec![rng.u8(..); rng.usize(..100)]);
+    let (key_kind, common) = (rng.u8(..7), vec![rng.u8(..); rng.usize(..100)]);
     let row = |number: usize| {
-        let key = match if shape == 6 { rng.u8(..6) } else { shape } {
+        let key = match if key_kind == 6 { rng.u8(..6) } else { key_kind } {
             0 => [&common[..], &rng.u16(..).to_be_bytes()].concat(),
             1 => [vec![rng.u8(..3)], vec![0; rng.usize(..70)]].concat(),
             2 => vec![0xff; rng.usize(..40)],
