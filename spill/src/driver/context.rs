@@ -65,7 +65,7 @@ impl OperatorContext {
         stage.add_instance(|instance| {
             let space = stage.spill_quota().map(SpillQuota::space);
             let (tracker, workspace) = (instance.tracker("state"), instance.tracker("workspace"));
-            let (counters, call) = Default::default();
+            let (counters, call) = (Counters::new(), CallState::default());
             Self(Arc::new(Inner { instance, tracker, workspace, space, counters, call }))
         })
     }

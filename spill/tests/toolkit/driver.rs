@@ -34,13 +34,15 @@ fn counts_from_many_threads_are_exact_and_cost_the_task_nothing() {
     const THREADS: u64 = 200;
     let rig = Rig::new(MIB);
     let task = rig.task();
-    let contexts = ["a", "b"].map(|label| OperatorContext::new(&task.stage(label)));
+    // More instances than a thread has batches, taken in turn from two stages.
+    let stages = ["a", "b"].map(|label| task.stage(label));
+    let contexts: Vec<_> = (0..20).map(|nth| OperatorContext::new(&stages[nth % 2])).collect();
     let rows = || task.profile().operators.iter().map(|o| o.output_rows).collect::<Vec<_>>();
     let counted = Barrier::new(THREADS as usize + 1);
     let (while_alive, used_bytes) = thread::scope(|scope| {
         for _ in 0..THREADS {
             scope.spawn(|| {
-                task.in_scope(|| (0..101).for_each(|nth| contexts[nth / 2 % 2].count_output(1)));
+                task.in_scope(|| (0..101).for_each(|nth| contexts[nth / 2 % 20].count_output(1)));
                 counted.wait();
                 counted.wait();
                 task.in_scope(|| contexts[1].count_output(1));
@@ -55,7 +57,7 @@ fn counts_from_many_threads_are_exact_and_cost_the_task_nothing() {
     });
     assert_eq!((while_alive, used_bytes), (vec![51 * THREADS, 50 * THREADS], 0));
     assert_eq!(rows(), [51 * THREADS; 2]);
-    drop(contexts);
+    drop((contexts, stages));
     rig.assert_clean(task);
 }
 

@@ -24,7 +24,7 @@ pub(super) struct Extents {
     current: Range<u64>,
     free: RangeSet,
     vacant: RangeSet,
-    live_bytes: u64,
+    pub live_bytes: u64,
     /// The file grows past this only for a block that fits in no free range.
     budget_bytes: u64,
 }
@@ -44,10 +44,6 @@ impl Extents {
         let mut vacant = RangeSet::default();
         vacant.insert(0..whole_pages(max_file_bytes));
         Self { current: 0..0, free: RangeSet::default(), vacant, live_bytes: 0, budget_bytes }
-    }
-
-    pub fn live_bytes(&self) -> u64 {
-        self.live_bytes
     }
 
     /// Finds room for `bytes`, a positive number of pages, unless the file is at its largest.

@@ -77,7 +77,7 @@ impl Disk {
         for overfill in [false, true] {
             for index in (first..first + count).map(|turn| turn % count) {
                 let slot = &mut state.volumes[index];
-                let live_bytes = slot.as_ref().map_or(0, |volume| volume.extents.live_bytes());
+                let live_bytes = slot.as_ref().map_or(0, |volume| volume.extents.live_bytes);
                 if !overfill && live_bytes + bytes > self.directories[index].usable_bytes {
                     continue;
                 }
@@ -107,7 +107,7 @@ impl Disk {
 
     /// The file space that blocks hold.
     pub fn live_bytes(&self) -> u64 {
-        self.state.lock().volumes.iter().flatten().map(|volume| volume.extents.live_bytes()).sum()
+        self.state.lock().volumes.iter().flatten().map(|volume| volume.extents.live_bytes).sum()
     }
 
     /// The directory's index and the offset in its file.
@@ -138,7 +138,7 @@ impl Disk {
                 let (index, offset) = self.split(address);
                 let Some(volume) = &mut state.volumes[index] else { continue };
                 volume.extents.give_back(offset..offset + bytes);
-                if volume.extents.live_bytes() == 0 {
+                if volume.extents.live_bytes == 0 {
                     state.volumes[index] = None;
                 } else if !state.trim_requested && volume.extents.has_surplus() {
                     state.trim_requested = true;

@@ -85,8 +85,7 @@ impl SpillReader {
         };
         let directory = &store.disk.directories[0].path;
         let lost = |why| Err(SpillError::from_io("read", directory, io::Error::other(why)));
-        let outcome = outcome.unwrap_or_else(lost);
-        let result = self.hand_out(outcome);
+        let result = self.hand_out(outcome.unwrap_or_else(lost));
         Poll::Ready(result.map(Some).inspect_err(|error| self.error = Some(error.clone())))
     }
 

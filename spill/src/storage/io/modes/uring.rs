@@ -52,9 +52,7 @@ fn serve(ring: &mut Uring, slots: &mut Slots, queue: &Queue) -> io::Result<()> {
         let timeout = loop {
             let Some(slot) = slots.iter().position(Option::is_none) else { break None };
             match queue.next(&waker) {
-                Next::Transfer(requests) => {
-                    issue(ring, slots, slot, Transfer::begin(requests, queue))?
-                }
+                Next::Transfer(batch) => issue(ring, slots, slot, Transfer::begin(batch, queue))?,
                 Next::Wait(timeout) => break timeout,
                 Next::Stop if slots.iter().all(Option::is_none) => return Ok(()),
                 Next::Stop => break None,
