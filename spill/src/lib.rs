@@ -8,11 +8,14 @@
 //! | Key-value [`Record`]s that spill | [`Partitioner`], [`Partition`], [`PartitionQueue`], [`Sorter`], [`Merger`] |
 //! | Blocks on disk | [`SpillStore`], [`SpillStream`], [`Block`] |
 
+#[macro_use]
+mod debug;
 mod driver;
 mod error;
 mod latch;
-mod lock;
+mod os;
 mod partition;
+mod per_thread;
 mod record;
 mod sort;
 mod storage;

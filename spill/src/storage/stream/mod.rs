@@ -3,11 +3,20 @@
 //! A stream is only an index: it has no file, buffer or descriptor of its own, so an operator can
 //! have thousands. Its blocks are freed when it and all its readers are done with them.
 
-use std::fmt;
+mod completions;
+mod entry;
+mod file_stats;
+mod index;
+mod reader;
+mod space;
+
 use std::sync::Arc;
 
-use super::index::Segment;
-use super::{Block, SpillError, SpillReader, SpillSpace};
+use index::Segment;
+pub use reader::SpillReader;
+pub use space::SpillSpace;
+
+use super::{Block, SpillError};
 
 /// Blocks on disk, in the order they were appended. Each takes 32 bytes of memory.
 ///
@@ -115,11 +124,4 @@ impl SpillStream {
     }
 }
 
-impl fmt::Debug for SpillStream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SpillStream")
-            .field("blocks", &self.blocks)
-            .field("bytes", &self.bytes)
-            .finish_non_exhaustive()
-    }
-}
+debug_fields!(SpillStream, |stream| blocks: stream.blocks, bytes: stream.bytes);

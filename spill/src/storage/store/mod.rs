@@ -1,22 +1,30 @@
 //! The store: a set of directories and their files, shared by queries.
 //!
-//! Every quota, space, stream, reader and queued transfer holds a handle to the store, so it
-//! closes once the last of them is gone.
+//! Every quota, space, stream, reader and queued write holds a handle to the store, so it closes
+//! once the last of them is gone.
 
-use std::fmt;
+mod quota;
+mod shared;
+mod usage;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
-use memweir_tracker::untracked;
+use memweir_tracker::{Lock, untracked};
+pub use quota::SpillQuota;
+use shared::Shared;
+use usage::Usage;
 
-use super::cipher::Cipher;
-use super::disk::Disk;
-use super::engine::Engine;
+use super::disk::{self, Disk, Files};
+use super::encoding::Cipher;
 use super::faults::SpillFaults;
 use super::io::Pool;
-use super::quota::Meter;
-use super::{IoMode, SpillConfig, SpillError, SpillQuota};
+use super::{IoMode, SpillConfig, SpillError};
+
+/// The stores that have one [`Shared`], by their directories.
+type Siblings = Lock<BTreeMap<BTreeSet<Arc<Path>>, Weak<Store>>>;
 
 /// The files and I/O threads that queries spill through. Clones share them.
 ///
@@ -40,12 +48,13 @@ use super::{IoMode, SpillConfig, SpillError, SpillQuota};
 #[derive(Clone)]
 pub struct SpillStore(Arc<Store>);
 
-pub(super) struct Store {
+pub(crate) struct Store {
     pub disk: Arc<Disk>,
     pub cipher: Cipher,
-    pub meter: Arc<Meter>,
     pub pool: Arc<Pool>,
-    pub engine: Arc<Engine>,
+    pub shared: Arc<Shared>,
+    total: Arc<Usage>,
+    siblings: Arc<Siblings>,
 }
 
 impl SpillStore {
@@ -61,18 +70,50 @@ impl SpillStore {
     }
 
     /// As [`open`](Self::open), for a store whose I/O fails as `faults` says, now or later.
-    ///
-    /// # Errors
-    ///
-    /// As for [`open`](Self::open).
     #[cfg(feature = "fault-injection")]
     pub fn open_with_faults(config: SpillConfig, faults: &SpillFaults) -> Result<Self, SpillError> {
         untracked(|| Self::start(config, faults.clone()))
     }
 
     fn start(config: SpillConfig, faults: SpillFaults) -> Result<Self, SpillError> {
-        let engine = Engine::start(config, faults)?;
-        engine.store(&engine.config.directories).map(Self)
+        let shared = Arc::new(Shared::start(config, faults)?);
+        Self::find_or_open(&shared, &Arc::default(), &shared.config.directories)
+    }
+
+    fn find_or_open(
+        shared: &Arc<Shared>,
+        siblings: &Arc<Siblings>,
+        paths: &[PathBuf],
+    ) -> Result<Self, SpillError> {
+        shared.check_process()?;
+        // Checking a directory creates a file, so look for an open store first.
+        let key: Option<BTreeSet<_>> =
+            paths.iter().map(|path| path.canonicalize().ok().map(Arc::from)).collect();
+        if let Some(store) = key.and_then(|key| siblings.lock().get(&key)?.upgrade()) {
+            return Ok(Self(store));
+        }
+        let directories = disk::check_directories(paths, shared.config.allow_ram)?;
+        let cipher = Cipher::new(shared.config.encryption)?;
+        let key = directories.iter().map(|directory| Arc::clone(&directory.path)).collect();
+        let mut open = siblings.lock();
+        if let Some(store) = open.get(&key).and_then(Weak::upgrade) {
+            return Ok(Self(store));
+        }
+
+        let is_direct =
+            directories.iter().all(|d| d.allows_direct) && !shared.faults.refuses_direct_io();
+        let (pool, total) = (shared.pool(is_direct)?, shared.total(&directories));
+        let (io_mode, quota_bytes) = (pool.mode, total.quota_bytes.load(Relaxed));
+        let cleaner = shared.cleaner.clone();
+        let files = Files { is_direct, cleaner, open: 0.into(), created: 0.into() };
+        let disk = Arc::new(Disk::new(files, directories, quota_bytes));
+        let (shared, siblings) = (Arc::clone(shared), Arc::clone(siblings));
+        let store = Arc::new(Store { disk, cipher, pool, shared, total, siblings });
+        open.retain(|_, store| store.strong_count() > 0);
+        open.insert(key, Arc::downgrade(&store));
+        drop(open);
+        tracing::debug!(%io_mode, direct = is_direct, quota_bytes, "opened a spill store");
+        Ok(Self(store))
     }
 
     /// A store in other `directories`, with this one's settings. With none, it is this store.
@@ -80,27 +121,19 @@ impl SpillStore {
     /// Siblings share their threads, so one that holds no block costs only a little memory. They
     /// also share the total quota: one that was set holds across all of them, and the default one
     /// across those on the same file systems. The same directories give the same store for as
-    /// long as any handle to it lives.
-    ///
-    /// # Errors
-    ///
-    /// As for [`open`](Self::open).
+    /// long as any handle to it lives. It fails as [`open`](Self::open) does.
     pub fn sibling_in(&self, directories: &[PathBuf]) -> Result<Self, SpillError> {
         if directories.is_empty() {
             return Ok(self.clone());
         }
-        untracked(|| self.0.engine.store(directories).map(Self))
+        untracked(|| Self::find_or_open(&self.0.shared, &self.0.siblings, directories))
     }
 
     /// The other open stores that share this one's threads.
     pub fn siblings(&self) -> Vec<Self> {
-        let stores = self.0.engine.stores().into_iter();
-        stores.filter(|store| !Arc::ptr_eq(store, &self.0)).map(Self).collect()
-    }
-
-    /// A quota for one query. With `None`, only the store's own quota limits it.
-    pub fn quota(&self, limit_bytes: Option<u64>) -> SpillQuota {
-        SpillQuota::new(self.clone(), limit_bytes, None)
+        let all = self.0.siblings.lock();
+        let open = all.values().filter_map(Weak::upgrade);
+        open.filter(|store| !Arc::ptr_eq(store, &self.0)).map(Self).collect()
     }
 
     /// The kind of I/O that the store settled on when it opened.
@@ -110,7 +143,7 @@ impl SpillStore {
 
     /// Whether I/O bypasses the page cache.
     pub fn is_direct(&self) -> bool {
-        self.0.disk.files.direct
+        self.0.disk.files.is_direct
     }
 
     /// Whether blocks are encrypted.
@@ -131,7 +164,7 @@ impl SpillStore {
     /// The limit on [`used_bytes`](Self::used_bytes), together with that of its
     /// [siblings](Self::sibling_in).
     pub fn quota_bytes(&self) -> u64 {
-        self.0.meter.quota_bytes()
+        self.0.total.quota_bytes.load(Relaxed)
     }
 
     /// Spill files open now: one for each directory that holds a block, and any still closing.
@@ -148,32 +181,18 @@ impl SpillStore {
     /// system has. For tests and orderly shutdown: it may never return while queries keep
     /// spilling, to this store or to a sibling.
     pub fn wait_idle(&self) {
-        if self.0.engine.check_process().is_ok() {
+        if self.0.shared.check_process().is_ok() {
             untracked(|| self.0.pool.queue.wait_idle());
-            self.0.disk.files.janitor.settle();
+            self.0.shared.cleaner.flush();
         }
     }
-
-    pub(super) fn inner(&self) -> &Store {
-        &self.0
-    }
 }
 
-impl Drop for Store {
-    fn drop(&mut self) {
-        untracked(|| self.engine.forget(&self.disk.directories));
-    }
-}
-
-impl fmt::Debug for SpillStore {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SpillStore")
-            .field("directories", &self.directories().collect::<Vec<_>>())
-            .field("io_mode", &self.io_mode())
-            .field("is_direct", &self.is_direct())
-            .field("is_encrypted", &self.is_encrypted())
-            .field("used_bytes", &self.used_bytes())
-            .field("quota_bytes", &self.quota_bytes())
-            .finish()
-    }
-}
+debug_fields!(SpillStore, |store|
+    directories: store.directories().collect::<Vec<_>>(),
+    io_mode: store.io_mode(),
+    is_direct: store.is_direct(),
+    is_encrypted: store.is_encrypted(),
+    used_bytes: store.used_bytes(),
+    quota_bytes: store.quota_bytes()
+);
