@@ -43,7 +43,7 @@ pub struct Arena {
     start: Cell<NonNull<u8>>,
     cursor: Cell<NonNull<u8>>,
     chunks: RefCell<Vec<Allocation>>,
-    /// Kept beside `chunks` so that reading them writes nothing, not even a borrow flag. That
+    /// Kept apart from `chunks`, so that reading the sizes does not write its borrow flag. That
     /// lets an owner that allocates only through `&mut self` be `Sync`.
     sizes: Cell<Sizes>,
 }
@@ -74,7 +74,8 @@ impl Arena {
     #[inline]
     pub fn try_alloc<T: Copy>(&self, value: T) -> Result<&mut T, MemoryError> {
         let mut slot = self.try_alloc_layout(Layout::new::<T>())?.cast::<T>();
-        // SAFETY: the slot fits a `T`, is no one else's, and lasts as long as the borrow of `self`.
+        // SAFETY: the slot has `T`'s layout, overlaps no other allocation, and stays valid while
+        // `self` is borrowed.
         unsafe {
             slot.write(value);
             Ok(slot.as_mut())
@@ -85,8 +86,8 @@ impl Arena {
     #[inline]
     pub fn try_alloc_slice<T: Copy>(&self, values: &[T]) -> Result<&mut [T], MemoryError> {
         let first = self.try_alloc_layout(Layout::for_value(values))?.cast::<T>().as_ptr();
-        // SAFETY: the block fits `values`, is no one else's, and lasts as long as the borrow of
-        // `self`. The copy initialises all of it.
+        // SAFETY: the block has the layout of `values`, overlaps no other allocation, and stays
+        // valid while `self` is borrowed. The copy initialises all of it.
         unsafe {
             first.copy_from_nonoverlapping(values.as_ptr(), values.len());
             Ok(slice::from_raw_parts_mut(first, values.len()))
@@ -155,7 +156,7 @@ impl Arena {
         Ok(())
     }
 
-    /// Frees all of the last of `chunks` for new requests. Nothing in it may be in use.
+    /// Resets the cursor to the end of the last of `chunks`, which must hold no live allocation.
     fn start_newest_chunk(&self, chunks: &[Allocation]) {
         let Some(newest) = chunks.last() else { return };
         self.start.set(newest.as_ptr());
@@ -207,18 +208,17 @@ fn most_chunk_bytes(mut chunk_bytes: usize, bytes: usize) -> Option<usize> {
     let mut total = 0;
     while total == 0 || chunk_bytes < LINEAR_CHUNK_BYTES / 2 {
         chunk_bytes = Allocator::footprint(growth::next_chunk_bytes(chunk_bytes, 1)?);
-
         total += chunk_bytes;
         if chunk_bytes >= bytes {
             return Some(total);
         }
     }
-    // A chunk is left only when its requests and the next one exceed it, so those that are left
-    // sum to less than twice `bytes`. The last is sized by one of the two rules.
-    let left = bytes.checked_mul(2)?;
+    // A chunk is closed only when its requests plus the next one exceed its size, so the closed
+    // chunks sum to less than twice `bytes`. The last chunk is sized by one of the two growth rules.
+    let closed = bytes.checked_mul(2)?;
     let doubled = Allocator::footprint(2 * bytes.min(LINEAR_CHUNK_BYTES));
     let last = doubled.max(growth::next_chunk_bytes(LINEAR_CHUNK_BYTES, bytes)?);
-    left.checked_add(last)
+    closed.checked_add(last)
 }
 
 // SAFETY: blocks never overlap, and stay valid until a reset or the drop, which cannot happen
@@ -232,7 +232,7 @@ unsafe impl allocator_api2::alloc::Allocator for &Arena {
 
     #[inline]
     unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
-        // SAFETY: the caller got this block from the arena and has finished with it.
+        // SAFETY: by `deallocate`'s contract, the block came from this arena and is no longer used.
         unsafe { poison(block.as_ptr(), layout.size()) };
     }
 }

@@ -1,7 +1,7 @@
-//! What a block costs at any alignment.
+//! The bytes charged for a block, at any alignment.
 //!
-//! [`Allocator::footprint`] prices ordinary blocks. One that is aligned beyond what its route
-//! offers comes from the heap with padding, and is copied when it grows.
+//! [`Allocator::footprint`] covers ordinary alignments. A block that needs more than a chunk or
+//! a mapping guarantees comes from the heap with padding, and is copied when it grows.
 
 use memweir_alloc::Allocator;
 

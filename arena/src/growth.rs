@@ -18,7 +18,7 @@ pub const DOUBLING_TABLE_BYTES: usize = 8 * MIB;
 /// The bucket array size from which a table fills to 75% rather than 50%.
 pub const DENSE_TABLE_BYTES: usize = 2048 * MIB;
 /// A [`PartitionedHashTable`](crate::PartitionedHashTable) splits rather than grow past this,
-/// which is about where it leaves a core's own cache.
+/// which is about the size of a core's L2 cache.
 pub const SPLIT_TABLE_BYTES: usize = MIB;
 
 fn addressable(bytes: usize) -> Option<usize> {

@@ -1,4 +1,4 @@
-//! Containers for query operators, whose growth can be priced in advance and refused.
+//! Containers for query operators, whose growth can be reserved in advance, and refused.
 //!
 //! Most programs use this crate through `memweir`, which re-exports it.
 //!
@@ -8,11 +8,11 @@
 //! | Many small values that are freed together | [`Arena`] |
 //! | Group ids for an aggregation | [`KeyIds`] |
 //! | A value for each key | [`IntMap`], [`BytesMap`] |
-//! | Distinct keys | [`IntSet`], [`BytesSet`] |
-//! | The rows of each key, for a join | [`IntMultiMap`], [`BytesMultiMap`] |
-//! | An index over keys that are stored elsewhere | [`HashIndex`] |
+//! | The rows of each integer key | [`IntMultiMap`] |
+//! | A join's index over rows that are stored elsewhere | [`HashIndex`] with [`RowChains`] |
+//! | A Bloom filter over a join's build keys | [`KeySieve`] |
 //! | A bucket layout of your own | [`HashTable`], [`PartitionedHashTable`] |
-//! | Handing buffers from a scan to its readers and back | [`BlockPool`] |
+//! | Handing buffers from producers to consumers and back | [`BlockPool`] |
 //!
 //! # Reserve, then grow
 //!
@@ -45,28 +45,23 @@
 
 mod arena;
 mod block_pool;
+mod bloom_filter;
 mod charge;
 pub mod growth;
 mod hash;
+mod maps;
 mod pod_array;
-mod prefetch;
-mod sieve;
 mod string_column;
 mod table;
-mod variants;
 
 pub use arena::Arena;
 pub use block_pool::{BlockPool, Consumer, FilledBlock, FreeBlock, Producer};
+pub use bloom_filter::KeySieve;
 pub use bytemuck::{Pod, Zeroable};
 pub use hash::{KeyHasher, bytes_equal};
+pub use maps::{BytesMap, HashIndex, IntKey, IntMap, IntMultiMap, KeyIds, RowChains, Rows};
+pub use memweir_alloc::prefetch;
 pub use memweir_tracker::MemoryError;
 pub use pod_array::PodArray;
-pub use prefetch::prefetch;
-pub use sieve::KeySieve;
 pub use string_column::StringColumn;
-pub use table::{
-    Bucket, Entry, HashTable, MergeJob, PartitionedHashTable, SUB_TABLES, VacantEntry,
-};
-pub use variants::{
-    BytesMap, BytesMultiMap, BytesSet, HashIndex, IntKey, IntMap, IntMultiMap, IntSet, KeyIds, Rows,
-};
+pub use table::{Bucket, Entry, HashTable, PartitionedHashTable, SUB_TABLES, VacantEntry};

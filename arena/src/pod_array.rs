@@ -15,7 +15,7 @@ use memweir_tracker::MemoryError;
 
 use crate::{charge, growth};
 
-/// A `Vec` for plain data whose growth can be refused, and priced in advance.
+/// A `Vec` for plain data whose growth can be refused, and reserved in advance.
 ///
 /// ```
 /// use memweir_arena::PodArray;

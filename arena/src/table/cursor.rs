@@ -1,18 +1,19 @@
 //! Probing for a block of rows at once.
 //!
-//! Whether a probe ends at a slot is a coin toss, and a mispredicted branch costs more than the
-//! rest of a lookup. So every row takes one step, those that must go on are listed without a
-//! branch, and the list is walked again until it is empty.
+//! Whether a probe ends at a slot is unpredictable, and a mispredicted branch costs more than the
+//! rest of a lookup. So every row takes one step, the unfinished rows are listed without a branch,
+//! and the list is walked again until it is empty.
 
 use std::{mem, ptr};
 
-use super::{Bucket, PartitionedHashTable};
-use crate::prefetch::prefetch_address;
+use memweir_alloc::prefetch;
 
-/// Few enough that their buckets stay in the first-level cache from one pass to the next.
+use super::{Bucket, PartitionedHashTable};
+
+/// Rows probed together: few enough that their buckets stay in the L1 cache between passes.
 pub(crate) const SEEK_ROWS: usize = 256;
 
-/// A place in a probe: a hash, plus the steps taken. Growing or splitting voids the steps.
+/// A position in a probe sequence: a hash plus the steps taken. Growth or a split invalidates it.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Cursor(u64);
 
@@ -23,7 +24,7 @@ impl Cursor {
 }
 
 impl<B: Bucket> PartitionedHashTable<B> {
-    /// A cursor where a lookup of `hash` begins. It starts loading that slot.
+    /// A cursor where a lookup of `hash` begins. It prefetches that slot.
     #[inline(always)]
     pub(crate) fn cursor(&self, hash: u64) -> Cursor {
         self.prefetch(hash);
@@ -42,12 +43,12 @@ impl<B: Bucket> PartitionedHashTable<B> {
             let goes_on = !bucket.is_vacant() & !is_match(row, bucket);
             cursors[row].0 += u64::from(goes_on);
             // The next slot may be on another cache line.
-            prefetch_address(ptr::from_ref(bucket).wrapping_add(goes_on.into()).cast());
+            prefetch(ptr::from_ref(bucket).wrapping_add(goes_on.into()).cast());
             goes_on
         };
 
-        // The first step may miss the cache. It only gathers bits, so that no row waits for the
-        // one before it.
+        // The first step may miss the cache. It only collects a bit for each row, so that no
+        // row's load depends on the row before.
         let (mut pending, mut pending_len) = ([0_u8; SEEK_ROWS], 0);
         for first in (0..rows).step_by(u64::BITS as usize) {
             let word = first..rows.min(first + u64::BITS as usize);
@@ -85,7 +86,7 @@ impl<B: Bucket> PartitionedHashTable<B> {
         &mut self,
         cursor: Cursor,
         is_match: impl FnOnce(&B) -> bool,
-    ) -> Option<(&mut B, bool)> {
+    ) -> Option<&mut B> {
         self.tables[self.index_of(cursor.0)].claim(cursor.0, is_match)
     }
 }
@@ -95,7 +96,7 @@ mod tests {
     use super::*;
     use crate::{Entry, KeyHasher};
 
-    /// Every one has the same hash, which is the last of its sub-table.
+    /// A bucket whose hash is always the last slot of sub-table 0.
     #[derive(Clone, Copy, bytemuck::Zeroable)]
     struct Collider(usize);
 

@@ -8,11 +8,11 @@ use std::hint::select_unpredictable;
 use std::{fmt, iter, mem};
 
 use bytemuck::Zeroable;
+use memweir_alloc::prefetch;
 use memweir_tracker::MemoryError;
 
 use super::peak::GrowthStep;
 use super::slots::Slots;
-use crate::prefetch::prefetch_address;
 use crate::{KeyHasher, growth};
 
 /// What a [`HashTable`] stores in each slot.
@@ -28,7 +28,7 @@ pub trait Bucket: Copy + Zeroable {
 
 /// An open-addressing table over any [`Bucket`].
 ///
-/// [`IntMap`](crate::IntMap), [`BytesMap`](crate::BytesMap) and their kin cover the usual keys.
+/// [`IntMap`](crate::IntMap) and [`BytesMap`](crate::BytesMap) cover the usual keys.
 /// Use this to choose the bucket's layout yourself.
 ///
 /// ```
@@ -61,11 +61,11 @@ pub trait Bucket: Copy + Zeroable {
 /// # Ok::<(), memweir_arena::MemoryError>(())
 /// ```
 pub struct HashTable<B> {
-    /// None, or a power of two with at least one vacant.
+    /// Empty, or a power of two in length with at least one slot vacant.
     slots: Slots<B>,
     len: usize,
     capacity: usize,
-    /// A bucket's size for the growth rules. A sub-table counts its siblings' buckets too.
+    /// A bucket's size for the growth rules. In a sub-table it is multiplied by their number.
     weight_bytes: usize,
     hasher: KeyHasher,
 }
@@ -174,7 +174,7 @@ impl<B: Bucket> HashTable<B> {
     /// Starts loading the slot where a lookup of `hash` begins.
     #[inline(always)]
     pub fn prefetch(&self, hash: u64) {
-        prefetch_address(self.slots.as_ptr().wrapping_add(self.wrap(hash as usize)).cast());
+        prefetch(self.slots.as_ptr().wrapping_add(self.wrap(hash as usize)).cast());
     }
 
     /// The bucket with this hash for which `eq` is true. `eq` also sees buckets of other hashes.
@@ -220,11 +220,6 @@ impl<B: Bucket> HashTable<B> {
         })
     }
 
-    /// Like [`iter`](Self::iter). Changes to a bucket must keep its key and hash.
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut B> {
-        self.slots.iter_mut().filter(|bucket| !bucket.is_vacant())
-    }
-
     /// Removes every key and keeps the capacity.
     pub fn clear(&mut self) {
         if mem::take(&mut self.len) > 0 {
@@ -232,7 +227,7 @@ impl<B: Bucket> HashTable<B> {
         }
     }
 
-    /// With no slots this changes nothing, and the caller's bounds check fails.
+    /// Wraps `slot` around the array. If that is empty, the result is out of bounds.
     #[inline(always)]
     fn wrap(&self, slot: usize) -> usize {
         slot & self.slots.len().wrapping_sub(1)
@@ -261,25 +256,21 @@ impl<B: Bucket> HashTable<B> {
         self.slots.get(self.wrap(hash as usize))
     }
 
-    /// The slot where a lookup of `hash` begins, if it matches or can take a new key, and whether
-    /// it is vacant. A vacant one is counted as used, so the caller must fill it.
+    /// The slot where a lookup of `hash` begins, if it matches or can take a new key. A vacant
+    /// slot is counted as used, so the caller must fill it.
     #[inline(always)]
-    pub(super) fn claim(
-        &mut self,
-        hash: u64,
-        is_match: impl FnOnce(&B) -> bool,
-    ) -> Option<(&mut B, bool)> {
+    pub(super) fn claim(&mut self, hash: u64, is_match: impl FnOnce(&B) -> bool) -> Option<&mut B> {
         let slot = self.wrap(hash as usize);
         let bucket = self.slots.get_mut(slot)?;
         let is_new = bucket.is_vacant();
         let len = self.len + usize::from(is_new);
-        // One test that nearly always passes, rather than a branch on whether the key is new. A
-        // table that holds another key here is not empty, so it fails against zero.
+        // One predictable branch replaces a branch on whether the key is new. If the slot holds
+        // another key, `len` is at least 1 and is compared with 0, so the claim fails.
         if len > select_unpredictable(is_new | is_match(bucket), self.capacity, 0) {
             return None;
         }
         self.len = len;
-        Some((bucket, is_new))
+        Some(bucket)
     }
 
     /// The first two slots of a lookup of `hash`, vacant or not. Most keys are in one of them.
@@ -324,7 +315,7 @@ impl<B: Bucket> HashTable<B> {
         growth::grown_table_buckets(self.slots.len(), keys, self.weight_bytes)
     }
 
-    /// The times that the table grows while `keys` more are inserted one by one.
+    /// The steps by which the table grows while `keys` more are inserted one by one.
     pub(super) fn growth_steps(&self, keys: usize) -> impl Iterator<Item = GrowthStep> {
         let mut buckets = self.slots.len();
         iter::from_fn(move || {

@@ -1,4 +1,4 @@
-//! The open-addressing core under every map and set in this crate.
+//! The open-addressing core under every map in this crate.
 //!
 //! A table is a power-of-two array of [`Bucket`]s, probed linearly from the low bits of a hash.
 //! There is no separate array of control bytes, so one prefetch covers most lookups. A bucket of
@@ -17,5 +17,4 @@ mod slots;
 
 pub(crate) use cursor::{Cursor, SEEK_ROWS};
 pub use hash_table::{Bucket, Entry, HashTable, VacantEntry};
-pub use merge::MergeJob;
 pub use partitioned::{PartitionedHashTable, SUB_TABLES};

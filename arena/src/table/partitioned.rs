@@ -1,11 +1,11 @@
 //! A table that splits into sixteen once it is large.
 //!
-//! It starts as one [`HashTable`]. Rather than grow past [`SPLIT_TABLE_BYTES`], it deals its
+//! It starts as one [`HashTable`]. Rather than grow past [`SPLIT_TABLE_BYTES`], it moves its
 //! buckets into sub-tables by the top four bits of their hashes. Each then grows alone, so one
 //! insert moves a sixteenth of the keys at most, and holds a sixteenth of the table twice.
 //!
-//! The growth rules see a sub-table as sixteen times its size. The whole thus takes the same
-//! steps as a single table would, and does not go on growing 4x until it has 128 MiB.
+//! The growth rules are applied to sixteen times a sub-table's size, so the whole takes the same
+//! steps as a single table would. Otherwise it would grow 4x until the whole had 128 MiB.
 
 use std::{array, fmt, mem};
 
@@ -51,7 +51,7 @@ pub struct PartitionedHashTable<B> {
     /// Only the first is in use before the split.
     pub(super) tables: [HashTable<B>; SUB_TABLES],
     /// 0 before the split and `SUB_TABLES - 1` after, so that choosing a table takes no branch.
-    table_mask: usize,
+    pub(super) table_mask: usize,
 }
 
 impl<B: Bucket> PartitionedHashTable<B> {
@@ -70,7 +70,7 @@ impl<B: Bucket> PartitionedHashTable<B> {
         Self { tables, table_mask: SUB_TABLES - 1 }
     }
 
-    /// A split table that has only `table`, as taken from `index` of another.
+    /// A split table whose sub-table `index` is `table`, and whose others are empty.
     pub(crate) fn from_sub_table(index: usize, table: HashTable<B>) -> Self {
         let mut whole = Self::empty_and_split(*table.hasher());
         whole.tables[index] = table;
@@ -140,14 +140,24 @@ impl<B: Bucket> PartitionedHashTable<B> {
             // The whole table is at its largest, and still held, while the sub-tables fill.
             let before_split =
                 whole.growth_steps(keys).take_while(|step| self.stays_whole(step.keys)).last();
-            let after_split = Self::empty_and_split(*self.hasher())
-                .bytes_to_add(keys.saturating_add(whole.len()));
+            let after_split = self.split_bytes(keys.saturating_add(whole.len()));
             after_split.saturating_add(before_split.map_or(0, |step| step.added_bytes))
         }
     }
 
+    /// The most bytes held above [`allocated_bytes`](Self::allocated_bytes) during
+    /// [`try_split`](Self::try_split).
+    pub fn bytes_to_split(&self) -> usize {
+        if self.is_split() { 0 } else { self.split_bytes(self.len()) }
+    }
+
+    /// The most that sixteen new sub-tables take for `keys`.
+    fn split_bytes(&self, keys: usize) -> usize {
+        Self::empty_and_split(*self.hasher()).bytes_to_add(keys)
+    }
+
     /// Whether a table that has not split can take `keys` more without splitting.
-    fn stays_whole(&self, keys: usize) -> bool {
+    pub(super) fn stays_whole(&self, keys: usize) -> bool {
         let buckets = self.tables[0].buckets_to_add(keys);
         keys == 0 || buckets.is_some_and(|buckets| buckets * size_of::<B>() <= SPLIT_TABLE_BYTES)
     }
@@ -253,11 +263,6 @@ impl<B: Bucket> PartitionedHashTable<B> {
     /// The buckets in use, in no particular order.
     pub fn iter(&self) -> impl Iterator<Item = &B> + Clone {
         self.sub_tables().iter().flat_map(HashTable::iter)
-    }
-
-    /// Like [`iter`](Self::iter). Changes to a bucket must keep its key and hash.
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut B> {
-        self.tables.iter_mut().flat_map(HashTable::iter_mut)
     }
 
     /// Removes every key and keeps the capacity.

@@ -1,11 +1,11 @@
 //! The most memory that new keys can cost a group of tables that each grow alone.
 //!
-//! Nobody knows in advance which table a key goes to. Giving every table all the keys would be a
+//! Which table a key goes to is not known in advance. Giving every table all the keys would be a
 //! bound, but up to sixteen times too high. The true worst case is a knapsack problem: spend the
 //! keys on the growth steps that add the most bytes. Its Lagrangian relaxation is cheap to solve
 //! and exceeds it by at most one table's growth.
 
-/// One time that a table grows.
+/// One growth of a table.
 #[derive(Clone, Copy)]
 pub(super) struct GrowthStep {
     /// The new keys that it takes to get here from the table's present state.
@@ -37,8 +37,8 @@ where
         return 0;
     };
 
-    // Put any price on a key, and let each table take the step that gains most at that price. No
-    // way to share out the keys adds more than those gains and the price of all the keys.
+    // `price` is the Lagrange multiplier, in bytes for each key. Each table takes the step with the
+    // largest `added_bytes - price * keys`. The sum of those, plus `price * keys`, is an upper bound.
     let bound_at = |price: usize| {
         let gain =
             |step: GrowthStep| step.added_bytes.saturating_sub(price.saturating_mul(step.keys));

@@ -11,10 +11,10 @@ use memweir_tracker::MemoryError;
 
 use crate::charge;
 
-/// A larger array is left to fault in as it is used, so that sizing a table is never a long stall.
+/// Arrays up to this size are faulted in at once. Doing so for a larger one would be a long stall.
 const MAX_TOUCHED_BYTES: usize = 32 << 20;
 
-/// Unlike a `PodArray`, it never shows its bytes, so `T` may have padding.
+/// A zeroed slice. Unlike a `PodArray`, it never exposes its bytes, so `T` may have padding.
 pub(super) struct Slots<T> {
     /// Aligned for `T`, and holding `len` valid values.
     allocation: Allocation,
@@ -60,7 +60,8 @@ impl<T> Deref for Slots<T> {
 impl<T> DerefMut for Slots<T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as in `deref`, and `&mut self` makes this the only reference.
+        // SAFETY: the allocation holds `len` valid values, as in `deref`, and
+        // `&mut self` makes this the only reference.
         unsafe { slice::from_raw_parts_mut(self.allocation.as_ptr().as_ptr().cast(), self.len) }
     }
 }

@@ -159,3 +159,25 @@ fn blocks_are_freed_with_the_last_holder_or_when_one_cannot_be_made() {
         trial.assert_charged(0);
     });
 }
+
+#[test]
+fn using_a_pool_leaves_nothing_charged_to_the_task() {
+    let (producer, consumer) = pool(1);
+    Trial::once(|trial| {
+        let (wakes, second) = (Arc::<Wakes>::default(), producer.clone());
+        trial.with_room(usize::MAX, || {
+            let mut recv = pin!(consumer.recv());
+            assert!(wakes.poll(&mut recv).is_pending());
+            send(&producer, 1);
+            assert!(wakes.poll(&mut pin!(producer.acquire())).is_pending());
+            assert!(wakes.poll(&mut recv).is_ready());
+        });
+        // With one block, this thread has to wait for the other in most rounds.
+        let sender = thread::spawn(move || (0..1000).for_each(|value| send(&second, value)));
+        trial.with_room(usize::MAX, || {
+            (0..1000).for_each(|value| assert_eq!(*consumer.recv_blocking().unwrap(), value));
+        });
+        sender.join().unwrap();
+        trial.assert_charged(0);
+    });
+}

@@ -1,6 +1,6 @@
 use std::collections::{HashMap, HashSet};
 
-use memweir_arena::{BytesMap, BytesMultiMap, BytesSet, KeyHasher, KeyIds, PodArray};
+use memweir_arena::{BytesMap, KeyHasher, KeyIds, PodArray, SUB_TABLES};
 use memweir_testing::seeded_rng;
 use memweir_tracker::untracked;
 
@@ -163,50 +163,47 @@ fn a_large_bytes_map_counts_every_row_of_one_long_batch() {
 }
 
 #[test]
-fn bytes_set_behaves_like_a_hash_set() {
-    Trial::at_every_failure(|trial| {
-        let (mut set, mut twin) = (BytesSet::with_hasher(trial.hasher()), HashSet::new());
-        for _ in 0..4 {
-            let (keys, bytes) = batch(trial, 150);
-            let key_at = |row: usize| &*keys[row];
-            set.contains_batch(150, key_at, |row, found| {
-                assert_eq!(found, twin.contains(&keys[row]))
+fn key_ids_merge_by_sub_table_with_any_hash() {
+    for hash_mask in [u64::MAX, 0b11] {
+        Trial::at_every_failure(|trial| {
+            let hasher = trial.hasher();
+            let sources = [(200, true), (0, false), (60, false)].map(|(rows, is_split)| {
+                let mut source = KeyIds::new();
+                for key in batch(trial, rows).0 {
+                    let hash = hasher.hash_bytes(&key) & hash_mask;
+                    let bound = source.bytes_to_add(1, key.len());
+                    while trial.grow(bound, || source.try_intern(hash, &key)).is_none() {}
+                }
+                let bound = source.bytes_to_split();
+                while is_split && trial.grow(bound, || source.try_split()).is_none() {}
+                source
             });
-            trial.grow(set.bytes_to_add(150, bytes), || {
-                set.try_insert_batch(150, key_at, |row, is_new| {
-                    assert_eq!(is_new, untracked(|| twin.insert(keys[row].clone())));
-                })
-            });
-            assert!(set.len() == twin.len() && set.iter().all(|key| twin.contains(key)));
-            trial.assert_charged(set.allocated_bytes());
-        }
-    });
-}
-
-#[test]
-fn bytes_multi_map_behaves_like_a_map_of_vecs() {
-    Trial::at_every_failure(|trial| {
-        let mut map = BytesMultiMap::with_hasher(trial.hasher());
-        let mut twin = HashMap::<Vec<u8>, Vec<u32>>::new();
-        for _ in 0..4 {
-            let ((keys, bytes), first) = (batch(trial, 150), map.row_count() as u32);
-            trial.grow(map.bytes_to_add(150, bytes), || map.try_push_batch(150, |row| &keys[row]));
-            for (row, key) in (first..map.row_count() as u32).zip(keys) {
-                twin.entry(key).or_default().insert(0, row);
+            let mut merged = Vec::new();
+            for index in 0..SUB_TABLES {
+                let mut target = KeyIds::new();
+                for source in &sources {
+                    let ids: Vec<u32> = source.sub_table(index).collect();
+                    let bytes = ids.iter().map(|&id| source.key(id).len()).sum();
+                    let mut pairs = Vec::with_capacity(ids.len());
+                    while trial
+                        .grow(target.bytes_to_add(ids.len(), bytes), || {
+                            pairs.clear();
+                            target.try_merge_sub_table(source, index, |from, to| {
+                                pairs.push((from, to))
+                            })
+                        })
+                        .is_none()
+                    {}
+                    assert!(pairs.iter().map(|&(from, _)| from).eq(ids));
+                    assert!(pairs.iter().all(|&(from, to)| source.key(from) == target.key(to)));
+                }
+                merged.extend(target.iter().map(<[u8]>::to_vec));
             }
-            trial.assert_charged(map.allocated_bytes());
-        }
-        assert!(map.row_count() >= 3 * 150 && map.key_count() == twin.len());
-        assert!(twin.iter().all(|(key, rows)| map.get(key).eq(rows.iter().copied())));
-
-        let (probes, mut found) = (batch(trial, 100).0, Vec::new());
-        map.get_batch(100, |probe| &probes[probe], |_, rows| found.push(rows.collect::<Vec<_>>()));
-        assert!(
-            found
-                .into_iter()
-                .eq(probes.iter().map(|key| twin.get(key).cloned().unwrap_or_default()))
-        );
-    });
+            let expected: HashSet<_> = sources.iter().flat_map(KeyIds::iter).collect();
+            assert_eq!(merged.len(), expected.len());
+            assert_eq!(merged.iter().map(Vec::as_slice).collect::<HashSet<_>>(), expected);
+        });
+    }
 }
 
 #[test]

@@ -1,7 +1,6 @@
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::thread;
+use std::collections::{BTreeMap, HashMap};
 
-use memweir_arena::{IntMap, IntMultiMap, IntSet, KeyHasher, MergeJob, SUB_TABLES};
+use memweir_arena::{IntMap, IntMultiMap, SUB_TABLES};
 use memweir_tracker::untracked;
 
 use crate::trial::Trial;
@@ -86,83 +85,6 @@ fn taking_sub_tables_deals_out_every_key_and_byte() {
             assert_eq!(counts(&map), twin);
         });
     }
-}
-
-/// Maps that have split, have not, and are empty, with the counts of them all.
-fn partial_counts(trial: &mut Trial) -> ([IntMap<i32, Count>; 4], BTreeMap<i32, u32>) {
-    let (hasher, mut twin) = (trial.hasher(), BTreeMap::new());
-    let maps = [20, 900, 0, 200].map(|rows| {
-        let (mut map, batch) = (IntMap::with_hasher(hasher), keys(trial, rows));
-        count_into(&mut map, &mut twin, &batch, trial);
-        map
-    });
-    (maps, twin)
-}
-
-#[test]
-fn a_refused_merge_goes_on_where_it_stopped() {
-    Trial::at_every_failure(|trial| {
-        let ([mut total, sources @ ..], twin) = partial_counts(trial);
-        let add = |count: &mut Count, more: &Count| count[0] += more[0];
-        loop {
-            let target = &mut total;
-            let Some(jobs) = trial.grow(usize::MAX, || target.try_merge_jobs(&sources, add)) else {
-                continue;
-            };
-            for mut job in jobs {
-                while trial.grow(job.bytes_to_add(), || job.run()).is_none() {}
-            }
-            break;
-        }
-        assert_eq!(counts(&total), twin);
-    });
-}
-
-#[test]
-fn merge_jobs_run_side_by_side() {
-    Trial::once(|trial| {
-        let ([mut total, sources @ ..], twin) = partial_counts(trial);
-        let jobs = total.try_merge_jobs(&sources, |count, more| count[0] += more[0]).unwrap();
-        assert_eq!(jobs.len(), SUB_TABLES);
-        thread::scope(|scope| jobs.for_each(|mut job| _ = scope.spawn(move || job.run().unwrap())));
-        assert_eq!(counts(&total), twin);
-    });
-}
-
-#[test]
-#[should_panic = "different hashers"]
-fn maps_with_different_hashers_do_not_merge() {
-    let other = IntMap::<u8, u8>::with_hasher(KeyHasher::with_seed(1));
-    drop(IntMap::new().try_merge_jobs([&other], |_, _| ()));
-}
-
-#[test]
-fn int_set_behaves_like_a_hash_set() {
-    Trial::at_every_failure(|trial| {
-        let (mut set, mut twin) = (IntSet::with_hasher(trial.hasher()), HashSet::new());
-        for _ in 0..4 {
-            let batch = keys(trial, 200);
-            set.contains_batch(&batch, |row, found| assert_eq!(found, twin.contains(&batch[row])));
-            trial.grow(set.bytes_to_add(batch.len()), || {
-                set.try_insert_batch(&batch, |row, is_new| {
-                    assert_eq!(is_new, untracked(|| twin.insert(batch[row])))
-                })
-            });
-            assert_eq!((set.len(), set.iter().collect()), (twin.len(), twin.clone()));
-            trial.assert_charged(set.allocated_bytes());
-        }
-    });
-}
-
-#[test]
-fn int_sets_split_and_merge_back() {
-    let mut set = IntSet::new();
-    assert!((0..=u8::MAX).all(|key| set.try_insert(key).unwrap()));
-    let parts: Vec<_> =
-        (0..SUB_TABLES).map(|index| set.try_take_sub_table(index).unwrap()).collect();
-    assert_eq!((set.len(), set.allocated_bytes()), (0, 0));
-    set.try_merge_jobs(&parts).unwrap().for_each(|mut job| job.run().unwrap());
-    assert!(set.len() == 256 && (0..=u8::MAX).all(|key| set.contains(key)));
 }
 
 #[test]

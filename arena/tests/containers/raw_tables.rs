@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 use std::hash::BuildHasher;
+use std::thread;
 
 use memweir_arena::{
-    Bucket, Entry, HashIndex, HashTable, KeyHasher, PartitionedHashTable, SUB_TABLES, Zeroable,
+    Bucket, Entry, HashIndex, HashTable, KeyHasher, MemoryError, PartitionedHashTable, SUB_TABLES,
+    Zeroable,
 };
 use memweir_tracker::untracked;
 
@@ -14,7 +16,8 @@ use crate::trial::Trial;
 #[derive(Clone, Copy, Zeroable)]
 struct Wide {
     hash: u64,
-    _ballast: [u64; 255],
+    count: u64,
+    _ballast: [u64; 254],
 }
 
 impl Bucket for Wide {
@@ -93,6 +96,81 @@ fn one_full_sub_table_is_priced_and_grown_alone() {
 
     insert(table.try_entry(33, |_| false).unwrap(), 33);
     assert_eq!(table.allocated_bytes(), before + 3 * sub_table);
+}
+
+type Table = PartitionedHashTable<Wide>;
+
+fn add(entry: Entry<'_, Wide>, bucket: &Wide) -> Result<(), MemoryError> {
+    match entry {
+        Entry::Occupied(ours) => ours.count += bucket.count,
+        Entry::Vacant(slot) => _ = slot.insert(*bucket),
+    }
+    Ok(())
+}
+
+fn merge(target: &mut Table, source: &Table, index: usize) -> Result<(), MemoryError> {
+    target.try_merge_sub_table(source, index, |ours, theirs| ours.hash == theirs.hash, add)
+}
+
+/// Tables that have split, have not, and are empty, with the counts of them all.
+fn partial_counts(trial: &mut Trial) -> ([Table; 4], HashMap<u64, u64>) {
+    let (hasher, mut twin) = (trial.hasher(), HashMap::new());
+    let tables = [20, 400, 0, 100].map(|rows| {
+        let mut table = Table::new();
+        for _ in 0..rows {
+            let hash = hasher.hash_one(trial.rng.u16(..500));
+            let bucket = Wide { hash, count: 1, ..Wide::zeroed() };
+            let count = || add(table.try_entry(hash, |ours| ours.hash == hash)?, &bucket);
+            if trial.grow(usize::MAX, count).is_some() {
+                *twin.entry(hash).or_default() += 1;
+            }
+        }
+        table
+    });
+    (tables, twin)
+}
+
+#[track_caller]
+fn assert_counts(tables: &[Table], twin: &HashMap<u64, u64>) {
+    let buckets = tables.iter().flat_map(Table::iter);
+    assert_eq!(buckets.clone().count(), twin.len());
+    assert_eq!(&buckets.map(|bucket| (bucket.hash, bucket.count)).collect::<HashMap<_, _>>(), twin);
+}
+
+#[test]
+fn a_refused_merge_can_be_repeated() {
+    Trial::at_every_failure(|trial| {
+        let ([mut total, sources @ ..], twin) = partial_counts(trial);
+        for source in &sources {
+            for index in 0..SUB_TABLES {
+                let bound = total.bytes_to_add(source.sub_table(index).count());
+                while trial.grow(bound, || merge(&mut total, source, index)).is_none() {}
+            }
+        }
+        assert_counts(&[total], &twin);
+    });
+}
+
+#[test]
+fn sub_tables_merge_side_by_side() {
+    Trial::once(|trial| {
+        let (sources, twin) = &partial_counts(trial);
+        let mut targets = [(); SUB_TABLES].map(|()| Table::new());
+        thread::scope(|scope| {
+            for (index, target) in targets.iter_mut().enumerate() {
+                scope.spawn(move || {
+                    sources.iter().for_each(|source| merge(target, source, index).unwrap());
+                });
+            }
+        });
+        assert_counts(&targets, twin);
+    });
+}
+
+#[test]
+#[should_panic = "different hashers"]
+fn tables_with_different_hashers_do_not_merge() {
+    drop(merge(&mut Table::new(), &Table::with_hasher(KeyHasher::with_seed(1)), 0));
 }
 
 #[test]

@@ -1,45 +1,45 @@
-//! A filter that turns away most keys that were never added, with one bit of memory read.
+//! A Bloom filter with one hash function, so that a lookup reads one word.
 
 use memweir_tracker::MemoryError;
 
 use crate::PodArray;
 
-/// Keys that differ only in this many low bits stay neighbours, and never share a bit.
+/// A window is the keys that differ only in this many low bits. They map to consecutive bits.
 const WINDOW_BITS: u32 = 20;
 const WINDOW_WORDS: usize = 1 << (WINDOW_BITS - 6);
 
 /// [`shrink`](KeySieve::shrink) leaves at least this many bits for each one that is set.
-const SPARSENESS: usize = 32;
+const BITS_PER_KEY: usize = 32;
 
 /// A Bloom filter with one bit for each 64-bit key, such as an integer or a hash.
 ///
-/// Each window of a million consecutive keys lies in one piece, at a place that its hash chooses. So
-/// clustered keys are read in sequence, and the filter is exact for keys of one window if it has
-/// 128 KiB. Otherwise a wrong key passes about as often as a bit is set.
+/// Each aligned window of 2^20 keys maps to consecutive bits, at an offset that the window's hash
+/// chooses. So clustered keys are read in sequence, and a filter of 128 KiB is exact for the keys of
+/// one window. Otherwise the false positive rate is about its [`fill`](Self::fill).
 ///
 /// ```
-/// let mut sieve = memweir_arena::KeySieve::try_new(128 << 10)?;
-/// sieve.extend([3, 900_000]);
-/// assert!(sieve.may_contain(3) && !sieve.may_contain(4));
+/// let mut filter = memweir_arena::KeySieve::try_new(128 << 10)?;
+/// filter.extend([3, 900_000]);
+/// assert!(filter.may_contain(3) && !filter.may_contain(4));
 /// # Ok::<(), memweir_arena::MemoryError>(())
 /// ```
 #[derive(Debug)]
 pub struct KeySieve {
-    /// A power of two of them.
+    /// The length is a power of two.
     words: PodArray<u64>,
 }
 
 impl KeySieve {
-    /// An empty sieve of `bytes`, rounded down to a power of two of at least 8.
+    /// An empty filter of `bytes`, rounded down to a power of two of at least 8.
     pub fn try_new(bytes: usize) -> Result<Self, MemoryError> {
         let mut words = PodArray::new();
         words.try_resize(1 << (bytes / 8).max(1).ilog2(), 0)?;
         Ok(Self { words })
     }
 
-    /// The size that is worth having for so many keys.
+    /// The size that gives `keys` about 32 bits each, and is at least one window.
     pub fn bytes_for(keys: usize) -> usize {
-        let words = keys.div_ceil(64 / SPARSENESS).clamp(WINDOW_WORDS, usize::MAX >> 5);
+        let words = keys.div_ceil(64 / BITS_PER_KEY).clamp(WINDOW_WORDS, usize::MAX >> 5);
         8 * words.next_power_of_two()
     }
 
@@ -48,7 +48,7 @@ impl KeySieve {
         self.words.allocated_bytes()
     }
 
-    /// The word and the bit of `key`. The word of a smaller sieve is the low bits of this one's.
+    /// The word and the bit of `key`. Halving `words` drops the index's top bit, so filters fold.
     #[inline(always)]
     fn locate(key: u64, words: usize) -> (usize, u64) {
         let window = (key >> WINDOW_BITS).wrapping_mul(0x9e37_79b9_7f4a_7c15);
@@ -73,8 +73,8 @@ impl KeySieve {
         self.words.iter().map(|word| word.count_ones() as usize).sum()
     }
 
-    /// Folds it to the size that is worth having for its keys, if that is smaller. It takes at most
-    /// half of its size besides while it does.
+    /// Folds the filter to [`bytes_for`](Self::bytes_for) its keys, if that is smaller. The copy
+    /// takes at most half of the present size.
     pub fn shrink(&mut self) -> Result<(), MemoryError> {
         let bytes = Self::bytes_for(self.set_bits());
         if bytes < 8 * self.words.len() {
@@ -104,16 +104,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_keeps_every_key_and_turns_most_others_away_however_they_are_spaced() {
+    fn it_keeps_every_key_and_rejects_most_others_however_they_are_spaced() {
         for step in [1, 3, 1 << 10, 1 << 20, 1 << 32, 0x1234_5678_9abc_def1] {
             let keys = || (0..400_000u64).map(move |number| (number, number.wrapping_mul(step)));
-            let mut sieve = KeySieve::try_new(4 << 20).unwrap();
-            sieve.extend(keys().filter(|(number, _)| number % 10 == 0).map(|(_, key)| key));
-            sieve.shrink().unwrap();
-            assert_eq!(sieve.allocated_bytes(), 256 << 10);
+            let mut filter = KeySieve::try_new(4 << 20).unwrap();
+            filter.extend(keys().filter(|(number, _)| number % 10 == 0).map(|(_, key)| key));
+            filter.shrink().unwrap();
+            assert_eq!(filter.allocated_bytes(), 256 << 10);
 
-            assert!(keys().all(|(number, key)| number % 10 > 0 || sieve.may_contain(key)));
-            let wrong = keys().filter(|&(number, key)| number % 10 > 0 && sieve.may_contain(key));
+            assert!(keys().all(|(number, key)| number % 10 > 0 || filter.may_contain(key)));
+            let wrong = keys().filter(|&(number, key)| number % 10 > 0 && filter.may_contain(key));
             assert!(wrong.count() < if step < 2 { 1 } else { 18_000 }, "step {step}");
         }
     }

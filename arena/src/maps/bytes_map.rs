@@ -8,10 +8,10 @@ use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use bytemuck::Pod;
+use memweir_alloc::prefetch;
 use memweir_tracker::MemoryError;
 
 use super::key_ids::NO_ID;
-use crate::prefetch::prefetch_address;
 use crate::table::SEEK_ROWS;
 use crate::{KeyHasher, KeyIds, PodArray};
 
@@ -118,22 +118,11 @@ impl<V: Pod> BytesMap<V> {
     /// Calls `update` with each row below `rows`, in order, and the value of `key_at(row)`, which
     /// starts as zero if the key is new. After a refusal, `update` has seen just the rows before
     /// the refused one.
-    #[inline]
     pub fn try_upsert_batch<'k>(
         &mut self,
         rows: usize,
         key_at: impl Fn(usize) -> &'k [u8],
         mut update: impl FnMut(usize, &mut V),
-    ) -> Result<(), MemoryError> {
-        self.try_upsert_each(rows, key_at, |row, value, _| update(row, value))
-    }
-
-    /// [`try_upsert_batch`](Self::try_upsert_batch), also telling whether each key is new.
-    pub(super) fn try_upsert_each<'k>(
-        &mut self,
-        rows: usize,
-        key_at: impl Fn(usize) -> &'k [u8],
-        mut update: impl FnMut(usize, &mut V, bool),
     ) -> Result<(), MemoryError> {
         let (mut buffer, mut guesses) = ([0; SEEK_ROWS], [NO_ID; SEEK_ROWS]);
         for block in blocks(rows) {
@@ -142,8 +131,7 @@ impl<V: Pod> BytesMap<V> {
             self.ids.guess_for_intern(hashes, guesses);
             self.prefetch_values(guesses);
             for (row, (&hash, &guess)) in block.zip(hashes.iter().zip(&*guesses)) {
-                let (value, is_new) = self.try_upsert_hashed(guess, hash, key_at(row))?;
-                update(row, value, is_new);
+                update(row, self.try_upsert_hashed(guess, hash, key_at(row))?.0);
             }
         }
         Ok(())
@@ -189,7 +177,7 @@ impl<V: Pod> BytesMap<V> {
             for &guess in guesses {
                 // Prefetching an unmapped address would walk the page tables each time.
                 let id = select_unpredictable(guess == NO_ID, 0, guess);
-                prefetch_address(self.values.as_ptr().wrapping_add(id as usize).cast());
+                prefetch(self.values.as_ptr().wrapping_add(id as usize).cast());
             }
         }
     }

@@ -1,8 +1,8 @@
 //! A table of row numbers for keys that live elsewhere.
 //!
 //! A bucket is a 32-bit tag made from the key's hash, and a 32-bit value. The tag alone places the
-//! bucket, so the table grows without reading a key, and it turns away nearly every other key
-//! before the caller's comparison has to.
+//! bucket, so the table grows without reading a key, and it rejects nearly every other key
+//! without a call to the caller's comparison.
 
 use std::hint::select_unpredictable;
 
@@ -11,12 +11,12 @@ use memweir_tracker::MemoryError;
 
 use crate::{Bucket, Entry, HashTable, KeyHasher};
 
-/// What is kept of a hash. Never zero, except in a vacant bucket.
+/// The 32 bits of a hash that a bucket stores. Never zero, except in a vacant bucket.
 #[derive(Clone, Copy, PartialEq, Eq, Zeroable)]
 pub(super) struct Tag(u32);
 
 impl Tag {
-    /// Draws on all 64 bits, because the keys of a spill partition agree in some of theirs.
+    /// Mixes all 64 bits, because the hashes in one spill partition may have some bits in common.
     #[inline(always)]
     pub(super) fn of(hash: u64) -> Self {
         const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -50,7 +50,8 @@ impl Bucket for IndexBucket {
 }
 
 /// A [`HashTable`] of 8-byte buckets from hashes to `u32` values, such as the rows of a join's
-/// build side. The caller keeps the keys, and compares them when given a value.
+/// build side. The caller keeps the keys, and compares them when given a value. For many rows
+/// with one key, store the head of a [`RowChains`](crate::RowChains) chain.
 ///
 /// ```
 /// use memweir_arena::{HashIndex, KeyHasher};
@@ -106,11 +107,6 @@ impl HashIndex {
     /// See [`HashTable::bytes_to_add`].
     pub fn bytes_to_add(&self, keys: usize) -> usize {
         self.table.bytes_to_add(keys)
-    }
-
-    /// Makes room for `keys` new keys.
-    pub fn try_reserve(&mut self, keys: usize) -> Result<(), MemoryError> {
-        self.table.try_reserve(keys)
     }
 
     /// Starts loading the slot where a lookup of `hash` begins. Call it some 16 rows ahead.

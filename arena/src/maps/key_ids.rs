@@ -1,4 +1,4 @@
-//! Dense ids for byte keys: the heart of a hash aggregation.
+//! Dense ids for byte keys, such as the groups of a hash aggregation.
 //!
 //! A partitioned table of 8-byte buckets leads from a hash to an id, and the id to the key. The
 //! caller keeps its states in plain arrays indexed by id, so growing the table moves none of them.
@@ -7,6 +7,7 @@
 //! entry, and a long key's bytes. Batches make a pass over a block of rows for each, and prefetch
 //! what the next pass reads.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::hint::select_unpredictable;
 
@@ -20,10 +21,10 @@ use crate::{Bucket, Entry, PartitionedHashTable, PodArray};
 /// A tag addresses 2^32 slots, and a table of that size fills to 75%.
 const MAX_KEYS: usize = 3 << 30;
 
-/// Above every id.
+/// Stands for no id. It is above every real one.
 pub(super) const NO_ID: u32 = u32::MAX;
 
-/// With fewer keys the table and the entries are in cache, and guessing costs more than it saves.
+/// With fewer keys the table and the entries are in cache, and prefetching costs more than it saves.
 const MIN_GUESSED_KEYS: usize = 8192;
 
 /// Numbers byte keys 0, 1, 2, ... in order of first appearance.
@@ -126,8 +127,8 @@ impl KeyIds {
         self.try_intern_with(NO_ID, hash, key, || Ok(()))
     }
 
-    /// Tries `guess`, an id or `NO_ID`, before the table. Calls `make_room` before a new key is
-    /// added, and adds nothing if that fails.
+    /// [`try_intern`](Self::try_intern) that first compares `key` with that of `guess`, unless that
+    /// is `NO_ID`. It calls `make_room` before it adds a key, and adds nothing if that fails.
     #[inline(always)]
     pub(super) fn try_intern_with(
         &mut self,
@@ -144,17 +145,7 @@ impl KeyIds {
         let entry = self.table.try_entry(tag.table_hash(), |bucket| {
             bucket.tag == tag && self.keys.matches(bucket.value, &key)
         });
-        match entry? {
-            Entry::Occupied(bucket) => Ok(bucket.value),
-            Entry::Vacant(_) if self.keys.len() == MAX_KEYS => Err(MemoryError::CapacityOverflow),
-            Entry::Vacant(slot) => {
-                let id = self.keys.len() as u32;
-                make_room()?;
-                self.keys.try_push(key)?;
-                slot.insert(IndexBucket { tag, value: id });
-                Ok(id)
-            }
-        }
+        id_of_entry(entry?, &mut self.keys, tag, key, make_room)
     }
 
     /// Replaces the contents of `ids` with the id of `key_at(row)` for each row of `hashes`.
@@ -191,7 +182,7 @@ impl KeyIds {
         if self.len() < MIN_GUESSED_KEYS { ids.fill(NO_ID) } else { self.guess_ids(hashes, ids) }
     }
 
-    /// The id of `key`, given what [`guess_ids`](Self::guess_ids) said of it.
+    /// The id of `key`, given its `guess` from [`guess_ids`](Self::guess_ids).
     #[inline(always)]
     pub(super) fn confirm(&self, guess: u32, hash: u64, key: &[u8]) -> Option<u32> {
         if guess == NO_ID {
@@ -204,7 +195,7 @@ impl KeyIds {
     }
 
     /// For each row of a block, the first id with its tag, which is nearly always its key's, or
-    /// else `NO_ID`. It starts loading what it takes to compare the keys.
+    /// else `NO_ID`. It prefetches the stored keys of those ids.
     pub(super) fn guess_ids(&self, hashes: &[u64], ids: &mut [u32]) {
         let mut cursors = [Cursor::default(); SEEK_ROWS];
         let mut tags = [Tag::of(0); SEEK_ROWS];
@@ -241,10 +232,67 @@ impl KeyIds {
         }
     }
 
-    /// Forgets every key. It keeps the capacity, except for the arena's older chunks.
+    /// See [`PartitionedHashTable::bytes_to_split`].
+    pub fn bytes_to_split(&self) -> usize {
+        self.table.bytes_to_split()
+    }
+
+    /// Splits the table now, so that reading one sub-table does not scan the others' keys.
+    pub fn try_split(&mut self) -> Result<(), MemoryError> {
+        self.table.try_split()
+    }
+
+    /// The ids of the keys in sub-table `index`, which is below [`SUB_TABLES`](crate::SUB_TABLES).
+    pub fn sub_table(&self, index: usize) -> impl Iterator<Item = u32> + Clone {
+        self.table.sub_table(index).map(|bucket| bucket.value)
+    }
+
+    /// Interns the keys of `source`'s [`sub_table`](Self::sub_table) `index` without hashing them
+    /// again, and calls `visit` with each one's id in `source` and its id here. Both tables must
+    /// have been given the same hash function. See [`PartitionedHashTable::try_merge_sub_table`].
+    pub fn try_merge_sub_table(
+        &mut self,
+        source: &Self,
+        index: usize,
+        mut visit: impl FnMut(u32, u32),
+    ) -> Result<(), MemoryError> {
+        let keys = RefCell::new(&mut self.keys);
+        let key_of = |theirs: &IndexBucket| PackedKey::new(source.key(theirs.value));
+        let same_key = |ours: &IndexBucket, theirs: &IndexBucket| {
+            ours.tag == theirs.tag && keys.borrow().matches(ours.value, &key_of(theirs))
+        };
+        self.table.try_merge_sub_table(&source.table, index, same_key, |entry, theirs| {
+            id_of_entry(entry, &mut keys.borrow_mut(), theirs.tag, key_of(theirs), || Ok(()))
+                .map(|id| visit(theirs.value, id))
+        })
+    }
+
+    /// Removes every key. It keeps the capacity, except for the arena's older chunks.
     pub fn clear(&mut self) {
         self.table.clear();
         self.keys.clear();
+    }
+}
+
+/// The id in `entry`. If that is vacant, `key` is stored under the next id.
+#[inline(always)]
+fn id_of_entry(
+    entry: Entry<'_, IndexBucket>,
+    keys: &mut KeyStore,
+    tag: Tag,
+    key: PackedKey<'_>,
+    make_room: impl FnOnce() -> Result<(), MemoryError>,
+) -> Result<u32, MemoryError> {
+    match entry {
+        Entry::Occupied(bucket) => Ok(bucket.value),
+        Entry::Vacant(_) if keys.len() == MAX_KEYS => Err(MemoryError::CapacityOverflow),
+        Entry::Vacant(slot) => {
+            let id = keys.len() as u32;
+            make_room()?;
+            keys.try_push(key)?;
+            slot.insert(IndexBucket { tag, value: id });
+            Ok(id)
+        }
     }
 }
 

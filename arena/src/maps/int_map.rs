@@ -11,7 +11,7 @@ use bytemuck::{Pod, Zeroable};
 use memweir_tracker::MemoryError;
 
 use crate::table::{Cursor, SEEK_ROWS};
-use crate::{Bucket, Entry, KeyHasher, MergeJob, PartitionedHashTable};
+use crate::{Bucket, Entry, KeyHasher, PartitionedHashTable};
 
 /// A primitive integer, as the key of an [`IntMap`]. Short compound keys can be packed into one.
 pub trait IntKey: Pod + Eq + Hash + Send + Sync + fmt::Debug + sealed::Sealed {}
@@ -152,59 +152,45 @@ impl<K: IntKey, V: Pod> IntMap<K, V> {
 
     /// Calls `update` with each row, in order, and the value of its key, which starts as zero if
     /// the key is new. After a refusal, `update` has seen just the rows before the refused one.
-    #[inline]
     pub fn try_upsert_batch(
         &mut self,
         keys: &[K],
         mut update: impl FnMut(usize, &mut V),
     ) -> Result<(), MemoryError> {
-        self.try_upsert_each(keys, |row, value, _| update(row, value))
-    }
-
-    /// [`try_upsert_batch`](Self::try_upsert_batch), also telling whether each key is new.
-    pub(super) fn try_upsert_each(
-        &mut self,
-        keys: &[K],
-        mut update: impl FnMut(usize, &mut V, bool),
-    ) -> Result<(), MemoryError> {
         // While the table fits in cache, one pass is faster than several.
         let mut done = 0;
         while !self.table.is_split() {
             let Some(&key) = keys.get(done) else { return Ok(()) };
-            let (value, is_new) = self.try_upsert(key)?;
-            update(done, value, is_new);
+            update(done, self.try_upsert(key)?.0);
             done += 1;
         }
-        self.try_upsert_blocks(&keys[done..], |row, value, is_new| {
-            update(done + row, value, is_new)
-        })
+        self.try_upsert_blocks(&keys[done..], |row, value| update(done + row, value))
     }
 
     fn try_upsert_blocks(
         &mut self,
         keys: &[K],
-        mut update: impl FnMut(usize, &mut V, bool),
+        mut update: impl FnMut(usize, &mut V),
     ) -> Result<(), MemoryError> {
         let mut cursors = [Cursor::default(); SEEK_ROWS];
-        cursors.iter_mut().zip(keys).for_each(|(cursor, key)| self.aim(cursor, Some(key)));
+        cursors.iter_mut().zip(keys).for_each(|(cursor, key)| self.start_probe(cursor, Some(key)));
         for (first, block) in (0..).step_by(SEEK_ROWS).zip(keys.chunks(SEEK_ROWS)) {
             self.seek(block, &mut cursors);
             let mut has_grown = false;
             for (row, (&key, next)) in (first..).zip(block.iter().zip(&mut cursors)) {
                 let cursor = *next;
-                self.aim(next, keys.get(row + SEEK_ROWS));
+                self.start_probe(next, keys.get(row + SEEK_ROWS));
                 if !has_grown
                     && key != K::zeroed()
-                    && let Some((bucket, is_new)) =
-                        self.table.claim_at(cursor, |bucket| bucket.key == key)
+                    && let Some(bucket) = self.table.claim_at(cursor, |bucket| bucket.key == key)
                 {
                     bucket.key = key;
-                    update(row, &mut bucket.value, is_new);
+                    update(row, &mut bucket.value);
                 } else {
-                    // Also where an earlier row took the slot, or there is no room for the key.
+                    // The cursor is stale, an earlier row took its slot, or the table is full.
                     let was_full = self.table.is_full_at(cursor);
                     let (value, is_new) = self.try_upsert(key)?;
-                    update(row, value, is_new);
+                    update(row, value);
                     has_grown |= was_full && is_new;
                 }
             }
@@ -215,7 +201,7 @@ impl<K: IntKey, V: Pod> IntMap<K, V> {
     /// Calls `visit` with each row, in order, and the value of its key if any.
     pub fn get_batch<'a>(&'a self, keys: &[K], mut visit: impl FnMut(usize, Option<&'a V>)) {
         let (mut cursors, mut values) = ([Cursor::default(); SEEK_ROWS], [None; SEEK_ROWS]);
-        cursors.iter_mut().zip(keys).for_each(|(cursor, key)| self.aim(cursor, Some(key)));
+        cursors.iter_mut().zip(keys).for_each(|(cursor, key)| self.start_probe(cursor, Some(key)));
         for (first, block) in (0..).step_by(SEEK_ROWS).zip(keys.chunks(SEEK_ROWS)) {
             self.seek(block, &mut cursors);
             // A pass of its own, so that a branch on the value in `visit` waits for no lookup.
@@ -231,15 +217,15 @@ impl<K: IntKey, V: Pod> IntMap<K, V> {
             for (row, (&value, next)) in
                 (first..).zip(values[..block.len()].iter().zip(&mut cursors))
             {
-                self.aim(next, keys.get(row + SEEK_ROWS));
+                self.start_probe(next, keys.get(row + SEEK_ROWS));
                 visit(row, value);
             }
         }
     }
 
-    /// Gives a cursor to its key of the next block, whose bucket loads while this block is visited.
+    /// Points `cursor` at a key of the next block, and prefetches that key's bucket.
     #[inline(always)]
-    fn aim(&self, cursor: &mut Cursor, key: Option<&K>) {
+    fn start_probe(&self, cursor: &mut Cursor, key: Option<&K>) {
         if let Some(&key) = key {
             *cursor = self.table.cursor(self.hash(key));
         }
@@ -275,52 +261,6 @@ impl<K: IntKey, V: Pod> IntMap<K, V> {
         let table = Table::from_sub_table(index, self.table.try_take_sub_table(index)?);
         let has_zero = self.sub_table_of(K::zeroed()) == index;
         Ok(Self { table, value_of_zero: self.value_of_zero.take_if(|_| has_zero) })
-    }
-
-    /// Returns jobs, to run on any threads, that together merge `sources` into this map. `combine`
-    /// gets the two values of a key that is already present.
-    ///
-    /// ```
-    /// use memweir_arena::{IntMap, MergeJob};
-    ///
-    /// let mut partial = [IntMap::<u32, u64>::new(), IntMap::new()];
-    /// partial[0].try_upsert_batch(&[1, 2], |_, count| *count += 1)?;
-    /// partial[1].try_upsert_batch(&[2, 3], |_, count| *count += 1)?;
-    ///
-    /// let mut total = IntMap::new();
-    /// let jobs = total.try_merge_jobs(&partial, |count, more| *count += more)?;
-    /// std::thread::scope(|scope| {
-    ///     let running: Vec<_> = jobs.map(|mut job| scope.spawn(move || job.run())).collect();
-    ///     running.into_iter().try_for_each(|job| job.join().unwrap())
-    /// })?;
-    /// assert_eq!((total.len(), total.get(2)), (3, Some(&2)));
-    /// # Ok::<(), memweir_arena::MemoryError>(())
-    /// ```
-    ///
-    /// # Panics
-    /// If a source has a different hasher.
-    pub fn try_merge_jobs<'a>(
-        &'a mut self,
-        sources: impl IntoIterator<Item = &'a Self, IntoIter: Clone>,
-        combine: impl Fn(&mut V, &V) + Clone,
-    ) -> Result<impl ExactSizeIterator<Item = impl MergeJob>, MemoryError> {
-        let (sources, combine_zeros) = (sources.into_iter(), combine.clone());
-        let jobs = self.table.try_merge_jobs(
-            sources.clone().map(Self::table),
-            |ours, theirs| ours.key == theirs.key,
-            move |ours, theirs| combine(&mut ours.value, &theirs.value),
-        )?;
-        for theirs in sources.filter_map(|source| source.value_of_zero) {
-            match &mut self.value_of_zero {
-                Some(ours) => combine_zeros(ours, &theirs),
-                none => *none = Some(theirs),
-            }
-        }
-        Ok(jobs)
-    }
-
-    fn table(&self) -> &Table<K, V> {
-        &self.table
     }
 }
 

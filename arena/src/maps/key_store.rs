@@ -2,14 +2,14 @@
 //!
 //! An entry is the key's length, its first four bytes, and then either its next eight bytes or the
 //! address of the whole key in the arena. A key of up to 12 bytes thus needs no other memory and
-//! compares as two words; a longer one is mostly turned away before its address is followed.
+//! compares as two words; most mismatches of a longer one are found without reading the arena.
 
 use std::{ptr, slice};
 
 use bytemuck::{Pod, Zeroable};
+use memweir_alloc::prefetch;
 use memweir_tracker::MemoryError;
 
-use crate::prefetch::prefetch_address;
 use crate::{Arena, PodArray, bytes_equal};
 
 const INLINE_BYTES: usize = 12;
@@ -73,8 +73,8 @@ pub(super) struct KeyStore {
     key_bytes: usize,
 }
 
-// SAFETY: the arena is private, and is written only through `&mut self`. Its size getters, which
-// are all that `&self` reaches, write nothing.
+// SAFETY: `Arena` is not `Sync` because it allocates through `&self`. This arena is private, and
+// only `&mut self` methods allocate in it. `&self` methods call its size getters, which only read.
 unsafe impl Sync for KeyStore {}
 
 impl KeyStore {
@@ -118,7 +118,7 @@ impl KeyStore {
         let PackedKey { mut entry, bytes } = key;
         if bytes.len() > INLINE_BYTES {
             u32::try_from(bytes.len()).map_err(|_| MemoryError::CapacityOverflow)?;
-            // The arena cannot take bytes back, so the entry's room comes first.
+            // The entry is reserved first, because a copy in the arena cannot be undone.
             self.entries.try_reserve(1)?;
             let copy = self.arena.try_alloc_slice(bytes)?;
             entry.suffix_or_address = copy.as_ptr().expose_provenance() as u64;
@@ -137,7 +137,7 @@ impl KeyStore {
     /// Starts loading an entry. `id` may be out of range.
     #[inline(always)]
     pub(super) fn prefetch_entry(&self, id: u32) {
-        prefetch_address(self.entries.as_ptr().wrapping_add(id as usize).cast());
+        prefetch(self.entries.as_ptr().wrapping_add(id as usize).cast());
     }
 
     /// Reads an entry, and starts loading its key if that is in the arena.
@@ -147,14 +147,14 @@ impl KeyStore {
             && entry.len() > INLINE_BYTES
         {
             let first = ptr::without_provenance::<u8>(entry.suffix_or_address as usize);
-            prefetch_address(first);
-            prefetch_address(first.wrapping_add(entry.len() - 1));
+            prefetch(first);
+            prefetch(first.wrapping_add(entry.len() - 1));
         }
     }
 
     pub(super) fn try_reserve(&mut self, keys: usize, key_bytes: usize) -> Result<(), MemoryError> {
         self.entries.try_reserve(keys)?;
-        // Short keys never reach the arena. If the average key is short, wait for a long one.
+        // Short keys never reach the arena. If the average key is short, it grows on demand.
         if key_bytes > keys.saturating_mul(INLINE_BYTES) {
             self.arena.try_reserve(key_bytes)?;
         }
