@@ -16,6 +16,7 @@ mod partition;
 mod record;
 mod sort;
 mod storage;
+pub mod varint;
 
 pub use driver::{
     AsyncOperator, Driver, Operator, OperatorContext, Phase, Port, Pull, Revocation, Spillable,

@@ -1,24 +1,24 @@
 //! Key-value records in a [`Block`]: the one layout that rows have in memory and on disk.
 //!
-//! A record is the key's length, the value's length, the key and the value. A length is seven bits
-//! a byte, low bits first, so a short record costs two bytes extra. No record spans two blocks.
+//! A record is the key's length, the value's length, the key and the value. The lengths are
+//! [varints](varint), so a short record has a header of two bytes. No record spans two blocks.
 
 use crate::storage::Block;
+use crate::varint;
 
-/// Two lengths of 64 bits.
-const LONGEST_HEADER_BYTES: usize = 20;
+const LONGEST_HEADER_BYTES: usize = 2 * varint::len(u64::MAX as u128);
 
 /// One row. The toolkit partitions by its key's hash, or sorts by its key's bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Record<'a> {
     /// What rows are grouped, matched or ordered by.
     pub key: &'a [u8],
-    /// Everything else.
+    /// The rest of the row.
     pub value: &'a [u8],
 }
 
 impl<'a> Record<'a> {
-    /// The most that it takes in a block.
+    /// The most bytes that the record takes in a block.
     pub fn max_stored_bytes(&self) -> usize {
         LONGEST_HEADER_BYTES + self.key.len() + self.value.len()
     }
@@ -38,11 +38,7 @@ impl<'a> Record<'a> {
 
 #[inline(never)]
 fn parse_long_header(mut bytes: &[u8]) -> Option<(usize, usize, &[u8])> {
-    let mut length = || {
-        let last = bytes.iter().take(LONGEST_HEADER_BYTES / 2).position(|&byte| byte < 0x80)?;
-        let digits = bytes.split_off(..=last)?;
-        Some(digits.iter().rev().fold(0, |length, &byte| length << 7 | usize::from(byte & 0x7f)))
-    };
+    let mut length = || usize::try_from(varint::read(&mut bytes)?).ok();
     Some((length()?, length()?, bytes))
 }
 
@@ -61,11 +57,8 @@ impl Block {
     #[inline(never)]
     fn push_long_record(&mut self, Record { key, value }: Record<'_>) -> bool {
         let (mut header, mut end) = ([0; LONGEST_HEADER_BYTES], 0);
-        for mut length in [key.len(), value.len()] {
-            while length >= 0x80 {
-                (header[end], end, length) = (length as u8 | 0x80, end + 1, length >> 7);
-            }
-            (header[end], end) = (length as u8, end + 1);
+        for length in [key.len(), value.len()] {
+            end += varint::write(length as u128, &mut header[end..]);
         }
         self.append([&header[..end], key, value])
     }
@@ -92,7 +85,7 @@ impl Block {
         Records { rest: self.get(offset..).unwrap_or_default(), block_bytes: self.len() }
     }
 
-    /// The record that starts at `offset`. An empty one, if none does.
+    /// The record that starts at `offset`. An empty one, if the bytes there do not parse.
     #[inline(always)]
     pub fn record_at(&self, offset: usize) -> Record<'_> {
         self.records_from(offset).next().unwrap_or_default()
