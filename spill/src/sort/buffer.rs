@@ -144,8 +144,8 @@ impl SortBuffer {
     pub(super) fn sorted(&self, rank: usize) -> Record<'_> {
         if let Some(&ahead) = self.entries.get(rank + PREFETCH_DISTANCE) {
             let (block, offset) = place(&self.blocks, ahead);
-            block.get(offset).map(prefetch);
-            block.get(offset + 63).map(prefetch);
+            prefetch(block.as_ptr().wrapping_add(offset));
+            prefetch(block.as_ptr().wrapping_add(offset + 63));
         }
         record(&self.blocks, self.entries[rank])
     }

@@ -324,7 +324,7 @@ impl Pass {
             }
             // There are more runs than the processor's own prefetcher can follow.
             for ahead in [128, 192] {
-                block.get(cursor.offset + ahead).map(prefetch);
+                prefetch(block.as_ptr().wrapping_add(cursor.offset + ahead));
             }
             prefixes[winner] = cursor.prefix();
             tree.replay(|left, right| precedes(cursors, prefixes, left, right));
