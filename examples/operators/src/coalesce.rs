@@ -12,8 +12,8 @@ use crate::resources::Resources;
 use crate::rows::{live_bytes, make_batch};
 
 impl Flow {
-    /// Joins batches that have under a quarter of the usual size, and keeps the order of rows. It is for
-    /// a consumer that pays much for each batch, and wants them all.
+    /// Joins batches that have under a quarter of the usual size, and keeps the order of rows. It
+    /// is for a consumer that pays much for each batch, and wants them all.
     pub fn coalesce(self) -> Flow {
         let (schema, resources) = (Arc::clone(&self.schema), self.resources());
         let step = Step::new("coalesce", 3 * resources.batch_bytes(), 0, move |context| {

@@ -46,7 +46,7 @@
 //!
 //! A row that is larger than a batch is reserved for on its own, and is held about four times over
 //! at worst: in its batch, encoded, in a block that is rounded up to a power of two, and in the
-//! output. A row that does not fit so fails its query with an error that names the limit.
+//! output. A row whose copies do not fit fails its query with an error that names the limit.
 
 #![forbid(unsafe_code)]
 
@@ -60,12 +60,11 @@ mod map;
 mod names;
 pub mod parquet;
 mod plan;
-mod relay;
 mod resources;
 mod rows;
+mod runtime_filter;
 mod section;
 mod set_operation;
-mod sieve;
 mod sort;
 mod top_n;
 mod window;
@@ -81,6 +80,6 @@ pub use parquet::{ParquetOutput, ParquetTable};
 pub use plan::{Flow, Plan};
 pub use resources::Resources;
 pub use rows::SortKey;
+pub use runtime_filter::RuntimeFilter;
 pub use section::Section;
-pub use sieve::Sieve;
 pub use window::WindowFunction;

@@ -70,7 +70,7 @@ type Chains = Vec<Vec<Arc<Step>>>;
 #[derive(Default)]
 struct Pipeline {
     chains: Chains,
-    /// Once any of them is open, nobody wants its rows.
+    /// The pipeline stops as soon as any of these latches opens.
     stops: Vec<Latch>,
 }
 
@@ -79,7 +79,7 @@ struct Pipeline {
 pub struct Plan {
     pub(crate) resources: Resources,
     pipelines: Arc<Lock<Vec<Pipeline>>>,
-    /// The one that new steps join.
+    /// The section that new steps are added to.
     section: Arc<Lock<Option<Section>>>,
 }
 
@@ -97,8 +97,8 @@ impl Plan {
         result
     }
 
-    /// Keeps a place for a pipeline, after all that have one.
-    pub(crate) fn next_turn(&self) -> usize {
+    /// Adds an empty pipeline, which runs after all earlier ones, and returns its index.
+    pub(crate) fn next_pipeline(&self) -> usize {
         let mut pipelines = self.pipelines.lock();
         pipelines.push(Pipeline::default());
         pipelines.len() - 1
@@ -173,7 +173,8 @@ impl Plan {
         let (mut drivers, mut earlier) = (Vec::new(), Vec::new());
         for Pipeline { chains, stops } in std::mem::take(&mut *self.pipelines.lock()) {
             let (mut stages, finished) = (Vec::new(), Latch::new());
-            // The last step is common to all chains but the helpers', and is listed after all that feed it.
+            // The last step is common to all chains but the helpers', and is listed after all that
+            // feed it.
             let last = chains.last().and_then(|chain| chain.last());
             let feeds = |step: &&Arc<Step>| last.is_some_and(|last| !Arc::ptr_eq(step, last));
             for step in chains.iter().flatten().filter(feeds).chain(last) {
@@ -193,7 +194,8 @@ impl Plan {
                             .with_workspace(step.workspace_bytes)
                     });
                 }
-                // Waking after each one, not only the last, publishes what it left to be revoked.
+                // The driver wakes after each earlier pipeline, not only the last, and reports the
+                // revocable memory that the pipeline handed to it.
                 for latch in &earlier {
                     driver.start_after(latch);
                 }
@@ -217,7 +219,7 @@ pub struct Flow {
     chains: Chains,
     /// Operators with a driver each, which run beside the chains and give no batches.
     helpers: Vec<Arc<Step>>,
-    /// The turns of the earlier pipelines that work for this flow alone.
+    /// The indices of the earlier pipelines that work for this flow alone.
     upstream: Vec<usize>,
 }
 
@@ -250,11 +252,12 @@ impl Flow {
     /// Ends the pipeline in `sink`. It runs after those that were ended before it.
     pub(crate) fn end(self, sink: Arc<Step>) -> Plan {
         let plan = self.plan.clone();
-        self.end_in(plan.next_turn(), sink);
+        self.end_in(plan.next_pipeline(), sink);
         plan
     }
 
-    /// Ends the pipeline in `sink`, and goes on from `source`, which alone reads what that took.
+    /// Ends the pipeline in `sink`, and goes on from `source`, which is the only reader of the
+    /// sink's rows.
     pub(crate) fn through(
         self,
         sink: Arc<Step>,
@@ -263,32 +266,32 @@ impl Flow {
         source: Arc<Step>,
     ) -> Flow {
         let plan = self.plan.clone();
-        let turns = self.end_in(plan.next_turn(), sink);
-        plan.source(schema, drivers, source).fed_by(turns)
+        let indices = self.end_in(plan.next_pipeline(), sink);
+        plan.source(schema, drivers, source).fed_by(indices)
     }
 
-    /// Returns the turns of the pipelines that work for `sink` alone.
-    pub(crate) fn end_in(self, turn: usize, sink: Arc<Step>) -> Vec<usize> {
+    /// Returns the indices of the pipelines that work for `sink` alone.
+    pub(crate) fn end_in(self, index: usize, sink: Arc<Step>) -> Vec<usize> {
         let schema = Arc::clone(&self.schema);
         let Flow { plan, chains, helpers, mut upstream, .. } = self.then(schema, sink);
-        if let Some(pipeline) = plan.pipelines.lock().get_mut(turn) {
+        if let Some(pipeline) = plan.pipelines.lock().get_mut(index) {
             pipeline.chains =
                 helpers.into_iter().map(|helper| vec![helper]).chain(chains).collect();
         }
-        upstream.push(turn);
+        upstream.push(index);
         upstream
     }
 
-    pub(crate) fn fed_by(mut self, turns: Vec<usize>) -> Flow {
-        self.upstream.extend(turns);
+    pub(crate) fn fed_by(mut self, indices: Vec<usize>) -> Flow {
+        self.upstream.extend(indices);
         self
     }
 
-    /// Skips the pipelines that work for this flow alone, if `unwanted` opens before their turn.
+    /// Skips the pipelines that work for this flow alone, if `unwanted` opens before they start.
     pub(crate) fn stop_upstream_on(&self, unwanted: &Latch) {
         let mut pipelines = self.plan.pipelines.lock();
-        for &turn in &self.upstream {
-            if let Some(pipeline) = pipelines.get_mut(turn) {
+        for &index in &self.upstream {
+            if let Some(pipeline) = pipelines.get_mut(index) {
                 pipeline.stops.push(unwanted.clone());
             }
         }

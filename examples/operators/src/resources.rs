@@ -64,8 +64,8 @@ impl Resources {
         4 * self.batch_bytes()
     }
 
-    /// The largest sieve. It is a power of two.
-    pub(crate) fn sieve_bytes(&self) -> usize {
+    /// The largest runtime filter. It is a power of two.
+    pub(crate) fn runtime_filter_bytes(&self) -> usize {
         1 << (self.driver_bytes * self.drivers / 8).clamp(4 << 10, 16 << 20).ilog2()
     }
 

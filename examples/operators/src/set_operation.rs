@@ -9,7 +9,7 @@ use arrow::datatypes::{DataType, Field, FieldRef, Schema};
 use arrow::error::ArrowError;
 
 use crate::aggregate::accumulator::extreme;
-use crate::aggregate::{Aggregate, Measure};
+use crate::aggregate::{Aggregate, AggregateCall};
 use crate::error::{OperatorError, Result};
 use crate::map::cast_batch;
 use crate::plan::Flow;
@@ -27,7 +27,7 @@ impl Flow {
                 .select_indices(Vec::new());
         }
         let columns = (0..self.schema.fields().len()).collect();
-        self.aggregate_measures("distinct", columns, Vec::new())
+        self.aggregate_calls("distinct", columns, Vec::new())
     }
 
     /// Gives each distinct row that is in both flows. NULLs are equal here. Columns are paired by
@@ -87,17 +87,17 @@ impl Flow {
                 Ok(vec![make_batch(&schema, columns, batch.num_rows())?])
             })
         });
-        let measure = |is_max| {
-            Ok(Measure {
+        let call = |is_max| {
+            Ok(AggregateCall {
                 name: String::new(),
                 function: extreme(&tag, is_max, width == 0)?,
                 column: Some(width),
                 metadata: Default::default(),
             })
         };
-        let measures = [false, true].into_iter().map(measure).collect::<Result<_>>()?;
+        let calls = [false, true].into_iter().map(call).collect::<Result<_>>()?;
         left.beside(right)
-            .aggregate_measures(label, (0..width).collect(), measures)?
+            .aggregate_calls(label, (0..width).collect(), calls)?
             .filter(move |batch| {
                 keep(batch.column(width).as_boolean(), batch.column(width + 1).as_boolean())
             })

@@ -17,7 +17,7 @@ use memweir::Lock;
 type Row = (Box<[u8]>, Box<[u8]>);
 
 /// The best rows so far of all drivers, with the worst of them on top.
-struct Leaders {
+struct TopRows {
     codec: SortCodec,
     count: usize,
     rows: Lock<BinaryHeap<Row>>,
@@ -30,35 +30,35 @@ impl Flow {
     /// batch for each driver; the `count` rows must fit besides. For more, use [`sort`](Self::sort).
     pub fn top_n(self, order: &[SortKey], count: usize) -> Result<Flow> {
         let (schema, resources) = (Arc::clone(&self.schema), self.resources());
-        let leaders = Arc::new(Leaders {
+        let top = Arc::new(TopRows {
             codec: SortCodec::new(&schema, order)?,
             count,
             rows: Lock::default(),
         });
         let sink = Step::new("top_n", resources.scratch_bytes(), 0, {
-            let leaders = Arc::clone(&leaders);
+            let top = Arc::clone(&top);
             move |context| {
-                let leaders = Arc::clone(&leaders);
+                let top = Arc::clone(&top);
                 Operator::new(&context.clone(), async move |mut port: Port| {
                     while let Some(batch) = port.recv().await {
-                        let _room = context.reserve(|| leaders.bytes_to_offer(&batch)).await?;
-                        leaders.offer(&batch)?;
+                        let _room = context.reserve(|| top.bytes_to_offer(&batch)).await?;
+                        top.offer(&batch)?;
                     }
                     Ok(())
                 })
             }
         });
         let source = Step::new("top_n output", resources.scratch_bytes(), 0, move |context| {
-            let leaders = Arc::clone(&leaders);
+            let top = Arc::clone(&top);
             Operator::new(&context.clone(), async move |port: Port| {
-                leaders.emit(port, &context, &resources).await
+                top.emit(port, &context, &resources).await
             })
         });
         Ok(self.through(sink, schema, 1, source))
     }
 }
 
-impl Leaders {
+impl TopRows {
     fn bytes_to_offer(&self, batch: &RecordBatch) -> usize {
         let rows = self.rows.lock();
         let wanted = self.count.min(rows.len() + batch.num_rows());
@@ -68,23 +68,25 @@ impl Leaders {
 
     fn offer(&self, batch: &RecordBatch) -> Result<()> {
         let keys = self.codec.encode_keys(batch)?;
-        // A copy of the bar, so that drivers compare side by side. It only ever rises.
-        let bar = {
+        // The worst key is copied, so that drivers compare without the lock. A stale copy only lets
+        // extra candidates through.
+        let threshold = {
             let rows = self.rows.lock();
             (rows.len() >= self.count)
                 .then(|| rows.peek().map(|(key, _)| key.clone()).unwrap_or_default())
         };
-        let passes =
-            |&row: &u32| bar.as_ref().is_none_or(|bar| keys.row(row as usize).data() < &**bar);
-        let contenders = UInt32Array::from_iter_values((0..batch.num_rows() as u32).filter(passes));
-        if contenders.is_empty() {
+        let passes = |&row: &u32| {
+            threshold.as_ref().is_none_or(|threshold| keys.row(row as usize).data() < &**threshold)
+        };
+        let candidates = UInt32Array::from_iter_values((0..batch.num_rows() as u32).filter(passes));
+        if candidates.is_empty() {
             return Ok(());
         }
         let mut values = Encoded::default();
-        self.codec.encode_values(&take_record_batch(batch, &contenders)?, &mut values)?;
+        self.codec.encode_values(&take_record_batch(batch, &candidates)?, &mut values)?;
 
         let mut rows = self.rows.lock();
-        for (&row, value) in contenders.values().iter().zip(values.iter()) {
+        for (&row, value) in candidates.values().iter().zip(values.iter()) {
             let key = keys.row(row as usize).data();
             if rows.len() < self.count {
                 rows.push((key.into(), value.into()));

@@ -7,7 +7,7 @@ use arrow::compute::take;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use memweir::spill::{OperatorContext, Partitioner, Phase, Record, SpillLayout};
 
-use crate::aggregate::{Aggregate, Measure, States};
+use crate::aggregate::{Aggregate, AggregateCall, States};
 use crate::error::{Outcome, Result, column_index, column_indices};
 use crate::names::with_unique_names;
 use crate::plan::{Flow, Operator, Port, Step};
@@ -143,9 +143,9 @@ impl Window {
                 WindowFunction::RowNumber => counter("row_number"),
                 WindowFunction::Rank => counter("rank"),
                 WindowFunction::Sum(column) => {
-                    let measure: Measure = Aggregate::Sum(column.clone()).measure(input, false)?;
-                    let field = measure.field();
-                    sums.push((measure.function, measure.column));
+                    let call: AggregateCall = Aggregate::Sum(column.clone()).bind(input, false)?;
+                    let field = call.field();
+                    sums.push((call.function, call.column));
                     field
                 }
             });

@@ -11,7 +11,7 @@ use arrow::array::{ArrayRef, BooleanArray, new_null_array};
 use arrow::datatypes::{DataType, Field, Schema};
 
 use super::accumulator::Count;
-use super::{Aggregate, Measure};
+use super::{Aggregate, AggregateCall};
 use crate::error::{Result, column_index};
 use crate::plan::Flow;
 use crate::rows::{make_batch, nullable, pick};
@@ -36,21 +36,22 @@ impl Flow {
         let (keys, group_columns) = (key_columns.len(), key_columns.len() + distinct_columns.len());
         let (mut other_columns, mut partial, mut finishing) = (Vec::new(), Vec::new(), Vec::new());
         for aggregate in aggregates {
-            let mut measure = aggregate.measure(&input, true)?;
+            let mut call = aggregate.bind(&input, true)?;
             if let Aggregate::CountDistinct(_) = aggregate {
                 let position =
-                    distinct_columns.iter().position(|&column| Some(column) == measure.column);
-                finishing
-                    .push(Measure { column: position.map(|position| keys + position), ..measure });
+                    distinct_columns.iter().position(|&column| Some(column) == call.column);
+                finishing.push(AggregateCall {
+                    column: position.map(|position| keys + position),
+                    ..call
+                });
                 continue;
             }
-            other_columns.extend(measure.column);
-            if measure.column.is_none() {
-                measure.function = Box::new(Count::values());
+            other_columns.extend(call.column);
+            if call.column.is_none() {
+                call.function = Box::new(Count::values());
             }
-            measure.column =
-                Some(group_columns + measure.column.map_or(0, |_| other_columns.len()));
-            let (first, second) = measure.in_stages(group_columns + partial.len());
+            call.column = Some(group_columns + call.column.map_or(0, |_| other_columns.len()));
+            let (first, second) = call.in_stages(group_columns + partial.len());
             partial.push(first);
             finishing.push(second);
         }
@@ -79,7 +80,7 @@ impl Flow {
             };
             (keys..group_columns).map(copy).collect()
         });
-        let pairs = copies.aggregate_measures("distinct", (0..group_columns).collect(), partial)?;
-        pairs.aggregate_measures("aggregate", (0..keys).collect(), finishing)
+        let pairs = copies.aggregate_calls("distinct", (0..group_columns).collect(), partial)?;
+        pairs.aggregate_calls("aggregate", (0..keys).collect(), finishing)
     }
 }

@@ -1,8 +1,9 @@
 //! Hash aggregation in two phases, and the forms of it that take several stages.
 
 pub(crate) mod accumulator;
+mod bound;
 mod distinct;
-mod shape;
+mod merge;
 mod sink;
 mod sketch;
 mod source;
@@ -14,9 +15,9 @@ use std::sync::Arc;
 
 use accumulator::{Accumulator, Count, FromStates, SumAs, ToStates, extreme, sum};
 use arrow::datatypes::Schema;
+pub(crate) use bound::AggregateCall;
+use bound::BoundAggregation;
 use memweir::spill::{Latch, Merger, PartitionQueue, Sorter};
-pub(crate) use shape::Measure;
-use shape::Shape;
 pub(crate) use states::States;
 
 use crate::error::{OperatorError, Result, column_index, column_indices};
@@ -71,7 +72,7 @@ impl Aggregate {
     }
 
     /// With `may_lack_rows`, a group can be empty even if the column has no NULLs.
-    pub(crate) fn measure(&self, schema: &Schema, may_lack_rows: bool) -> Result<Measure> {
+    pub(crate) fn bind(&self, schema: &Schema, may_lack_rows: bool) -> Result<AggregateCall> {
         let column = self.column().map(|name| column_index(schema, name)).transpose()?;
         let function: Box<dyn Accumulator> = match column.map(|column| schema.field(column)) {
             None => Box::new(Count::rows()),
@@ -94,7 +95,7 @@ impl Aggregate {
             (Self::Min(_) | Self::Max(_), Some(column)) => schema.field(column).metadata().clone(),
             _ => Default::default(),
         };
-        Ok(Measure { name: self.name(), function, column, metadata })
+        Ok(AggregateCall { name: self.name(), function, column, metadata })
     }
 }
 
@@ -103,7 +104,8 @@ impl Flow {
     /// A name that is taken gets `_1`, `_2` and so on.
     ///
     /// Each driver aggregates in a table, and partitions the partial states by hash. When revoked
-    /// it writes partitions. Each partition is then aggregated on its own, and split again if its
+    /// it writes partitions. If no table had to be emptied, the drivers first merge them in
+    /// parallel. Each partition is then aggregated on its own, and split again if its
     /// groups do not fit. When splitting stops helping, it is sorted by key and merged as a stream.
     /// A distinct count groups by its column as well, and counts in a second aggregation, so one
     /// group's distinct values need not fit either.
@@ -115,10 +117,10 @@ impl Flow {
         if aggregates.iter().any(|aggregate| matches!(aggregate, Aggregate::CountDistinct(_))) {
             return self.aggregate_with_distinct(key_columns, aggregates);
         }
-        let measures =
-            aggregates.iter().map(|aggregate| aggregate.measure(&self.schema, keys.is_empty()));
-        let measures = measures.collect::<Result<_>>()?;
-        self.aggregate_measures("aggregate", key_columns, measures)
+        let calls =
+            aggregates.iter().map(|aggregate| aggregate.bind(&self.schema, keys.is_empty()));
+        let calls = calls.collect::<Result<_>>()?;
+        self.aggregate_calls("aggregate", key_columns, calls)
     }
 
     /// The same result as [`aggregate`](Self::aggregate), in two stages, for a host that moves rows
@@ -139,27 +141,29 @@ impl Flow {
         let (mut partial, mut finishing) = (Vec::new(), Vec::new());
         for (position, aggregate) in aggregates.iter().enumerate() {
             let (first, second) =
-                aggregate.measure(&self.schema, keys.is_empty())?.in_stages(keys.len() + position);
+                aggregate.bind(&self.schema, keys.is_empty())?.in_stages(keys.len() + position);
             partial.push(first);
             finishing.push(second);
         }
         let resources = self.resources();
-        let shape = Arc::new(Shape::new(
+        let aggregation = Arc::new(BoundAggregation::new(
             &self.schema,
             column_indices(&self.schema, keys)?,
             partial,
             resources,
         )?);
-        let schema = Arc::clone(&shape.schema);
+        let schema = Arc::clone(&aggregation.schema);
         let step = Step::new(
             "pre-aggregate",
             2 * resources.scratch_bytes()
-                + streaming::table_bytes(&shape)
-                + 2 * shape.most_singles_bytes(),
+                + streaming::table_bytes(&aggregation)
+                + 2 * aggregation.most_row_states_bytes(),
             0,
             move |context| {
-                let shape = Arc::clone(&shape);
-                Operator::new(&context.clone(), |port: Port| streaming::run(port, context, shape))
+                let aggregation = Arc::clone(&aggregation);
+                Operator::new(&context.clone(), |port: Port| {
+                    streaming::run(port, context, aggregation)
+                })
             },
         );
         let exchanged = exchange(self.then(Arc::clone(&schema), step))?;
@@ -168,47 +172,55 @@ impl Flow {
                 "an exchange between the stages of an aggregation changed the schema",
             ));
         }
-        exchanged.aggregate_measures("aggregate", (0..keys.len()).collect(), finishing)
+        exchanged.aggregate_calls("aggregate", (0..keys.len()).collect(), finishing)
     }
 
-    pub(crate) fn aggregate_measures(
+    pub(crate) fn aggregate_calls(
         self,
         label: &str,
         key_columns: Vec<usize>,
-        measures: Vec<Measure>,
+        calls: Vec<AggregateCall>,
     ) -> Result<Flow> {
         let resources = self.resources();
         let drivers = if key_columns.is_empty() { 1 } else { resources.drivers() };
-        let shape = Arc::new(Shape::new(&self.schema, key_columns, measures, resources)?);
-        let (schema, layout, queue) =
-            (Arc::clone(&shape.schema), shape.layout, Arc::new(PartitionQueue::new(drivers)));
-        let minimum_bytes = resources.scratch_bytes() + shape.least_table_bytes();
+        let aggregation =
+            Arc::new(BoundAggregation::new(&self.schema, key_columns, calls, resources)?);
+        let (schema, layout, queue) = (
+            Arc::clone(&aggregation.schema),
+            aggregation.layout,
+            Arc::new(PartitionQueue::new(drivers)),
+        );
+        let minimum_bytes = resources.scratch_bytes() + aggregation.least_table_bytes();
         // Emptying a table takes a batch of states besides the partitions' blocks.
         let workspace_bytes = layout.workspace_bytes() + 3 * resources.batch_bytes();
 
         // Rows that skip the table reserve their states while those of the last batch are kept.
-        let sink_bytes = minimum_bytes + 2 * shape.most_singles_bytes();
+        let sink_bytes = minimum_bytes + 2 * aggregation.most_row_states_bytes();
         let sink = Step::new(label, sink_bytes, workspace_bytes, {
-            let (shape, queue, done) = (Arc::clone(&shape), Arc::clone(&queue), Latch::new());
+            let (aggregation, queue) = (Arc::clone(&aggregation), Arc::clone(&queue));
+            let (merge, latches) = (Arc::default(), [(); 3].map(|()| Latch::new()));
             move |context| {
-                sink::operator(context, Arc::clone(&shape), Arc::clone(&queue), done.guard())
+                let (aggregation, queue) = (Arc::clone(&aggregation), Arc::clone(&queue));
+                let guards = latches.each_ref().map(Latch::guard);
+                sink::operator(context, aggregation, queue, Arc::clone(&merge), guards)
             }
         });
-        let runs = source::run_layout(&shape);
+        let runs = source::run_layout(&aggregation);
         let minimum_bytes =
             minimum_bytes.max(resources.scratch_bytes() + Sorter::minimum_bytes(runs));
         let workspace_bytes =
             workspace_bytes.max(2 * Merger::workspace_bytes(runs)) + layout.reader_bytes();
         let source =
             Step::new(format!("{label} merge"), minimum_bytes, workspace_bytes, move |context| {
-                source::operator(context, Arc::clone(&shape), Arc::clone(&queue))
+                source::operator(context, Arc::clone(&aggregation), Arc::clone(&queue))
             });
         Ok(self.through(sink, schema, drivers, source))
     }
 }
 
-impl Measure {
-    /// One that gives states, and one that finishes them from `state_column` of the first's result.
+impl AggregateCall {
+    /// Splits the call into a partial one that outputs states, and a final one that reads them from
+    /// `state_column` of the partial result.
     fn in_stages(self, state_column: usize) -> (Self, Self) {
         let finishing = Box::new(FromStates(self.function.fresh()));
         let first = Self {

@@ -10,18 +10,18 @@ use memweir::spill::{
     SpillLayout, Spillable,
 };
 
-use super::Shape;
+use super::bound::BoundAggregation;
 use super::table::GroupTable;
 use crate::error::Outcome;
 use crate::plan::{Operator, Port};
 use crate::resources::{huge_row_bytes, split_layout};
 use crate::rows::{Encoded, batches_of, send_pieces};
 
-/// Even eight partitions a level make a million here.
+/// The deepest split. With eight partitions a level, it allows more than a million parts.
 const MAX_DEPTH: u32 = 6;
 
 /// What a revocation can reach. A table of restored groups is not part of it.
-struct Backing {
+struct Revocable {
     queue: Arc<PartitionQueue>,
     sorter: Sorter,
     merger: Merger,
@@ -30,43 +30,49 @@ struct Backing {
 struct Source {
     port: Port,
     context: OperatorContext,
-    shape: Arc<Shape>,
-    backing: Arc<Backing>,
+    aggregation: Arc<BoundAggregation>,
+    revocable: Arc<Revocable>,
     table: GroupTable,
     /// How many groups a table had when it last overflowed without having reduced its rows.
     table_rows: Option<usize>,
 }
 
-/// Where the records of a partition go that does not fit.
+/// Where a partition's records go when its groups do not fit.
 enum Overflow {
     Split(Partitioner),
     Sort,
 }
 
-pub(super) fn run_layout(shape: &Shape) -> SpillLayout {
-    SpillLayout::new(shape.layout.block_bytes(), 1)
+pub(super) fn run_layout(aggregation: &BoundAggregation) -> SpillLayout {
+    SpillLayout::new(aggregation.layout.block_bytes(), 1)
 }
 
 pub(super) fn operator(
     context: OperatorContext,
-    shape: Arc<Shape>,
+    aggregation: Arc<BoundAggregation>,
     queue: Arc<PartitionQueue>,
 ) -> Operator {
-    let sorter =
-        Sorter::new(&context, run_layout(&shape), shape.resources.run_bytes(1, run_layout(&shape)));
-    let backing =
-        Arc::new(Backing { queue, sorter, merger: Merger::new(&context, run_layout(&shape)) });
-    let spillable = Arc::clone(&backing);
+    let sorter = Sorter::new(
+        &context,
+        run_layout(&aggregation),
+        aggregation.resources.run_bytes(1, run_layout(&aggregation)),
+    );
+    let revocable = Arc::new(Revocable {
+        queue,
+        sorter,
+        merger: Merger::new(&context, run_layout(&aggregation)),
+    });
+    let spillable = Arc::clone(&revocable);
     let operator = Operator::new(&context.clone(), async move |port: Port| {
         let mut source = Source {
             port,
             context,
-            table: GroupTable::new(&shape),
+            table: GroupTable::new(&aggregation),
             table_rows: None,
-            shape,
-            backing,
+            aggregation,
+            revocable,
         };
-        while let Some((_, partition)) = source.backing.queue.pop() {
+        while let Some((_, partition)) = source.revocable.queue.pop() {
             let mut partitions = vec![partition];
             while let Some(partition) = partitions.pop() {
                 partitions.extend(source.aggregate(partition).await?);
@@ -80,12 +86,13 @@ pub(super) fn operator(
 impl Source {
     /// Gives out the groups of `partition`, or returns the parts that it was split into.
     async fn aggregate(&mut self, partition: Partition) -> Outcome<Vec<Partition>> {
-        let (context, resources) = (self.context.clone(), self.shape.resources);
+        let (context, resources) = (self.context.clone(), self.aggregation.resources);
         let (depth, rows) = (partition.depth() + 1, partition.rows() as usize);
         let output_bytes =
-            resources.scratch_bytes() + 4 * huge_row_bytes(&partition, self.shape.layout);
-        let mut reader = partition.into_reader(&context, self.shape.layout.reader_bytes());
-        // If its siblings did not fit, filling a table first would be wasted. Its parts do try.
+            resources.scratch_bytes() + 4 * huge_row_bytes(&partition, self.aggregation.layout);
+        let mut reader = partition.into_reader(&context, self.aggregation.layout.reader_bytes());
+        // If earlier partitions of this size overflowed, this one is split at once. The parts of a
+        // split always try a table first.
         let tables_needed =
             self.table_rows.filter(|_| depth == 1).map_or(0, |fitting| rows / fitting);
         let mut overflow = (tables_needed >= 2).then(|| self.choose_overflow(depth, tables_needed));
@@ -103,7 +110,7 @@ impl Source {
                     let with_output = || estimate(&self.table) + output_bytes;
                     room = context.reserve_or_spill(with_output).await?;
                     if room.is_none() && self.table.is_empty() {
-                        self.table = GroupTable::new(&self.shape);
+                        self.table = GroupTable::new(&self.aggregation);
                     } else if room.is_none() {
                         let overflow = overflow
                             .get_or_insert_with(|| self.choose_overflow(depth, rows / rows_read));
@@ -117,7 +124,7 @@ impl Source {
                 }
                 match overflow.as_ref().filter(|_| skips_table) {
                     Some(overflow) => {
-                        self.pass_on(overflow, records.len(), |row| records[row]).await?
+                        self.push_overflow(overflow, records.len(), |row| records[row]).await?
                     }
                     None => {
                         if room.is_none() {
@@ -145,21 +152,21 @@ impl Source {
 
     /// `tables_needed` is how many tables like the full one the partition seems to need.
     fn choose_overflow(&self, depth: u32, tables_needed: usize) -> Overflow {
-        let layout = split_layout(self.shape.layout, 4 * tables_needed);
+        let layout = split_layout(self.aggregation.layout, 4 * tables_needed);
         let (partitioning, groups) = (layout.partitioning(depth), self.table.len());
         let mut counts = vec![0; layout.partitions()];
         (0..groups).for_each(|group| {
-            counts[partitioning.of(self.shape.resources.hash(self.table.key(group)))] += 1
+            counts[partitioning.of(self.aggregation.resources.hash(self.table.key(group)))] += 1
         });
         // One huge row fills a table alone, and says nothing about the hash.
-        let is_lopsided = groups >= 16 && counts.iter().any(|&count| count > groups - groups / 10);
-        match is_lopsided || depth > MAX_DEPTH {
+        let is_skewed = groups >= 16 && counts.iter().any(|&count| count > groups - groups / 10);
+        match is_skewed || depth > MAX_DEPTH {
             true => Overflow::Sort,
             false => Overflow::Split(Partitioner::spilling(&self.context, layout, depth)),
         }
     }
 
-    async fn pass_on<'r>(
+    async fn push_overflow<'r>(
         &self,
         overflow: &Overflow,
         rows: usize,
@@ -167,26 +174,26 @@ impl Source {
     ) -> Outcome {
         match overflow {
             Overflow::Split(partitioner) => {
-                self.shape.resources.partition(partitioner, rows, record_at).await
+                self.aggregation.resources.partition(partitioner, rows, record_at).await
             }
-            Overflow::Sort => self.backing.sorter.push(rows, record_at).await,
+            Overflow::Sort => self.revocable.sorter.push(rows, record_at).await,
         }
     }
 
     /// Empties the table into `overflow`, and frees it.
     async fn flush(&mut self, overflow: &Overflow) -> Outcome {
-        let table = std::mem::replace(&mut self.table, GroupTable::new(&self.shape));
+        let table = std::mem::replace(&mut self.table, GroupTable::new(&self.aggregation));
         if let Overflow::Split(partitioner) = overflow {
             return self.partition_table(table, partitioner).await;
         }
-        // The sorter gathers in the memory that the table holds, so the table goes by way of disk.
-        let staging = Partitioner::spilling(&self.context, run_layout(&self.shape), 0);
+        // The sorter needs the memory that the table holds, so the table is written to disk first.
+        let staging = Partitioner::spilling(&self.context, run_layout(&self.aggregation), 0);
         self.partition_table(table, &staging).await?;
         for staged in staging.finish()? {
             let mut reader = staged.into_reader(&self.context, 0);
             while let Some(block) = reader.next_block().await? {
                 let records: Vec<_> = block.records().collect();
-                self.backing.sorter.push(records.len(), |row| records[row]).await?;
+                self.revocable.sorter.push(records.len(), |row| records[row]).await?;
             }
         }
         Ok(())
@@ -194,35 +201,36 @@ impl Source {
 
     async fn partition_table(&self, table: GroupTable, partitioner: &Partitioner) -> Outcome {
         let mut values = Encoded::default();
-        for (groups, _) in table.ranges(&self.shape.resources) {
+        for (groups, _) in table.ranges(&self.aggregation.resources) {
             self.context
                 .timed(Phase::Serialise, || table.states.write(groups.clone(), &mut values));
             let record_at =
                 |row| Record { key: table.key(groups.start + row), value: values.get(row) };
-            self.shape.resources.partition(partitioner, groups.len(), record_at).await?;
+            self.aggregation.resources.partition(partitioner, groups.len(), record_at).await?;
         }
         Ok(())
     }
 
     async fn send_table(&mut self) -> Outcome {
-        self.table.send(&mut self.port, &self.context, &self.shape).await?;
+        self.table.send(&mut self.port, &self.context, &self.aggregation).await?;
         // The next partition is likely as large, but more than a fair share is not kept for it.
-        if self.table.allocated_bytes() > self.shape.resources.driver_bytes() {
-            self.table = GroupTable::new(&self.shape);
+        if self.table.allocated_bytes() > self.aggregation.resources.driver_bytes() {
+            self.table = GroupTable::new(&self.aggregation);
         }
         Ok(self.table.clear()?)
     }
 
     /// Gives out the groups of the sorted runs, where equal keys are neighbours.
     async fn send_merged(&mut self) -> Outcome {
-        let Self { port, context, shape, backing, .. } = self;
-        backing.merger.add(backing.sorter.finish().await?);
-        let (mut states, mut written) = (shape.states.fresh(), Encoded::default());
+        let Self { port, context, aggregation, revocable, .. } = self;
+        revocable.merger.add(revocable.sorter.finish().await?);
+        let (mut states, mut written) = (aggregation.states.fresh(), Encoded::default());
         // The last group so far, which the next block may continue.
         let mut open: Option<(Vec<u8>, Vec<u8>)> = None;
         loop {
-            let block = backing.merger.next_block().await?;
-            let more = block.iter().flat_map(|block| batches_of(block.records(), &shape.resources));
+            let block = revocable.merger.next_block().await?;
+            let more =
+                block.iter().flat_map(|block| batches_of(block.records(), &aggregation.resources));
             for (more, bytes) in
                 more.chain(block.is_none().then(Default::default)).collect::<Vec<_>>()
             {
@@ -243,9 +251,9 @@ impl Source {
                     states.write(keys.len()..keys.len() + 1, &mut written);
                     open = Some((key.to_vec(), written.get(0).to_vec()));
                 }
-                let batch = shape.output(&keys, states.finish(0..keys.len())?)?;
+                let batch = aggregation.output(&keys, states.finish(0..keys.len())?)?;
                 drop(room);
-                send_pieces(port, batch, &shape.resources).await;
+                send_pieces(port, batch, &aggregation.resources).await;
             }
             if block.is_none() {
                 return Ok(());
@@ -254,7 +262,7 @@ impl Source {
     }
 }
 
-impl Spillable for Backing {
+impl Spillable for Revocable {
     fn revocable_bytes(&self) -> usize {
         self.queue.revocable_bytes() + self.sorter.revocable_bytes() + self.merger.revocable_bytes()
     }

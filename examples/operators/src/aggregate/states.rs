@@ -46,7 +46,7 @@ impl States {
     /// The most that one group's states take when written, without the values that they keep.
     pub(crate) fn written_bytes(&self) -> usize {
         let mut room = [0];
-        self.each().for_each(|function| function.measure(0..0, &mut room));
+        self.each().for_each(|function| function.add_state_bytes(0..0, &mut room));
         room[0]
     }
 
@@ -71,7 +71,7 @@ impl States {
     /// Replaces the rows of `out` by the states of `groups`.
     pub(crate) fn write(&self, groups: Range<usize>, out: &mut Encoded) {
         let mut room = vec![0; groups.len()];
-        self.each().for_each(|function| function.measure(groups.clone(), &mut room));
+        self.each().for_each(|function| function.add_state_bytes(groups.clone(), &mut room));
         out.begin(room.into_iter(), 0);
         self.each().for_each(|function| function.write(groups.clone(), out));
     }

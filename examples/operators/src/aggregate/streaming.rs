@@ -4,50 +4,57 @@ use std::sync::Arc;
 
 use memweir::spill::OperatorContext;
 
-use super::Shape;
-use super::sink::{SKIP_FACTOR, load_singles};
+use super::bound::BoundAggregation;
+use super::sink::{SKIP_FACTOR, load_row_states};
 use super::table::GroupTable;
 use crate::error::Outcome;
 use crate::plan::Port;
 use crate::rows::{Encoded, live_bytes, send_pieces};
 
-pub(super) async fn run(mut port: Port, context: OperatorContext, shape: Arc<Shape>) -> Outcome {
-    let (mut table, mut singles) = (GroupTable::new(&shape), shape.states.fresh());
+pub(super) async fn run(
+    mut port: Port,
+    context: OperatorContext,
+    aggregation: Arc<BoundAggregation>,
+) -> Outcome {
+    let (mut table, mut row_states) = (GroupTable::new(&aggregation), aggregation.states.fresh());
     let (mut keys, mut rows_to_skip) = (Encoded::default(), 0usize);
     while let Some(batch) = port.recv().await {
         let (rows, data_bytes) = (batch.num_rows(), live_bytes(batch.columns()));
-        let room =
-            context.reserve(|| shape.singles_bytes(rows, data_bytes) + 2 * data_bytes).await?;
-        shape.encode_keys(&batch, &mut keys)?;
+        let room = context
+            .reserve(|| aggregation.row_states_bytes(rows, data_bytes) + 2 * data_bytes)
+            .await?;
+        aggregation.encode_keys(&batch, &mut keys)?;
         if rows_to_skip > 0 {
             rows_to_skip = rows_to_skip.saturating_sub(rows);
-            load_singles(&mut singles, &batch)?;
-            let output =
-                shape.output(&keys.iter().collect::<Vec<_>>(), singles.finish(0..rows)?)?;
-            singles.resize(0)?;
+            load_row_states(&mut row_states, &batch)?;
+            let output = aggregation
+                .output(&keys.iter().collect::<Vec<_>>(), row_states.finish(0..rows)?)?;
+            row_states.resize(0)?;
             drop((room, batch));
-            send_pieces(&mut port, output, &shape.resources).await;
+            send_pieces(&mut port, output, &aggregation.resources).await;
             continue;
         }
         drop(room);
 
         // Nothing can revoke the table, so it stays within the operator's minimum.
-        let kept_bytes = shape.states.kept_bytes(data_bytes);
+        let kept_bytes = aggregation.states.kept_bytes(data_bytes);
         let estimate =
             |table: &GroupTable| table.bytes_to_add(rows, keys.total_bytes(), kept_bytes);
-        if table.allocated_bytes() + estimate(&table) > table_bytes(&shape) && !table.is_empty() {
+        if table.allocated_bytes() + estimate(&table) > table_bytes(&aggregation)
+            && !table.is_empty()
+        {
             // With no keys, even a table that one huge row filled goes on to reduce.
-            let reduces = table.is_reducing() || shape.key_columns.is_empty();
+            let reduces = table.is_reducing() || aggregation.key_columns.is_empty();
             rows_to_skip = if reduces { 0 } else { SKIP_FACTOR * table.len() };
-            table.send(&mut port, &context, &shape).await?;
-            table = GroupTable::new(&shape);
+            table.send(&mut port, &context, &aggregation).await?;
+            table = GroupTable::new(&aggregation);
         }
         let _room = context.reserve(|| estimate(&table)).await?;
-        table.add_batch(&shape, &keys, &batch)?;
+        table.add_batch(&aggregation, &keys, &batch)?;
     }
-    table.send(&mut port, &context, &shape).await
+    table.send(&mut port, &context, &aggregation).await
 }
 
-pub(super) fn table_bytes(shape: &Shape) -> usize {
-    2 * shape.least_table_bytes()
+pub(super) fn table_bytes(aggregation: &BoundAggregation) -> usize {
+    2 * aggregation.least_table_bytes()
 }

@@ -7,7 +7,8 @@ use memweir::containers::KeyIds;
 use memweir::spill::{OperatorContext, Record};
 use memweir::{MemoryError, PodArray};
 
-use super::{Shape, States};
+use super::bound::BoundAggregation;
+use super::states::States;
 use crate::error::Outcome;
 use crate::plan::Port;
 use crate::resources::Resources;
@@ -21,9 +22,35 @@ pub(super) struct GroupTable {
     rows: usize,
 }
 
+/// A table that takes no more rows. Its states are serialised, so that any driver can merge them.
+pub(super) struct SealedTable {
+    keys: KeyIds,
+    states: Encoded,
+}
+
+impl SealedTable {
+    pub(super) fn len(&self) -> usize {
+        self.keys.len()
+    }
+
+    /// The groups in sub-table `index`.
+    pub(super) fn sub_table(&self, index: usize) -> impl Iterator<Item = u32> {
+        self.keys.sub_table(index)
+    }
+
+    pub(super) fn record(&self, group: u32) -> Record<'_> {
+        Record { key: self.keys.key(group), value: self.states.get(group as usize) }
+    }
+}
+
 impl GroupTable {
-    pub(super) fn new(shape: &Shape) -> Self {
-        Self { keys: KeyIds::new(), states: shape.states.fresh(), ids: PodArray::new(), rows: 0 }
+    pub(super) fn new(aggregation: &BoundAggregation) -> Self {
+        Self {
+            keys: KeyIds::new(),
+            states: aggregation.states.fresh(),
+            ids: PodArray::new(),
+            rows: 0,
+        }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -75,23 +102,26 @@ impl GroupTable {
 
     pub(super) fn add_batch(
         &mut self,
-        shape: &Shape,
+        aggregation: &BoundAggregation,
         keys: &Encoded,
         batch: &RecordBatch,
     ) -> Outcome {
-        if shape.key_columns.is_empty() {
-            self.add_only_group(shape)?;
+        if aggregation.key_columns.is_empty() {
+            self.add_only_group(aggregation)?;
             self.rows += batch.num_rows();
             self.ids.try_resize(batch.num_rows(), 0)?;
         } else {
-            self.intern(&shape.resources.hashes(keys), |row| keys.get(row))?;
+            self.intern(&aggregation.resources.hashes(keys), |row| keys.get(row))?;
         }
         Ok(self.states.update(&self.ids, batch)?)
     }
 
     /// An aggregation with no keys has its one group even if there are no rows.
-    pub(super) fn add_only_group(&mut self, shape: &Shape) -> Result<(), MemoryError> {
-        self.keys.try_intern(shape.resources.hash(&[]), &[])?;
+    pub(super) fn add_only_group(
+        &mut self,
+        aggregation: &BoundAggregation,
+    ) -> Result<(), MemoryError> {
+        self.keys.try_intern(aggregation.resources.hash(&[]), &[])?;
         self.states.resize(1)
     }
 
@@ -103,6 +133,49 @@ impl GroupTable {
         let hashes: Vec<u64> = records.iter().map(|record| resources.hash(record.key)).collect();
         self.intern(&hashes, |row| records[row].key)?;
         self.states.merge(&self.ids, records);
+        Ok(())
+    }
+
+    /// The most that [`seal`](Self::seal) allocates.
+    pub(super) fn bytes_to_seal(&self) -> usize {
+        let state_bytes =
+            self.len() * self.states.written_bytes() + self.states.result_bytes(0..self.len());
+        // Twice, for the buffers' slack and the heap's rounding.
+        self.keys.bytes_to_split() + 2 * (state_bytes + self.len() * 3 * size_of::<usize>())
+    }
+
+    pub(super) fn seal(mut self) -> Result<SealedTable, MemoryError> {
+        let mut states = Encoded::default();
+        self.states.write(0..self.len(), &mut states);
+        self.keys.try_split()?;
+        Ok(SealedTable { keys: self.keys, states })
+    }
+
+    /// The most that [`merge_sub_table`](Self::merge_sub_table) allocates.
+    pub(super) fn bytes_to_merge(&self, source: &SealedTable, index: usize) -> usize {
+        let (mut groups, mut key_bytes, mut state_bytes) = (0, 0, 0);
+        for Record { key, value } in source.sub_table(index).map(|group| source.record(group)) {
+            groups += 1;
+            key_bytes += key.len();
+            state_bytes += value.len();
+        }
+        let list_bytes = 2 * groups * (size_of::<u32>() + 2 * size_of::<Record<'_>>());
+        self.bytes_to_add(groups, key_bytes, state_bytes) + list_bytes
+    }
+
+    /// Adds the groups in sub-table `index` of `source`.
+    pub(super) fn merge_sub_table(
+        &mut self,
+        source: &SealedTable,
+        index: usize,
+    ) -> Result<(), MemoryError> {
+        let (mut records, mut ids) = (Vec::new(), Vec::new());
+        self.keys.try_merge_sub_table(&source.keys, index, |theirs, ours| {
+            records.push(source.record(theirs));
+            ids.push(ours);
+        })?;
+        self.states.resize(self.keys.len())?;
+        self.states.merge(&ids, &records);
         Ok(())
     }
 
@@ -133,14 +206,14 @@ impl GroupTable {
         &self,
         port: &mut Port,
         context: &OperatorContext,
-        shape: &Shape,
+        aggregation: &BoundAggregation,
     ) -> Outcome {
-        for (groups, bytes) in self.ranges(&shape.resources) {
-            let room = context.reserve(|| 2 * bytes + shape.resources.batch_bytes()).await?;
+        for (groups, bytes) in self.ranges(&aggregation.resources) {
+            let room = context.reserve(|| 2 * bytes + aggregation.resources.batch_bytes()).await?;
             let keys: Vec<&[u8]> = groups.clone().map(|group| self.key(group)).collect();
-            let batch = shape.output(&keys, self.states.finish(groups)?)?;
+            let batch = aggregation.output(&keys, self.states.finish(groups)?)?;
             drop((room, keys));
-            send_pieces(port, batch, &shape.resources).await;
+            send_pieces(port, batch, &aggregation.resources).await;
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use memweir::spill::{LatchGuard, OperatorContext, Partitioner, Phase, Record};
 
-use super::Shape;
+use super::bound::BoundJoin;
 use super::side::NULL_KEY;
 use super::state::JoinState;
 use crate::error::Outcome;
@@ -14,17 +14,17 @@ use crate::rows::{Encoded, live_bytes};
 
 pub(super) fn operator(
     context: OperatorContext,
-    shape: Arc<Shape>,
+    join: Arc<BoundJoin>,
     state: Arc<JoinState>,
     built: LatchGuard,
 ) -> Operator {
-    let partitioner = Arc::new(Partitioner::new(&context, shape.layout));
+    let partitioner = Arc::new(Partitioner::new(&context, join.layout));
     let spillable = Arc::clone(&partitioner);
     let operator = Operator::new(&context.clone(), async move |port: Port| {
-        partition_input(port, &context, &shape, &state, &partitioner).await?;
+        partition_input(port, &context, &join, &state, &partitioner).await?;
         // Until all are done, only this operator can be asked to spill its partitions.
         context.wait_for(&built.arrive()).await;
-        state.end_build(shape.join_type);
+        state.end_build(join.join_type);
         state.queue.merge(partitioner.finish()?);
         context.drain(0).await
     });
@@ -34,7 +34,7 @@ pub(super) fn operator(
 async fn partition_input(
     mut port: Port,
     context: &OperatorContext,
-    shape: &Shape,
+    join: &BoundJoin,
     state: &JoinState,
     partitioner: &Partitioner,
 ) -> Outcome {
@@ -42,8 +42,8 @@ async fn partition_input(
     while let Some(batch) = port.recv().await {
         let room = context.reserve(|| 2 * live_bytes(batch.columns())).await?;
         let valid = context.timed(Phase::Serialise, || {
-            shape.build.encode_values(&batch, &mut values)?;
-            shape.build.encode_keys(&batch, &mut keys)
+            join.build.encode_values(&batch, &mut values)?;
+            join.build.encode_keys(&batch, &mut keys)
         })?;
         drop((room, batch));
         state.build_has_rows.fetch_or(keys.len() > 0, Relaxed);
@@ -51,12 +51,12 @@ async fn partition_input(
         let null_keys = valid.as_ref().map_or(0, |valid| valid.null_count());
         state.build_has_keys.fetch_or(keys.len() > null_keys, Relaxed);
 
-        let (hashes, record) = (shape.resources.hashes(&keys), |row, values| Record {
+        let (hashes, record) = (join.resources.hashes(&keys), |row, values| Record {
             key: keys.get(row),
             value: Encoded::get(values, row),
         });
         match valid {
-            Some(valid) if !shape.join_type.keeps_unmatched_build() => {
+            Some(valid) if !join.join_type.keeps_unmatched_build() => {
                 let rows: Vec<usize> = valid.valid_indices().collect();
                 let hashes: Vec<u64> = rows.iter().map(|&row| hashes[row]).collect();
                 partitioner.push(&hashes, |at| record(rows[at], &values)).await?;

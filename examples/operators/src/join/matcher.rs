@@ -6,12 +6,13 @@ use arrow::array::{ArrayRef, BooleanArray, RecordBatch, UInt32Array};
 use arrow::compute::{filter, take};
 use memweir::spill::Record;
 
+use super::bound::BoundJoin;
+use super::spec::JoinSide;
 use super::table::{END, JoinTable, Link};
-use super::{JoinSide, Shape};
 use crate::error::Result;
 use crate::rows::{make_batch, widest_row_bytes};
 
-/// Rows that go through a pass together.
+/// The prefetch distance, in rows.
 const STRIDE: usize = 32;
 
 /// A probe row that may have a match in `table`.
@@ -35,23 +36,23 @@ pub(super) struct Matches<'a> {
     found: Vec<Lookup<'a>>,
     next: usize,
     /// For each probe row, whether a pair of it has met the join's condition.
-    has_met: Vec<bool>,
+    matched: Vec<bool>,
 }
 
 /// [`Matches`] without their tables, so that those can be revoked while pairs go downstream.
 pub(super) struct Paused {
     /// The hash, row and link of each lookup that has pairs left. Only the first may have given some.
     rest: Vec<(u64, u32, Link)>,
-    has_met: Vec<bool>,
+    matched: Vec<bool>,
 }
 
 impl Paused {
-    /// The hash of the row that it goes on with, whose table must stay.
+    /// The hash of the row in progress, whose table must stay in memory.
     pub(super) fn next_hash(&self) -> Option<u64> {
         self.rest.first().map(|&(hash, ..)| hash)
     }
 
-    /// Goes on in the tables that are left. Each row whose table is gone goes to `defer`, with its hash.
+    /// Resumes in the remaining tables. Each row whose table is gone goes to `defer`, with its hash.
     pub(super) fn resume<'a>(
         self,
         table_of: impl Fn(u64) -> Option<&'a JoinTable>,
@@ -67,7 +68,7 @@ impl Paused {
         Matches {
             found: self.rest.into_iter().filter_map(lookup).collect(),
             next: 0,
-            has_met: self.has_met,
+            matched: self.matched,
         }
     }
 }
@@ -78,7 +79,7 @@ struct Pairs<'a> {
     rows: Vec<u32>,
     /// Empty if the build side carries no columns.
     records: Vec<Record<'a>>,
-    /// Filled only where a build row's mark depends on the condition.
+    /// Filled only where a build row's match flag depends on the condition.
     places: Vec<(&'a JoinTable, u32)>,
     repeats_a_row: bool,
 }
@@ -131,101 +132,105 @@ impl<'a> Matches<'a> {
             kept = keep_found(&mut lookups, kept, start..end);
         }
         lookups.truncate(kept);
-        Self { found: lookups, next: 0, has_met: Vec::new() }
+        Self { found: lookups, next: 0, matched: Vec::new() }
     }
 
     /// Whether each of the batch's `rows` has a match. Ask once all pairs have been visited.
-    pub(super) fn into_matched(mut self, shape: &Shape, rows: usize) -> Vec<bool> {
-        self.has_met.resize(rows, false);
-        if shape.condition.is_none() {
-            self.found.iter().for_each(|lookup| self.has_met[lookup.row as usize] = true);
+    pub(super) fn into_matched(mut self, join: &BoundJoin, rows: usize) -> Vec<bool> {
+        self.matched.resize(rows, false);
+        if join.condition.is_none() {
+            self.found.iter().for_each(|lookup| self.matched[lookup.row as usize] = true);
         }
-        self.has_met
+        self.matched
     }
 
-    pub(super) fn pause(mut self, shape: &Shape, rows: usize) -> Paused {
+    pub(super) fn pause(mut self, join: &BoundJoin, rows: usize) -> Paused {
         let rest =
             self.found.drain(self.next..).map(|lookup| (lookup.hash, lookup.row, lookup.link));
         let rest = rest.collect();
-        let has_met =
-            if shape.join_type.marks_probe() { self.into_matched(shape, rows) } else { Vec::new() };
-        Paused { rest, has_met }
+        let matched = if join.join_type.flags_probe_matches() {
+            self.into_matched(join, rows)
+        } else {
+            Vec::new()
+        };
+        Paused { rest, matched }
     }
 
-    pub(super) fn has_more_pairs(&self, shape: &Shape) -> bool {
-        shape.visits_pairs() && self.next < self.found.len()
+    pub(super) fn has_more_pairs(&self, join: &BoundJoin) -> bool {
+        join.visits_pairs() && self.next < self.found.len()
     }
 
     /// Visits the next batch of pairs, and returns those that are part of the result. `columns` are
     /// the ones that the probe side carries.
     pub(super) fn next_pairs(
         &mut self,
-        shape: &Shape,
+        join: &BoundJoin,
         columns: &[ArrayRef],
     ) -> Result<Option<RecordBatch>> {
-        let gives_pairs = shape.join_type.gives_pairs();
-        if !gives_pairs && shape.condition.is_none() {
-            self.mark_all();
+        let gives_pairs = join.join_type.gives_pairs();
+        if !gives_pairs && join.condition.is_none() {
+            self.flag_all();
             return Ok(None);
         }
-        let Pairs { rows, records, places, repeats_a_row } = self.gather(shape, columns);
-        let (mut rows, mut build) = (UInt32Array::from(rows), shape.build.decode(&records)?);
-        if let Some(condition) = &shape.condition {
+        let Pairs { rows, records, places, repeats_a_row } = self.gather(join, columns);
+        let (mut rows, mut build) = (UInt32Array::from(rows), join.build.decode(&records)?);
+        if let Some(condition) = &join.condition {
             let inputs = condition.columns.iter().map(|&(side, at)| match side {
                 JoinSide::Left => take(&columns[at], &rows, None),
                 JoinSide::Right => Ok(build[at].clone()),
             });
             let met = condition.test(inputs.collect::<Result<_, _>>()?, rows.len())?;
-            self.note_met(&met, rows.values(), &places);
+            self.flag_matches(&met, rows.values(), &places);
             if !gives_pairs {
                 return Ok(None);
             }
             rows =
                 met.values().set_indices().map(|pair| rows.value(pair)).collect::<Vec<_>>().into();
-            let shown = build[..shape.build.shown_count()].iter();
-            build = shown.map(|column| filter(column, &met)).collect::<Result<_, _>>()?;
+            let outputs = build[..join.build.output_count()].iter();
+            build = outputs.map(|column| filter(column, &met)).collect::<Result<_, _>>()?;
         }
 
         // With no row repeated, as many rows as the batch has are the batch itself.
-        let shown = &columns[..shape.probe.shown_count()];
-        let is_whole = !repeats_a_row && shown.iter().all(|column| column.len() == rows.len());
+        let outputs = &columns[..join.probe.output_count()];
+        let is_whole = !repeats_a_row && outputs.iter().all(|column| column.len() == rows.len());
         let mut output = match is_whole {
-            true => shown.to_vec(),
+            true => outputs.to_vec(),
             false => {
-                shown.iter().map(|column| take(column, &rows, None)).collect::<Result<_, _>>()?
+                outputs.iter().map(|column| take(column, &rows, None)).collect::<Result<_, _>>()?
             }
         };
         output.extend(build);
-        make_batch(&shape.schema, output, rows.len()).map(Some)
+        make_batch(&join.schema, output, rows.len()).map(Some)
     }
 
-    /// Marks every build row whose key was found.
-    fn mark_all(&mut self) {
+    /// Sets the match flag of every build row whose key was found.
+    fn flag_all(&mut self) {
         for &Lookup { table, mut link, .. } in &self.found[self.next..] {
-            // Whoever marked a key's first row marks the rest, so a hot key is walked once.
-            if !table.is_marked(table.follow(link).0) {
+            // The prober that flags a key's first row flags the rest, so a hot key is walked once.
+            if !table.is_matched(table.follow(link).0) {
                 while link != END {
                     let place;
                     (place, link) = table.follow(link);
-                    table.mark(place);
+                    table.set_matched(place);
                 }
             }
         }
         self.next = self.found.len();
     }
 
-    fn gather(&mut self, shape: &Shape, columns: &[ArrayRef]) -> Pairs<'a> {
-        let (most_rows, most_bytes) = (shape.resources.batch_rows(), shape.resources.batch_bytes());
-        let (is_marked, has_condition) = (shape.join_type.marks_build(), shape.condition.is_some());
-        let has_records = shape.build.carries_columns();
-        let needs_one_pair = !is_marked && !shape.join_type.gives_pairs();
+    fn gather(&mut self, join: &BoundJoin, columns: &[ArrayRef]) -> Pairs<'a> {
+        let (most_rows, most_bytes) = (join.resources.batch_rows(), join.resources.batch_bytes());
+        let (has_flags, has_condition) =
+            (join.join_type.flags_build_matches(), join.condition.is_some());
+        let has_records = join.build.carries_columns();
+        let needs_one_pair = !has_flags && !join.join_type.gives_pairs();
         let mut pairs = Pairs { rows: Vec::with_capacity(most_rows), ..Pairs::default() };
         let (mut bytes, mut repeat_bytes) = (0, None);
         while pairs.rows.len() < most_rows
             && bytes < most_bytes
             && let Some(lookup) = self.found.get_mut(self.next)
         {
-            if needs_one_pair && self.has_met.get(lookup.row as usize) == Some(&true) {
+            if needs_one_pair && self.matched.get(lookup.row as usize) == Some(&true) {
                 self.next += 1;
                 continue;
             }
@@ -236,9 +241,9 @@ impl<'a> Matches<'a> {
                 bytes += record.key.len() + record.value.len();
                 pairs.records.push(record);
             }
-            match (is_marked, has_condition) {
+            match (has_flags, has_condition) {
                 (true, true) => pairs.places.push((lookup.table, place)),
-                (true, false) => lookup.table.mark(place),
+                (true, false) => lookup.table.set_matched(place),
                 (false, _) => {}
             }
             lookup.link = link;
@@ -252,14 +257,14 @@ impl<'a> Matches<'a> {
         Pairs { repeats_a_row: repeat_bytes.is_some(), ..pairs }
     }
 
-    fn note_met(&mut self, met: &BooleanArray, rows: &[u32], places: &[(&JoinTable, u32)]) {
+    fn flag_matches(&mut self, met: &BooleanArray, rows: &[u32], places: &[(&JoinTable, u32)]) {
         // Rows are visited in order, so the last is the highest.
         let seen_rows = rows.last().map_or(0, |&row| row as usize + 1);
-        self.has_met.resize(self.has_met.len().max(seen_rows), false);
+        self.matched.resize(self.matched.len().max(seen_rows), false);
         for pair in met.values().set_indices() {
-            self.has_met[rows[pair] as usize] = true;
+            self.matched[rows[pair] as usize] = true;
             if let Some(&(table, place)) = places.get(pair) {
-                table.mark(place);
+                table.set_matched(place);
             }
         }
     }

@@ -8,11 +8,12 @@ use arrow::array::RecordBatch;
 use arrow::buffer::NullBuffer;
 use memweir::spill::{LatchGuard, OperatorContext, Partitioner, Partitioning, Phase, Record};
 
-use super::alone::Alone;
+use super::bound::BoundJoin;
 use super::matcher::{Lookup, Matches};
-use super::state::{JoinState, Pin};
+use super::spec::JoinType;
+use super::state::{JoinState, PinnedTable};
 use super::table::JoinTable;
-use super::{JoinType, Shape};
+use super::unpaired::UnpairedRows;
 use crate::error::Outcome;
 use crate::plan::{Operator, Port};
 use crate::rows::{Encoded, batches_of, live_bytes, send_pieces};
@@ -20,14 +21,14 @@ use crate::rows::{Encoded, batches_of, live_bytes, send_pieces};
 pub(super) struct Prober {
     pub(super) port: Port,
     pub(super) context: OperatorContext,
-    pub(super) shape: Arc<Shape>,
+    pub(super) join: Arc<BoundJoin>,
 }
 
-/// What is left of a batch once the tables are let go of.
+/// The results of a batch that are sent or spilled after its snapshot of the tables is dropped.
 struct Probed {
-    /// The last of its pairs.
+    /// The last batch of pairs.
     pairs: Option<RecordBatch>,
-    alone: Option<Alone>,
+    unpaired: Option<UnpairedRows>,
     /// The rows whose partitions are on disk, and their hashes.
     deferred: Vec<usize>,
     hashes: Vec<u64>,
@@ -35,15 +36,15 @@ struct Probed {
 
 pub(super) fn operator(
     context: OperatorContext,
-    shape: Arc<Shape>,
+    join: Arc<BoundJoin>,
     state: Arc<JoinState>,
     guards: [LatchGuard; 2],
 ) -> Operator {
     let spillable = Arc::clone(&state);
     let operator = Operator::new(&context.clone(), async move |port: Port| {
         let [indexed, probed] = guards;
-        let mut prober = Prober { port, context: context.clone(), shape };
-        if !state.wants_probe_side() && !prober.shape.join_type.keeps_unmatched_build() {
+        let mut prober = Prober { port, context: context.clone(), join };
+        if !state.wants_probe_side() && !prober.join.join_type.keeps_unmatched_build() {
             return Ok(());
         }
         prober.index_partitions(&state).await?;
@@ -55,7 +56,7 @@ pub(super) fn operator(
         context.wait_for(&probed.arrive()).await;
 
         while let Some(table) = state.take_table() {
-            prober.send_build_alone(&table).await?;
+            prober.send_unpaired_build(&table).await?;
         }
         while let Some((build, probe)) = state.take_spilled() {
             prober.join_spilled(build, probe).await?;
@@ -67,12 +68,13 @@ pub(super) fn operator(
 
 impl Prober {
     async fn index_partitions(&mut self, state: &JoinState) -> Outcome {
-        let Self { context, shape, .. } = self;
-        // A table cannot be written while a batch probes it, so it must leave the minimum to that.
+        let Self { context, join, .. } = self;
+        // An index cannot be revoked while a batch probes it, so it must not use the operator's
+        // minimum, which that batch needs.
         let indexes = context.side_tracker("indexes");
         while let Some((number, partition)) = state.queue.pop() {
             let rows = partition.rows() as usize;
-            let room = match JoinTable::index_bytes_of(shape, &partition) {
+            let room = match JoinTable::index_bytes_of(join, &partition) {
                 Some(bytes) if !partition.is_spilled() && rows > 0 => {
                     context.reserve_or_spill_in(&indexes, || bytes).await?
                 }
@@ -85,7 +87,7 @@ impl Prober {
             };
             match resident {
                 Ok(blocks) => {
-                    let table = indexes.in_scope(|| JoinTable::build(shape, blocks, rows))?;
+                    let table = indexes.in_scope(|| JoinTable::build(join, blocks, rows))?;
                     state.add_table(number, table);
                 }
                 Err(partition) => {
@@ -98,17 +100,17 @@ impl Prober {
     }
 
     async fn probe_input(&mut self, state: &JoinState) -> Outcome {
-        let partitioner = Partitioner::spilling(&self.context, self.shape.layout, 0);
+        let partitioner = Partitioner::spilling(&self.context, self.join.layout, 0);
         let (mut keys, mut values) = (Encoded::default(), Encoded::default());
         while let Some(batch) = self.port.recv().await {
-            let Probed { pairs, alone, deferred, hashes } =
+            let Probed { pairs, unpaired, deferred, hashes } =
                 self.probe_batch(&batch, state, &partitioner, &mut keys).await?;
             if state.retire(&self.context)? {
                 self.context.drain(0).await?;
             }
             if !deferred.is_empty() {
                 self.context.timed(Phase::Serialise, || {
-                    self.shape.probe.encode_values(&batch, &mut values)
+                    self.join.probe.encode_values(&batch, &mut values)
                 })?;
                 let record_at = |at: usize| Record {
                     key: keys.get(deferred[at]),
@@ -118,10 +120,10 @@ impl Prober {
             }
             drop((batch, deferred, hashes));
             if let Some(pairs) = pairs {
-                send_pieces(&mut self.port, pairs, &self.shape.resources).await;
+                send_pieces(&mut self.port, pairs, &self.join.resources).await;
             }
-            if let Some(alone) = alone {
-                alone.send(&mut self.port, &self.shape).await?;
+            if let Some(unpaired) = unpaired {
+                unpaired.send(&mut self.port, &self.join).await?;
             }
         }
         state.add_spilled_probe(partitioner.finish()?);
@@ -136,37 +138,37 @@ impl Prober {
         partitioner: &Partitioner,
         keys: &mut Encoded,
     ) -> Outcome<Probed> {
-        let Self { port, context, shape } = self;
-        let estimate = 2 * live_bytes(batch.columns()) + shape.resources.batch_bytes();
+        let Self { port, context, join } = self;
+        let estimate = 2 * live_bytes(batch.columns()) + join.resources.batch_bytes();
         let mut _room = context.reserve(|| estimate).await?;
-        let valid = context.timed(Phase::Serialise, || shape.probe.encode_keys(batch, keys))?;
+        let valid = context.timed(Phase::Serialise, || join.probe.encode_keys(batch, keys))?;
 
         let partitioning = partitioner.partitioning();
         let (mut tables, mut pin) = (state.snapshot(), None);
         let (lookups, mut deferred, mut hashes) =
-            route(shape, &tables, partitioning, keys, valid.as_ref());
+            route(join, &tables, partitioning, keys, valid.as_ref());
         let mut matches = Matches::find(lookups, |row| keys.get(row));
 
-        let (columns, mut pairs, mut alone) = (shape.probe.carried(batch), None, None);
-        while matches.has_more_pairs(shape) {
-            pairs = matches.next_pairs(shape, &columns)?;
-            if !matches.has_more_pairs(shape) {
+        let (columns, mut pairs, mut unpaired) = (join.probe.carried(batch), None, None);
+        while matches.has_more_pairs(join) {
+            pairs = matches.next_pairs(join, &columns)?;
+            if !matches.has_more_pairs(join) {
                 break;
             }
             // A consumer can take any time, so only the table of the row in progress is kept for it.
-            let paused = matches.pause(shape, batch.num_rows());
+            let paused = matches.pause(join, batch.num_rows());
             let kept = paused.next_hash().map(|hash| partitioning.of(hash));
-            if pin.as_ref().map(Pin::number) != kept {
-                pin = kept.and_then(|number| Pin::new(&tables, number));
+            if pin.as_ref().map(PinnedTable::number) != kept {
+                pin = kept.and_then(|number| PinnedTable::new(&tables, number));
             }
             drop((tables, _room));
             if state.retire(context)? {
                 context.drain(0).await?;
             }
             if let Some(pairs) = pairs.take() {
-                send_pieces(port, pairs, &shape.resources).await;
+                send_pieces(port, pairs, &join.resources).await;
             }
-            // Even pairs that give nothing stop here, so that a long loop hears of a cancellation.
+            // This is a safe point even if no pair was output, so a long loop can be cancelled.
             _room = context.reserve(|| estimate).await?;
             tables = state.snapshot();
             let table_of = |hash| match (&pin, partitioning.of(hash)) {
@@ -178,36 +180,36 @@ impl Prober {
                 hashes.push(hash);
             });
         }
-        if shape.join_type.marks_probe() {
+        if join.join_type.flags_probe_matches() {
             // `NULL NOT IN (...)` is unknown, unless the list is empty.
             let drops_nulls =
-                shape.join_type == JoinType::NotIn && state.build_has_rows.load(Relaxed);
-            let mut is_settled = match valid.filter(|_| drops_nulls) {
+                join.join_type == JoinType::NotIn && state.build_has_rows.load(Relaxed);
+            let mut is_final = match valid.filter(|_| drops_nulls) {
                 Some(valid) => valid.iter().collect(),
                 None => vec![true; batch.num_rows()],
             };
-            deferred.iter().for_each(|&row| is_settled[row] = false);
-            let matched = matches.into_matched(shape, batch.num_rows());
-            alone = Some(Alone::of_probe(shape, &columns, matched, |row| is_settled[row])?);
+            deferred.iter().for_each(|&row| is_final[row] = false);
+            let matched = matches.into_matched(join, batch.num_rows());
+            unpaired = Some(UnpairedRows::of_probe(join, &columns, matched, |row| is_final[row])?);
         }
-        Ok(Probed { pairs, alone, deferred, hashes })
+        Ok(Probed { pairs, unpaired, deferred, hashes })
     }
 
-    /// Gives out the rows of `table` that go out without a partner.
-    pub(super) async fn send_build_alone(&mut self, table: &JoinTable) -> Outcome {
-        let Self { port, context, shape } = self;
+    /// Sends the rows of `table` that are output unpaired.
+    pub(super) async fn send_unpaired_build(&mut self, table: &JoinTable) -> Outcome {
+        let Self { port, context, join } = self;
         for is_matched in [false, true] {
-            if !shape.join_type.gives_build_alone(is_matched) {
+            if !join.join_type.gives_unpaired_build(is_matched) {
                 continue;
             }
-            let records = table.verdicts().filter(|&(_, verdict)| verdict == is_matched);
-            for (records, bytes) in batches_of(records.map(|(record, _)| record), &shape.resources)
-            {
+            let records = table.match_flags().filter(|&(_, flag)| flag == is_matched);
+            for (records, bytes) in batches_of(records.map(|(record, _)| record), &join.resources) {
                 let room = context.reserve(|| 2 * bytes).await?;
-                let columns = context.timed(Phase::Recover, || shape.build.decode(&records))?;
-                let alone = Alone::of_build(shape, columns, vec![is_matched; records.len()]);
+                let columns = context.timed(Phase::Recover, || join.build.decode(&records))?;
+                let unpaired =
+                    UnpairedRows::of_build(join, columns, vec![is_matched; records.len()]);
                 drop(room);
-                alone.send(port, shape).await?;
+                unpaired.send(port, join).await?;
             }
         }
         Ok(())
@@ -217,13 +219,13 @@ impl Prober {
 /// Sorts the rows that have a key into lookups in `tables`, and rows for disk with their hashes.
 #[inline(never)]
 fn route<'a>(
-    shape: &Shape,
+    join: &BoundJoin,
     tables: &'a [Option<Arc<JoinTable>>],
     partitioning: Partitioning,
     keys: &Encoded,
     valid: Option<&NullBuffer>,
 ) -> (Vec<Lookup<'a>>, Vec<usize>, Vec<u64>) {
-    let hashes = shape.resources.hashes(keys);
+    let hashes = join.resources.hashes(keys);
     if valid.is_none()
         && let Some(tables) = tables.iter().map(Option::as_deref).collect::<Option<Vec<_>>>()
     {

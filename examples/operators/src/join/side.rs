@@ -10,9 +10,10 @@ use memweir::spill::Record;
 use crate::error::Result;
 use crate::rows::{Encoded, Placement, RowCodec, canonical, cast_exactly, is_bytes, pick};
 
-/// The first byte of a marked record's value: it has been matched.
+/// A value of the flag byte, which starts a build record's value if the join flags build matches:
+/// the row has a match.
 pub(super) const MATCHED: u8 = 1;
-/// Or: its key is NULL, and its key's bytes mean nothing.
+/// A value of the flag byte: the row's key is NULL, and the key's bytes mean nothing.
 pub(super) const NULL_KEY: u8 = 2;
 
 /// What becomes of a row with a NULL in its key.
@@ -31,22 +32,22 @@ pub(super) struct Side {
     key_types: Vec<DataType>,
     keys: RowCodec,
     null_keys: NullKeys,
-    /// Those of the result, then those that only the condition reads.
+    /// The `output_count` columns of the result, then those that only the condition reads.
     carried_columns: Vec<usize>,
-    shown_count: usize,
+    output_count: usize,
     placement: Placement,
     values: RowCodec,
 }
 
 impl Side {
-    /// `is_marked` is for a build side that must know which of its rows have a match.
+    /// With `has_flags`, each value starts with a flag byte.
     pub(super) fn new(
         schema: &SchemaRef,
         key_columns: Vec<usize>,
         common_types: &[DataType],
         null_keys: NullKeys,
         carried_columns: Vec<usize>,
-        is_marked: bool,
+        has_flags: bool,
     ) -> Result<Self> {
         // Every layout of a string encodes to the same bytes, so those need no cast.
         let key_type =
@@ -71,21 +72,21 @@ impl Side {
         };
         let placement = Placement::new(carried_columns.iter().copied(), key_of);
         let values =
-            RowCodec::new(&pick(schema.fields(), &placement.value_columns), is_marked.into())?;
+            RowCodec::new(&pick(schema.fields(), &placement.value_columns), has_flags.into())?;
         Ok(Self {
             keys: RowCodec::new(&key_fields, 0)?,
             key_columns,
             key_types,
             null_keys,
-            shown_count: carried_columns.len(),
+            output_count: carried_columns.len(),
             carried_columns,
             placement,
             values,
         })
     }
 
-    pub(super) fn showing(self, shown_count: usize) -> Self {
-        Self { shown_count, ..self }
+    pub(super) fn with_output_count(self, output_count: usize) -> Self {
+        Self { output_count, ..self }
     }
 
     /// Encodes the keys, and returns which rows have one that can match, unless all do.
@@ -119,8 +120,8 @@ impl Side {
         !self.carried_columns.is_empty()
     }
 
-    pub(super) fn shown_count(&self) -> usize {
-        self.shown_count
+    pub(super) fn output_count(&self) -> usize {
+        self.output_count
     }
 
     /// The carried columns of `records`.

@@ -64,16 +64,16 @@ impl JoinType {
         !self.keeps_unmatched_probe()
     }
 
-    /// Whether a probe row goes out without a partner.
-    pub(super) fn gives_probe_alone(self, is_matched: bool) -> bool {
+    /// Whether a probe row is output unpaired.
+    pub(super) fn gives_unpaired_probe(self, is_matched: bool) -> bool {
         match is_matched {
             true => matches!(self, Self::Semi | Self::Mark),
             false => self.keeps_unmatched_probe(),
         }
     }
 
-    /// Whether a build row goes out without a partner.
-    pub(super) fn gives_build_alone(self, is_matched: bool) -> bool {
+    /// Whether a build row is output unpaired.
+    pub(super) fn gives_unpaired_build(self, is_matched: bool) -> bool {
         match is_matched {
             true => matches!(self, Self::RightSemi | Self::RightMark),
             false => self.keeps_unmatched_build(),
@@ -81,13 +81,13 @@ impl JoinType {
     }
 
     /// Whether it must know which probe rows have a match.
-    pub(super) fn marks_probe(self) -> bool {
-        self.gives_probe_alone(true) || self.gives_probe_alone(false)
+    pub(super) fn flags_probe_matches(self) -> bool {
+        self.gives_unpaired_probe(true) || self.gives_unpaired_probe(false)
     }
 
     /// Whether it must know which build rows have a match.
-    pub(super) fn marks_build(self) -> bool {
-        self.gives_build_alone(true) || self.gives_build_alone(false)
+    pub(super) fn flags_build_matches(self) -> bool {
+        self.gives_unpaired_build(true) || self.gives_unpaired_build(false)
     }
 }
 
@@ -145,7 +145,7 @@ impl Join {
         Self { nulls_match: true, ..self }
     }
 
-    pub(super) fn may_sift_left(&self) -> bool {
+    pub(super) fn may_filter_left(&self) -> bool {
         self.join_type.ignores_unmatched_left() && !self.nulls_match
     }
 }

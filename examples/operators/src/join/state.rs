@@ -2,7 +2,7 @@
 //!
 //! A partition waits in the queue, is indexed as a table, or is on disk. Probers take a snapshot
 //! of the tables for each batch. A revoked table leaves the next snapshot at once, and is written
-//! by whoever lets go of it last.
+//! by the prober that drops the last reference to it.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use memweir::spill::{LatchGuard, OperatorContext, Partition, PartitionQueue, Spillable};
 
-use super::JoinType;
+use super::spec::JoinType;
 use super::table::JoinTable;
 use crate::error::Outcome;
 use memweir::Lock;
@@ -40,16 +40,17 @@ struct Inner {
 }
 
 impl Inner {
-    /// While one revocation has yet to free anything, another would only pile on.
+    /// False while a revoked table waits only for a snapshot to be dropped. Its memory is about to
+    /// be freed, so revoking another would free more than is needed.
     fn may_revoke(&self) -> bool {
         self.retiring.iter().all(|(_, table)| table.pins.load(Relaxed) > 0)
     }
 }
 
 /// Keeps one table for a prober that may wait for long, with no snapshot.
-pub(super) struct Pin(usize, Arc<JoinTable>);
+pub(super) struct PinnedTable(usize, Arc<JoinTable>);
 
-impl Pin {
+impl PinnedTable {
     pub(super) fn new(tables: &Tables, number: usize) -> Option<Self> {
         let table = tables[number].clone()?;
         table.pins.fetch_add(1, Relaxed);
@@ -65,7 +66,7 @@ impl Pin {
     }
 }
 
-impl Drop for Pin {
+impl Drop for PinnedTable {
     fn drop(&mut self) {
         self.1.pins.fetch_sub(1, Relaxed);
     }
@@ -92,7 +93,7 @@ impl JoinState {
         }
     }
 
-    /// After the build: gives the probe side up if none of its rows can change the result.
+    /// After the build: cancels the probe side if none of its rows can change the result.
     pub(super) fn end_build(&self, join_type: JoinType) {
         let is_unwanted = match join_type {
             JoinType::NotIn => self.build_has_null.load(Relaxed),

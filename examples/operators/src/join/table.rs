@@ -1,23 +1,22 @@
 //! The index over one build partition, whose records stay in their blocks.
 //!
-//! The index maps a key to a *link*. A link is the place of a record, or, for a key that has
-//! several, the number of a node that holds one place and the next link.
+//! A record's *place* is its block's number and its offset in that block. The index maps a key to a
+//! link in [`RowChains`], whose rows are places.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use memweir::containers::{HashIndex, bytes_equal, prefetch};
+use memweir::MemoryError;
+use memweir::containers::{HashIndex, RowChains, bytes_equal, prefetch};
 use memweir::spill::{Block, Partition, Record, SpillLayout};
-use memweir::{Allocator, MemoryError, PodArray};
 
-use super::Shape;
+use super::bound::BoundJoin;
 use super::side::{MATCHED, NULL_KEY};
 
 pub(super) type Link = u32;
 
 /// No record.
-pub(super) const END: Link = u32::MAX;
-const NODE: Link = 1 << 31;
+pub(super) const END: Link = RowChains::END;
 
 /// Rows hashed, and their buckets prefetched, before any of them is inserted.
 const INSERT_BATCH: usize = 64;
@@ -28,11 +27,11 @@ pub(super) struct JoinTable {
     /// A place is a block's number above this many bits of offset.
     offset_bits: u32,
     index: HashIndex,
-    nodes: PodArray<[u32; 2]>,
-    /// A bit for every second place, which is enough because no record is shorter.
+    chains: RowChains,
+    /// The match flags: a bit for every second place, since a record takes at least two bytes.
     matched: Vec<AtomicU64>,
     allocated_bytes: usize,
-    /// How many [`Pin`](super::state::Pin)s keep it.
+    /// How many [`PinnedTable`](super::state::PinnedTable)s keep it.
     pub(super) pins: AtomicUsize,
 }
 
@@ -43,46 +42,47 @@ fn offset_bits(largest_block_bytes: usize) -> u32 {
 impl JoinTable {
     /// What the index over so many rows and blocks takes, or `None` if links cannot address them.
     pub(super) fn index_bytes(
-        shape: &Shape,
+        join: &BoundJoin,
         rows: u64,
         blocks: usize,
         largest_block_bytes: usize,
     ) -> Option<usize> {
         let places = blocks << offset_bits(largest_block_bytes);
-        let node_bytes =
-            if shape.visits_pairs() { Allocator::footprint(8 * rows as usize) } else { 0 };
-        let mark_bytes = if shape.join_type.marks_build() { places / 16 } else { 0 };
+        let chain_bytes = if join.visits_pairs() { RowChains::bytes_for(rows as usize) } else { 0 };
+        let flag_bytes = if join.join_type.flags_build_matches() { places / 16 } else { 0 };
         // The rows that wait to be inserted, and a list of blocks that may double.
         let list_bytes = 64 * INSERT_BATCH + 3 * blocks * size_of::<Block>();
-        (places < NODE as usize)
-            .then(|| HashIndex::bytes_for(rows as usize) + node_bytes + mark_bytes + list_bytes)
+        (places <= RowChains::MAX_ROWS)
+            .then(|| HashIndex::bytes_for(rows as usize) + chain_bytes + flag_bytes + list_bytes)
     }
 
-    pub(super) fn index_bytes_of(shape: &Shape, partition: &Partition) -> Option<usize> {
+    pub(super) fn index_bytes_of(join: &BoundJoin, partition: &Partition) -> Option<usize> {
         Self::index_bytes(
-            shape,
+            join,
             partition.rows(),
             partition.blocks(),
             partition.largest_block_bytes(),
         )
     }
 
-    /// `blocks` hold `rows` records, for which [`index_bytes`](Self::index_bytes) has an answer.
+    /// Indexes `blocks`, which hold `rows` records. [`index_bytes`](Self::index_bytes) must be `Some`.
     pub(super) fn build(
-        shape: &Shape,
+        join: &BoundJoin,
         blocks: Vec<Block>,
         rows: usize,
     ) -> Result<Self, MemoryError> {
         let offset_bits = offset_bits(blocks.iter().map(|block| block.len()).max().unwrap_or(0));
-        let (mut index, mut nodes) = (HashIndex::try_with_capacity(rows)?, PodArray::new());
-        let (is_marked, keeps_duplicates) = (shape.join_type.marks_build(), shape.visits_pairs());
+        let (mut index, mut chains) = (HashIndex::try_with_capacity(rows)?, RowChains::default());
+        let (has_flags, keeps_duplicates) =
+            (join.join_type.flags_build_matches(), join.visits_pairs());
 
+        let mut has_duplicates = false;
         let mut pending = Vec::with_capacity(INSERT_BATCH);
         let mut entries = places(&blocks, offset_bits)
-            .filter(|(_, record)| !is_marked || record.value[0] != NULL_KEY);
+            .filter(|(_, record)| !has_flags || record.value[0] != NULL_KEY);
         loop {
             pending.extend(entries.by_ref().take(INSERT_BATCH).map(|(place, record)| {
-                let hash = shape.resources.hash(record.key);
+                let hash = join.resources.hash(record.key);
                 index.prefetch(hash);
                 (hash, place, record.key)
             }));
@@ -90,35 +90,35 @@ impl JoinTable {
                 break;
             }
             for (hash, place, key) in pending.drain(..) {
+                let rows_left = rows - index.len();
                 let has_key = |link| {
-                    bytes_equal(record(&blocks, offset_bits, follow(&nodes, link).0).key, key)
+                    bytes_equal(record(&blocks, offset_bits, chains.follow(link).0).key, key)
                 };
                 if let Some(head) =
                     index.try_find_or_insert(hash, has_key, place)?.filter(|_| keeps_duplicates)
                 {
-                    let older = std::mem::replace(head, NODE | nodes.len() as u32);
-                    if nodes.capacity() == 0 {
-                        // Taken in one piece at the first duplicate, so that it never has to double.
-                        nodes.try_reserve(rows - index.len())?;
+                    if !std::mem::replace(&mut has_duplicates, true) {
+                        // Reserved in one piece at the first duplicate, so that it never doubles.
+                        chains.try_reserve(rows_left)?;
                     }
-                    nodes.try_push([place, older])?;
+                    *head = chains.try_prepend(place, *head)?;
                 }
             }
         }
         drop((entries, pending));
 
-        let mark_words = if is_marked { (blocks.len() << offset_bits) / 128 } else { 0 };
+        let flag_words = if has_flags { (blocks.len() << offset_bits) / 128 } else { 0 };
         let matched: Vec<AtomicU64> =
-            std::iter::repeat_with(AtomicU64::default).take(mark_words).collect();
+            std::iter::repeat_with(AtomicU64::default).take(flag_words).collect();
         let block_bytes: usize = blocks.iter().map(Block::capacity).sum();
         let allocated_bytes =
-            block_bytes + index.allocated_bytes() + nodes.allocated_bytes() + 8 * mark_words;
+            block_bytes + index.allocated_bytes() + chains.allocated_bytes() + 8 * flag_words;
         Ok(Self {
             blocks,
             rows,
             offset_bits,
             index,
-            nodes,
+            chains,
             matched,
             allocated_bytes,
             pins: AtomicUsize::new(0),
@@ -146,12 +146,10 @@ impl JoinTable {
 
     #[inline(always)]
     pub(super) fn prefetch_link(&self, link: Link) {
-        if link < NODE {
-            let (block, offset) = locate(&self.blocks, self.offset_bits, link);
-            block.get(offset).map(prefetch);
-        } else {
-            self.nodes.get((link - NODE) as usize).map(prefetch);
-        }
+        self.chains.prefetch(link, |place| {
+            let (block, offset) = locate(&self.blocks, self.offset_bits, place);
+            prefetch(block.as_ptr().wrapping_add(offset));
+        });
     }
 
     /// The link of `key`, given that it has a [`candidate`](Self::candidate).
@@ -173,7 +171,7 @@ impl JoinTable {
     /// The place that a link stands for, and the link after it.
     #[inline(always)]
     pub(super) fn follow(&self, link: Link) -> (u32, Link) {
-        follow(&self.nodes, link)
+        self.chains.follow(link)
     }
 
     #[inline(always)]
@@ -182,25 +180,26 @@ impl JoinTable {
     }
 
     #[inline]
-    pub(super) fn mark(&self, place: u32) {
+    pub(super) fn set_matched(&self, place: u32) {
         // Reading first keeps a hot row's cache line shared.
-        if !self.is_marked(place) {
+        if !self.is_matched(place) {
             self.matched[place as usize / 128].fetch_or(1 << (place / 2 % 64), Relaxed);
         }
     }
 
     #[inline]
-    pub(super) fn is_marked(&self, place: u32) -> bool {
+    pub(super) fn is_matched(&self, place: u32) -> bool {
         self.matched[place as usize / 128].load(Relaxed) >> (place / 2 % 64) & 1 == 1
     }
 
-    /// The records of a marked side, each with whether it was matched, here or before it was spilled.
-    pub(super) fn verdicts(&self) -> impl Iterator<Item = (Record<'_>, bool)> + Send {
+    /// The records, each with whether it was matched here or before it was spilled. The join must
+    /// flag build matches.
+    pub(super) fn match_flags(&self) -> impl Iterator<Item = (Record<'_>, bool)> + Send {
         places(&self.blocks, self.offset_bits)
-            .map(|(place, record)| (record, record.value[0] == MATCHED || self.is_marked(place)))
+            .map(|(place, record)| (record, record.value[0] == MATCHED || self.is_matched(place)))
     }
 
-    /// Drops the index, and moves the marks into the records.
+    /// Drops the index, and moves the match flags into the records.
     pub(super) fn into_partition(mut self) -> Partition {
         let mut partition = Partition::default();
         let mut rows = self.rows as u64;
@@ -210,7 +209,7 @@ impl JoinTable {
                 let mut records = block.records_from(offset);
                 let value_bytes = records.next().map_or(0, |record| record.value.len());
                 let end = records.offset();
-                if self.is_marked((number << self.offset_bits | offset) as u32) {
+                if self.is_matched((number << self.offset_bits | offset) as u32) {
                     block[end - value_bytes] = MATCHED;
                 }
                 offset = end;
@@ -233,11 +232,6 @@ fn places(blocks: &[Block], offset_bits: u32) -> impl Iterator<Item = (u32, Reco
             records = blocks.get(number).map(Block::records);
         }
     })
-}
-
-#[inline(always)]
-fn follow(nodes: &[[u32; 2]], link: Link) -> (u32, Link) {
-    if link < NODE { (link, END) } else { nodes[(link - NODE) as usize].into() }
 }
 
 #[inline(always)]

@@ -11,9 +11,10 @@ use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::datatypes::{DataType, Decimal128Type, FieldRef};
 use arrow::error::ArrowError;
 use arrow::row::{RowConverter, SortField};
+use memweir::spill::varint;
 
 use super::column::{build_bytes, build_fixed, fixed_values, for_each_value, is_bytes};
-use super::encoded::{Encoded, read_varint, varint_bytes};
+use super::encoded::{Encoded, read_varint};
 use crate::error::{Result, unsupported};
 
 #[derive(Debug)]
@@ -122,8 +123,8 @@ impl RowCodec {
             let mut room = vec![self.fixed_bytes + variable.len() - 1; rows];
             for (array, has_length) in &variable {
                 for_each_value(array, |row, value| {
-                    room[row] +=
-                        value.len() + if *has_length { varint_bytes(value.len()) - 1 } else { 0 };
+                    room[row] += value.len()
+                        + if *has_length { varint::len(value.len() as u128) - 1 } else { 0 };
                 });
             }
             out.begin(room.into_iter(), self.fixed_bytes);

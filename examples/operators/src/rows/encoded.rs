@@ -1,21 +1,23 @@
 //! A reusable buffer of byte rows that is filled one column at a time.
 
+use memweir::spill::varint;
+
 /// Each row has room set aside for it, and a cursor at the end of what it holds so far.
 #[derive(Debug, Default)]
 pub(crate) struct Encoded {
     pub(super) bytes: Vec<u8>,
     /// Start and cursor.
     pub(super) spans: Vec<(usize, usize)>,
-    /// Set while all rows are full, and this long.
+    /// The rows' length, if they were begun with [`begin_fixed`](Self::begin_fixed).
     fixed_width: Option<usize>,
 }
 
-/// A buffer that one huge row blew up is not kept.
+/// A buffer that is larger than this, and than the next batch needs, is freed.
 const KEPT_BYTES: usize = 1 << 20;
 
 impl Encoded {
-    /// Starts over with a row for each of `room`, whose first `filled` bytes count as written.
-    /// Their contents are whatever was there before.
+    /// Replaces the rows by one for each capacity in `room`. The first `filled` bytes of each count
+    /// as written, but keep their old contents.
     pub(crate) fn begin(&mut self, room: impl Iterator<Item = usize>, filled: usize) {
         let mut total = 0;
         self.fixed_width = None;
@@ -29,7 +31,7 @@ impl Encoded {
 
     /// [`begin`](Self::begin) for rows that are all `width` bytes, and count as written.
     pub(crate) fn begin_fixed(&mut self, rows: usize, width: usize) {
-        // The spans of the last batch are right for this one.
+        // If the width is unchanged, the spans of the last batch are reused.
         let known_rows = if self.fixed_width == Some(width) { self.len().min(rows) } else { 0 };
         self.spans.truncate(known_rows);
         self.spans.extend((known_rows..rows).map(|row| (row * width, (row + 1) * width)));
@@ -53,7 +55,7 @@ impl Encoded {
         self.spans.len()
     }
 
-    /// The room of all rows together.
+    /// The offset at which the last row ends.
     pub(crate) fn total_bytes(&self) -> usize {
         self.spans.last().map_or(0, |&(_, end)| end)
     }
@@ -80,16 +82,10 @@ impl Encoded {
         *cursor += value.len();
     }
 
-    /// Seven bits a byte, low bits first.
     #[inline(always)]
-    pub(crate) fn push_varint(&mut self, row: usize, mut value: u128) {
-        let mut cursor = self.spans[row].1;
-        while value >= 0x80 {
-            self.bytes[cursor] = value as u8 | 0x80;
-            (cursor, value) = (cursor + 1, value >> 7);
-        }
-        self.bytes[cursor] = value as u8;
-        self.spans[row].1 = cursor + 1;
+    pub(crate) fn push_varint(&mut self, row: usize, value: u128) {
+        let cursor = &mut self.spans[row].1;
+        *cursor += varint::write(value, &mut self.bytes[*cursor..]);
     }
 }
 
@@ -111,30 +107,8 @@ fn copy(to: &mut [u8], from: &[u8]) {
     }
 }
 
-pub(super) fn varint_bytes(value: usize) -> usize {
-    (value | 1).ilog2() as usize / 7 + 1
-}
-
-/// Takes a number that [`Encoded::push_varint`] wrote off the front of `bytes`.
+/// Takes a number that [`Encoded::push_varint`] wrote off the front of `bytes`, or 0 if there is none.
 #[inline(always)]
 pub(crate) fn read_varint(bytes: &mut &[u8]) -> u128 {
-    match **bytes {
-        [low, ref rest @ ..] if low < 0x80 => {
-            *bytes = rest;
-            low.into()
-        }
-        [low, high, ref rest @ ..] if high < 0x80 => {
-            *bytes = rest;
-            (u32::from(high) << 7 | u32::from(low & 0x7f)).into()
-        }
-        _ => read_long_varint(bytes),
-    }
-}
-
-#[inline(never)]
-fn read_long_varint(bytes: &mut &[u8]) -> u128 {
-    let length = bytes.iter().position(|&byte| byte < 0x80).map_or(bytes.len(), |last| last + 1);
-    let (digits, rest) = bytes.split_at(length);
-    *bytes = rest;
-    digits.iter().rev().fold(0, |value, &byte| value << 7 | u128::from(byte & 0x7f))
+    varint::read(bytes).unwrap_or(0)
 }

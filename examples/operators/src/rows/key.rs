@@ -11,7 +11,7 @@ use crate::error::{OperatorError, Result, unsupported};
 
 pub(crate) fn require_key_type(field: &Field) -> Result<()> {
     match field.data_type() {
-        // One month and thirty days are equal or not depending on who is asked.
+        // Engines disagree on whether one month equals thirty days.
         Interval(_) => Err(unsupported(field, "a key")),
         Null | Boolean | FixedSizeBinary(_) => Ok(()),
         data_type if data_type.is_primitive() || is_bytes(data_type) => Ok(()),
@@ -94,7 +94,7 @@ pub(crate) fn common_type(left: &Field, right: &Field) -> Result<DataType> {
             })
         }
         (Duration(left), Duration(right)) => Some(Duration(*left.max(right))),
-        // With a zone both are instants, whichever zone it is. Without one, only one of them is.
+        // Timestamps with zones are instants, and comparable. One with and one without are not.
         (Timestamp(left, left_zone), Timestamp(right, right_zone))
             if left_zone.is_some() == right_zone.is_some() =>
         {

@@ -1,4 +1,4 @@
-//! Between Arrow's columns and the byte rows that are hashed, sorted and spilled.
+//! Conversions between Arrow's columns and the byte rows that are hashed, sorted and spilled.
 
 mod codec;
 mod column;

@@ -17,7 +17,7 @@ use crate::error::{Outcome, Result};
 use crate::plan::Port;
 use crate::resources::Resources;
 
-/// What Arrow's row format adds to each value inside a nested one, which dwarfs a small value.
+/// What Arrow's row format adds to each value inside a nested one, which exceeds a small value.
 const ELEMENT_BYTES: usize = 12;
 
 /// The bytes of `rows` of a column. It looks at no other rows, however much they share.
@@ -118,7 +118,7 @@ pub(crate) fn null_row_bytes(fields: &[FieldRef]) -> usize {
 /// About the most that one more copy of any one row takes.
 pub(crate) fn widest_row_bytes(columns: &[ArrayRef]) -> usize {
     let widest = |column: &ArrayRef| match column.data_type() {
-        // A copy of a view shares its bytes, but whoever encodes it next does not.
+        // A copy of a view shares its bytes, but encoding it copies them.
         data_type if super::is_bytes(data_type) => {
             let mut widest = 0;
             super::for_each_value(column, |_, value| widest = widest.max(value.len()));

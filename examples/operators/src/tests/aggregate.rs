@@ -2,9 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::{Decimal128Array, Float64Array};
 use fastrand::Rng;
+use futures::StreamExt;
+use memweir::containers::SUB_TABLES;
 use memweir_testing::seeded_rng;
 
 use super::data::*;
@@ -95,7 +99,7 @@ fn distinct_of_no_columns_invents_no_row() {
 }
 
 /// Every group comes twice, far apart, so that its parts meet only after a spill.
-fn check_large(setup: Setup, groups: usize) -> Run {
+fn check_large(setup: Setup, groups: usize) -> Execution {
     let half = keyed(groups, 700, |id| (id % 5 > 0).then_some(id % 7));
     let table = arrow::compute::concat_batches(&half.schema(), [&half, &half]).unwrap();
     let functions = [CountRows, Sum("id".into())];
@@ -115,6 +119,45 @@ fn a_partition_that_does_not_fit_is_split_again() {
 fn keys_that_will_not_split_are_merged_from_sorted_runs() {
     let run = check_large(Setup { hash_mask: 3, ..TIGHT }, 3000);
     assert!(!run.stage("aggregate merge").sort_time.is_zero());
+}
+
+#[test]
+fn tables_that_were_never_emptied_merge_by_sub_table() {
+    let table = keyed(20_000, 20, |id| Some(id % 3000));
+    let functions = [CountRows, Sum("id".into()), Max("note".into())];
+    let expected = oracle::aggregate(&rows_of(&table), &["id", "key", "note"], &[1], &functions);
+    for drivers in [1, 3] {
+        // Each driver has 256 hash partitions, and each partition gives batches of its own.
+        let setup = Setup { drivers, memory_bytes: 256 << 20, ..ROOMY };
+        let batches = Arc::new(AtomicUsize::new(0));
+        let counter = Arc::clone(&batches);
+        let run = setup.run(|plan| {
+            Ok(input(plan, &table).aggregate(&["key"], &functions)?.inspect(
+                "count",
+                move |batch| {
+                    counter.fetch_add(batch.iter().len(), Relaxed);
+                    Ok(())
+                },
+            ))
+        });
+        run.assert_rows(&expected);
+        assert!(batches.load(Relaxed) <= SUB_TABLES);
+    }
+}
+
+#[test]
+fn one_driver_that_empties_its_table_makes_all_partition_by_hash() {
+    let (few, many) = (keyed(300, 20, Some), keyed(3000, 20, Some));
+    let whole = arrow::compute::concat_batches(&few.schema(), [&few, &many]).unwrap();
+    let expected = oracle::aggregate(&rows_of(&whole), &["id"], &[1], &[CountRows]);
+    for setup in [ROOMY, TIGHT] {
+        let streams = [&few, &many].map(|table| futures::stream::iter([Ok(table.clone())]).boxed());
+        setup
+            .run(|plan| {
+                plan.streams(few.schema(), streams.into()).aggregate(&["key"], &[CountRows])
+            })
+            .assert_rows(&expected);
+    }
 }
 
 #[test]

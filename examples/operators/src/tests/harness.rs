@@ -39,7 +39,7 @@ pub const FORCED: Setup = Setup { drivers: 2, force_spill: true, ..TIGHT };
 pub const ROOMY: Setup = Setup { drivers: 2, spare_bytes: 256 << 20, ..TIGHT };
 
 #[derive(Debug)]
-pub struct Run {
+pub struct Execution {
     pub rows: Vec<Row>,
     pub profile: TaskProfile,
     pub budget_bytes: usize,
@@ -81,14 +81,14 @@ impl Setup {
     }
 
     #[track_caller]
-    pub fn run(&self, build: impl FnOnce(&Plan) -> Result<Flow>) -> Run {
+    pub fn run(&self, build: impl FnOnce(&Plan) -> Result<Flow>) -> Execution {
         match self.try_run(build) {
             Ok(run) => run,
             Err(error) => panic!("{self:?} failed: {error:?}"),
         }
     }
 
-    pub fn try_run(&self, build: impl FnOnce(&Plan) -> Result<Flow>) -> Result<Run, Failure> {
+    pub fn try_run(&self, build: impl FnOnce(&Plan) -> Result<Flow>) -> Result<Execution, Failure> {
         let (plan, rows) = (self.plan(), Arc::new(Lock::new(Vec::new())));
         let sink = Arc::clone(&rows);
         build(&plan).map_err(Error::from)?.for_each(move |batch| {
@@ -97,7 +97,7 @@ impl Setup {
         });
         let budget_bytes = plan.minimum_bytes() + self.spare_bytes;
         let profile = self.execute(plan, || ())?;
-        Ok(Run { rows: std::mem::take(&mut rows.lock()), profile, budget_bytes })
+        Ok(Execution { rows: std::mem::take(&mut rows.lock()), profile, budget_bytes })
     }
 
     /// Runs a plan whose flows have all been ended. `finish` lets go of what its result holds.
@@ -132,7 +132,7 @@ impl Setup {
     }
 }
 
-impl Run {
+impl Execution {
     pub fn stage(&self, label: &str) -> &OperatorProfile {
         self.profile.operators.iter().find(|stage| stage.label == label).expect(label)
     }

@@ -19,7 +19,7 @@ pub fn check(
     right: &RecordBatch,
     keys: &[usize],
     join_type: JoinType,
-) -> Run {
+) -> Execution {
     println!("{join_type:?} on {keys:?} of {} and {} rows", left.num_rows(), right.num_rows());
     let names = keys.iter().map(|&key| left.schema_ref().field(key).name());
     let join = Join::new(join_type, &names.map(|name| (name, name)).collect::<Vec<_>>());
@@ -56,7 +56,7 @@ fn check_condition(
     [key, compared]: [usize; 2],
     join_type: JoinType,
     nulls_match: bool,
-) -> Run {
+) -> Execution {
     println!("{join_type:?}, nulls match: {nulls_match}");
     let name = |column: usize| left.schema_ref().field(column).name().as_str();
     let columns =

@@ -17,7 +17,7 @@ mod parquet_read;
 mod parquet_types;
 mod parquet_write;
 mod payload;
-mod sieve;
+mod runtime_filter;
 mod skew;
 
 #[global_allocator]

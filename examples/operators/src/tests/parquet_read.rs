@@ -34,7 +34,7 @@ pub fn write_plain(path: &Path, batch: &RecordBatch) {
     write(path, batch, Compression::UNCOMPRESSED, 1 << 20);
 }
 
-pub fn scan(setup: &Setup, path: &Path) -> Result<Run, Failure> {
+pub fn scan(setup: &Setup, path: &Path) -> Result<Execution, Failure> {
     setup.try_run(|plan| scan_all(plan, path))
 }
 

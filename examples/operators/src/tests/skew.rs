@@ -14,13 +14,13 @@ fn large(key: impl Fn(i64) -> Option<i64>) -> RecordBatch {
 }
 
 #[track_caller]
-fn assert_tenfold(run: &Run) {
+fn assert_tenfold(run: &Execution) {
     assert!(5000 * NOTE_BYTES >= 10 * run.budget_bytes, "the budget is {}", run.budget_bytes);
     assert!(run.profile.peak_bytes <= run.budget_bytes);
 }
 
 /// Only a join in chunks reads rows more often than they were written.
-fn was_chunked(run: &Run) -> bool {
+fn was_chunked(run: &Execution) -> bool {
     let (build, probe) = (run.stage("hash_join build"), run.stage("hash_join probe"));
     probe.read_rows > build.written_rows + probe.written_rows
 }

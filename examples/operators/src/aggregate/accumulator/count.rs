@@ -65,7 +65,7 @@ impl Accumulator for Count {
             .for_each(|(&id, state)| counts[id as usize] += read_varint(state) as i64);
     }
 
-    fn measure(&self, _: Range<usize>, room: &mut [usize]) {
+    fn add_state_bytes(&self, _: Range<usize>, room: &mut [usize]) {
         room.iter_mut().for_each(|bytes| *bytes += STATE_BYTES);
     }
 

@@ -135,12 +135,12 @@ impl Accumulator for Number {
         }
     }
 
-    fn measure(&self, _: Range<usize>, room: &mut [usize]) {
+    fn add_state_bytes(&self, _: Range<usize>, room: &mut [usize]) {
         room.iter_mut().for_each(|bytes| *bytes += WIDE_VARINT_BYTES);
     }
 
     fn write(&self, groups: Range<usize>, out: &mut Encoded) {
-        // The one makes an empty group's state a single zero.
+        // Adding one wraps `NO_RANK` to zero, so an empty group's state takes one byte.
         self.ranks[groups]
             .iter()
             .enumerate()
@@ -181,7 +181,7 @@ impl Text {
     #[inline(always)]
     fn offer(&mut self, group: usize, value: &[u8]) {
         let beats = |kept: &[u8]| match (value.first(), kept.first()) {
-            // Most offers lose at their first byte, which spares a call to `memcmp`.
+            // Most comparisons are decided by the first byte, which spares a call to `memcmp`.
             (Some(offered), Some(kept)) if offered != kept => (offered > kept) == self.kind.is_max,
             _ => value != kept && (value > kept) == self.kind.is_max,
         };
@@ -243,7 +243,7 @@ impl Accumulator for Text {
         }
     }
 
-    fn measure(&self, groups: Range<usize>, room: &mut [usize]) {
+    fn add_state_bytes(&self, groups: Range<usize>, room: &mut [usize]) {
         room.iter_mut().for_each(|bytes| *bytes += 10);
         groups.zip(room).for_each(|(group, bytes)| *bytes += self.result_bytes(group..group + 1));
     }

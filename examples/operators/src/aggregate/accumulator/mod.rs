@@ -41,9 +41,9 @@ pub(crate) trait Accumulator: Send + Sync {
     /// Takes a state off the front of each of `states`, and adds it to the group in `ids`.
     fn merge(&mut self, ids: &[u32], states: &mut [&[u8]]);
 
-    /// Adds to each of `room` the most that the state of one of `groups` takes. Past the last
-    /// of them, it adds what a state takes that keeps no value.
-    fn measure(&self, groups: Range<usize>, room: &mut [usize]);
+    /// Adds to `room[i]` the most bytes that [`write`](Self::write) takes for the `i`th of `groups`.
+    /// Entries beyond `groups` get the size of a state that keeps no value.
+    fn add_state_bytes(&self, groups: Range<usize>, room: &mut [usize]);
 
     /// Appends the state of each of `groups` to a row of `out`.
     fn write(&self, groups: Range<usize>, out: &mut Encoded);
@@ -72,7 +72,7 @@ fn for_each_valid(ids: &[u32], input: &dyn Array, mut visit: impl FnMut(usize, u
 }
 
 /// The most that a 128-bit number takes as a varint.
-const WIDE_VARINT_BYTES: usize = 19;
+const WIDE_VARINT_BYTES: usize = memweir::spill::varint::len(u128::MAX);
 
 /// Maps numbers of small magnitude to small ones, so that they make short varints.
 #[inline(always)]

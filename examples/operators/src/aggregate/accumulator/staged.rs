@@ -38,8 +38,8 @@ macro_rules! as_inner {
             self.0.merge(ids, states);
         }
 
-        fn measure(&self, groups: Range<usize>, room: &mut [usize]) {
-            self.0.measure(groups, room);
+        fn add_state_bytes(&self, groups: Range<usize>, room: &mut [usize]) {
+            self.0.add_state_bytes(groups, room);
         }
 
         fn write(&self, groups: Range<usize>, out: &mut Encoded) {
@@ -69,7 +69,7 @@ impl Accumulator for ToStates {
 
     fn finish(&self, groups: Range<usize>) -> Result<ArrayRef> {
         let (mut room, mut states) = (vec![0; groups.len()], Encoded::default());
-        self.0.measure(groups.clone(), &mut room);
+        self.0.add_state_bytes(groups.clone(), &mut room);
         states.begin(room.into_iter(), 0);
         self.0.write(groups, &mut states);
         Ok(build_bytes(&DataType::LargeBinary, &states.iter().collect::<Vec<_>>(), None)?)

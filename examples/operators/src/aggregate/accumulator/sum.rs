@@ -254,9 +254,9 @@ impl<T: Total> Accumulator for Sum<T> {
         }
     }
 
-    fn measure(&self, groups: Range<usize>, room: &mut [usize]) {
+    fn add_state_bytes(&self, groups: Range<usize>, room: &mut [usize]) {
         room.iter_mut().for_each(|bytes| *bytes += T::STATE_BYTES);
-        self.count.iter().for_each(|count| count.measure(groups.clone(), room));
+        self.count.iter().for_each(|count| count.add_state_bytes(groups.clone(), room));
     }
 
     fn write(&self, groups: Range<usize>, out: &mut Encoded) {

@@ -1,4 +1,4 @@
-//! Sieves thin a join's left side out, and never change its result.
+//! Runtime filters drop rows of a join's left side, and never change its result.
 
 use std::sync::Arc;
 
@@ -10,14 +10,14 @@ use super::data::*;
 use super::harness::*;
 use crate::{Join, JoinType};
 
-/// Room for a sieve of 1 MiB.
+/// Room for a filter of 1 MiB.
 const PLENTY: Setup = Setup { memory_bytes: 8 << 20, ..ROOMY };
 
 fn keys(keys: impl Iterator<Item = i64>, data_type: &DataType) -> RecordBatch {
     batch([("key", cast(&ints(keys), data_type).unwrap())])
 }
 
-fn semi_join(setup: &Setup, left: &RecordBatch, right: &RecordBatch) -> Run {
+fn semi_join(setup: &Setup, left: &RecordBatch, right: &RecordBatch) -> Execution {
     let join = Join::new(JoinType::Semi, &[("key", "key")]);
     setup.run(|plan| input(plan, left).join(input(plan, right), &join))
 }
@@ -42,14 +42,14 @@ fn rows_without_a_partner_seldom_reach_the_join() {
 }
 
 #[test]
-fn a_build_side_too_long_to_list_is_sifted_too() {
+fn a_build_side_too_long_to_list_is_filtered_too() {
     let left = keys((0..4000).map(|key| key * 7), &DataType::Int64);
     let run = semi_join(&PLENTY, &left, &keys((0..50_000).map(|key| key * 4), &DataType::Int64));
     assert!(run.rows.len() == 1000 && run.stage("hash_join probe").input_rows < 1100);
 }
 
 #[test]
-fn a_sieve_that_is_revoked_or_crowded_lets_every_row_pass() {
+fn a_filter_that_is_revoked_or_crowded_lets_every_row_pass() {
     let left = keys(0..2000, &DataType::Int64);
     let (sparse, crowded) = ((0..2000).step_by(10), (0..2000).step_by(10).chain(100_000..140_000));
     let runs = [
@@ -62,15 +62,16 @@ fn a_sieve_that_is_revoked_or_crowded_lets_every_row_pass() {
 }
 
 #[test]
-fn sifting_whole_keys_never_rests_and_drops_nulls() {
-    // The first batches lose no row, after which `sift` would let some of the others pass.
+fn filtering_whole_keys_never_backs_off_and_drops_nulls() {
+    // The first batches lose no row, after which `apply_runtime_filter` would let some of the
+    // others pass.
     let values = (0..40_000).map(|row| (row < 30_000 || row % 2 == 0).then_some(row / 300));
     let left = batch([("key", Arc::new(Int64Array::from_iter(values)) as _)]);
     let right = keys(0..100, &DataType::Int64);
     let run = PLENTY.run(|plan| {
-        let (right, sieve) = input(plan, &right).gather_keys("key")?;
+        let (right, filter) = input(plan, &right).build_runtime_filter("key")?;
         right.for_each(|_| std::future::ready(Ok(())));
-        input(plan, &left).sift_whole_keys("key", &sieve)
+        input(plan, &left).apply_runtime_filter_to_whole_keys("key", &filter)
     });
     assert_eq!(run.rows.len(), 30_000);
 }

@@ -1,21 +1,20 @@
 //! External sort.
 
+mod channel;
+
 use std::sync::Arc;
 
+use channel::{CAPACITY_BLOCKS, Sender, channel};
 use memweir::spill::{
     Latch, Merger, OperatorContext, PartitionQueue, Phase, Record, Sorter, Spillable,
 };
 
 use crate::error::{Outcome, Result};
 use crate::plan::{Flow, Operator, Port, Step};
-use crate::relay::{Relay, Taker};
 use crate::rows::{Encoded, SortCodec, SortKey, live_bytes, send_records};
 
-/// Longer runs would sort more slowly than they would spare the merge.
+/// Sorting a longer run costs more time than it saves in the merge.
 const LONGEST_RUN_BYTES: usize = 64 << 20;
-
-/// How far the merge may get ahead of the driver that decodes its blocks.
-const RELAY_BLOCKS: usize = 16;
 
 impl Flow {
     /// Sorts the rows. Ties come in any order.
@@ -55,33 +54,41 @@ impl Flow {
             }
         });
 
-        let relay_bytes = RELAY_BLOCKS * layout.block_bytes();
-        let relay = Relay::new(relay_bytes);
-        let merger = Step::new("merge", 0, Merger::workspace_bytes(layout) + relay_bytes, {
-            let relay = Arc::clone(&relay);
-            move |context| {
-                let state = Arc::new(Merging {
-                    runs: Arc::clone(&runs),
-                    merger: Merger::new(&context, layout),
-                });
-                let (relay, merging) = (Arc::clone(&relay), Arc::clone(&state));
-                Operator::new(&context.clone(), async move |_: Port| {
-                    merge(&context, &merging, &relay).await
-                })
-                .with_spillable(state)
-            }
+        let ((sender, receiver), output_started) = (channel(layout.block_bytes()), Latch::new());
+        let workspace_bytes =
+            Merger::workspace_bytes(layout) + CAPACITY_BLOCKS * layout.block_bytes();
+        let started = output_started.clone();
+        let merger = Step::new("merge", 0, workspace_bytes, move |context| {
+            let state = Arc::new(Merging {
+                runs: Arc::clone(&runs),
+                merger: Merger::new(&context, layout),
+            });
+            let (sender, merging) = (sender.clone(), Arc::clone(&state));
+            let output_started = output_started.clone();
+            Operator::new(&context.clone(), async move |_: Port| {
+                // The merge takes all the buffers that it can get, and nothing revokes them. So it
+                // waits until the output holds its minimum.
+                context.wait_for(&output_started).await;
+                merge(&context, &merging, &sender).await
+            })
+            .with_spillable(state)
         });
         let source = Step::new("sort output", 2 * resources.scratch_bytes(), 0, move |context| {
-            let (codec, mut merged) = (Arc::clone(&codec), Taker::new(Arc::clone(&relay)));
+            let (codec, receiver) = (Arc::clone(&codec), receiver.clone());
+            let started = started.guard();
             Operator::new(&context.clone(), async move |mut port: Port| {
-                while let Some(block) = merged.next(&context).await {
-                    let records = block.records();
-                    send_records(&mut port, &context, &resources, records, |records| {
-                        codec.decode(records)
-                    })
-                    .await?;
+                started.arrive();
+                loop {
+                    let mut group = receiver.recv(&context).await;
+                    for block in group.blocks.drain(..) {
+                        let decode = |records: &[Record<'_>]| codec.decode(records);
+                        send_records(&mut port, &context, &resources, block.records(), decode)
+                            .await?;
+                    }
+                    if group.is_last {
+                        return Ok(());
+                    }
                 }
-                Ok(())
             })
         });
         Ok(self.through(sink, schema, 1, source).helped_by(merger))
@@ -109,7 +116,7 @@ async fn make_runs(
     sorter.flush().await
 }
 
-/// The runs before the merge has started, and after.
+/// The merge's revocable state: the runs that are still queued, and those that the merger has.
 struct Merging {
     runs: Arc<PartitionQueue>,
     merger: Merger,
@@ -126,17 +133,9 @@ impl Spillable for Merging {
     }
 }
 
-async fn merge(context: &OperatorContext, state: &Merging, relay: &Relay) -> Outcome {
-    // The merge takes all the buffers that it can get, and nothing revokes them.
-    if !relay.wait_for_taker(context).await {
-        return Ok(());
-    }
+async fn merge(context: &OperatorContext, state: &Merging, sender: &Sender) -> Outcome {
     // The list of runs grows with the input, so it must not use up the workspace.
     let runs = std::iter::from_fn(|| state.runs.pop()).map(|(_, run)| run);
     context.side_tracker("runs").in_scope(|| state.merger.add(runs));
-    while let Some(block) = relay.meanwhile(state.merger.next_block()).await?
-        && relay.give(block, context).await
-    {}
-    relay.complete();
-    Ok(())
+    sender.send_all(&state.merger, context).await
 }

@@ -1,4 +1,4 @@
-//! What the instances of one join share, and never change.
+//! A join bound to its input schemas. Its instances share it, and never change it.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::error::{OperatorError, Result, column_index, column_indices};
 use crate::resources::Resources;
 use crate::rows::{common_type, make_batch, null_row_bytes, nullable, pick};
 
-pub(super) struct Shape {
+pub(super) struct BoundJoin {
     pub(super) join_type: JoinType,
     pub(super) probe: Side,
     pub(super) build: Side,
@@ -25,7 +25,7 @@ pub(super) struct Shape {
     pub(super) padded_rows: [usize; 2],
 }
 
-/// What a pair must meet besides equal keys.
+/// The residual condition: what a pair must satisfy besides equal keys.
 pub(super) struct Condition {
     /// Where each of its columns is among those that its side carries.
     pub(super) columns: Vec<(JoinSide, usize)>,
@@ -47,7 +47,7 @@ impl Condition {
     }
 }
 
-impl Shape {
+impl BoundJoin {
     pub(super) fn new(
         left: &SchemaRef,
         right: &SchemaRef,
@@ -72,19 +72,19 @@ impl Shape {
             .map(|(&l, &r)| common_type(left.field(l), right.field(r)))
             .collect::<Result<_>>()?;
 
-        let shown = |side: JoinSide, schema: &Schema| match &join.columns {
+        let outputs = |side: JoinSide, schema: &Schema| match &join.columns {
             _ if !join_type.gives_columns_of(side) => Ok(Vec::new()),
             Some(names) => column_indices(schema, &names[side as usize]),
             None => Ok((0..schema.fields().len()).collect()),
         };
-        let mut carried = [shown(JoinSide::Left, left)?, shown(JoinSide::Right, right)?];
-        let [left_shown, right_shown] = carried.each_ref().map(Vec::len);
+        let mut carried = [outputs(JoinSide::Left, left)?, outputs(JoinSide::Right, right)?];
+        let [left_outputs, right_outputs] = carried.each_ref().map(Vec::len);
         let fields = output_fields(
             join_type,
             pick(left.fields(), &carried[0]),
             pick(right.fields(), &carried[1]),
         );
-        let padded_rows = <[_; 2]>::from(fields.split_at(left_shown))
+        let padded_rows = <[_; 2]>::from(fields.split_at(left_outputs))
             .map(|fields| (resources.batch_bytes() / null_row_bytes(fields).max(1)).max(1));
         let condition = join.condition.as_ref().map(|(names, predicate)| {
             Condition::new(names, predicate, [left, right], &mut carried)
@@ -97,20 +97,20 @@ impl Shape {
             (false, true) => NullKeys::Kept,
             (false, false) => NullKeys::Dropped,
         };
-        let is_marked = join_type.marks_build();
+        let has_flags = join_type.flags_build_matches();
         Ok(Self {
             join_type,
             probe: Side::new(left, left_keys, &key_types, null_keys(false), left_carried, false)?
-                .showing(left_shown),
+                .with_output_count(left_outputs),
             build: Side::new(
                 right,
                 right_keys,
                 &key_types,
                 null_keys(join_type.keeps_unmatched_build()),
                 right_carried,
-                is_marked,
+                has_flags,
             )?
-            .showing(right_shown),
+            .with_output_count(right_outputs),
             condition,
             schema: Arc::new(Schema::new(fields)),
             resources,
@@ -119,9 +119,11 @@ impl Shape {
         })
     }
 
-    /// Whether a probe row has to meet each build row of its key, and not just one.
+    /// Whether a probe row must visit every build row of its key, and not just find one.
     pub(super) fn visits_pairs(&self) -> bool {
-        self.join_type.gives_pairs() || self.join_type.marks_build() || self.condition.is_some()
+        self.join_type.gives_pairs()
+            || self.join_type.flags_build_matches()
+            || self.condition.is_some()
     }
 
     /// What probing a table takes: a decoded batch, its pairs, and the lists that they are made from.

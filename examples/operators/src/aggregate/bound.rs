@@ -1,4 +1,4 @@
-//! What the instances of one aggregation share, and never change.
+//! An aggregation bound to its input schema. Its instances share it, and never change it.
 
 use std::sync::Arc;
 
@@ -14,15 +14,15 @@ use crate::resources::Resources;
 use crate::rows::{Encoded, RowCodec, canonical, make_batch, pick, require_key_type};
 
 /// One function, the column that it reads, and the name of its result.
-pub(crate) struct Measure {
+pub(crate) struct AggregateCall {
     pub(crate) name: String,
     pub(crate) function: Box<dyn Accumulator>,
     pub(crate) column: Option<usize>,
-    /// Its column's, if the result is one of that column's values.
+    /// The input column's metadata, if the result is one of that column's values.
     pub(crate) metadata: Metadata,
 }
 
-impl Measure {
+impl AggregateCall {
     pub(crate) fn field(&self) -> FieldRef {
         let (data_type, is_nullable) = self.function.output();
         Arc::new(
@@ -31,32 +31,32 @@ impl Measure {
     }
 }
 
-pub(super) struct Shape {
+pub(super) struct BoundAggregation {
     pub(super) key_columns: Vec<usize>,
     keys: RowCodec,
-    /// Keys that are floats. Their canonical form may be no value of the input, so one of the real
-    /// values is kept for each, by a function after the others.
+    /// The float keys. A canonical zero or NaN may not occur in the input, so a hidden `max`, after
+    /// the other functions, keeps an input value for each.
     float_keys: Vec<usize>,
-    /// With no groups: every table starts as a fresh copy.
+    /// Always empty. Each table starts from a fresh copy.
     pub(super) states: States,
     pub(super) schema: SchemaRef,
     pub(super) resources: Resources,
     pub(super) layout: SpillLayout,
 }
 
-impl Shape {
+impl BoundAggregation {
     pub(super) fn new(
         input: &SchemaRef,
         key_columns: Vec<usize>,
-        measures: Vec<Measure>,
+        calls: Vec<AggregateCall>,
         resources: Resources,
     ) -> Result<Self> {
         let key_fields = pick(input.fields(), &key_columns);
         key_fields.iter().try_for_each(|field| require_key_type(field))?;
         let fields: Vec<_> =
-            key_fields.iter().cloned().chain(measures.iter().map(Measure::field)).collect();
+            key_fields.iter().cloned().chain(calls.iter().map(AggregateCall::field)).collect();
         let mut functions: Vec<_> =
-            measures.into_iter().map(|measure| (measure.function, measure.column)).collect();
+            calls.into_iter().map(|call| (call.function, call.column)).collect();
         let float_keys: Vec<usize> = (0..key_fields.len())
             .filter(|&key| key_fields[key].data_type().is_floating())
             .collect();
@@ -95,15 +95,15 @@ impl Shape {
     }
 
     /// What it takes to give each row of a batch states of its own, and to write them.
-    pub(super) fn singles_bytes(&self, rows: usize, data_bytes: usize) -> usize {
+    pub(super) fn row_states_bytes(&self, rows: usize, data_bytes: usize) -> usize {
         self.states.bytes_to_add(rows)
             + rows * self.states.written_bytes()
             + 2 * self.states.kept_bytes(data_bytes)
     }
 
-    /// [`singles_bytes`](Self::singles_bytes) for the largest batch.
-    pub(super) fn most_singles_bytes(&self) -> usize {
-        self.singles_bytes(self.resources.batch_rows(), self.resources.batch_bytes())
+    /// [`row_states_bytes`](Self::row_states_bytes) for the largest batch.
+    pub(super) fn most_row_states_bytes(&self) -> usize {
+        self.row_states_bytes(self.resources.batch_rows(), self.resources.batch_bytes())
     }
 
     pub(super) fn encode_keys(&self, batch: &RecordBatch, out: &mut Encoded) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Rows that go out without a partner: unmatched ones, and those of semi and mark joins.
+//! Output rows that come from one side: unmatched rows, and the rows of semi and mark joins.
 
 use std::sync::Arc;
 
@@ -6,50 +6,55 @@ use arrow::array::{ArrayRef, BooleanArray, new_null_array};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::filter;
 
-use super::{JoinSide, Shape};
+use super::bound::BoundJoin;
+use super::spec::JoinSide;
 use crate::error::{Outcome, Result};
 use crate::plan::Port;
 use crate::rows::{make_batch, send_pieces};
 
 /// One side's columns of such rows, and their marks if the join has them.
-pub(super) struct Alone {
+pub(super) struct UnpairedRows {
     side: JoinSide,
     columns: Vec<ArrayRef>,
     rows: usize,
 }
 
-impl Alone {
-    /// The probe rows that go out, among those whose fate `is_settled` now.
+impl UnpairedRows {
+    /// The probe rows that are output unpaired, among those whose match flag `is_final`.
     pub(super) fn of_probe(
-        shape: &Shape,
+        join: &BoundJoin,
         carried: &[ArrayRef],
         matched: Vec<bool>,
-        is_settled: impl Fn(usize) -> bool,
+        is_final: impl Fn(usize) -> bool,
     ) -> Result<Self> {
-        let goes_out =
-            [false, true].map(|is_matched| shape.join_type.gives_probe_alone(is_matched));
-        let is_chosen = |row: usize| goes_out[usize::from(matched[row])] & is_settled(row);
+        let is_output =
+            [false, true].map(|is_matched| join.join_type.gives_unpaired_probe(is_matched));
+        let is_chosen = |row: usize| is_output[usize::from(matched[row])] & is_final(row);
         let chosen = BooleanArray::new(BooleanBuffer::collect_bool(matched.len(), is_chosen), None);
-        let marks = shape.join_type.has_mark().then(|| marks(matched));
-        let columns = carried[..shape.probe.shown_count()].iter().chain(&marks);
+        let marks = join.join_type.has_mark().then(|| marks(matched));
+        let columns = carried[..join.probe.output_count()].iter().chain(&marks);
         let columns = columns.map(|column| filter(column, &chosen)).collect::<Result<_, _>>()?;
         Ok(Self { side: JoinSide::Left, columns, rows: chosen.true_count() })
     }
 
-    pub(super) fn of_build(shape: &Shape, mut carried: Vec<ArrayRef>, matched: Vec<bool>) -> Self {
+    pub(super) fn of_build(
+        join: &BoundJoin,
+        mut carried: Vec<ArrayRef>,
+        matched: Vec<bool>,
+    ) -> Self {
         let rows = matched.len();
-        carried.truncate(shape.build.shown_count());
-        carried.extend(shape.join_type.has_mark().then(|| marks(matched)));
+        carried.truncate(join.build.output_count());
+        carried.extend(join.join_type.has_mark().then(|| marks(matched)));
         Self { side: JoinSide::Right, columns: carried, rows }
     }
 
     /// Sends the rows on with NULL in the other side's columns. Those can be far wider than these,
     /// so they are made for a few rows at a time.
-    pub(super) async fn send(self, port: &mut Port, shape: &Shape) -> Outcome {
-        let (fields, own_count) = (shape.schema.fields(), self.columns.len());
+    pub(super) async fn send(self, port: &mut Port, join: &BoundJoin) -> Outcome {
+        let (fields, own_count) = (join.schema.fields(), self.columns.len());
         let (null_fields, step) = match self.side {
-            JoinSide::Left => (&fields[own_count..], shape.padded_rows[1]),
-            JoinSide::Right => (&fields[..fields.len() - own_count], shape.padded_rows[0]),
+            JoinSide::Left => (&fields[own_count..], join.padded_rows[1]),
+            JoinSide::Right => (&fields[..fields.len() - own_count], join.padded_rows[0]),
         };
         for start in (0..self.rows).step_by(step) {
             let rows = step.min(self.rows - start);
@@ -59,7 +64,7 @@ impl Alone {
                 JoinSide::Left => own.chain(nulls).collect(),
                 JoinSide::Right => nulls.chain(own).collect(),
             };
-            send_pieces(port, make_batch(&shape.schema, output, rows)?, &shape.resources).await;
+            send_pieces(port, make_batch(&join.schema, output, rows)?, &join.resources).await;
         }
         Ok(())
     }

@@ -1,0 +1,351 @@
+//! Runtime filters: Bloom filters of a join's build keys, which drop probe rows early.
+
+use std::sync::{Arc, OnceLock};
+
+use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::filter_record_batch;
+use arrow::datatypes::DataType;
+use memweir::Lock;
+use memweir::containers::KeySieve;
+use memweir::spill::{OperatorContext, Spillable};
+
+use crate::error::{OperatorError, Outcome, Result, column_index};
+use crate::plan::{Flow, Operator, Port, Step};
+use crate::resources::Resources;
+use crate::rows::{fixed_values, for_each_value, is_bytes, live_bytes};
+
+/// The most batches that pass untested after one from which the filter dropped few rows.
+const LONGEST_BACKOFF: usize = 64;
+
+/// A smaller batch says too little about the next ones.
+const LEAST_SAMPLE_ROWS: usize = 32;
+
+/// A Bloom filter of one column's values, from [`Flow::build_runtime_filter`].
+///
+/// It only ever saves work. It lets every row pass until it is complete, and again once its memory
+/// has been revoked.
+#[derive(Clone, Debug)]
+pub struct RuntimeFilter {
+    key_type: DataType,
+    state: Arc<Lock<State>>,
+}
+
+#[derive(Debug)]
+enum State {
+    /// The keys are few, and are listed so that the filter can be sized once their number is known.
+    Listing {
+        keys: Vec<u64>,
+        drivers: usize,
+    },
+    Filling {
+        filter: KeySieve,
+        drivers: usize,
+    },
+    Complete(Arc<KeySieve>),
+    Disabled,
+}
+
+impl State {
+    fn complete(&self) -> Option<Arc<KeySieve>> {
+        match self {
+            Self::Complete(filter) => Some(Arc::clone(filter)),
+            _ => None,
+        }
+    }
+}
+
+/// One operator instance's reference to the filter, through which it is revoked.
+struct Revocable(Arc<Lock<State>>);
+
+impl Spillable for Revocable {
+    fn revocable_bytes(&self) -> usize {
+        let bytes = match &*self.0.lock() {
+            State::Listing { keys, .. } => 8 * keys.capacity(),
+            State::Filling { filter, .. } => filter.allocated_bytes(),
+            State::Complete(filter) => filter.allocated_bytes(),
+            State::Disabled => 0,
+        };
+        bytes.div_ceil(Arc::strong_count(&self.0))
+    }
+
+    async fn spill(&self, _: &OperatorContext, _: usize) -> Outcome {
+        *self.0.lock() = State::Disabled;
+        Ok(())
+    }
+}
+
+/// Whether equal values of the two types give equal [`key_words`].
+fn have_equal_key_words(one: &DataType, other: &DataType) -> bool {
+    let is_number = |data_type: &DataType| {
+        data_type.is_decimal()
+            || data_type.is_temporal() && !matches!(data_type, DataType::Interval(_))
+    };
+    one.is_integer() && other.is_integer()
+        || is_bytes(one) && is_bytes(other)
+        || one == other && is_number(one) && one.primitive_width() <= Some(16)
+}
+
+/// 64 bits for each value: a number's low bits, or a string's hash. The word of a NULL is arbitrary.
+fn key_words(column: &ArrayRef, resources: &Resources) -> Vec<u64> {
+    fn convert<T: arrow::datatypes::ArrowNativeType + Into<i128>>(column: &ArrayRef) -> Vec<u64> {
+        let values = fixed_values(column, size_of::<T>());
+        values.typed_data::<T>().iter().map(|&value| value.into() as u64).collect()
+    }
+    match (column.data_type().primitive_width(), column.data_type().is_unsigned_integer()) {
+        (Some(1), true) => convert::<u8>(column),
+        (Some(2), true) => convert::<u16>(column),
+        (Some(4), true) => convert::<u32>(column),
+        (Some(1), false) => convert::<i8>(column),
+        (Some(2), false) => convert::<i16>(column),
+        (Some(4), false) => convert::<i32>(column),
+        (Some(8), _) => convert::<i64>(column),
+        (Some(_), _) => convert::<i128>(column),
+        (None, _) => {
+            let mut hashes = vec![0; column.len()];
+            for_each_value(column, |row, value| hashes[row] = resources.hash(value));
+            hashes
+        }
+    }
+}
+
+impl Flow {
+    /// Passes its rows on, and adds their values of `column` to a filter for
+    /// [`apply_runtime_filter`](Self::apply_runtime_filter).
+    ///
+    /// The filter takes at most an eighth of the plan's memory, and only memory that is free.
+    /// Integers, decimals, times and strings can be filtered. For other types it lets every row
+    /// pass.
+    pub fn build_runtime_filter(self, column: &str) -> Result<(Flow, RuntimeFilter)> {
+        let (schema, resources) = (Arc::clone(&self.schema), self.resources());
+        let column = column_index(&schema, column)?;
+        let key_type = schema.field(column).data_type().clone();
+        if !have_equal_key_words(&key_type, &key_type) {
+            return Ok((
+                self,
+                RuntimeFilter { key_type, state: Arc::new(Lock::new(State::Disabled)) },
+            ));
+        }
+        let state =
+            Arc::new(Lock::new(State::Listing { keys: Vec::new(), drivers: self.drivers() }));
+        let filter = RuntimeFilter { key_type, state: Arc::clone(&state) };
+        let step =
+            Step::new("runtime filter build", resources.batch_bytes() / 4, 0, move |context| {
+                let revocable = Arc::new(Revocable(Arc::clone(&state)));
+                let builder = FilterBuilder {
+                    revocable: Arc::clone(&revocable),
+                    context: context.clone(),
+                    resources,
+                };
+                Operator::new(&context, async move |mut port: Port| {
+                    while let Some(batch) = port.recv().await {
+                        builder.add(batch.column(column)).await?;
+                        port.send(batch).await;
+                    }
+                    builder.finish().await
+                })
+                .with_spillable(revocable)
+                .with_last_resort()
+            });
+        Ok((self.then(schema, step), filter))
+    }
+
+    /// Drops most rows whose value of `column` is not in `filter`, and perhaps those where it is
+    /// NULL. While it drops few rows, it tests only an occasional batch.
+    pub fn apply_runtime_filter(self, column: &str, filter: &RuntimeFilter) -> Result<Flow> {
+        let (schema, resources) = (Arc::clone(&self.schema), self.resources());
+        let column = column_index(&schema, column)?;
+        if !have_equal_key_words(schema.field(column).data_type(), &filter.key_type) {
+            return Ok(self);
+        }
+        let state = Arc::clone(&filter.state);
+        let step = Step::new("runtime filter", 2 * resources.batch_bytes(), 0, move |context| {
+            let revocable = Arc::new(Revocable(Arc::clone(&state)));
+            let (own, own_context) = (Arc::clone(&revocable), context.clone());
+            Operator::new(&context, async move |port: Port| {
+                apply_runtime_filter(port, &own_context, &own, column, &resources).await
+            })
+            .with_spillable(revocable)
+            .with_last_resort()
+        });
+        Ok(self.then(schema, step))
+    }
+
+    /// Like [`apply_runtime_filter`](Self::apply_runtime_filter), but it drops all rows with a
+    /// given value or none of them, so that no group of an aggregation further on is left with a
+    /// part of its rows.
+    ///
+    /// A filter that it has begun to use cannot be revoked, so one that is larger than two batches
+    /// is not used.
+    pub fn apply_runtime_filter_to_whole_keys(
+        self,
+        column: &str,
+        filter: &RuntimeFilter,
+    ) -> Result<Flow> {
+        let (schema, resources) = (Arc::clone(&self.schema), self.resources());
+        let column = column_index(&schema, column)?;
+        if !have_equal_key_words(schema.field(column).data_type(), &filter.key_type) {
+            return Ok(self);
+        }
+        let most_bytes = 2 * resources.batch_bytes();
+        let (state, pinned) = (Arc::clone(&filter.state), Arc::new(OnceLock::new()));
+        let step = Step::new("runtime filter", 2 * most_bytes, 0, move |context| {
+            let (revocable, pinned) =
+                (Arc::new(Revocable(Arc::clone(&state))), Arc::clone(&pinned));
+            let own = Arc::clone(&revocable);
+            Operator::new(&context.clone(), async move |mut port: Port| {
+                while let Some(mut batch) = port.recv().await {
+                    let filter = pinned.get_or_init(|| {
+                        own.0
+                            .lock()
+                            .complete()
+                            .filter(|filter| filter.allocated_bytes() <= most_bytes)
+                    });
+                    if let Some(filter) = filter {
+                        let kept = members(filter, batch.column(column), &resources);
+                        batch = keep(batch, kept, &context).await?;
+                    }
+                    if batch.num_rows() > 0 {
+                        port.send(batch).await;
+                    }
+                }
+                Ok(())
+            })
+            .with_spillable(revocable)
+            .with_last_resort()
+        });
+        Ok(self.then(schema, step))
+    }
+}
+
+struct FilterBuilder {
+    revocable: Arc<Revocable>,
+    context: OperatorContext,
+    resources: Resources,
+}
+
+impl FilterBuilder {
+    async fn add(&self, column: &ArrayRef) -> Outcome {
+        let most_bytes = self.resources.runtime_filter_bytes();
+        let is_list_full = match &*self.revocable.0.lock() {
+            State::Listing { keys, .. } => {
+                8 * (keys.len() + column.len()) > most_bytes.min(256 << 10)
+            }
+            State::Filling { .. } => false,
+            State::Complete(_) | State::Disabled => return Ok(()),
+        };
+        if is_list_full {
+            self.start_filling(most_bytes).await?;
+        }
+        let key_words = key_words(column, &self.resources);
+        match &mut *self.revocable.0.lock() {
+            State::Listing { keys, .. } => keys.extend(key_words),
+            State::Filling { filter, .. } => filter.extend(key_words),
+            State::Complete(_) | State::Disabled => {}
+        }
+        Ok(())
+    }
+
+    /// Moves the listed keys to a filter of `bytes`, unless another driver has done so.
+    async fn start_filling(&self, bytes: usize) -> Outcome {
+        // Nothing would revoke it in a task that may not spill.
+        let room = match self.context.spill_enabled() {
+            true => self.context.reserve_or_spill(|| bytes).await?,
+            false => None,
+        };
+        let state = &mut *self.revocable.0.lock();
+        if let State::Listing { keys, drivers } = state {
+            *state = match room.as_ref().map(|_| KeySieve::try_new(bytes)).transpose()? {
+                Some(mut filter) => {
+                    filter.extend(keys.iter().copied());
+                    State::Filling { filter, drivers: *drivers }
+                }
+                None => State::Disabled,
+            };
+        }
+        Ok(())
+    }
+
+    async fn finish(&self) -> Outcome {
+        let (is_last, listed) = match &mut *self.revocable.0.lock() {
+            State::Listing { keys, drivers } => (count_down(drivers), Some(keys.len())),
+            State::Filling { drivers, .. } => (count_down(drivers), None),
+            State::Complete(_) | State::Disabled => (false, None),
+        };
+        if !is_last {
+            return Ok(());
+        }
+        if let Some(keys) = listed {
+            self.start_filling(
+                KeySieve::bytes_for(keys).min(self.resources.runtime_filter_bytes()),
+            )
+            .await?;
+        }
+        let state = &mut *self.revocable.0.lock();
+        if let State::Filling { mut filter, .. } = std::mem::replace(state, State::Disabled)
+            && filter.fill() < 0.5
+        {
+            // With no room for a smaller copy, it stays as it is.
+            let _ = filter.shrink();
+            *state = State::Complete(Arc::new(filter));
+        }
+        Ok(())
+    }
+}
+
+fn count_down(drivers: &mut usize) -> bool {
+    *drivers -= 1;
+    *drivers == 0
+}
+
+async fn apply_runtime_filter(
+    mut port: Port,
+    context: &OperatorContext,
+    revocable: &Revocable,
+    column: usize,
+    resources: &Resources,
+) -> Outcome {
+    let (mut backoff, mut batches_to_pass) = (0, 0);
+    while let Some(mut batch) = port.recv().await {
+        let filter = revocable.0.lock().complete().filter(|_| batches_to_pass == 0);
+        batches_to_pass -= usize::from(batches_to_pass > 0);
+        // The reference is dropped before any wait, so that a revocation frees it.
+        let kept = filter.map(|filter| members(&filter, batch.column(column), resources));
+        match kept {
+            // Copying the kept rows would cost more than the join spends on so few dropped ones.
+            Some(kept)
+                if kept.len() >= LEAST_SAMPLE_ROWS
+                    && kept.count_set_bits() > kept.len() / 8 * 7 =>
+            {
+                backoff = (2 * backoff + 1).min(LONGEST_BACKOFF);
+                batches_to_pass = backoff;
+            }
+            Some(kept) => (backoff, batch) = (0, keep(batch, kept, context).await?),
+            None => {}
+        }
+        if batch.num_rows() > 0 {
+            port.send(batch).await;
+        }
+    }
+    Ok(())
+}
+
+/// The rows that are not NULL, and whose value may be in `filter`.
+fn members(filter: &KeySieve, column: &ArrayRef, resources: &Resources) -> BooleanBuffer {
+    let key_words = key_words(column, resources);
+    let members =
+        BooleanBuffer::collect_bool(key_words.len(), |row| filter.may_contain(key_words[row]));
+    match column.nulls() {
+        Some(nulls) => &members & nulls.inner(),
+        None => members,
+    }
+}
+
+async fn keep(
+    batch: RecordBatch,
+    kept: BooleanBuffer,
+    context: &OperatorContext,
+) -> Outcome<RecordBatch> {
+    let _room = context.reserve(|| live_bytes(batch.columns())).await?;
+    Ok(filter_record_batch(&batch, &BooleanArray::new(kept, None)).map_err(OperatorError::Arrow)?)
+}
