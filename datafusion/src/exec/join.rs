@@ -221,7 +221,8 @@ impl Operation for HashJoin {
         let may_sift = join_type.ignores_unmatched_left() && !self.nulls_match;
         for (at, key) in self.keys(build_side.negate()).enumerate().filter(|_| may_sift) {
             let sieve;
-            (build, sieve) = build.gather_keys(&build_names.keys[at]).map_err(to_datafusion)?;
+            (build, sieve) =
+                build.build_runtime_filter(&build_names.keys[at]).map_err(to_datafusion)?;
             match Source::of(0, key) {
                 Some(Source { column, .. }) => of_columns.push(Sifting {
                     column,
@@ -236,7 +237,8 @@ impl Operation for HashJoin {
         let (Evaluated { flow: mut probe, .. }, probe_names) =
             self.input(inputs, build_side.negate(), of_columns)?;
         for (at, sieve) in of_computed {
-            probe = probe.sift(&probe_names.keys[at], &sieve).map_err(to_datafusion)?;
+            probe =
+                probe.apply_runtime_filter(&probe_names.keys[at], &sieve).map_err(to_datafusion)?;
         }
 
         let on: Vec<_> = probe_names.keys.iter().zip(&build_names.keys).collect();

@@ -34,7 +34,7 @@ use datafusion::physical_plan::{
 pub(crate) use handout::Handout;
 pub(crate) use join::HashJoin;
 use memweir::Lock;
-use memweir_operators::{Resources, Section, Sieve};
+use memweir_operators::{Resources, RuntimeFilter, Section};
 use relation::Relation;
 pub(crate) use run::Run;
 pub(crate) use sort::Sort;
@@ -59,7 +59,7 @@ pub(crate) enum Mode {
 #[derive(Clone)]
 pub(crate) struct Sifting {
     column: usize,
-    sieve: Sieve,
+    sieve: RuntimeFilter,
     /// An aggregation lies between. Expressions above it could fail on a part of a group.
     by_whole_keys: bool,
     /// The sieve has the keys of one partition only.

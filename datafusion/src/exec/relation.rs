@@ -223,7 +223,11 @@ impl Relation {
     pub(super) fn sift(mut self, siftings: &[Sifting]) -> Result<Self> {
         for Sifting { column, sieve, by_whole_keys, .. } in siftings {
             let name = self.flow.schema().field(self.view.columns[*column]).name().clone();
-            let sift = if *by_whole_keys { Flow::sift_whole_keys } else { Flow::sift };
+            let sift = if *by_whole_keys {
+                Flow::apply_runtime_filter_to_whole_keys
+            } else {
+                Flow::apply_runtime_filter
+            };
             self.flow = sift(self.flow, &name, sieve).map_err(to_datafusion)?;
         }
         Ok(self)
