@@ -2,7 +2,7 @@
 //! the last.
 //!
 //! A [`Record`](crate::Record)'s lengths use this encoding, and an operator can use it inside its
-//! keys and values. Most such numbers are short, so only one or two bytes are decoded inline.
+//! keys and values.
 //!
 //! ```
 //! use memweir_spill::varint;
@@ -25,6 +25,7 @@ pub const fn len(value: u128) -> usize {
 /// If `out` is shorter than [`len(value)`](len).
 #[inline(always)]
 pub fn write(mut value: u128, out: &mut [u8]) -> usize {
+    // `unsigned_varint` encodes only to a buffer of its own, and the copy costs more than this loop.
     let mut at = 0;
     while value >= 0x80 {
         out[at] = value as u8 | 0x80;
@@ -34,28 +35,13 @@ pub fn write(mut value: u128, out: &mut [u8]) -> usize {
     at + 1
 }
 
-/// Takes a number off the front of `bytes`. Returns `None`, and takes nothing, if no number ends
-/// within the 19 bytes that 128 bits need.
+/// Takes a number off the front of `bytes`. Returns `None`, and takes nothing, if it is cut short or
+/// is longer than [`write()`] would make it.
 #[inline(always)]
 pub fn read(bytes: &mut &[u8]) -> Option<u128> {
-    match **bytes {
-        [low, ref rest @ ..] if low < 0x80 => {
-            *bytes = rest;
-            Some(low.into())
-        }
-        [low, high, ref rest @ ..] if high < 0x80 => {
-            *bytes = rest;
-            Some((u32::from(high) << 7 | u32::from(low & 0x7f)).into())
-        }
-        _ => read_long(bytes),
-    }
-}
-
-#[inline(never)]
-fn read_long(bytes: &mut &[u8]) -> Option<u128> {
-    let last = bytes.iter().take(len(u128::MAX)).position(|&byte| byte < 0x80)?;
-    let digits = bytes.split_off(..=last)?;
-    Some(digits.iter().rev().fold(0, |value, &byte| value << 7 | u128::from(byte & 0x7f)))
+    let value;
+    (value, *bytes) = unsigned_varint::decode::u128(bytes).ok()?;
+    Some(value)
 }
 
 #[cfg(test)]
