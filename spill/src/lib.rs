@@ -19,6 +19,7 @@ mod per_thread;
 mod record;
 mod sort;
 mod storage;
+pub mod varint;
 
 pub use driver::{
     AsyncOperator, Driver, Operator, OperatorContext, Phase, Port, Pull, Revocation, Spillable,
