@@ -7,6 +7,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
+use memweir::spill::OperatorContext;
 use memweir::{MemTracker, Runtime};
 
 use crate::board::{Board, Target, median, time_text, timed};
