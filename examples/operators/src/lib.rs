@@ -66,6 +66,7 @@ mod rows;
 mod section;
 mod set_operation;
 mod sieve;
+pub mod sizing;
 mod sort;
 mod top_n;
 mod window;

@@ -3,6 +3,7 @@
 use anyhow::{Result, bail};
 use memweir::{Bytes, Runtime};
 use memweir_operators::Resources;
+use memweir_operators::sizing::ResourceSearch;
 use procfs::process::MMapPath;
 
 /// With less, a driver's partitions are so few that it needs extra passes, and another is no gain.
@@ -56,30 +57,23 @@ pub fn choose(
     let running = running_copies(copies, capacity_bytes / LEAST_COPY_BYTES.max(least_bytes));
     let share_bytes = capacity_bytes / running;
 
-    // A sixth of the share stays free, for restored partitions and for the heap to reuse its pages.
-    let (mut drivers, mut planned_bytes) =
-        (threads.div_ceil(running).min(share_bytes / LEAST_DRIVER_BYTES).max(1), share_bytes);
-    let mut minimum_bytes = minimum_of(Resources::new(drivers, planned_bytes))?;
-    while minimum_bytes > share_bytes - share_bytes / 6 && planned_bytes > 0 {
-        // Buffers shrink to a half before a driver is given up.
-        if drivers == 1 || planned_bytes > share_bytes / 2 {
-            planned_bytes = planned_bytes / 4 * 3;
-        } else {
-            (drivers, planned_bytes) = (drivers * 3 / 4, share_bytes);
-        }
-        minimum_bytes = minimum_of(Resources::new(drivers, planned_bytes))?;
-    }
+    let search = ResourceSearch {
+        drivers: threads.div_ceil(running).min(share_bytes / LEAST_DRIVER_BYTES).max(1),
+        may_drop_drivers: true,
+        memory_bytes: share_bytes,
+        shrink: |bytes| bytes / 4 * 3,
+        floor_bytes: 0,
+        // A sixth stays free, for restored partitions and for the heap to reuse its pages.
+        target_bytes: share_bytes - share_bytes / 6,
+    };
+    let (resources, mut minimum_bytes) = search.run(minimum_of)?;
     if running < copies {
         // So much that one more copy does not fit.
         minimum_bytes = minimum_bytes
             .max(runtime.capacity_bytes() / (running + 1) + (1 << 20))
             .min(share_bytes);
     }
-    Ok(Sizing {
-        resources: Resources::new(drivers, planned_bytes),
-        minimum_bytes,
-        threads: threads.min(drivers * running),
-    })
+    Ok(Sizing { resources, minimum_bytes, threads: threads.min(resources.drivers() * running) })
 }
 
 /// As many as fit, evened out so that the last round is as full as the first.
