@@ -1,4 +1,4 @@
-//! Carries errors between the two libraries, so that a host sees each as what it was.
+//! Converts errors between the two libraries, so that a host gets back the original kind.
 
 use std::error::Error as StdError;
 use std::fmt;
@@ -10,24 +10,24 @@ use memweir::spill::SpillError;
 use memweir::{Error, MemoryError};
 use memweir_operators::OperatorError;
 
-/// One of DataFusion's errors on its way through memweir's drivers, each of which reports it.
+/// A DataFusion error inside a memweir error. It is shared because every driver reports it.
 #[derive(Debug)]
-struct Carried(Arc<DataFusionError>);
+struct Wrapped(Arc<DataFusionError>);
 
-impl fmt::Display for Carried {
+impl fmt::Display for Wrapped {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
 }
 
-impl StdError for Carried {}
+impl StdError for Wrapped {}
 
 pub(crate) fn to_memweir(error: DataFusionError) -> Error {
-    Error::operator(Carried(Arc::new(error)))
+    Error::operator(Wrapped(Arc::new(error)))
 }
 
 pub(crate) fn to_arrow(error: DataFusionError) -> ArrowError {
-    ArrowError::ExternalError(Box::new(Carried(Arc::new(error))))
+    ArrowError::ExternalError(Box::new(Wrapped(Arc::new(error))))
 }
 
 pub(crate) fn to_datafusion(error: impl Into<Error>) -> DataFusionError {
@@ -38,21 +38,21 @@ pub(crate) fn to_datafusion(error: impl Into<Error>) -> DataFusionError {
             | SpillError::DiskFull { .. }
             | SpillError::TooManyOpenFiles { .. },
         )) => DataFusionError::ResourcesExhausted(error.to_string()),
-        Error::Operator(ref error) if let Some(Carried(error)) = carried(&**error) => {
+        Error::Operator(ref error) if let Some(Wrapped(error)) = find_wrapped(&**error) => {
             DataFusionError::Shared(Arc::clone(error))
         }
         error => DataFusionError::External(Box::new(error)),
     }
 }
 
-fn carried<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a Carried> {
+fn find_wrapped<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a Wrapped> {
     match error.downcast_ref() {
         Some(OperatorError::Arrow(ArrowError::ExternalError(error))) => error.downcast_ref(),
         _ => error.downcast_ref(),
     }
 }
 
-/// A plain `ResourcesExhausted` if that is what `error` comes down to, however deep it lies.
+/// A plain `ResourcesExhausted` if any cause of `error` is a lack of memory, and else `error`.
 pub(crate) fn surface_exhaustion(error: DataFusionError) -> DataFusionError {
     let first: &(dyn StdError + 'static) = &error;
     let mut causes = std::iter::successors(Some(first), |&cause| cause.source());

@@ -29,23 +29,25 @@
 
 #![forbid(unsafe_code)]
 
-mod disk;
 mod error;
-mod exec;
-mod execution;
-mod glue;
-mod install;
-mod object_store;
-mod pool;
-mod prepared;
-mod query;
-mod root;
-mod rule;
-mod session;
-mod sizing;
-mod spill_file;
 mod tracer;
-mod tracked;
+
+// The layers, lowest first. Each imports only those before it.
+mod storage;
+
+mod query;
+
+mod nodes;
+
+mod exec;
+
+mod session;
+
+mod execution;
+
+mod optimizer;
+
+mod install;
 
 pub use install::SessionMemory;
 pub use tracer::ScopeTracer;

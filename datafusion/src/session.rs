@@ -1,35 +1,41 @@
-//! A session that memweir is installed in: what its own settings and the host's make of a query.
+//! The limits of a session's queries, from `SessionMemory` and from DataFusion's own settings.
 
-use std::sync::Arc;
+use std::time::Duration;
 
-use async_trait::async_trait;
-use datafusion::catalog::Session as HostSession;
-use datafusion::common::Result;
 use datafusion::execution::TaskContext;
-use datafusion::execution::context::QueryPlanner;
 use datafusion::execution::disk_manager::DEFAULT_MAX_TEMP_DIRECTORY_SIZE;
 use datafusion::execution::memory_pool::MemoryLimit;
 use datafusion::execution::runtime_env::RuntimeEnv;
-use datafusion::logical_expr::LogicalPlan;
 use memweir::limits::WorkloadGroup;
-use memweir::{Bytes, Lock, TaskBuilder};
+use memweir::{Bytes, Lock, Runtime, TaskBuilder};
 
-use crate::disk::{SessionDisk, SpillPlace};
-use crate::{Node, SessionMemory};
+use crate::storage::{SpillLocation, SpillLocator};
 
-/// A smaller pool has no room for memweir's operators. DataFusion's own run, and keep to it themselves.
+/// A smaller pool cannot hold memweir's operators. DataFusion's own run instead, and the pool
+/// limits only them.
 const LEAST_POOL_BYTES: usize = 8 << 20;
+
+/// What the host set through `SessionMemory`.
+#[derive(Clone, Debug)]
+pub(crate) struct SessionSettings {
+    pub(crate) runtime: Runtime,
+    pub(crate) label: String,
+    pub(crate) query_limit_bytes: Option<usize>,
+    pub(crate) spill_quota_bytes: Option<u64>,
+    pub(crate) group: Option<WorkloadGroup>,
+    pub(crate) timeout: Option<Duration>,
+}
 
 #[derive(Debug)]
 pub(crate) struct Session {
-    memory: SessionMemory,
-    pub(crate) disk: SessionDisk,
-    room: Lock<Room>,
+    settings: SessionSettings,
+    pub(crate) locator: SpillLocator,
+    limits: Lock<PlanningLimits>,
 }
 
-/// What the rule may count on.
+/// What the optimizer needs to know of the session.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Room {
+pub(crate) struct PlanningLimits {
     /// The most that one query could hold if it ran alone.
     pub(crate) ceiling_bytes: usize,
     /// memweir's operators can run and spill.
@@ -39,65 +45,76 @@ pub(crate) struct Room {
 }
 
 impl Session {
-    pub(crate) fn new(memory: SessionMemory, disk: SessionDisk, environment: &RuntimeEnv) -> Self {
-        let session = Self { memory, disk, room: Lock::default() };
+    pub(crate) fn new(
+        settings: SessionSettings,
+        locator: SpillLocator,
+        environment: &RuntimeEnv,
+    ) -> Self {
+        let session = Self { settings, locator, limits: Lock::default() };
         session.observe(environment);
         session
     }
 
     /// As of the latest plan.
-    pub(crate) fn room(&self) -> Room {
-        *self.room.lock()
+    pub(crate) fn limits(&self) -> PlanningLimits {
+        *self.limits.lock()
     }
 
-    fn observe(&self, environment: &RuntimeEnv) {
-        let SessionMemory { runtime, group, .. } = &self.memory;
-        let place = self.disk.place_of(&environment.disk_manager);
+    /// Updates [`limits`](Self::limits) from the pool and the disk manager, which `SET` can replace.
+    pub(crate) fn observe(&self, environment: &RuntimeEnv) {
+        let SessionSettings { runtime, group, .. } = &self.settings;
+        let location = self.locator.location_of(&environment.disk_manager);
         let replaces_nodes = runtime.spill_store().is_some()
             && group.as_ref().is_none_or(WorkloadGroup::spill_enabled)
-            && matches!(place, SpillPlace::Runtime | SpillPlace::Store(_))
+            && matches!(location, SpillLocation::Runtime | SpillLocation::Store(_))
             && pool_bytes(environment).is_none_or(|bytes| bytes >= LEAST_POOL_BYTES);
         let (ceiling_bytes, forces_spill) =
             (self.ceiling_bytes(environment), runtime.forces_spill());
         let has_pool_limit = pool_bytes(environment).is_some();
-        *self.room.lock() = Room { ceiling_bytes, replaces_nodes, forces_spill, has_pool_limit };
+        *self.limits.lock() =
+            PlanningLimits { ceiling_bytes, replaces_nodes, forces_spill, has_pool_limit };
     }
 
     fn query_limit_bytes(&self, environment: &RuntimeEnv) -> Option<usize> {
         let pool_bytes = pool_bytes(environment).filter(|&bytes| bytes >= LEAST_POOL_BYTES);
-        self.memory.query_limit_bytes.into_iter().chain(pool_bytes).min()
+        self.settings.query_limit_bytes.into_iter().chain(pool_bytes).min()
     }
 
     pub(crate) fn ceiling_bytes(&self, environment: &RuntimeEnv) -> usize {
-        let SessionMemory { runtime, group, .. } = &self.memory;
+        let SessionSettings { runtime, group, .. } = &self.settings;
         let limits =
             [self.query_limit_bytes(environment), group.as_ref().map(WorkloadGroup::limit_bytes)];
         limits.into_iter().flatten().fold(runtime.capacity_bytes(), usize::min)
     }
 
-    /// The task of a query that runs in `host`.
-    pub(crate) fn describe_query(&self, host: &TaskContext, place: &SpillPlace) -> TaskBuilder {
-        let (memory, environment) = (&self.memory, host.runtime_env());
+    /// Describes the task of a query that runs in the context `host`.
+    pub(crate) fn describe_query(
+        &self,
+        host: &TaskContext,
+        location: &SpillLocation,
+    ) -> TaskBuilder {
+        let (settings, environment) = (&self.settings, host.runtime_env());
         let quota_bytes =
-            memory.spill_quota_bytes.into_iter().chain(directory_bytes(&environment)).min();
+            settings.spill_quota_bytes.into_iter().chain(directory_bytes(&environment)).min();
 
-        let mut query = memory.runtime.query(host.task_id().as_ref().unwrap_or(&memory.label));
+        let mut query = settings.runtime.query(host.task_id().as_ref().unwrap_or(&settings.label));
         query = self.query_limit_bytes(&environment).into_iter().fold(query, TaskBuilder::limit);
         query = quota_bytes.into_iter().fold(query, TaskBuilder::spill_quota);
-        query = memory.group.iter().fold(query, TaskBuilder::group);
-        query = memory.timeout.into_iter().fold(query, TaskBuilder::timeout);
-        match place {
-            SpillPlace::Runtime => query,
-            SpillPlace::Store(store) => query.spill_store(store.clone()),
-            SpillPlace::Factory | SpillPlace::Nowhere(_) => query.spill(false),
+        query = settings.group.iter().fold(query, TaskBuilder::group);
+        query = settings.timeout.into_iter().fold(query, TaskBuilder::timeout);
+        match location {
+            SpillLocation::Runtime => query,
+            SpillLocation::Store(store) => query.spill_store(store.clone()),
+            SpillLocation::Factory | SpillLocation::Nowhere(_) => query.spill(false),
         }
     }
 }
 
-/// What to add to an error of memweir's, which knows only its own settings.
-pub(crate) fn advice(environment: &RuntimeEnv, place: &SpillPlace) -> String {
+/// Text to append to an out-of-memory error. It names DataFusion's settings, which memweir does not
+/// know.
+pub(crate) fn advice(environment: &RuntimeEnv, location: &SpillLocation) -> String {
     let mut advice = String::new();
-    if let SpillPlace::Nowhere(why) = place {
+    if let SpillLocation::Nowhere(why) = location {
         advice += &format!("; the query could not spill because {why}");
     }
     let pool = pool_bytes(environment).map(|bytes| ("memory_limit", bytes));
@@ -118,25 +135,5 @@ fn pool_bytes(environment: &RuntimeEnv) -> Option<usize> {
     match environment.memory_pool.memory_limit() {
         MemoryLimit::Finite(bytes) => Some(bytes),
         MemoryLimit::Infinite | MemoryLimit::Unknown => None,
-    }
-}
-
-/// Looks at the pool and the disk manager before each plan. `SET` can replace them, and DataFusion
-/// shows them to no rule.
-#[derive(Debug)]
-pub(crate) struct ObservingPlanner {
-    pub(crate) session: Arc<Session>,
-    pub(crate) planner: Arc<dyn QueryPlanner + Send + Sync>,
-}
-
-#[async_trait]
-impl QueryPlanner for ObservingPlanner {
-    async fn create_physical_plan(
-        &self,
-        plan: &LogicalPlan,
-        host: &dyn HostSession,
-    ) -> Result<Node> {
-        self.session.observe(host.runtime_env());
-        self.planner.create_physical_plan(plan, host).await
     }
 }

@@ -22,7 +22,8 @@ pub struct ScopeTracer;
 impl JoinSetTracer for ScopeTracer {
     fn trace_future(&self, future: BoxFuture<'static, Output>) -> BoxFuture<'static, Output> {
         let Some(tracker) = MemTracker::current() else { return future };
-        // In this order, so that what the future holds is freed while its worker still counts.
+        // The future is dropped before the worker, so the query counts as busy while its memory is
+        // freed.
         let mut work = (future, tracker.worker());
         let polled = poll_fn(move |cx| {
             let (future, worker) = &mut work;
@@ -43,7 +44,7 @@ impl JoinSetTracer for ScopeTracer {
     }
 }
 
-/// While it lives, the current query is not taken for stuck, however long its I/O takes.
+/// A guard that keeps the current query from counting as deadlocked while it waits for I/O.
 pub(crate) fn busy_worker() -> Option<Worker> {
     MemTracker::current().as_ref().map(MemTracker::worker)
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray};
-use datafusion::arrow::compute::{CastOptions, cast_with_options, is_null, nullif};
+use datafusion::arrow::compute::{is_null, nullif};
 use datafusion::arrow::datatypes::{
     DECIMAL128_MAX_PRECISION, DataType, Decimal128Type, Decimal256Type, DecimalType, Field,
     Int64Type, Schema, SchemaRef, UInt64Type,
@@ -20,9 +20,8 @@ use datafusion::physical_plan::expressions::Literal;
 use datafusion::physical_plan::udaf::AggregateFunctionExpr;
 use memweir_operators::Aggregate;
 
-use super::relation::{Evaluated, Relation, Term, View, flow_name, place_in};
-use super::stateless::list;
-use super::{Expr, Inputs, Operation, Source};
+use super::relation::{ColumnMap, Evaluated, Relation, Term, cast_exactly, flow_name, place_in};
+use super::{ChildColumn, Expr, Inputs, Operation, list};
 use crate::error::to_datafusion;
 
 #[derive(Debug)]
@@ -54,7 +53,8 @@ enum Kind {
 }
 
 impl Aggregation {
-    /// `first` is the stage that takes the rows. `None` if memweir lacks one of its functions.
+    /// `first` is the stage that reads the input rows. `None` if memweir lacks one of its
+    /// functions.
     pub(crate) fn of(first: &AggregateExec) -> Option<Self> {
         let schema = first.input().schema();
         let measures = first.aggr_expr().iter().zip(first.filter_expr());
@@ -79,7 +79,7 @@ impl Measure {
     ) -> Option<Self> {
         use DataType::{Decimal128, Float64, Int64, UInt64};
         let [argument] = <[Expr; 1]>::try_from(function.expressions()).ok()?;
-        // By its type, since a host may have registered a function of its own under the same name.
+        // Match on the type, since a host may register its own function under a built-in name.
         let udf = function.fun().inner();
         let is_constant =
             argument.downcast_ref::<Literal>().is_some_and(|one| !one.value().is_null());
@@ -102,7 +102,7 @@ impl Measure {
         Some(Self { kind, function: Arc::clone(function), argument, filter })
     }
 
-    /// What memweir's functions read. A row that the filter drops is NULL in it.
+    /// The argument of memweir's functions. It is NULL in rows that the `FILTER` clause drops.
     fn input(&self, schema: &Schema) -> Result<Option<Term>> {
         let term = match &self.filter {
             Some(filter) => Term::guarded(&self.argument, filter, schema)?,
@@ -116,7 +116,7 @@ impl Measure {
         })
     }
 
-    /// memweir's functions for it, on `input`.
+    /// The functions of memweir's that compute this measure from `input`.
     fn functions(&self, input: Option<&Field>) -> Vec<Aggregate> {
         let Some(input) = input else { return vec![Aggregate::CountRows] };
         let column = input.name().clone();
@@ -135,13 +135,13 @@ impl Measure {
         }
     }
 
-    /// DataFusion's result, from those of memweir's functions, which are in `columns`.
+    /// DataFusion's result, computed from the results of those functions in `columns`.
     fn output(&self, columns: &[usize], results: &Schema) -> Term {
         let term = Term::column(columns[0], results);
         let (function, wanted) =
             (Arc::clone(&self.function), self.function.field().data_type().clone());
         match self.kind {
-            Kind::Min | Kind::Max => term.unranked(&wanted),
+            Kind::Min | Kind::Max => term.decode_floats(&wanted),
             Kind::Sum if !wanted.is_floating() => {
                 term.converted(wanted, move |sums, _| narrow_sums(&function, &sums))
             }
@@ -182,8 +182,7 @@ fn average(
     let counts = nullif(counts, &is_null(sums)?)?;
     let fields = function.state_fields()?;
     let states = [&counts, sums].into_iter().zip(&fields);
-    let exactly = CastOptions { safe: false, ..CastOptions::default() };
-    let states = states.map(|(state, field)| cast_with_options(state, field.data_type(), &exactly));
+    let states = states.map(|(state, field)| cast_exactly(state, field.data_type()));
     let mut accumulator = function.create_groups_accumulator()?;
     let groups: Vec<usize> = (0..sums.len()).collect();
     accumulator.merge_batch(&states.collect::<Result<Vec<_>, _>>()?, &groups, groups.len())?;
@@ -208,11 +207,11 @@ impl Operation for Aggregation {
         self.keys.iter().chain(read).cloned().collect()
     }
 
-    fn sources(&self, column: usize) -> Vec<Source> {
-        Vec::from_iter(self.keys.get(column).and_then(|key| Source::of(0, key)))
+    fn pushdown_columns(&self, column: usize) -> Vec<ChildColumn> {
+        Vec::from_iter(self.keys.get(column).and_then(|key| ChildColumn::of(0, key)))
     }
 
-    fn makes_groups(&self) -> bool {
+    fn aggregates(&self) -> bool {
         true
     }
 
@@ -228,7 +227,7 @@ impl Operation for Aggregation {
         let names = evaluated.names();
         let keys: Vec<&str> = names[..self.keys.len()].iter().map(String::as_str).collect();
         let mut arguments = evaluated.columns[keys.len()..].iter();
-        // Measures share what they can, as an average does a sum and a count.
+        // Measures share equal functions: an average can reuse a sum and a count.
         let (mut functions, mut columns) = (Vec::new(), Vec::new());
         for measure in &self.measures {
             let argument = (measure.kind != Kind::CountRows).then(|| arguments.next()).flatten();
@@ -238,17 +237,17 @@ impl Operation for Aggregation {
         }
         let flow = evaluated.flow.aggregate(&keys, &functions).map_err(to_datafusion)?;
 
-        // A key may come twice, and so may its name.
+        // A key can be listed twice, so make the names unique.
         let fields = flow.schema().fields().iter().enumerate();
         let unique: Vec<String> = fields.map(|(at, field)| flow_name(field.name(), at)).collect();
         let flow = flow.rename(&unique.iter().map(String::as_str).collect::<Vec<_>>());
         let flow = flow.map_err(to_datafusion)?;
         let results = Arc::clone(flow.schema());
         let keys = (0..keys.len())
-            .map(|at| Term::column(at, &results).unranked(schema.field(at).data_type()));
+            .map(|at| Term::column(at, &results).decode_floats(schema.field(at).data_type()));
         let measures =
             self.measures.iter().zip(&columns).map(|(measure, own)| measure.output(own, &results));
-        let relation = Relation::new(flow, &results, View::of_all(&results).columns)?;
+        let relation = Relation::new(flow, &results, ColumnMap::of_all(&results).columns)?;
         let Evaluated { flow, columns } = relation.evaluate(keys.chain(measures).collect());
         Relation::new(flow, schema, columns)
     }

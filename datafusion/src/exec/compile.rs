@@ -1,7 +1,8 @@
-//! Turns a group of nodes into one plan of memweir's operators.
+//! Compiles a fragment into one plan of memweir's operators.
 
 use std::sync::Arc;
 
+use datafusion::arrow::array::RecordBatch;
 use datafusion::common::Result;
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
@@ -10,19 +11,20 @@ use futures::{StreamExt, TryStreamExt};
 use memweir_operators::{Plan, Resources, Section};
 
 use super::relation::Relation;
-use super::{MemweirExec, Mode, Sifting, Source};
+use super::{ChildColumn, MemweirExec, PushedFilter};
+use crate::Node;
 use crate::error::to_memweir;
-use crate::query::{IsAlone, Query};
-use crate::tracked::TrackedExec;
+use crate::nodes::TrackedExec;
+use crate::query::{IsExclusive, Query};
 
-type Input = BoxStream<'static, Result<datafusion::arrow::array::RecordBatch, memweir::Error>>;
+type Input = BoxStream<'static, Result<RecordBatch, memweir::Error>>;
 
 pub(super) struct Compiler {
     plan: Plan,
     drivers: usize,
-    /// `None` for a plan that is only measured.
+    /// `None` if the plan is compiled only for its minimum.
     context: Option<Arc<TaskContext>>,
-    /// The one that it runs, if the group is partition-wise.
+    /// The partition to read, if the fragment is partition-wise.
     partition: Option<usize>,
 }
 
@@ -30,36 +32,34 @@ pub(super) struct Compiler {
 pub(crate) struct Inputs<'a> {
     compiler: &'a Compiler,
     node: &'a MemweirExec,
-    /// For each child, those that came down from above.
-    siftings: Vec<Vec<Sifting>>,
+    /// For each child, the runtime filters pushed down from above.
+    filters: Vec<Vec<PushedFilter>>,
 }
 
 impl Inputs<'_> {
-    /// Adds a child to the plan, less rows that the sieves turn away. The order of the calls is the
-    /// order that they run in.
-    pub(super) fn read(&self, child: usize, own: Vec<Sifting>) -> Result<Relation> {
-        let siftings = [&self.siftings[child][..], &own].concat();
-        self.compiler.child(&self.node.children[child], siftings)
+    /// Adds a child to the plan, under the pushed-down filters and the node's `own`. Children run
+    /// in the order of these calls.
+    pub(super) fn read(&self, child: usize, own: Vec<PushedFilter>) -> Result<Relation> {
+        let filters = [&self.filters[child][..], &own].concat();
+        self.compiler.child(&self.node.children[child], filters)
     }
 
-    /// Whether this run reads all partitions of a child.
-    pub(super) fn is_whole(&self, child: usize) -> bool {
-        self.node.mode == Mode::Pooled || is_broadcast(self.node, child)
+    pub(super) fn reads_all_partitions(&self, child: usize) -> bool {
+        !self.node.is_partition_wise() || is_broadcast(self.node, child)
     }
 
-    pub(super) fn is_alone(&self) -> IsAlone {
+    pub(super) fn is_exclusive(&self) -> IsExclusive {
         let query = self.compiler.context.as_deref().and_then(Query::of);
-        query.map(|query| Arc::clone(&query.is_alone)).unwrap_or_default()
+        query.map(|query| Arc::clone(&query.is_exclusive)).unwrap_or_default()
     }
 }
 
 fn is_broadcast(node: &MemweirExec, child: usize) -> bool {
-    node.mode == Mode::PartitionWise
-        && node.children[child].output_partitioning().partition_count() == 1
+    node.is_partition_wise() && node.children[child].output_partitioning().partition_count() == 1
 }
 
 impl Compiler {
-    pub(super) fn dry(resources: Resources) -> Self {
+    pub(super) fn for_sizing(resources: Resources) -> Self {
         Self {
             plan: Plan::new(resources),
             drivers: resources.drivers(),
@@ -68,51 +68,53 @@ impl Compiler {
         }
     }
 
-    pub(super) fn live(
+    pub(super) fn new(
         resources: Resources,
         context: Arc<TaskContext>,
         partition: Option<usize>,
     ) -> Self {
-        Self { context: Some(context), partition, ..Self::dry(resources) }
+        Self { context: Some(context), partition, ..Self::for_sizing(resources) }
     }
 
-    pub(super) fn into_plan(self) -> Plan {
-        self.plan
+    /// The plan of the fragment under `top`, which gives each output batch to `consume`.
+    pub(super) fn compile<F: Future<Output = ()> + Send>(
+        self,
+        top: &MemweirExec,
+        consume: impl Fn(RecordBatch) -> F + Send + Sync + 'static,
+    ) -> Result<Plan> {
+        let relation = self.node(top, Vec::new())?;
+        // DataFusion's exchanges can allocate 1 MiB for the strings of each batch, however small.
+        if top.is_limited { relation } else { relation.coalesce() }.for_each(consume);
+        Ok(self.plan)
     }
 
-    pub(super) fn top(&self, node: &MemweirExec) -> Result<Relation> {
-        let relation = self.node(node, Vec::new())?;
-        // DataFusion's exchanges can set a MiB aside for the strings of each batch, however few.
-        Ok(if node.is_limited { relation } else { relation.coalesce() })
-    }
-
-    /// Each of `siftings` goes as far down as it can, where it saves the most.
-    fn node(&self, node: &MemweirExec, siftings: Vec<Sifting>) -> Result<Relation> {
-        let section = Section::new(&node.name.label);
+    /// Pushes each of `filters` as far down as it can go, and applies the rest to the output.
+    fn node(&self, node: &MemweirExec, filters: Vec<PushedFilter>) -> Result<Relation> {
+        let section = Section::new(&node.id.label);
         if self.context.is_some() {
             node.sections.lock().push(section.clone());
         }
         let (mut here, mut below) = (Vec::new(), vec![Vec::new(); node.children.len()]);
-        for sifting in siftings {
-            let mut sources = node.operation.sources(sifting.column);
-            // What is left of a shared build side narrows scans that serve all partitions.
-            sources.retain(|source| {
-                !(sifting.is_of_one_partition && is_broadcast(node, source.child))
-            });
-            let by_whole_keys = sifting.by_whole_keys || node.operation.makes_groups();
-            for &Source { child, column } in &sources {
-                below[child].push(Sifting { column, by_whole_keys, ..sifting.clone() });
+        for pushed in filters {
+            let mut targets = node.operation.pushdown_columns(pushed.column);
+            // A shared build side publishes a dynamic filter to scans that serve all partitions, so
+            // one partition's keys must not filter it.
+            targets.retain(|target| !(pushed.is_per_partition && is_broadcast(node, target.child)));
+            let by_whole_keys = pushed.by_whole_keys || node.operation.aggregates();
+            for &ChildColumn { child, column } in &targets {
+                below[child].push(PushedFilter { column, by_whole_keys, ..pushed.clone() });
             }
-            here.extend(sources.is_empty().then_some(sifting));
+            here.extend(targets.is_empty().then_some(pushed));
         }
-        let inputs = Inputs { compiler: self, node, siftings: below };
-        self.plan
-            .in_section(&section, || node.operation.compile(&inputs, &node.schema())?.sift(&here))
+        let inputs = Inputs { compiler: self, node, filters: below };
+        self.plan.in_section(&section, || {
+            node.operation.compile(&inputs, &node.schema())?.apply_filters(&here)
+        })
     }
 
-    fn child(&self, child: &Arc<dyn ExecutionPlan>, siftings: Vec<Sifting>) -> Result<Relation> {
+    fn child(&self, child: &Node, filters: Vec<PushedFilter>) -> Result<Relation> {
         if let Some(node) = child.downcast_ref() {
-            return self.node(node, siftings);
+            return self.node(node, filters);
         }
         let partitions = child.output_partitioning().partition_count();
         let read = match self.partition {
@@ -124,14 +126,14 @@ impl Compiler {
             let own = read.clone().skip(driver).step_by(drivers);
             stream::select_all(own.map(|partition| self.partition(child, partition))).boxed()
         });
-        let label = TrackedExec::of(child).map_or(child.name(), |tracked| &tracked.name.label);
+        let label = TrackedExec::of(child).map_or(child.name(), |tracked| &tracked.id.label);
         self.plan.in_section(&Section::new(label), || {
-            Relation::read(&self.plan, child.schema(), streams.collect())?.sift(&siftings)
+            Relation::read(&self.plan, child.schema(), streams.collect())?.apply_filters(&filters)
         })
     }
 
-    /// It is executed only when its pipeline starts, by when its dynamic filters are known.
-    fn partition(&self, child: &Arc<dyn ExecutionPlan>, partition: usize) -> Input {
+    /// The child is executed only when its pipeline starts. Its dynamic filters are known by then.
+    fn partition(&self, child: &Node, partition: usize) -> Input {
         let child = Arc::clone(child);
         let executed = stream::iter(self.context.clone())
             .map(move |context| child.execute(partition, context));

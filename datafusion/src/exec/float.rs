@@ -1,7 +1,7 @@
-//! Floats as DataFusion compares them.
+//! Encodes floats as integers that compare as DataFusion compares the floats.
 //!
-//! It orders them by their bits, so NaNs differ and -0 is below +0. As keys, the two zeros are equal.
-//! memweir's operators follow SQL instead, so they are given integers that order like those bits.
+//! DataFusion uses IEEE total order, so NaNs differ and -0 is below +0, except that the two zeros
+//! are equal as keys. memweir's operators follow SQL instead, so they get the integers.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use datafusion::common::{Result, not_impl_err};
 
 use super::relation::Term;
 
-/// Flips all but the sign of a negative number, and so is its own inverse.
+/// Flips all bits but the sign of a negative number. It is its own inverse.
 macro_rules! flip {
     ($bits:expr, $signed:ty) => {{
         let bits = $bits as $signed;
@@ -20,7 +20,7 @@ macro_rules! flip {
     }};
 }
 
-fn to_rank(values: &ArrayRef) -> ArrayRef {
+fn encode(values: &ArrayRef) -> ArrayRef {
     match values.as_primitive_opt::<Float64Type>() {
         Some(doubles) => {
             Arc::new(doubles.unary::<_, Int64Type>(|value| flip!(value.to_bits(), i64)))
@@ -32,51 +32,53 @@ fn to_rank(values: &ArrayRef) -> ArrayRef {
     }
 }
 
-fn from_rank(ranks: &ArrayRef) -> ArrayRef {
-    match ranks.as_primitive_opt::<Int64Type>() {
+fn decode(encoded: &ArrayRef) -> ArrayRef {
+    match encoded.as_primitive_opt::<Int64Type>() {
         Some(wide) => {
-            Arc::new(wide.unary::<_, Float64Type>(|rank| f64::from_bits(flip!(rank, i64) as u64)))
+            Arc::new(wide.unary::<_, Float64Type>(|bits| f64::from_bits(flip!(bits, i64) as u64)))
         }
         None => {
-            let narrow = ranks.as_primitive::<Int32Type>();
-            Arc::new(narrow.unary::<_, Float32Type>(|rank| f32::from_bits(flip!(rank, i32) as u32)))
+            let narrow = encoded.as_primitive::<Int32Type>();
+            Arc::new(narrow.unary::<_, Float32Type>(|bits| f32::from_bits(flip!(bits, i32) as u32)))
         }
     }
 }
 
-fn rank_type(data_type: &DataType) -> Result<Option<DataType>> {
+fn encoded_type(data_type: &DataType) -> Result<Option<DataType>> {
     match data_type {
         DataType::Float64 => Ok(Some(DataType::Int64)),
         DataType::Float32 => Ok(Some(DataType::Int32)),
-        DataType::Float16 => not_impl_err!("half floats have no rank"),
+        DataType::Float16 => not_impl_err!("half floats have no integer encoding"),
         DataType::Dictionary(_, values) if values.is_floating() => {
-            not_impl_err!("a dictionary of floats has no rank")
+            not_impl_err!("a dictionary of floats has no integer encoding")
         }
         _ => Ok(None),
     }
 }
 
 impl Term {
-    /// The same values, for sorting and as the argument of a function.
+    /// Encodes floats for a sort key or the argument of an aggregate.
     pub(super) fn for_order(self) -> Result<Self> {
-        Ok(match rank_type(&self.data_type)? {
-            Some(rank) => self.converted(rank, |values, _| Ok(to_rank(&values))),
+        Ok(match encoded_type(&self.data_type)? {
+            Some(integer) => self.converted(integer, |values, _| Ok(encode(&values))),
             None => self,
         })
     }
 
-    /// The same values, for joining and grouping.
+    /// Encodes floats for a join key or a grouping key.
     pub(super) fn for_equality(self) -> Result<Self> {
-        Ok(match rank_type(&self.data_type)? {
-            Some(rank) => self.converted(rank, |values, _| Ok(to_rank(&normalize_floats(&values)))),
+        Ok(match encoded_type(&self.data_type)? {
+            Some(integer) => {
+                self.converted(integer, |values, _| Ok(encode(&normalize_floats(&values))))
+            }
             None => self,
         })
     }
 
-    /// Undoes either, for values that were of type `original`.
-    pub(super) fn unranked(self, original: &DataType) -> Self {
+    /// Reverses either encoding, if `original` is a float type.
+    pub(super) fn decode_floats(self, original: &DataType) -> Self {
         match original.is_floating() {
-            true => self.converted(original.clone(), |ranks, _| Ok(from_rank(&ranks))),
+            true => self.converted(original.clone(), |encoded, _| Ok(decode(&encoded))),
             false => self,
         }
     }

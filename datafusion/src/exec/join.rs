@@ -14,10 +14,10 @@ use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::joins::utils::{ColumnIndex, JoinFilter, build_join_schema};
 use memweir_operators::{self as ours, Join, SortKey};
 
-use super::key_filter::{Key, KeyFilter};
-use super::relation::{Evaluated, Relation, Term, View, distinct};
-use super::stateless::{list, predicate};
-use super::{Expr, Inputs, Operation, Sifting, Source};
+use super::dynamic_filter::{DynamicFilterBuilder, Key};
+use super::relation::{ColumnMap, Evaluated, Relation, Term, distinct};
+use super::stateless::predicate;
+use super::{ChildColumn, Expr, Inputs, Operation, PushedFilter, list};
 use crate::error::to_datafusion;
 
 #[derive(Debug)]
@@ -29,15 +29,17 @@ pub(crate) struct HashJoin {
     outputs: Vec<ColumnIndex>,
     nulls_match: bool,
     is_not_in: bool,
-    /// It numbers the rows of each input, and sorts its result as DataFusion's join would give it.
+    /// The join numbers its input rows, and sorts its result into the order that DataFusion's join
+    /// gives.
     keeps_order: bool,
     dynamic_filter: Option<Expr>,
-    /// The keys by whose values the dynamic filter may drop probe rows.
-    narrowing_keys: Vec<usize>,
+    /// The keys that the dynamic filter covers.
+    pruning_keys: Vec<usize>,
 }
 
 impl HashJoin {
-    /// Whether the host has built the table of `node` already. Only then does it refuse a new input.
+    /// Whether the host has already built the hash table of `node`. DataFusion shows that only by
+    /// refusing to replace its build side.
     pub(crate) fn is_prepared(node: &HashJoinExec) -> bool {
         let other = Arc::new(EmptyExec::new(node.left.schema()));
         node.builder().with_new_children(vec![other, Arc::clone(&node.right)]).is_err()
@@ -55,18 +57,19 @@ impl HashJoin {
         }
         let (_, all) =
             build_join_schema(&node.left.schema(), &node.right.schema(), &node.join_type);
-        // These two need probe rows whose keys the build side lacks.
-        let may_narrow = !nulls_match && !node.null_aware;
-        // The build side's flow has floats as ranks, and dictionaries as their values.
+        // Null-equal joins and `NOT IN` need probe rows whose keys the build side lacks.
+        let may_prune = !nulls_match && !node.null_aware;
+        // The build side's flow has floats encoded and dictionaries expanded, so their bounds would
+        // have the wrong type.
         let has_bounds = |key: &Expr| {
             key.data_type(&node.right.schema()).is_ok_and(|key| {
                 key.is_integer() || key.is_decimal() || key.is_string() || key.is_temporal()
             })
         };
-        let narrowing_keys =
-            (0..node.on.len()).filter(|&key| may_narrow && has_bounds(&node.on[key].1));
+        let pruning_keys =
+            (0..node.on.len()).filter(|&key| may_prune && has_bounds(&node.on[key].1));
         Some(Self {
-            narrowing_keys: narrowing_keys.collect(),
+            pruning_keys: pruning_keys.collect(),
             join_type: node.join_type,
             on: node.on.clone(),
             filter: node.filter.clone(),
@@ -111,7 +114,7 @@ impl HashJoin {
         self.on.iter().map(move |(left, right)| if side == JoinSide::Left { left } else { right })
     }
 
-    /// Whether the last column that is kept of `side` has its rows' numbers.
+    /// Whether a column of row numbers is appended to the output columns of `side`.
     fn is_numbered(&self, side: JoinSide) -> bool {
         let pairs_rows = matches!(self.join_type, JoinType::Inner | JoinType::Right);
         self.keeps_order && (side == JoinSide::Right || pairs_rows)
@@ -121,9 +124,9 @@ impl HashJoin {
         &self,
         inputs: &Inputs<'_>,
         side: JoinSide,
-        siftings: Vec<Sifting>,
+        filters: Vec<PushedFilter>,
     ) -> Result<(Evaluated, Names)> {
-        let (input, mut terms) = (inputs.read(child(side), siftings)?, Vec::new());
+        let (input, mut terms) = (inputs.read(child(side), filters)?, Vec::new());
         for key in self.keys(side) {
             terms.push(Term::of(key, input.schema())?.for_equality()?);
         }
@@ -140,13 +143,13 @@ impl HashJoin {
         Ok((evaluated, Names { keys, outputs, filtered }))
     }
 
-    fn key_filter(&self, build: &Evaluated) -> Option<KeyFilter> {
+    fn dynamic_filter_builder(&self, build: &Evaluated) -> Option<DynamicFilterBuilder> {
         let filter: Arc<dyn Any + Send + Sync> = self.dynamic_filter.clone()?;
         let keys = self
-            .narrowing_keys
+            .pruning_keys
             .iter()
             .map(|&key| Key { probe: Arc::clone(&self.on[key].1), column: build.columns[key] });
-        Some(KeyFilter::new(filter.downcast().ok()?, keys.collect()))
+        Some(DynamicFilterBuilder::new(filter.downcast().ok()?, keys.collect()))
     }
 }
 
@@ -154,7 +157,7 @@ fn child(side: JoinSide) -> usize {
     usize::from(side == JoinSide::Right)
 }
 
-/// What the flow of one input calls the columns that the join reads, in the order that it lists them.
+/// The names, in one input's flow, of the columns that the join reads, in the join's order.
 struct Names {
     keys: Vec<String>,
     outputs: Vec<String>,
@@ -188,7 +191,7 @@ impl Operation for HashJoin {
         self.dynamic_filter.clone()
     }
 
-    fn sources(&self, column: usize) -> Vec<Source> {
+    fn pushdown_columns(&self, column: usize) -> Vec<ChildColumn> {
         let ColumnIndex { side, index } = self.outputs[column];
         let is_padded = match self.join_type {
             JoinType::Left => side == JoinSide::Right,
@@ -198,45 +201,47 @@ impl Operation for HashJoin {
         if side == JoinSide::None || is_padded {
             return Vec::new();
         }
-        // Where each result row has a partner, the partner has its key.
-        let has_partner =
+        // If every result row is a match, a filter on a key also applies to the other side's key.
+        let is_matched =
             matches!(self.join_type, JoinType::Inner | JoinType::LeftSemi | JoinType::RightSemi);
-        let is_column = |key| Source::of(0, key).is_some_and(|key| key.column == index);
+        let is_column = |key| ChildColumn::of(0, key).is_some_and(|key| key.column == index);
         let pairs = self.keys(side).zip(self.keys(side.negate()));
-        let partners = pairs.filter(|(own, _)| has_partner && is_column(own));
-        let partners = partners.filter_map(|(_, other)| Source::of(child(side.negate()), other));
-        partners.chain([Source { child: child(side), column: index }]).collect()
+        let other_keys = pairs.filter(|(own, _)| is_matched && is_column(own));
+        let other_keys =
+            other_keys.filter_map(|(_, other)| ChildColumn::of(child(side.negate()), other));
+        other_keys.chain([ChildColumn { child: child(side), column: index }]).collect()
     }
 
     fn compile(&self, inputs: &Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {
         let (join_type, build_side) = self.translate();
         let (build, build_names) = self.input(inputs, build_side, Vec::new())?;
-        // The scans under the probe side serve all partitions, so one partition's keys will not do.
-        let is_of_one_partition = !inputs.is_whole(child(build_side));
-        let mut build = match self.key_filter(&build).filter(|_| !is_of_one_partition) {
-            Some(filter) => filter.watch(build.flow, inputs.is_alone()),
+        // The scans under the probe side serve all partitions, so one partition's keys must not
+        // prune them.
+        let is_per_partition = !inputs.reads_all_partitions(child(build_side));
+        let mut build = match self.dynamic_filter_builder(&build).filter(|_| !is_per_partition) {
+            Some(filter) => filter.watch(build.flow, inputs.is_exclusive()),
             None => build.flow,
         };
         let (mut of_columns, mut of_computed) = (Vec::new(), Vec::new());
-        let may_sift = join_type.ignores_unmatched_left() && !self.nulls_match;
-        for (at, key) in self.keys(build_side.negate()).enumerate().filter(|_| may_sift) {
-            let sieve;
-            (build, sieve) = build.gather_keys(&build_names.keys[at]).map_err(to_datafusion)?;
-            match Source::of(0, key) {
-                Some(Source { column, .. }) => of_columns.push(Sifting {
+        let may_filter = join_type.ignores_unmatched_left() && !self.nulls_match;
+        for (at, key) in self.keys(build_side.negate()).enumerate().filter(|_| may_filter) {
+            let filter;
+            (build, filter) = build.gather_keys(&build_names.keys[at]).map_err(to_datafusion)?;
+            match ChildColumn::of(0, key) {
+                Some(ChildColumn { column, .. }) => of_columns.push(PushedFilter {
                     column,
-                    sieve,
+                    filter,
                     by_whole_keys: false,
-                    is_of_one_partition,
+                    is_per_partition,
                 }),
-                None => of_computed.push((at, sieve)),
+                None => of_computed.push((at, filter)),
             }
         }
         let build = build.build_side();
         let (Evaluated { flow: mut probe, .. }, probe_names) =
             self.input(inputs, build_side.negate(), of_columns)?;
-        for (at, sieve) in of_computed {
-            probe = probe.sift(&probe_names.keys[at], &sieve).map_err(to_datafusion)?;
+        for (at, filter) in of_computed {
+            probe = probe.sift(&probe_names.keys[at], &filter).map_err(to_datafusion)?;
         }
 
         let on: Vec<_> = probe_names.keys.iter().zip(&build_names.keys).collect();
@@ -255,7 +260,7 @@ impl Operation for HashJoin {
                     false => Some((ours::JoinSide::Left, of_probe.next()?.as_str())),
                 }
             });
-            let test = predicate(filter.expression(), View::of_all(filter.schema()));
+            let test = predicate(filter.expression(), ColumnMap::of_all(filter.schema()));
             join = join.provided(&columns.collect::<Vec<_>>(), test);
         }
         // The flow has the probe side's columns, the build side's, and the mark.

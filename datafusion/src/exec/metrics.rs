@@ -8,9 +8,9 @@ use datafusion::physical_plan::metrics::{
 };
 use memweir::spill::OperatorProfile;
 
-/// Each of `runs` has the profiles of the node's operators, in the order that they run.
-pub(super) fn of(runs: &[Vec<OperatorProfile>]) -> MetricsSet {
-    let profiles = runs.concat();
+/// Each of `driver_sets` has the profiles of the node's operators, in pipeline order.
+pub(super) fn of(driver_sets: &[Vec<OperatorProfile>]) -> MetricsSet {
+    let profiles = driver_sets.concat();
     let sum = |part: fn(&OperatorProfile) -> u64| profiles.iter().map(part).sum::<u64>() as usize;
     let most = |part: fn(&OperatorProfile) -> usize| profiles.iter().map(part).max().unwrap_or(0);
     let time_in = |part: fn(&OperatorProfile) -> Duration| time(profiles.iter().map(part).sum());
@@ -26,7 +26,8 @@ pub(super) fn of(runs: &[Vec<OperatorProfile>]) -> MetricsSet {
         },
     ];
     // A projection that only renames has no operator.
-    let output_rows = runs.iter().filter_map(|run| Some(run.last()?.output_rows as usize));
+    let output_rows =
+        driver_sets.iter().filter_map(|operators| Some(operators.last()?.output_rows as usize));
     summary.extend(
         output_rows.reduce(|all, rows| all + rows).map(|rows| MetricValue::OutputRows(count(rows))),
     );

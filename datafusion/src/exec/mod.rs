@@ -1,18 +1,16 @@
-//! The plan nodes that memweir's operators run.
+//! The plan nodes that run memweir's operators.
 //!
-//! Such nodes that lie directly under each other form a group, which runs as one set of drivers with
-//! no exchange between them. Only the top one is executed. A group either pools its partitions in one
-//! run, or has a run for each.
+//! Adjacent nodes form a *fragment*: one plan of operators, with no exchange inside it. DataFusion
+//! executes only the fragment's top node. Its [`Placement`] says whether one set of drivers serves
+//! all partitions, or each has its own.
 
 mod aggregate;
 mod compile;
+mod dynamic_filter;
 mod float;
-mod handout;
 mod join;
-mod key_filter;
 mod metrics;
 mod relation;
-mod run;
 mod sort;
 mod stateless;
 
@@ -31,49 +29,51 @@ use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, PhysicalExpr, PlanProperties,
 };
-pub(crate) use handout::Handout;
 pub(crate) use join::HashJoin;
 use memweir::Lock;
 use memweir_operators::{Resources, Section, Sieve};
 use relation::Relation;
-pub(crate) use run::Run;
 pub(crate) use sort::Sort;
 pub(crate) use stateless::{Filter, Projection};
 
-use crate::query::Query;
-use crate::tracked::NodeName;
+use crate::Node;
+use crate::query::{NodeId, Query, RunningFragment};
 
 type Expr = Arc<dyn PhysicalExpr>;
 
-/// How the partitions of a node relate to those of its children.
+/// Which output partitions a node's rows go to.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Mode {
-    /// One run reads them all, and any of its partitions may get any row.
-    Pooled,
-    /// Each partition has a run of its own. It reads the same partition of each child, or the whole of
-    /// a child that has only one.
+pub(crate) enum Placement {
+    /// One set of drivers reads all input partitions, and any output partition may get any row.
+    Combined,
+    /// As `Combined`, but into one partition, which a [`Pad`](crate::nodes::Pad) above makes the first.
+    First,
+    /// Each partition has its own drivers. They read the same partition of each child, or all of a
+    /// child that has only one.
     PartitionWise,
 }
 
-/// A join further up has no use for rows whose value in `column` is NULL or not in `sieve`.
+/// A join's runtime filter on its way down the probe side. The join has no use for rows whose value
+/// in `column` is NULL or not in `filter`.
 #[derive(Clone)]
-pub(crate) struct Sifting {
+pub(crate) struct PushedFilter {
     column: usize,
-    sieve: Sieve,
-    /// An aggregation lies between. Expressions above it could fail on a part of a group.
+    filter: Sieve,
+    /// The filter has passed an aggregation, so it must drop all rows of a key or none. Expressions
+    /// above could fail on a partial aggregate.
     by_whole_keys: bool,
-    /// The sieve has the keys of one partition only.
-    is_of_one_partition: bool,
+    /// The filter has the build keys of one partition only.
+    is_per_partition: bool,
 }
 
 /// A column of one of a node's children.
 #[derive(Clone, Copy)]
-pub(crate) struct Source {
+pub(crate) struct ChildColumn {
     child: usize,
     column: usize,
 }
 
-impl Source {
+impl ChildColumn {
     /// The column of `child` that `expr` is, if it is one.
     fn of(child: usize, expr: &Expr) -> Option<Self> {
         Some(Self { child, column: expr.downcast_ref::<Column>()?.index() })
@@ -86,53 +86,55 @@ pub(crate) trait Operation: fmt::Debug + fmt::Display + Send + Sync {
 
     fn expressions(&self) -> Vec<Expr>;
 
-    /// The dynamic filter that it fills in for scans.
+    /// The dynamic filter that the node publishes to scans.
     fn dynamic_filter(&self) -> Option<Expr> {
         None
     }
 
-    /// The columns where dropping the rows with some value drops only result rows that have it in
-    /// `column`, and changes no others.
-    fn sources(&self, column: usize) -> Vec<Source>;
+    /// The input columns that a runtime filter on output `column` can be pushed to. Dropping the
+    /// input rows with some value there must drop only result rows with that value, and change no
+    /// others.
+    fn pushdown_columns(&self, column: usize) -> Vec<ChildColumn>;
 
-    /// Whether a row of its result is made of all rows with some key.
-    fn makes_groups(&self) -> bool {
+    /// Whether each result row is computed from all input rows with one key.
+    fn aggregates(&self) -> bool {
         false
     }
 
-    /// Adds its operators to the plan. An error says that it cannot be run exactly.
+    /// Adds the node's operators to the plan. An error means that they cannot give DataFusion's
+    /// exact result.
     fn compile(&self, inputs: &Inputs<'_>, schema: &SchemaRef) -> Result<Relation>;
 }
 
 #[derive(Debug)]
 pub(crate) struct MemweirExec {
     operation: Arc<dyn Operation>,
-    children: Vec<Arc<dyn ExecutionPlan>>,
-    mode: Mode,
-    /// They hold however the children order their rows.
+    children: Vec<Node>,
+    placement: Placement,
+    /// These do not depend on the order of the children's rows.
     properties: Arc<PlanProperties>,
-    /// A limit lies on top, which must get each row as soon as there is one.
+    /// The parent is a limit, so output batches are not coalesced.
     is_limited: bool,
-    name: NodeName,
-    /// One for each of its runs.
+    id: NodeId,
+    /// The profile of each set of drivers that has run this node.
     sections: Lock<Vec<Section>>,
 }
 
 impl MemweirExec {
     pub(crate) fn new(
         operation: Arc<dyn Operation>,
-        children: Vec<Arc<dyn ExecutionPlan>>,
-        mode: Mode,
+        children: Vec<Node>,
+        placement: Placement,
         properties: Arc<PlanProperties>,
     ) -> Self {
-        let name = NodeName::labelled(operation.name());
+        let id = NodeId::new(operation.name());
         Self {
             operation,
             children,
-            mode,
+            placement,
             properties,
             is_limited: false,
-            name,
+            id,
             sections: Lock::default(),
         }
     }
@@ -141,37 +143,48 @@ impl MemweirExec {
         Self { is_limited, ..self }
     }
 
-    pub(crate) fn rebuilt(&self, children: Vec<Arc<dyn ExecutionPlan>>, name: NodeName) -> Self {
+    pub(crate) fn rebuilt(&self, children: Vec<Node>, id: NodeId) -> Self {
         Self {
-            name,
+            id,
             is_limited: self.is_limited,
             ..Self::new(
                 Arc::clone(&self.operation),
                 children,
-                self.mode,
+                self.placement,
                 Arc::clone(&self.properties),
             )
         }
     }
 
-    /// The minimum of the group that it is the top of.
-    pub(crate) fn minimum_bytes(&self, resources: Resources) -> Result<usize> {
-        let (runs, resources) = match self.mode {
-            Mode::Pooled => (1, resources),
-            Mode::PartitionWise => {
-                (self.partitions().min(resources.drivers()), resources.of_one_driver())
-            }
+    /// The minimum of the fragment whose top this node is.
+    fn minimum_bytes(&self, resources: Resources) -> Result<usize> {
+        let (copies, resources) = match self.is_partition_wise() {
+            true => (self.partitions().min(resources.drivers()), resources.of_one_driver()),
+            false => (1, resources),
         };
-        let compiler = Compiler::dry(resources);
-        compiler.top(self)?.for_each(|_| async {});
-        Ok(runs * compiler.into_plan().minimum_bytes())
+        let plan = Compiler::for_sizing(resources).compile(self, |_| async {})?;
+        Ok(copies * plan.minimum_bytes())
+    }
+
+    fn start(&self, compiler: Compiler, partitions: usize) -> Result<Arc<RunningFragment>> {
+        RunningFragment::new(partitions, |output| {
+            compiler.compile(self, move |batch| {
+                let output = output.clone();
+                // `send` fails only after the drivers have been told to stop.
+                async move { drop(output.send(batch).await) }
+            })
+        })
+    }
+
+    fn is_partition_wise(&self) -> bool {
+        self.placement == Placement::PartitionWise
     }
 
     fn partitions(&self) -> usize {
         self.properties.output_partitioning().partition_count()
     }
 
-    /// Whether memweir's operators take the types of its inputs.
+    /// Whether memweir's operators support the types of the inputs.
     pub(crate) fn can_run(&self) -> bool {
         self.minimum_bytes(Resources::new(1, 0)).is_ok()
     }
@@ -181,7 +194,7 @@ impl DisplayAs for MemweirExec {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match format {
             DisplayFormatType::TreeRender => write!(f, "{}", self.operation),
-            _ if self.mode == Mode::Pooled => write!(f, "{}: {}", self.name(), self.operation),
+            _ if !self.is_partition_wise() => write!(f, "{}: {}", self.name(), self.operation),
             _ => write!(f, "{}: {}, partition-wise", self.name(), self.operation),
         }
     }
@@ -196,7 +209,7 @@ impl ExecutionPlan for MemweirExec {
         &self.properties
     }
 
-    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+    fn children(&self) -> Vec<&Node> {
         self.children.iter().collect()
     }
 
@@ -212,26 +225,24 @@ impl ExecutionPlan for MemweirExec {
         self.operation.dynamic_filter().into_iter().collect()
     }
 
-    fn with_new_children(
-        self: Arc<Self>,
-        children: Vec<Arc<dyn ExecutionPlan>>,
-    ) -> Result<Arc<dyn ExecutionPlan>> {
-        Ok(Arc::new(self.rebuilt(children, NodeName::labelled(&self.name.label))))
+    fn with_new_children(self: Arc<Self>, children: Vec<Node>) -> Result<Node> {
+        Ok(Arc::new(self.rebuilt(children, NodeId::new(&self.id.label))))
     }
 
-    fn reset_state(self: Arc<Self>) -> Result<Arc<dyn ExecutionPlan>> {
-        // It would still have the keys of the last execution, which a scan may read before the next.
+    fn reset_state(self: Arc<Self>) -> Result<Node> {
+        // Otherwise a scan could read the last execution's keys before the next one publishes its
+        // own.
         if let Some(filter) = self.operation.dynamic_filter()
             && let Some(filter) = filter.downcast_ref::<DynamicFilterPhysicalExpr>()
         {
             filter.reset();
         }
-        Ok(Arc::new(self.rebuilt(self.children.clone(), NodeName::labelled(&self.name.label))))
+        Ok(Arc::new(self.rebuilt(self.children.clone(), NodeId::new(&self.id.label))))
     }
 
     fn metrics(&self) -> Option<MetricsSet> {
-        let runs: Vec<_> = self.sections.lock().iter().map(Section::profiles).collect();
-        (!runs.is_empty()).then(|| metrics::of(&runs))
+        let profiles: Vec<_> = self.sections.lock().iter().map(Section::profiles).collect();
+        (!profiles.is_empty()).then(|| metrics::of(&profiles))
     }
 
     fn execute(
@@ -242,18 +253,35 @@ impl ExecutionPlan for MemweirExec {
         let Some(query) = Query::of(&context) else {
             return exec_err!("{} runs only under a MemweirQueryExec", self.name());
         };
-        let (run, starts) = match self.mode {
-            Mode::Pooled => {
-                let compiler = Compiler::live(query.resources, context, None);
-                let begin = || Run::new(compiler, self, self.partitions()).map(Arc::new);
-                (query.run(&self.name, partition, self.partitions(), begin)?, None)
-            }
-            Mode::PartitionWise => {
-                let resources = query.resources.of_one_driver();
-                let compiler = Compiler::live(resources, context, Some(partition));
-                (Arc::new(Run::new(compiler, self, 1)?), Some(query.starts(&self.name)?))
-            }
+        let (fragment, permits) = if self.is_partition_wise() {
+            let compiler = Compiler::new(query.resources.of_one_driver(), context, Some(partition));
+            (self.start(compiler, 1)?, Some(query.start_permits(&self.id)?))
+        } else {
+            let compiler = Compiler::new(query.resources, context, None);
+            let start = || self.start(compiler, self.partitions());
+            (query.fragment(&self.id, partition, self.partitions(), start)?, None)
         };
-        Ok(query.watch(self.schema(), run.stream(Arc::clone(&query), starts)))
+        Ok(query.count_until_finished(self.schema(), fragment.stream(Arc::clone(&query), permits)))
     }
+}
+
+/// The minimums of all fragments of `plan`, added up, since DataFusion may run them all at once.
+pub(crate) fn minimum_bytes(plan: &Node, resources: Resources) -> Result<usize> {
+    fn sum(node: &Node, resources: Resources, is_in_fragment: bool) -> Result<usize> {
+        let ours = node.downcast_ref::<MemweirExec>();
+        let mut bytes = match ours {
+            Some(top) if !is_in_fragment => top.minimum_bytes(resources)?,
+            _ => 0,
+        };
+        for child in node.children() {
+            bytes += sum(child, resources, ours.is_some())?;
+        }
+        Ok(bytes)
+    }
+    sum(plan, resources, false)
+}
+
+/// Items between square brackets, as `EXPLAIN` lists them.
+fn list(items: impl IntoIterator<Item: fmt::Display>) -> String {
+    format!("[{}]", items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", "))
 }

@@ -1,8 +1,8 @@
 //! A flow of memweir's, seen as the output of one of DataFusion's nodes.
 //!
-//! A flow finds columns by name, and expands dictionaries. DataFusion goes by position, and its
-//! expressions need their exact types. So a flow's columns are named as in `EXPLAIN`, with their
-//! numbers, and a relation knows which of them is which.
+//! A flow finds columns by name, and expands dictionaries. DataFusion finds them by position, and
+//! its expressions need their exact types. So a flow's columns are named `name@position`, as in
+//! `EXPLAIN`, and a [`Relation`] maps DataFusion's columns to them.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -21,51 +21,55 @@ use futures::FutureExt;
 use futures::stream::BoxStream;
 use memweir_operators::{Flow, Plan};
 
-use super::{Expr, Sifting};
+use super::{Expr, PushedFilter};
 use crate::error::{to_arrow, to_datafusion, to_memweir};
 
 pub(crate) struct Relation {
     flow: Flow,
-    view: View,
+    map: ColumnMap,
 }
 
-/// Makes DataFusion's batch of a flow's.
+/// Turns a flow's batch into the batch that DataFusion expects.
 #[derive(Clone)]
-pub(super) struct View {
+pub(super) struct ColumnMap {
     pub(super) schema: SchemaRef,
     /// The flow's column for each field.
     pub(super) columns: Vec<usize>,
 }
 
-impl View {
+impl ColumnMap {
     pub(super) fn of_all(schema: &SchemaRef) -> Self {
         Self { schema: Arc::clone(schema), columns: (0..schema.fields().len()).collect() }
     }
 
     pub(super) fn apply(&self, batch: &RecordBatch) -> Result<RecordBatch> {
-        let exactly = CastOptions { safe: false, ..CastOptions::default() };
         let columns = self.columns.iter().zip(self.schema.fields()).map(|(&at, field)| match batch
             .column(at)
         {
             column if column.data_type() == field.data_type() => Ok(Arc::clone(column)),
-            column => cast_with_options(column, field.data_type(), &exactly),
+            column => cast_exactly(column, field.data_type()),
         });
-        let columns = columns.collect::<Result<_, _>>()?;
+        let columns = columns.collect::<Result<_>>()?;
         let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
         Ok(RecordBatch::try_new_with_options(Arc::clone(&self.schema), columns, &options)?)
     }
 }
 
+/// A cast that fails where the default one would give NULL.
+pub(super) fn cast_exactly(column: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
+    Ok(cast_with_options(column, to, &CastOptions { safe: false, ..CastOptions::default() })?)
+}
+
 type Compute = Arc<dyn Fn(&RecordBatch) -> Result<ArrayRef> + Send + Sync>;
 
-/// A column that an operator wants of a relation.
+/// An operator's input column: one of a relation's columns, or an expression over them.
 #[derive(Clone)]
 pub(super) struct Term {
-    /// What an error would call it.
+    /// The name in error messages.
     name: String,
     pub(super) data_type: DataType,
     is_nullable: bool,
-    /// Set if the relation has it already.
+    /// The position in the relation, if nothing has to be computed.
     column: Option<usize>,
     compute: Compute,
 }
@@ -114,7 +118,7 @@ impl Term {
         }
     }
 
-    /// Counts up in the order that rows pass.
+    /// Numbers rows in the order that they arrive.
     pub(super) fn row_numbers() -> Self {
         let next = AtomicU64::new(0);
         let compute = Arc::new(move |batch: &RecordBatch| {
@@ -131,7 +135,8 @@ impl Term {
         }
     }
 
-    /// `convert` is given its values and their batch, and must not add NULLs unless it has some.
+    /// `convert` gets the term's values and their batch. It may add NULLs only if the term is
+    /// nullable.
     pub(super) fn converted(
         self,
         data_type: DataType,
@@ -142,25 +147,25 @@ impl Term {
         Self { name, data_type, is_nullable, column: None, compute }
     }
 
-    /// As the column `field` of a result.
-    pub(super) fn giving(self, field: &Field) -> Self {
+    /// Takes the name and nullability of `field`.
+    pub(super) fn named_as(self, field: &Field) -> Self {
         Self { name: field.name().clone(), is_nullable: field.is_nullable(), ..self }
     }
 }
 
-/// What a flow calls its column `at`. Two columns may have one name in DataFusion, and not there.
+/// The name of a flow's column `at`. DataFusion allows duplicate names, and a flow does not.
 pub(super) fn flow_name(name: &str, at: usize) -> String {
     format!("{name}@{at}")
 }
 
-/// A flow, and the column that each of some terms is in.
+/// A flow, and the position in it of each evaluated term.
 pub(super) struct Evaluated {
     pub(super) flow: Flow,
     pub(super) columns: Vec<usize>,
 }
 
 impl Evaluated {
-    /// What the flow calls the column of each term.
+    /// The flow's name for the column of each term.
     pub(super) fn names(&self) -> Vec<String> {
         self.columns.iter().map(|&at| self.flow.schema().field(at).name().clone()).collect()
     }
@@ -176,14 +181,14 @@ impl Evaluated {
     }
 }
 
-/// Each of `names` once, and the place of each among those.
+/// The distinct `names`, and the index of each name among them.
 pub(super) fn distinct(names: &[String]) -> (Vec<&str>, Vec<usize>) {
     let mut distinct = Vec::new();
     let places = names.iter().map(|name| place_in(&mut distinct, name.as_str())).collect();
     (distinct, places)
 }
 
-/// Where `item` is in `list`, which it joins if it is new.
+/// The index of `item` in `list`. A new item is appended.
 pub(super) fn place_in<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
     list.iter().position(|known| *known == item).unwrap_or_else(|| {
         list.push(item);
@@ -196,7 +201,7 @@ impl Relation {
     pub(super) fn new(flow: Flow, schema: &SchemaRef, columns: Vec<usize>) -> Result<Self> {
         match schema.fields().iter().find(|field| !is_restorable(field.data_type())) {
             Some(field) => not_impl_err!("{} cannot be rebuilt from its values", field.data_type()),
-            None => Ok(Self { flow, view: View { schema: Arc::clone(schema), columns } }),
+            None => Ok(Self { flow, map: ColumnMap { schema: Arc::clone(schema), columns } }),
         }
     }
 
@@ -209,22 +214,22 @@ impl Relation {
             Field::new(flow_name(field.name(), at), field.data_type().clone(), field.is_nullable())
         });
         let flow = plan.streams(Arc::new(Schema::new(numbered.collect::<Vec<_>>())), streams);
-        Self::new(flow, &schema, View::of_all(&schema).columns)
+        Self::new(flow, &schema, ColumnMap::of_all(&schema).columns)
     }
 
     pub(super) fn schema(&self) -> &SchemaRef {
-        &self.view.schema
+        &self.map.schema
     }
 
-    pub(super) fn into_parts(self) -> (Flow, View) {
-        (self.flow, self.view)
+    pub(super) fn into_parts(self) -> (Flow, ColumnMap) {
+        (self.flow, self.map)
     }
 
-    pub(super) fn sift(mut self, siftings: &[Sifting]) -> Result<Self> {
-        for Sifting { column, sieve, by_whole_keys, .. } in siftings {
-            let name = self.flow.schema().field(self.view.columns[*column]).name().clone();
-            let sift = if *by_whole_keys { Flow::sift_whole_keys } else { Flow::sift };
-            self.flow = sift(self.flow, &name, sieve).map_err(to_datafusion)?;
+    pub(super) fn apply_filters(mut self, filters: &[PushedFilter]) -> Result<Self> {
+        for PushedFilter { column, filter, by_whole_keys, .. } in filters {
+            let name = self.flow.schema().field(self.map.columns[*column]).name().clone();
+            let apply = if *by_whole_keys { Flow::sift_whole_keys } else { Flow::sift };
+            self.flow = apply(self.flow, &name, filter).map_err(to_datafusion)?;
         }
         Ok(self)
     }
@@ -235,8 +240,8 @@ impl Relation {
 
     /// Adds an operator only if some term has to be computed.
     pub(super) fn evaluate(self, terms: Vec<Term>) -> Evaluated {
-        let Self { flow, view } = self;
-        let present = terms.iter().map(|term| term.column.map(|column| view.columns[column]));
+        let Self { flow, map } = self;
+        let present = terms.iter().map(|term| term.column.map(|column| map.columns[column]));
         if let Some(columns) = present.collect() {
             return Evaluated { flow, columns };
         }
@@ -252,7 +257,7 @@ impl Relation {
             Field::new(flow_name(&term.name, at), term.data_type.clone(), term.is_nullable)
         });
         let flow = flow.map("expressions", fields.collect::<Vec<_>>(), move |batch| {
-            let batch = view.apply(batch).map_err(to_arrow)?;
+            let batch = map.apply(batch).map_err(to_arrow)?;
             distinct.iter().map(|term| (term.compute)(&batch).map_err(to_arrow)).collect()
         });
         Evaluated { flow, columns }
@@ -263,16 +268,16 @@ impl Relation {
         self,
         consume: impl Fn(RecordBatch) -> F + Send + Sync + 'static,
     ) {
-        let Self { flow, view } = self;
+        let Self { flow, map } = self;
         flow.for_each(move |batch| {
-            let consumed = view.apply(&batch).map(&consume).map_err(to_memweir);
+            let consumed = map.apply(&batch).map(&consume).map_err(to_memweir);
             async { consumed?.map(Ok).await }
         });
     }
 }
 
-/// Whether a cast gives a column this type again once a flow has expanded it. A batch of a flow has
-/// fewer rows than 16-bit keys can number.
+/// Whether a cast restores this type after a flow has expanded the column. Dictionary keys need 16
+/// bits to number the rows of a flow's batch.
 fn is_restorable(data_type: &DataType) -> bool {
     match data_type {
         DataType::Dictionary(keys, values) => {

@@ -9,7 +9,7 @@ use datafusion::physical_expr::LexOrdering;
 use memweir_operators::SortKey;
 
 use super::relation::{Relation, Term};
-use super::{Expr, Inputs, Operation, Source};
+use super::{ChildColumn, Expr, Inputs, Operation};
 use crate::error::to_datafusion;
 
 #[derive(Debug)]
@@ -30,8 +30,8 @@ impl Operation for Sort {
         self.0.iter().map(|key| Arc::clone(&key.expr)).collect()
     }
 
-    fn sources(&self, column: usize) -> Vec<Source> {
-        vec![Source { child: 0, column }]
+    fn pushdown_columns(&self, column: usize) -> Vec<ChildColumn> {
+        vec![ChildColumn { child: 0, column }]
     }
 
     fn compile(&self, inputs: &Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {

@@ -11,26 +11,21 @@ use datafusion::common::cast::as_boolean_array;
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 
-use super::relation::{Evaluated, Relation, Term, View};
-use super::{Expr, Inputs, Operation, Source};
+use super::relation::{ColumnMap, Evaluated, Relation, Term};
+use super::{ChildColumn, Expr, Inputs, Operation, list};
 use crate::error::to_arrow;
 
-/// `expr` as a test of a flow's batches.
+/// `expr` as a predicate on a flow's batches.
 pub(super) fn predicate(
     expr: &Expr,
-    view: View,
+    map: ColumnMap,
 ) -> impl Fn(&RecordBatch) -> Result<BooleanArray, ArrowError> + use<> {
     let expr = Arc::clone(expr);
     let test = move |batch: &RecordBatch| {
-        let values = expr.evaluate(&view.apply(batch)?)?.into_array(batch.num_rows())?;
+        let values = expr.evaluate(&map.apply(batch)?)?.into_array(batch.num_rows())?;
         as_boolean_array(&values).cloned()
     };
     move |batch| test(batch).map_err(to_arrow)
-}
-
-/// Items between square brackets, as `EXPLAIN` lists them.
-pub(super) fn list(items: impl IntoIterator<Item: fmt::Display>) -> String {
-    format!("[{}]", items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", "))
 }
 
 #[derive(Debug)]
@@ -62,20 +57,20 @@ impl Operation for Filter {
         vec![Arc::clone(&self.predicate)]
     }
 
-    fn sources(&self, column: usize) -> Vec<Source> {
-        vec![Source {
+    fn pushdown_columns(&self, column: usize) -> Vec<ChildColumn> {
+        vec![ChildColumn {
             child: 0,
             column: self.projection.as_ref().map_or(column, |kept| kept[column]),
         }]
     }
 
     fn compile(&self, inputs: &Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {
-        let (flow, view) = inputs.read(0, Vec::new())?.into_parts();
+        let (flow, map) = inputs.read(0, Vec::new())?.into_parts();
         let columns = match &self.projection {
-            Some(kept) => kept.iter().map(|&column| view.columns[column]).collect(),
-            None => view.columns.clone(),
+            Some(kept) => kept.iter().map(|&column| map.columns[column]).collect(),
+            None => map.columns.clone(),
         };
-        Relation::new(flow.filter(predicate(&self.predicate, view)), schema, columns)
+        Relation::new(flow.filter(predicate(&self.predicate, map)), schema, columns)
     }
 }
 
@@ -103,8 +98,8 @@ impl Operation for Projection {
         self.0.clone()
     }
 
-    fn sources(&self, column: usize) -> Vec<Source> {
-        Vec::from_iter(Source::of(0, &self.0[column]))
+    fn pushdown_columns(&self, column: usize) -> Vec<ChildColumn> {
+        Vec::from_iter(ChildColumn::of(0, &self.0[column]))
     }
 
     fn compile(&self, inputs: &Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {
@@ -113,7 +108,7 @@ impl Operation for Projection {
             .0
             .iter()
             .zip(schema.fields())
-            .map(|(expr, field)| Ok(Term::of(expr, input.schema())?.giving(field)));
+            .map(|(expr, field)| Ok(Term::of(expr, input.schema())?.named_as(field)));
         let terms = terms.collect::<Result<_>>()?;
         let Evaluated { flow, columns } = input.evaluate(terms);
         Relation::new(flow, schema, columns)

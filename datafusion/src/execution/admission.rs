@@ -1,4 +1,4 @@
-//! A query's wait for its turn, and how it ends.
+//! Starts a query once its minimum is free, and records how it ends.
 
 use std::sync::Arc;
 
@@ -9,45 +9,47 @@ use futures::{FutureExt, TryFutureExt};
 use memweir::Lock;
 use memweir::history::TaskOutcome;
 
-use crate::Node;
 use crate::error::{surface_exhaustion, to_datafusion};
-use crate::query::{IsAlone, Query};
+use crate::query::{IsExclusive, Query, Sizing};
 use crate::session::{Session, advice};
-use crate::sizing::Sizing;
+use crate::{Node, exec};
 
-/// Waits for the query's turn. Any of its partitions can drive it.
-pub(super) type Admission = Shared<BoxFuture<'static, Result<Arc<Admitted>, Arc<DataFusionError>>>>;
+/// Resolves when the query has left the queue. Any of its partitions can poll it.
+pub(super) type Admission =
+    Shared<BoxFuture<'static, Result<Arc<AdmittedQuery>, Arc<DataFusionError>>>>;
 
 pub(super) fn admit(
     plan: Node,
     session: Arc<Session>,
     host: Arc<TaskContext>,
-    is_alone: IsAlone,
+    is_exclusive: IsExclusive,
 ) -> Admission {
     let admission = async move {
-        let place = session.disk.place_of(&host.runtime_env().disk_manager);
-        let task = session.describe_query(&host, &place);
+        let location = session.locator.location_of(&host.runtime_env().disk_manager);
+        let task = session.describe_query(&host, &location);
         let ceiling_bytes = session.ceiling_bytes(&host.runtime_env());
-        let sizing = Sizing::choose(&plan, host.session_config().options(), ceiling_bytes)?;
+        let options = host.session_config().options();
+        let sizing = Sizing::choose(&plan, options, ceiling_bytes, exec::minimum_bytes)?;
         let task = task.minimum(sizing.minimum_bytes()).start_async().await;
         let (query, context) =
-            Query::begin(task.map_err(to_datafusion)?, sizing, &place, &host, is_alone).await?;
-        let advice = advice(&host.runtime_env(), &place);
-        Ok(Arc::new(Admitted { query, context, advice, failure: Lock::default() }))
+            Query::begin(task.map_err(to_datafusion)?, sizing, &location, &host, is_exclusive)
+                .await?;
+        let advice = advice(&host.runtime_env(), &location);
+        Ok(Arc::new(AdmittedQuery { query, context, advice, failure: Lock::default() }))
     };
     admission.map_err(Arc::new).boxed().shared()
 }
 
 /// Ends the query when it is dropped.
 #[derive(Debug)]
-pub(super) struct Admitted {
+pub(super) struct AdmittedQuery {
     pub(super) query: Arc<Query>,
     pub(super) context: Arc<TaskContext>,
     advice: String,
     failure: Lock<Option<(TaskOutcome, String)>>,
 }
 
-impl Admitted {
+impl AdmittedQuery {
     pub(super) fn note_failure(&self, error: DataFusionError) -> DataFusionError {
         // DataFusion's operators can turn a cancellation into an error of their own.
         let (error, outcome) = match surface_exhaustion(self.query.check().err().unwrap_or(error)) {
@@ -74,17 +76,17 @@ impl Admitted {
         self.query.check().is_err() || self.failure.lock().as_ref().is_some_and(is_error)
     }
 
-    pub(super) fn is_cut_short(&self) -> bool {
+    pub(super) fn is_aborted(&self) -> bool {
         self.failure.lock().is_some()
     }
 
-    /// Whether partitions that have yet to be executed cannot do without this very query.
-    pub(super) fn is_in_use(&self) -> bool {
-        self.query.has_unfinished_streams() || self.query.pool.holds_much()
+    /// Whether the query must stay open for partitions that have not been executed yet.
+    pub(super) fn is_still_needed(&self) -> bool {
+        self.query.has_unfinished_streams() || self.query.pool.blocks_next_query()
     }
 }
 
-impl Drop for Admitted {
+impl Drop for AdmittedQuery {
     fn drop(&mut self) {
         self.query.end(self.failure.lock().take());
     }

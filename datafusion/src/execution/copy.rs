@@ -1,4 +1,4 @@
-//! The nodes that one execution of a plan runs.
+//! Copies a plan for a new execution.
 //!
 //! Most state is in a plan's nodes, and a copy has its own. Dynamic filters, the values of scalar
 //! subqueries and the rows of materialized CTEs are shared by all copies, and reset in place.
@@ -15,21 +15,22 @@ use datafusion::physical_plan::scalar_subquery::ScalarSubqueryExec;
 use crate::Node;
 use crate::exec::MemweirExec;
 
-/// A copy that has not run, with the shared state reset as far as other executions allow.
-pub(super) fn unused(plan: &Node, is_beside_others: bool) -> Result<Node> {
+/// A copy that has not run. Shared state is reset unless another execution may be using it.
+pub(super) fn fresh(plan: &Node, overlaps_others: bool) -> Result<Node> {
     let copy = Arc::clone(plan).transform_up(|node| {
-        if is_beside_others {
+        if overlaps_others {
             refuse_overlap(&node)?;
         } else if let Some(subqueries) = node.downcast_ref::<ScalarSubqueryExec>() {
             subqueries.results().clear();
         }
-        let is_in_use = is_beside_others && node.is::<MaterializedCteExec>();
+        let is_in_use = overlaps_others && node.is::<MaterializedCteExec>();
         if is_in_use { Ok(node) } else { node.reset_state() }.map(Transformed::yes)
     });
     Ok(copy?.data)
 }
 
-/// A top-K's threshold, for one, would drop rows that another execution has yet to see.
+/// Refuses nodes whose shared state cannot serve two executions. A top-K's threshold, for example,
+/// would drop rows that the other execution has yet to see.
 fn refuse_overlap(node: &Node) -> Result<()> {
     let is_join = node.is::<HashJoinExec>() || node.is::<MemweirExec>();
     if node.is::<RecursiveQueryExec>()

@@ -1,43 +1,46 @@
-//! Which copy of a plan, and which memweir query, each executed partition runs in.
+//! Decides which copy of a plan, and which memweir query, each executed partition runs in.
 //!
-//! DataFusion's nodes keep state in the plan, and can give each partition once. An [`Execution`] is
-//! one copy of that state. A partition joins one that has yet to give it, and else starts another.
-//! The rule has seen to it that a partition has the same rows in every copy.
+//! DataFusion's nodes keep state in the plan, so each partition can be executed only once. An
+//! [`Execution`] is one copy of that state. A partition joins an execution that has not opened it
+//! yet, or else starts a new one. The optimizer ensures that a partition has the same rows in every
+//! copy.
 //!
 //! An execution has a query while any of its partitions is open.
 
 mod admission;
 mod copy;
+mod root;
 mod stream;
 
 use std::sync::{Arc, Weak};
 
-use admission::{Admission, Admitted, admit};
+use admission::{Admission, AdmittedQuery, admit};
 use datafusion::common::{Result, internal_err};
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlanProperties;
 use memweir::Lock;
-pub(crate) use stream::PartitionStream;
+pub(crate) use root::QueryExec;
+use stream::PartitionStream;
 
 use crate::Node;
-use crate::query::IsAlone;
+use crate::query::IsExclusive;
 use crate::session::Session;
 
-/// The executions of one copy of a plan that the host holds.
+/// The executions of one `QueryExec`. The host may hold several copies of that node.
 #[derive(Debug, Default)]
-pub(crate) struct Executions {
-    /// Those that have partitions open, or to give. `None` before the first.
+struct Executions {
+    /// This node's executions that have open or unopened partitions. `None` before the first.
     own: Lock<Option<Vec<Arc<Execution>>>>,
-    /// Those of all the host's copies, which share some state. `None` before the first.
+    /// The executions of all copies, which share some state. `None` before the first.
     all: Arc<Lock<Option<Vec<Weak<Execution>>>>>,
 }
 
 impl Executions {
-    pub(crate) fn of_a_copy(&self) -> Self {
+    fn for_plan_copy(&self) -> Self {
         Self { own: Lock::default(), all: Arc::clone(&self.all) }
     }
 
-    pub(crate) fn open(
+    fn open(
         &self,
         plan: &Node,
         partition: usize,
@@ -50,7 +53,8 @@ impl Executions {
         }
         let (all, own) = (&mut *self.all.lock(), &mut *self.own.lock());
         if let Some(own) = own {
-            // Partitions that were asked for together should share a query.
+            // Prefer an execution with the same context, so that partitions opened together share a
+            // query.
             own.sort_by_key(|execution| execution.host.as_ptr() != Arc::as_ptr(&host));
             let joined = own.iter().find_map(|execution| execution.open(partition, session, &host));
             if let Some(stream) = joined {
@@ -58,22 +62,22 @@ impl Executions {
             }
         }
 
-        // One that is idle must not go on, since the state that it shares is about to be reset.
+        // Idle executions are closed, since the state that they share is about to be reset.
         let others = all.iter().flatten().filter_map(Weak::upgrade);
         let mut others: Vec<_> = others.filter(|other| other.close_if_idle()).collect();
         own.iter_mut().for_each(|own| own.retain(|execution| execution.close_if_idle()));
-        let is_alone = others.is_empty();
+        let is_exclusive = others.is_empty();
         for other in &others {
-            *other.is_alone.lock() = false;
+            *other.is_exclusive.lock() = false;
         }
-        let copy = all.is_some().then(|| copy::unused(plan, !is_alone)).transpose()?;
+        let copy = all.is_some().then(|| copy::fresh(plan, !is_exclusive)).transpose()?;
         let execution = Arc::new(Execution {
             host: Arc::downgrade(&host),
-            is_alone: Arc::new(Lock::new(is_alone)),
+            is_exclusive: Arc::new(Lock::new(is_exclusive)),
             state: Lock::new(State {
-                // The first runs the host's own nodes, where the host looks for their metrics.
+                // The first execution uses the host's own nodes, where the host looks for metrics.
                 plan: copy.filter(|_| own.is_some()).or_else(|| Some(Arc::clone(plan))),
-                is_given: vec![false; partitions],
+                is_opened: vec![false; partitions],
                 open_streams: 0,
                 admission: None,
             }),
@@ -90,27 +94,27 @@ impl Executions {
 struct Execution {
     /// The context of its first partition.
     host: Weak<TaskContext>,
-    is_alone: IsAlone,
+    is_exclusive: IsExclusive,
     state: Lock<State>,
 }
 
 #[derive(Debug)]
 struct State {
-    /// `None` once it gives no more partitions.
+    /// `None` once no more partitions can be opened.
     plan: Option<Node>,
-    is_given: Vec<bool>,
+    is_opened: Vec<bool>,
     open_streams: usize,
     admission: Option<Admission>,
 }
 
 impl State {
-    fn admitted(&self) -> Option<&Admitted> {
+    fn admitted(&self) -> Option<&AdmittedQuery> {
         self.admission.as_ref()?.peek()?.as_deref().ok()
     }
 }
 
 impl Execution {
-    /// `None` if it cannot give `partition`.
+    /// `None` if `partition` cannot be opened in this execution.
     fn open(
         self: &Arc<Self>,
         partition: usize,
@@ -118,21 +122,26 @@ impl Execution {
         host: &Arc<TaskContext>,
     ) -> Option<PartitionStream> {
         let state = &mut *self.state.lock();
-        if state.is_given[partition] || state.admitted().is_some_and(Admitted::has_failed) {
+        if state.is_opened[partition] || state.admitted().is_some_and(AdmittedQuery::has_failed) {
             return None;
         }
         let plan = state.plan.clone()?;
-        state.is_given[partition] = true;
-        state.plan.take_if(|_| !state.is_given.contains(&false));
+        state.is_opened[partition] = true;
+        state.plan.take_if(|_| !state.is_opened.contains(&false));
         state.open_streams += 1;
         let admission = state.admission.get_or_insert_with(|| {
-            let is_alone = Arc::clone(&self.is_alone);
-            admit(Arc::clone(&plan), Arc::clone(session), Arc::clone(host), is_alone)
+            let is_exclusive = Arc::clone(&self.is_exclusive);
+            admit(Arc::clone(&plan), Arc::clone(session), Arc::clone(host), is_exclusive)
         });
-        Some(PartitionStream::new(plan, partition, admission.clone(), Open(Arc::clone(self))))
+        Some(PartitionStream::new(
+            plan,
+            partition,
+            admission.clone(),
+            OpenPartition(Arc::clone(self)),
+        ))
     }
 
-    /// Gives no more partitions, unless one is open. Says whether one is.
+    /// Closes the execution unless a partition is open. Returns whether one is.
     fn close_if_idle(&self) -> bool {
         // Ending a query takes other locks, so it happens after this one is released.
         let _released = match &mut *self.state.lock() {
@@ -143,10 +152,10 @@ impl Execution {
     }
 }
 
-/// Counts one open partition.
-struct Open(Arc<Execution>);
+/// Counts as one of `open_streams` until it is dropped.
+struct OpenPartition(Arc<Execution>);
 
-impl Drop for Open {
+impl Drop for OpenPartition {
     fn drop(&mut self) {
         // Ending a query takes other locks, so it happens after this one is released.
         let _released = {
@@ -155,11 +164,11 @@ impl Drop for Open {
             if state.open_streams > 0 {
                 return;
             }
-            // What was cut short in the plan's nodes cannot be taken up again.
-            let is_cut_short = state.admitted().is_some_and(Admitted::is_cut_short);
-            let plan = state.plan.take_if(|_| is_cut_short);
-            let is_needed =
-                state.plan.is_some() && state.admitted().is_some_and(Admitted::is_in_use);
+            // After a failure or a dropped stream, the state in the plan's nodes cannot be resumed.
+            let is_aborted = state.admitted().is_some_and(AdmittedQuery::is_aborted);
+            let plan = state.plan.take_if(|_| is_aborted);
+            let is_needed = state.plan.is_some()
+                && state.admitted().is_some_and(AdmittedQuery::is_still_needed);
             (plan, state.admission.take_if(|_| !is_needed))
         };
     }

@@ -1,4 +1,4 @@
-//! The stream of one of a plan's partitions, from its wait for the query's turn to its end.
+//! The stream of one output partition: queued until its query is admitted, then active.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -10,14 +10,14 @@ use datafusion::execution::SendableRecordBatchStream;
 use futures::{FutureExt, Stream, StreamExt};
 use memweir::Worker;
 
-use super::Open;
-use super::admission::{Admission, Admitted};
+use super::OpenPartition;
+use super::admission::{Admission, AdmittedQuery};
 use crate::Node;
 use crate::error::surface_exhaustion;
 
-/// After its end or its error it holds nothing, however long the host keeps it. The phase is
-/// dropped first, so the execution knows how it ended when it closes.
-pub(crate) struct PartitionStream(Option<(Phase, Open)>);
+/// It releases everything at its end or first error, however long the host keeps it. `Phase` is
+/// dropped before `OpenPartition`, so the outcome is recorded before the execution closes.
+pub(super) struct PartitionStream(Option<(Phase, OpenPartition)>);
 
 enum Phase {
     Queued { admission: Admission, plan: Node, partition: usize },
@@ -27,18 +27,23 @@ enum Phase {
 struct Active {
     stream: SendableRecordBatchStream,
     worker: Worker,
-    admitted: Arc<Admitted>,
+    admitted: Arc<AdmittedQuery>,
     is_finished: bool,
 }
 
 impl PartitionStream {
-    pub(super) fn new(plan: Node, partition: usize, admission: Admission, open: Open) -> Self {
+    pub(super) fn new(
+        plan: Node,
+        partition: usize,
+        admission: Admission,
+        open: OpenPartition,
+    ) -> Self {
         Self(Some((Phase::Queued { admission, plan, partition }, open)))
     }
 }
 
 impl Active {
-    fn new(admitted: Arc<Admitted>, plan: &Node, partition: usize) -> Result<Self> {
+    fn new(admitted: Arc<AdmittedQuery>, plan: &Node, partition: usize) -> Result<Self> {
         let worker = admitted.query.task()?.worker();
         admitted.query.pool.count_started_partition();
         match plan.execute(partition, Arc::clone(&admitted.context)) {

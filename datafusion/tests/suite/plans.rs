@@ -2,8 +2,16 @@
 
 use std::sync::Arc;
 
-use datafusion::physical_plan::{ExecutionPlanProperties, Partitioning, collect_partitioned};
+use datafusion::common::Result;
+use datafusion::common::config::ConfigOptions;
+use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::logical_expr::LogicalPlanBuilder;
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_plan::{
+    ExecutionPlan, ExecutionPlanProperties, Partitioning, collect_partitioned,
+};
 use datafusion::prelude::SessionContext;
+use futures::FutureExt;
 use memweir::Runtime;
 use memweir_datafusion::SessionMemory;
 use memweir_testing::seeded_rng;
@@ -95,6 +103,44 @@ async fn an_order_that_no_node_shows_is_kept() {
         // Nobody asked for the order that this one has.
         let plan = text(&plan(&ours, "SELECT x.id FROM b JOIN sorted x USING (k) LIMIT 9").await);
         assert!(!plan.contains("keeps order") && !plan.contains("Sort"), "{plan}");
+    }
+}
+
+/// A host's rule that plans a query in another session, on the same thread.
+#[derive(Debug)]
+struct PlansElsewhere(SessionState);
+
+impl PhysicalOptimizerRule for PlansElsewhere {
+    fn optimize(
+        &self,
+        plan: Arc<dyn ExecutionPlan>,
+        _: &ConfigOptions,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let other = LogicalPlanBuilder::empty(true).build()?;
+        self.0.create_physical_plan(&other).now_or_never().expect("it reads nothing")?;
+        Ok(plan)
+    }
+
+    fn name(&self) -> &str {
+        "plans_elsewhere"
+    }
+
+    fn schema_check(&self) -> bool {
+        true
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_plan_made_in_between_does_not_change_which_order_is_kept() {
+    let rig = Rig::forced();
+    let rule = Arc::new(PlansElsewhere(rig.session(1).state()));
+    let state = SessionStateBuilder::from(stock(1).state()).with_physical_optimizer_rule(rule);
+    let ours = SessionMemory::new(&rig.runtime).install(state.build().into());
+    tables::register(&mut seeded_rng(), [&ours, &stock(1)]);
+    for (order, is_kept) in [("ORDER BY x.id", true), ("", false)] {
+        let sql = format!("SELECT x.s FROM b JOIN sorted x USING (k) {order} LIMIT 9");
+        let plan = text(&plan(&ours, &sql).await);
+        assert_eq!(plan.contains("keeps order"), is_kept, "{plan}");
     }
 }
 

@@ -1,13 +1,9 @@
-//! Nodes with one input that only decide which of its partitions to execute, and when.
-
-mod broadcast;
-mod pad;
-mod subqueries;
+//! Nodes that pass the batches of one input on unchanged, and only decide which of its partitions
+//! to execute, and when.
 
 use std::fmt;
 use std::sync::Arc;
 
-pub(crate) use broadcast::Broadcast;
 use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::utils::take_function_args;
@@ -15,17 +11,15 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, PhysicalExpr, PlanProperties,
 };
-pub(crate) use pad::Pad;
-pub(crate) use subqueries::with_private_results;
 
 use crate::Node;
 
-/// What such a node does.
-pub(crate) trait Glue: fmt::Debug + Send + Sync + Sized + 'static {
+/// The part of such a node that differs from the others.
+pub(crate) trait PassThrough: fmt::Debug + Send + Sync + Sized + 'static {
     const NAME: &str;
 
-    /// The same, as it was before any execution.
-    fn unused(&self) -> Self;
+    /// A copy without the state of any execution.
+    fn fresh(&self) -> Self;
 
     fn execute(
         &self,
@@ -34,30 +28,31 @@ pub(crate) trait Glue: fmt::Debug + Send + Sync + Sized + 'static {
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream>;
 
+    /// The node that does this over `input`.
     fn over(self, input: Node, properties: Arc<PlanProperties>) -> Node {
-        Arc::new(GlueExec { glue: self, input, properties })
+        Arc::new(PassThroughExec { behaviour: self, input, properties })
     }
 }
 
 #[derive(Debug)]
-pub(crate) struct GlueExec<G> {
-    glue: G,
+struct PassThroughExec<P> {
+    behaviour: P,
     input: Node,
     properties: Arc<PlanProperties>,
 }
 
-impl<G: Glue> DisplayAs for GlueExec<G> {
+impl<P: PassThrough> DisplayAs for PassThroughExec<P> {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match format {
             DisplayFormatType::TreeRender => Ok(()),
-            _ => f.write_str(G::NAME),
+            _ => f.write_str(P::NAME),
         }
     }
 }
 
-impl<G: Glue> ExecutionPlan for GlueExec<G> {
+impl<P: PassThrough> ExecutionPlan for PassThroughExec<P> {
     fn name(&self) -> &str {
-        G::NAME
+        P::NAME
     }
 
     fn properties(&self) -> &Arc<PlanProperties> {
@@ -84,8 +79,8 @@ impl<G: Glue> ExecutionPlan for GlueExec<G> {
     }
 
     fn with_new_children(self: Arc<Self>, children: Vec<Node>) -> Result<Node> {
-        let [input] = take_function_args(G::NAME, children)?;
-        Ok(self.glue.unused().over(input, Arc::clone(&self.properties)))
+        let [input] = take_function_args(P::NAME, children)?;
+        Ok(self.behaviour.fresh().over(input, Arc::clone(&self.properties)))
     }
 
     fn execute(
@@ -93,6 +88,6 @@ impl<G: Glue> ExecutionPlan for GlueExec<G> {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
-        self.glue.execute(&self.input, partition, context)
+        self.behaviour.execute(&self.input, partition, context)
     }
 }

@@ -15,15 +15,17 @@ use futures::future::{BoxFuture, Shared};
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
 use memweir::Lock;
 
-use super::Glue;
+use super::pass_through::PassThrough;
 use crate::Node;
+use crate::query::BROADCAST_CONSUMER;
 
 type Storing = Shared<BoxFuture<'static, Result<Arc<Stored>, Arc<DataFusionError>>>>;
 
 /// Executes its one input partition once, and gives its rows to each of its readers.
 pub(crate) struct Broadcast {
     readers: usize,
-    /// With how many have yet to come. The plan may be kept for long, so the last one takes it.
+    /// The buffered input, and how many readers have yet to start. The last reader takes it out,
+    /// since the host may keep the plan for long.
     storing: Lock<Option<(Storing, usize)>>,
 }
 
@@ -36,7 +38,7 @@ impl Broadcast {
 struct Stored {
     batches: Vec<RecordBatch>,
     _memory: MemoryReservation,
-    /// The rows from the first batch that the pool refused.
+    /// The first batch that the pool refused, and all after it.
     rest: Option<Arc<dyn SpillFile>>,
     files: SpillManager,
 }
@@ -46,7 +48,7 @@ impl Stored {
         mut input: SendableRecordBatchStream,
         context: Arc<TaskContext>,
     ) -> Result<Arc<Self>> {
-        let consumer = MemoryConsumer::new(Broadcast::NAME).with_can_spill(true);
+        let consumer = MemoryConsumer::new(BROADCAST_CONSUMER).with_can_spill(true);
         let (memory, mut batches) = (consumer.register(context.memory_pool()), Vec::new());
         let metrics = SpillMetrics::new(&ExecutionPlanMetricsSet::new(), 0);
         let files = SpillManager::new(context.runtime_env(), metrics, input.schema());
@@ -76,10 +78,10 @@ impl Stored {
     }
 }
 
-impl Glue for Broadcast {
-    const NAME: &str = "MemweirBroadcastExec";
+impl PassThrough for Broadcast {
+    const NAME: &str = BROADCAST_CONSUMER;
 
-    fn unused(&self) -> Self {
+    fn fresh(&self) -> Self {
         Self::new(self.readers)
     }
 

@@ -1,8 +1,8 @@
-//! How a node gives each partition its own rows, where the host can see partitions.
+//! Keeps partitions stable: each has the same rows in every execution.
 //!
-//! A host may execute a partition alone, twice, or in another process. So which rows a partition has
-//! must follow from the plan and the data alone, and not from what ran first or what spilled. Under
-//! an exchange by hash, or a merge, none of that shows, and memweir's nodes pool their partitions.
+//! A host may execute a partition alone, twice, or in another process. So a partition's rows must
+//! follow from the plan and the data, and not from what ran first or what spilled. Below a hash
+//! exchange or a merge the host cannot tell partitions apart, and memweir's nodes combine them.
 
 use std::sync::Arc;
 
@@ -28,14 +28,14 @@ use datafusion::physical_plan::{
 };
 
 use crate::Node;
-use crate::glue::{Glue, Pad};
-use crate::root::QueryExec;
+use crate::execution::QueryExec;
+use crate::nodes::{Pad, PassThrough};
 
 pub(super) fn partitions(node: &Node) -> usize {
     node.output_partitioning().partition_count()
 }
 
-/// Whether `node` has the columns that it is hashed by.
+/// Whether `node` is hash-partitioned, and its output still has the keys.
 pub(super) fn has_hash_keys(node: &Node) -> bool {
     let is_dropped = |key: &Arc<dyn PhysicalExpr>| {
         key.exists(|part| Ok(part.is::<UnKnownColumn>())).unwrap_or(true)
@@ -50,8 +50,8 @@ pub(super) fn routes_by_value(node: &Node) -> bool {
     })
 }
 
-/// Whether any one partition of `node` reads all of its inputs, and its rows can be told by their
-/// hashes. Then pooling its partitions and hashing the result again reads no more than that.
+/// Whether each partition of `node` already reads all of its inputs, and is defined by hash keys.
+/// Then combining the partitions and hashing the result again reads nothing extra.
 pub(super) fn can_be_rehashed(node: &Node) -> bool {
     fn is_behind_exchanges(node: &Node) -> bool {
         let mut partitioned = node.children().into_iter().filter(|child| partitions(child) > 1);
@@ -62,8 +62,8 @@ pub(super) fn can_be_rehashed(node: &Node) -> bool {
     has_hash_keys(node) && is_behind_exchanges(node)
 }
 
-/// Whether `node` is a join whose partitions share a build side, and that gives rows of that side by
-/// whether any partition matched them. DataFusion gives those in whichever partition ends last.
+/// Whether `node` is a join with a shared build side whose matched or unmatched rows it outputs.
+/// That depends on all partitions, so DataFusion outputs them in whichever ends last.
 pub(super) fn needs_all_partitions(node: &Node) -> bool {
     use JoinType::{Full, Left, LeftAnti, LeftMark, LeftSemi};
     let hash = node.downcast_ref::<HashJoinExec>();
@@ -74,7 +74,8 @@ pub(super) fn needs_all_partitions(node: &Node) -> bool {
     matches!(join_type, Some(Left | Full | LeftSemi | LeftAnti | LeftMark))
 }
 
-/// A join that drops the columns that it is hashed by, as one that keeps them under a projection.
+/// If `node` is a join that projects its hash keys away: the same join with the keys kept, under a
+/// projection that drops them.
 pub(super) fn with_hash_keys(node: &Node) -> Result<Option<Node>> {
     let join = node.downcast_ref::<HashJoinExec>().filter(|_| !has_hash_keys(node));
     let Some((join, kept)) = join.and_then(|join| Some((join, join.projection.as_ref()?))) else {
@@ -97,10 +98,10 @@ pub(super) fn with_hash_keys(node: &Node) -> Result<Option<Node>> {
     Ok(Some(Arc::new(ProjectionExec::try_new(outputs, wider)?)))
 }
 
-/// One of DataFusion's nodes, over inputs that have been rewritten, made to give each partition the
-/// same rows every time.
-pub(super) fn repeatable(node: Node) -> Result<Node> {
-    // Its partitions would take files from one queue, so one that runs alone would read them all.
+/// Makes the partitions of one of DataFusion's nodes stable. Its inputs are rewritten already.
+pub(super) fn with_stable_partitions(node: Node) -> Result<Node> {
+    // A scan's partitions would take files from one queue, so one that runs alone would read them
+    // all.
     if let Some(scan) = node.downcast_ref::<DataSourceExec>()
         && let Some(files) = scan.data_source().downcast_ref::<FileScanConfig>()
     {
@@ -108,7 +109,7 @@ pub(super) fn repeatable(node: Node) -> Result<Node> {
         files.preserve_order = true;
         return Ok(Arc::new(scan.clone().with_data_source(Arc::new(files))));
     }
-    // Before it fills in its dynamic filter, it waits for all of its partitions to be executed.
+    // A join with a dynamic filter waits for all of its partitions before it publishes the filter.
     let waits_for_all = |join: &&HashJoinExec| !join.dynamic_expressions_produced().is_empty();
     let filtering = node.downcast_ref::<HashJoinExec>().filter(waits_for_all);
     if needs_all_partitions(&node) || filtering.is_some_and(|join| join.null_aware) {
@@ -124,7 +125,7 @@ pub(super) fn repeatable(node: Node) -> Result<Node> {
             .with_fetch(node.fetch())
             .build_exec();
     }
-    // It deals batches out in turn, so it must be given the same ones in the same order.
+    // A round-robin exchange is stable only if its input has the same batches in the same order.
     if node.is::<RepartitionExec>() && !routes_by_value(&node) {
         let input = node.children()[0];
         if input.exists(may_vary_batches)? {
@@ -134,10 +135,10 @@ pub(super) fn repeatable(node: Node) -> Result<Node> {
     Ok(node)
 }
 
-/// Whether `node` may cut or order the same rows otherwise from one execution to the next, as do
-/// merges, operators that spill, and scans that a dynamic filter reaches sooner or later.
+/// Whether `node` may split or order the same rows differently in each execution. Merges do, and so
+/// do operators that spill and scans under a dynamic filter.
 fn may_vary_batches(node: &Node) -> Result<bool> {
-    let is_steady = match node.children().is_empty() {
+    let is_deterministic = match node.children().is_empty() {
         true => !node.is::<MaterializedCteScanExec>() && !node.is::<QueryExec>(),
         false => {
             node.is::<ProjectionExec>()
@@ -152,7 +153,7 @@ fn may_vary_batches(node: &Node) -> Result<bool> {
         has_dynamic_filter |= expr.exists(|part| Ok(part.is::<DynamicFilterPhysicalExpr>()))?;
         Ok(TreeNodeRecursion::Continue)
     })?;
-    Ok(!is_steady || has_dynamic_filter)
+    Ok(!is_deterministic || has_dynamic_filter)
 }
 
 /// `new` with as many partitions as `old`.
@@ -160,10 +161,10 @@ pub(super) fn padded(new: Node, old: &Node) -> Node {
     let partitions = partitions(old);
     let mut properties = (**new.properties()).clone();
     if self::partitions(&new) > partitions {
-        let mut facts = properties.equivalence_properties().clone();
-        facts.clear_orderings();
-        facts.clear_per_partition_constants();
-        properties = properties.with_eq_properties(facts);
+        let mut equivalences = properties.equivalence_properties().clone();
+        equivalences.clear_orderings();
+        equivalences.clear_per_partition_constants();
+        properties = properties.with_eq_properties(equivalences);
     }
     let properties = properties.with_partitioning(Partitioning::UnknownPartitioning(partitions));
     Pad { partitions }.over(new, Arc::new(properties))

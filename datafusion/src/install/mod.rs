@@ -1,4 +1,6 @@
-//! What a host sets, and how it gets into a session.
+//! The public entry point: a session's settings, and their installation in a `SessionContext`.
+
+mod prepared;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,13 +11,13 @@ use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::prelude::SessionContext;
 use memweir::Runtime;
 use memweir::limits::WorkloadGroup;
+use prepared::OldStatements;
 
-use crate::disk::SessionDisk;
-use crate::object_store::ReservingRegistry;
-use crate::prepared::{self, OldStatements};
-use crate::rule::{FIRST_RULE_NAME, MemweirRule, NoteSorts, RULE_NAME};
-use crate::session::{ObservingPlanner, Session};
-use crate::{ScopeTracer, sizing};
+use crate::optimizer;
+use crate::query::most_partitions;
+use crate::session::{Session, SessionSettings};
+use crate::storage::{ReservingRegistry, SpillLocator};
+use crate::tracer::ScopeTracer;
 
 /// The share of the runtime's capacity that DataFusion's cache of file metadata may take.
 const METADATA_SHARE: usize = 16;
@@ -25,52 +27,45 @@ const METADATA_SHARE: usize = 16;
 /// Any number of sessions can share one runtime, and so one limit.
 #[derive(Clone, Debug)]
 #[must_use = "call `install`"]
-pub struct SessionMemory {
-    pub(crate) runtime: Runtime,
-    pub(crate) label: String,
-    pub(crate) query_limit_bytes: Option<usize>,
-    pub(crate) spill_quota_bytes: Option<u64>,
-    pub(crate) group: Option<WorkloadGroup>,
-    pub(crate) timeout: Option<Duration>,
-}
+pub struct SessionMemory(SessionSettings);
 
 impl SessionMemory {
     /// Queries are bound by the runtime's limit alone.
     pub fn new(runtime: &Runtime) -> Self {
-        Self {
+        Self(SessionSettings {
             runtime: runtime.clone(),
             label: "datafusion".to_owned(),
             query_limit_bytes: None,
             spill_quota_bytes: None,
             group: None,
             timeout: None,
-        }
+        })
     }
 
     /// What snapshots, errors and events call the session's queries. A query whose `TaskContext`
     /// has a task id is called by that.
     pub fn label(self, label: impl Into<String>) -> Self {
-        Self { label: label.into(), ..self }
+        Self(SessionSettings { label: label.into(), ..self.0 })
     }
 
     /// The most that each query may use and reserve.
     pub fn query_limit(self, limit_bytes: usize) -> Self {
-        Self { query_limit_bytes: Some(limit_bytes), ..self }
+        Self(SessionSettings { query_limit_bytes: Some(limit_bytes), ..self.0 })
     }
 
     /// The most spill data that each query may have on disk.
     pub fn spill_quota(self, quota_bytes: u64) -> Self {
-        Self { spill_quota_bytes: Some(quota_bytes), ..self }
+        Self(SessionSettings { spill_quota_bytes: Some(quota_bytes), ..self.0 })
     }
 
     /// Runs the queries in a workload group.
     pub fn group(self, group: &WorkloadGroup) -> Self {
-        Self { group: Some(group.clone()), ..self }
+        Self(SessionSettings { group: Some(group.clone()), ..self.0 })
     }
 
     /// Cancels each query this long after it is first polled, whether it is queued or running.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout: Some(timeout), ..self }
+        Self(SessionSettings { timeout: Some(timeout), ..self.0 })
     }
 
     /// The same session, with its tables, functions and prepared statements, under these settings.
@@ -79,34 +74,29 @@ impl SessionMemory {
     /// `target_partitions` and the limit of the file metadata cache where memory is too short for them.
     /// The session's own memory pool and disk manager still bound its queries, and say where they spill.
     pub fn install(self, context: SessionContext) -> SessionContext {
-        // A host's own tracer stays.
+        // This fails if the host has set its own tracer, which then stays.
         let _ = set_join_set_tracer(&ScopeTracer);
 
         let shared_state = context.state_ref();
         let old = shared_state.read().clone();
         let statements = OldStatements::of(&old);
-        let (disk, environment) = self.environment(old.runtime_env());
-        let session = Arc::new(Session::new(self, disk, &environment));
-        let planner = Arc::clone(old.query_planner());
-        let planner = Arc::new(ObservingPlanner { session: Arc::clone(&session), planner });
-        let session_id = old.session_id().to_owned();
-        let mut state =
-            SessionStateBuilder::from(old).with_session_id(session_id).with_query_planner(planner);
+        let (locator, environment) = self.environment(old.runtime_env());
+        let session = Arc::new(Session::new(self.0, locator, &environment));
+        let most_partitions = most_partitions(session.limits().ceiling_bytes);
+        let (planner, session_id) = (Arc::clone(old.query_planner()), old.session_id().to_owned());
+        let state = SessionStateBuilder::from(old).with_session_id(session_id);
+        let mut state = optimizer::add_to(state, planner, session);
 
         let execution = &mut state.config().get_or_insert_default().options_mut().execution;
-        execution.target_partitions =
-            execution.target_partitions.min(sizing::most_partitions(session.room().ceiling_bytes));
-        let rules = &mut state.physical_optimizers().get_or_insert_default().rules;
-        rules.retain(|rule| ![FIRST_RULE_NAME, RULE_NAME].contains(&rule.name()));
-        rules.insert(0, Arc::new(NoteSorts));
-        rules.push(Arc::new(MemweirRule(session)));
+        execution.target_partitions = execution.target_partitions.min(most_partitions);
         if statements.is_some() {
             state.analyzer().get_or_insert_default().rules.insert(0, Arc::new(prepared::Unwrap));
         }
         let state = state.with_runtime_env(Arc::new(environment)).build();
 
-        // Clones of the context stay as they are. Without any, what refers to it weakly keeps working,
-        // as URL tables do.
+        // Clones of the context must stay unchanged, so they force a new context. Without clones,
+        // the state is replaced in place, which keeps weak references such as those of URL tables
+        // working.
         let context = match Arc::strong_count(&shared_state) {
             2 => {
                 *shared_state.write() = state;
@@ -120,13 +110,14 @@ impl SessionMemory {
         context
     }
 
-    fn environment(&self, old: &Arc<RuntimeEnv>) -> (SessionDisk, RuntimeEnv) {
+    fn environment(&self, old: &Arc<RuntimeEnv>) -> (SpillLocator, RuntimeEnv) {
         let metadata = old.cache_manager.get_file_metadata_cache();
-        let metadata_bytes = self.runtime.capacity_bytes() / METADATA_SHARE;
+        let metadata_bytes = self.0.runtime.capacity_bytes() / METADATA_SHARE;
         metadata.update_cache_limit(metadata.cache_limit().min(metadata_bytes));
         let is_private = Arc::strong_count(old) == 1 && Arc::strong_count(&old.disk_manager) == 1;
-        let (disk, disk_manager) = SessionDisk::new(&self.runtime, &old.disk_manager, is_private);
+        let (locator, disk_manager) =
+            SpillLocator::new(&self.0.runtime, &old.disk_manager, is_private);
         let object_store_registry = ReservingRegistry::around(&old.object_store_registry);
-        (disk, RuntimeEnv { disk_manager, object_store_registry, ..RuntimeEnv::clone(old) })
+        (locator, RuntimeEnv { disk_manager, object_store_registry, ..RuntimeEnv::clone(old) })
     }
 }

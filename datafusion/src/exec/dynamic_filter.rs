@@ -1,5 +1,5 @@
-//! Tells the scans under a join's probe side which keys its build side has, so that they skip row
-//! groups and pages.
+//! Publishes a join's build keys as DataFusion's dynamic filter, so that the scans under its probe
+//! side skip row groups and pages.
 
 use std::sync::Arc;
 
@@ -14,12 +14,13 @@ use memweir_operators::Flow;
 
 use super::Expr;
 use crate::error::to_arrow;
-use crate::query::IsAlone;
+use crate::query::IsExclusive;
 
-/// A build side of up to this many rows is listed. DataFusion prunes by no longer a list by default.
+/// The keys of a build side of up to this many rows are listed. By default, DataFusion does not
+/// prune by a longer list.
 const MOST_LISTED_ROWS: usize = 20;
 
-pub(super) struct KeyFilter {
+pub(super) struct DynamicFilterBuilder {
     filter: Arc<DynamicFilterPhysicalExpr>,
     keys: Vec<Key>,
 }
@@ -30,16 +31,16 @@ pub(super) struct Key {
     pub(super) column: usize,
 }
 
-/// What the build side has shown of one key so far.
+/// The values of one build key so far.
 #[derive(Default)]
-struct Seen {
-    /// The least and the greatest value of each batch are merged into these.
+struct KeySummary {
+    /// The minimum and the maximum. `None` until a value is not NULL.
     bounds: Option<[ScalarValue; 2]>,
     rows: usize,
     listed: Vec<ScalarValue>,
 }
 
-impl Seen {
+impl KeySummary {
     fn of(values: &ArrayRef) -> Result<Self> {
         let mut least = MinAccumulator::try_new(values.data_type())?;
         let mut greatest = MaxAccumulator::try_new(values.data_type())?;
@@ -85,20 +86,21 @@ impl Seen {
     }
 }
 
-impl KeyFilter {
+impl DynamicFilterBuilder {
     pub(super) fn new(filter: Arc<DynamicFilterPhysicalExpr>, keys: Vec<Key>) -> Self {
         Self { filter, keys }
     }
 
-    /// Fills the filter in once all of `build` has passed.
-    pub(super) fn watch(self, build: Flow, is_alone: IsAlone) -> Flow {
-        let seen: Lock<Vec<_>> = Lock::new(self.keys.iter().map(|_| Seen::default()).collect());
+    /// Publishes the filter after the last batch of `build`.
+    pub(super) fn watch(self, build: Flow, is_exclusive: IsExclusive) -> Flow {
+        let summaries: Lock<Vec<_>> =
+            Lock::new(self.keys.iter().map(|_| KeySummary::default()).collect());
         build.inspect("key bounds", move |batch| {
             let outcome = match batch {
-                Some(batch) => self.observe(batch, &seen),
-                None => match *is_alone.lock() {
+                Some(batch) => self.observe(batch, &summaries),
+                None => match *is_exclusive.lock() {
                     // The filter belongs to the plan, which outlives the query.
-                    true => untracked(|| self.publish(&seen.lock())),
+                    true => untracked(|| self.publish(&summaries.lock())),
                     false => Ok(()),
                 },
             };
@@ -106,16 +108,17 @@ impl KeyFilter {
         })
     }
 
-    fn observe(&self, batch: &RecordBatch, seen: &Lock<Vec<Seen>>) -> Result<()> {
+    fn observe(&self, batch: &RecordBatch, summaries: &Lock<Vec<KeySummary>>) -> Result<()> {
         for (at, key) in self.keys.iter().enumerate() {
-            let more = Seen::of(batch.column(key.column))?;
-            seen.lock()[at].merge(more);
+            let more = KeySummary::of(batch.column(key.column))?;
+            summaries.lock()[at].merge(more);
         }
         Ok(())
     }
 
-    fn publish(&self, seen: &[Seen]) -> Result<()> {
-        let conditions = self.keys.iter().zip(seen).map(|(key, seen)| seen.condition(&key.probe));
+    fn publish(&self, summaries: &[KeySummary]) -> Result<()> {
+        let conditions =
+            self.keys.iter().zip(summaries).map(|(key, summary)| summary.condition(&key.probe));
         self.filter.update(conjunction(conditions))?;
         self.filter.mark_complete();
         Ok(())

@@ -11,11 +11,11 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::physical_planning_context::{ScalarSubqueryResults, SubqueryIndex};
 use datafusion::physical_plan::scalar_subquery::{ScalarSubqueryExec, ScalarSubqueryLink};
 
-use super::Glue;
+use super::pass_through::PassThrough;
 use crate::Node;
 
-/// The same node, whose subqueries do not mind another execution's.
-pub(crate) fn with_private_results(node: &ScalarSubqueryExec) -> Node {
+/// A copy of `node` that evaluates into its own slots.
+pub(super) fn with_private_results(node: &ScalarSubqueryExec) -> Node {
     let links = node.subqueries().iter().enumerate().map(|(own, link)| ScalarSubqueryLink {
         plan: Arc::clone(&link.plan),
         index: SubqueryIndex::new(own),
@@ -30,7 +30,7 @@ pub(crate) fn with_private_results(node: &ScalarSubqueryExec) -> Node {
     Arc::new(ScalarSubqueryExec::new(input, links.collect(), own))
 }
 
-/// It is executed once the subqueries have their values.
+/// Copies the values to the shared slots. `ScalarSubqueryExec` executes it after the subqueries.
 #[derive(Clone, Debug)]
 struct Publish {
     own: ScalarSubqueryResults,
@@ -38,10 +38,10 @@ struct Publish {
     shared_slots: Vec<SubqueryIndex>,
 }
 
-impl Glue for Publish {
+impl PassThrough for Publish {
     const NAME: &str = "MemweirPublishExec";
 
-    fn unused(&self) -> Self {
+    fn fresh(&self) -> Self {
         self.clone()
     }
 
@@ -53,7 +53,7 @@ impl Glue for Publish {
     ) -> Result<SendableRecordBatchStream> {
         for (own, &slot) in self.shared_slots.iter().enumerate() {
             if let Some(value) = self.own.get(SubqueryIndex::new(own)) {
-                // It fails only if the slot is full.
+                // `set` fails only if another execution filled the slot first.
                 let _ = self.shared.set(slot, value);
             }
         }

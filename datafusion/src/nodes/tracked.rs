@@ -4,7 +4,6 @@ use std::any::Any;
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll, ready};
 
 use datafusion::arrow::array::RecordBatch;
@@ -26,53 +25,35 @@ use memweir::MemoryError;
 use memweir::limits::Reserve;
 use memweir::spill::OperatorContext;
 
-use crate::glue::with_private_results;
-use crate::query::Query;
+use super::subqueries::with_private_results;
+use crate::Node;
+use crate::query::{NodeId, Query};
 
-/// What tells a node from all others.
-#[derive(Clone, Debug)]
-pub(crate) struct NodeName {
-    pub(crate) key: u64,
-    /// Its name and its line in `EXPLAIN`.
-    pub(crate) label: String,
-}
-
-impl NodeName {
-    pub(crate) fn new(name: &str, line: usize) -> Self {
-        Self::labelled(format!("{name} #{line}"))
-    }
-
-    pub(crate) fn labelled(label: impl Into<String>) -> Self {
-        static NEXT_KEY: AtomicU64 = AtomicU64::new(0);
-        Self { key: NEXT_KEY.fetch_add(1, Ordering::Relaxed), label: label.into() }
-    }
-}
-
-/// It stands in for its node, so `EXPLAIN` and downcasts do not see it.
+/// A transparent wrapper: `EXPLAIN` and downcasts see only `node`.
 pub(crate) struct TrackedExec {
-    pub(crate) node: Arc<dyn ExecutionPlan>,
-    pub(crate) name: NodeName,
-    /// What is executed in the place of `node`. It is nearly always the same.
-    executed: Arc<dyn ExecutionPlan>,
+    pub(crate) node: Node,
+    pub(crate) id: NodeId,
+    /// The node to execute: `node` itself, unless that is a `ScalarSubqueryExec`.
+    executed: Node,
 }
 
 impl TrackedExec {
-    pub(crate) fn new(node: Arc<dyn ExecutionPlan>, name: NodeName) -> Self {
+    pub(crate) fn new(node: Node, id: NodeId) -> Self {
         let executed = node.downcast_ref().map_or_else(|| Arc::clone(&node), with_private_results);
-        Self { node, name, executed }
+        Self { node, id, executed }
     }
 
-    /// The wrapper itself, which DataFusion's downcast looks through.
-    pub(crate) fn of(node: &Arc<dyn ExecutionPlan>) -> Option<&Self> {
+    /// Downcasts to the wrapper, which DataFusion's own downcast looks through.
+    pub(crate) fn of(node: &Node) -> Option<&Self> {
         (&**node as &dyn Any).downcast_ref()
     }
 
-    fn around(&self, node: Arc<dyn ExecutionPlan>) -> Arc<dyn ExecutionPlan> {
-        Arc::new(Self::new(node, self.name.clone()))
+    fn around(&self, node: Node) -> Node {
+        Arc::new(Self::new(node, self.id.clone()))
     }
 }
 
-/// Some of DataFusion's errors print a node so.
+/// Some of DataFusion's errors include a node's `Debug` text.
 impl fmt::Debug for TrackedExec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.node.fmt(f)
@@ -97,7 +78,7 @@ impl ExecutionPlan for TrackedExec {
     as_node! {
         fn name(&self) -> &str;
         fn properties(&self) -> &Arc<PlanProperties>;
-        fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>>;
+        fn children(&self) -> Vec<&Node>;
         fn check_invariants(&self, check: InvariantLevel) -> Result<()>;
         fn dynamic_expressions_produced(&self) -> Vec<Arc<dyn PhysicalExpr>>;
         fn input_distribution_requirements(&self) -> InputDistributionRequirements;
@@ -120,15 +101,13 @@ impl ExecutionPlan for TrackedExec {
         Some(&*self.node)
     }
 
-    fn with_new_children(
-        self: Arc<Self>,
-        children: Vec<Arc<dyn ExecutionPlan>>,
-    ) -> Result<Arc<dyn ExecutionPlan>> {
+    fn with_new_children(self: Arc<Self>, children: Vec<Node>) -> Result<Node> {
         Ok(self.around(replace_children_if_necessary(Arc::clone(&self.node), children)?))
     }
 
-    fn reset_state(self: Arc<Self>) -> Result<Arc<dyn ExecutionPlan>> {
-        // Another copy may be reading its values. They are cleared when an execution starts alone.
+    fn reset_state(self: Arc<Self>) -> Result<Node> {
+        // Another execution may be reading a subquery's values. They are cleared when an execution
+        // starts with no other running.
         let node = Arc::clone(&self.node);
         Ok(self.around(if node.is::<ScalarSubqueryExec>() { node } else { node.reset_state()? }))
     }
@@ -139,42 +118,45 @@ impl ExecutionPlan for TrackedExec {
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
         let Some(query) = Query::of(&context) else { return self.node.execute(partition, context) };
-        let instance = query.instance(&self.name)?;
-        let stream = instance.tracker().in_scope(|| self.executed.execute(partition, context))?;
+        let operator = query.operator_context(&self.id)?;
+        let stream = operator.tracker().in_scope(|| self.executed.execute(partition, context))?;
         let (schema, owner) = (stream.schema(), Arc::clone(&query));
-        let stream = TrackedStream { stream, instance, query, wait: None, is_in_batch: false };
-        Ok(owner.watch(schema, stream))
+        let stream = TrackedStream { stream, operator, query, wait: None, is_in_batch: false };
+        Ok(owner.count_until_finished(schema, stream))
     }
 }
 
 struct TrackedStream {
     stream: SendableRecordBatchStream,
-    instance: OperatorContext,
+    operator: OperatorContext,
     query: Arc<Query>,
-    /// The wait for memory, and whether it settles the pool's debt.
+    /// The pending reservation, and whether it is the pool's deferred one.
     wait: Option<(Reserve, bool)>,
-    /// Its last poll was pending. It may be spilling, and so must not be made to wait for memory.
+    /// The last poll was pending. The operator may be spilling, so it must not wait for memory.
     is_in_batch: bool,
 }
 
 impl TrackedStream {
     /// DataFusion's pool cannot wait, so its operators wait here, between batches.
     fn poll_safe_point(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), MemoryError>> {
-        let (tracker, pool) = (self.instance.tracker(), &self.query.pool);
+        let (tracker, pool) = (self.operator.tracker(), &self.query.pool);
         if self.is_in_batch {
-            // A debt is waited for at the next batch of its input, and must not cancel anyone here.
-            return Poll::Ready(pool.debt_bytes().map_or_else(|| tracker.checkpoint(), |_| Ok(())));
+            // The input's next batch waits for a deferred reservation. A checkpoint here could
+            // cancel a task for the same bytes.
+            return Poll::Ready(
+                pool.deferred_bytes().map_or_else(|| tracker.checkpoint(), |_| Ok(())),
+            );
         }
-        let (wait, settles_debt) = match &mut self.wait {
+        let (wait, is_deferred) = match &mut self.wait {
             Some(wait) => wait,
-            none => none.insert(match pool.debt_bytes() {
+            none => none.insert(match pool.deferred_bytes() {
                 Some(bytes) => (tracker.reserve(bytes), true),
                 None => tracker.checkpoint().map(|()| (tracker.reserve(0), false))?,
             }),
         };
         let outcome = ready!(wait.poll_unpin(cx)).map(drop);
-        if *settles_debt && outcome.is_ok() {
-            pool.settle();
+        if *is_deferred && outcome.is_ok() {
+            pool.clear_deferred();
         }
         self.wait = None;
         Poll::Ready(outcome)
@@ -186,13 +168,13 @@ impl Stream for TrackedStream {
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let this = self.get_mut();
-        // A task of DataFusion's that has outlived the query ends on this error.
+        // This error ends any DataFusion task that has outlived the query.
         this.query.check()?;
         ready!(this.poll_safe_point(cx)).map_err(|refusal| this.query.explain(refusal))?;
-        let next = this.instance.tracker().in_scope(|| this.stream.poll_next_unpin(cx));
+        let next = this.operator.tracker().in_scope(|| this.stream.poll_next_unpin(cx));
         this.is_in_batch = next.is_pending();
         if let Poll::Ready(Some(Ok(batch))) = &next {
-            this.instance.count_output(batch.num_rows());
+            this.operator.count_output(batch.num_rows());
         }
         next
     }

@@ -1,6 +1,7 @@
-//! Where a session's disk manager says that its queries spill.
+//! Finds where a session's disk manager spills.
 //!
-//! A `DiskManager` does not tell its mode. It is asked for a file, and what it made for that shows it.
+//! A `DiskManager` does not expose its mode. So it is probed: it is asked for a file, and the
+//! folders that it creates show the mode.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -11,70 +12,72 @@ use datafusion::execution::disk_manager::{DiskManager, DiskManagerMode};
 use memweir::spill::SpillStore;
 use memweir::{Lock, Runtime, untracked};
 
-/// Starts the name of the folder that a manager makes in each directory that it was given.
+/// The prefix of the folder that a disk manager creates in each configured directory.
 const OWN_FOLDER_PREFIX: &str = "datafusion-";
 
 #[derive(Clone, Debug)]
-pub(crate) enum SpillPlace {
-    /// The session has no wish, so the runtime's settings hold.
+pub(crate) enum SpillLocation {
+    /// The session configures nothing, so the runtime's settings apply.
     Runtime,
     /// The session's own directories.
     Store(SpillStore),
     /// The host's `TempFileFactory`, which only DataFusion's operators can write to.
     Factory,
-    /// With the reason.
+    /// Spilling is impossible, for this reason.
     Nowhere(Arc<str>),
 }
 
-/// Remembers the place of the last manager, which `SET` replaces.
+/// Caches the location of the session's latest disk manager. `SET` replaces the manager.
 #[derive(Debug)]
-pub(crate) struct SessionDisk {
+pub(crate) struct SpillLocator {
     runtime: Runtime,
-    last: Lock<(Weak<DiskManager>, SpillPlace)>,
+    last: Lock<(Weak<DiskManager>, SpillLocation)>,
 }
 
-impl SessionDisk {
-    /// Returns it with the manager to use from now on. The folder that asking made lasts as long as
-    /// the manager, and would outlast a kill, so one that `is_private` is replaced by its like.
+impl SpillLocator {
+    /// Also returns the manager that the session should use from now on.
+    ///
+    /// The probe's folder lasts as long as its manager, and would survive a kill. So a manager that
+    /// `is_private` to this session is replaced by an unprobed copy.
     pub(crate) fn new(
         runtime: &Runtime,
         manager: &Arc<DiskManager>,
         is_private: bool,
     ) -> (Self, Arc<DiskManager>) {
-        let last = Lock::new((Weak::new(), SpillPlace::Runtime));
-        let disk = Self { runtime: runtime.clone(), last };
-        disk.place_of(manager);
+        let last = Lock::new((Weak::new(), SpillLocation::Runtime));
+        let locator = Self { runtime: runtime.clone(), last };
+        locator.location_of(manager);
         let is_replaced = is_private && !manager.temp_dir_paths().is_empty();
-        let Some(unasked) = is_replaced.then(|| like(manager).ok()).flatten() else {
-            return (disk, Arc::clone(manager));
+        let Some(copy) = is_replaced.then(|| unprobed_copy(manager).ok()).flatten() else {
+            return (locator, Arc::clone(manager));
         };
-        if disk.last.lock().0.strong_count() > 0 {
-            disk.last.lock().0 = Arc::downgrade(&unasked);
+        if locator.last.lock().0.strong_count() > 0 {
+            locator.last.lock().0 = Arc::downgrade(&copy);
         }
-        (disk, unasked)
+        (locator, copy)
     }
 
-    pub(crate) fn place_of(&self, manager: &Arc<DiskManager>) -> SpillPlace {
-        let (known, place) = &mut *self.last.lock();
+    pub(crate) fn location_of(&self, manager: &Arc<DiskManager>) -> SpillLocation {
+        let (known, location) = &mut *self.last.lock();
         if known.as_ptr() != Arc::as_ptr(manager) {
-            match untracked(|| self.find(manager)) {
-                Ok(found) => (*known, *place) = (Arc::downgrade(manager), found),
-                // It is not remembered, since the directory may be mended.
+            match untracked(|| self.probe(manager)) {
+                Ok(found) => (*known, *location) = (Arc::downgrade(manager), found),
+                // A failure is not cached, since the directory may become usable.
                 Err(cause) => {
                     let why = format!("the session's directories cannot be used: {cause}");
-                    return SpillPlace::Nowhere(why.into());
+                    return SpillLocation::Nowhere(why.into());
                 }
             }
         }
-        place.clone()
+        location.clone()
     }
 
-    fn find(&self, manager: &Arc<DiskManager>) -> Result<SpillPlace, String> {
+    fn probe(&self, manager: &Arc<DiskManager>) -> Result<SpillLocation, String> {
         if self.runtime.spill_store().is_none() {
-            return Ok(SpillPlace::Runtime);
+            return Ok(SpillLocation::Runtime);
         }
         if !manager.tmp_files_enabled() {
-            return Ok(SpillPlace::Nowhere("the session's DiskManager is disabled".into()));
+            return Ok(SpillLocation::Nowhere("the session's DiskManager is disabled".into()));
         }
         if manager.temp_dir_paths().is_empty()
             && let Err(error) = manager.create_tmp_file("memweir")
@@ -82,21 +85,21 @@ impl SessionDisk {
             // A manager in its default mode fails where the temporary directory is read-only.
             let (cause, default_folder) = (error.to_string(), env::temp_dir().join(".tmp"));
             let is_default = cause.contains(&*default_folder.to_string_lossy());
-            return if is_default { Ok(SpillPlace::Runtime) } else { Err(cause) };
+            return if is_default { Ok(SpillLocation::Runtime) } else { Err(cause) };
         }
         if manager.temp_dir_paths().is_empty() {
-            return Ok(SpillPlace::Factory);
+            return Ok(SpillLocation::Factory);
         }
         match &own_directories(manager)[..] {
-            [] => Ok(SpillPlace::Runtime),
+            [] => Ok(SpillLocation::Runtime),
             own => (self.runtime.spill_store_in(own))
-                .map(SpillPlace::Store)
+                .map(SpillLocation::Store)
                 .map_err(|error| error.to_string()),
         }
     }
 }
 
-/// The directories that a manager was given, once it has made a file.
+/// The configured directories of a manager that has been probed.
 fn own_directories(manager: &DiskManager) -> Vec<PathBuf> {
     let is_own = |folder: &&PathBuf| {
         folder.file_name().is_some_and(|name| name.to_string_lossy().starts_with(OWN_FOLDER_PREFIX))
@@ -105,17 +108,20 @@ fn own_directories(manager: &DiskManager) -> Vec<PathBuf> {
     folders.iter().filter(is_own).filter_map(|own| own.parent()).map(Path::to_owned).collect()
 }
 
-/// A new manager with the settings of one that has made a file in a directory.
-fn like(manager: &DiskManager) -> Result<Arc<DiskManager>> {
+/// A new manager with the settings of `manager`, which has been probed.
+fn unprobed_copy(manager: &DiskManager) -> Result<Arc<DiskManager>> {
     let mode = match own_directories(manager) {
         own if own.is_empty() => DiskManagerMode::OsTmpDirectory,
         own => DiskManagerMode::Directories(own),
     };
-    with_mode(manager, mode)
+    disk_manager_in_mode(manager, mode)
 }
 
 /// A new manager in `mode`, with the other settings of `manager`.
-pub(crate) fn with_mode(manager: &DiskManager, mode: DiskManagerMode) -> Result<Arc<DiskManager>> {
+pub(crate) fn disk_manager_in_mode(
+    manager: &DiskManager,
+    mode: DiskManagerMode,
+) -> Result<Arc<DiskManager>> {
     let builder = DiskManager::builder()
         .with_mode(mode)
         .with_max_temp_directory_size(manager.max_temp_directory_size())

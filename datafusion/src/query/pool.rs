@@ -1,8 +1,11 @@
 //! DataFusion's `MemoryPool`, for one query.
 //!
-//! The allocator has measured most of what an operator declares by the time that it does. So only
-//! what the declarations are ahead of the query's measured bytes is reserved, and each decision goes by
-//! what the query and the process really hold. The session's own pool is told all too, and may refuse.
+//! By the time an operator declares bytes, the allocator has usually measured them. So the pool
+//! reserves only the *uncovered* bytes: those declared beyond what the query uses or has reserved.
+//! The session's own pool sees every call too, and may refuse.
+//!
+//! A `MemoryPool` cannot wait. If a request would fit once others spill or end, the pool grants it
+//! and *defers* the reservation to the query's next safe point.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -18,66 +21,69 @@ use futures::FutureExt;
 use memweir::limits::Reservation;
 use memweir::{Bytes, Lock, MemTracker, MemoryError, Task, untracked};
 
+use super::sizing::Sizing;
 use crate::error::to_datafusion;
-use crate::glue::{Broadcast, Glue};
-use crate::sizing::Sizing;
 
-/// Consumers that can spill get one part in this many. Nobody can ask them to give it back, and they
-/// need about as much again to grow a table or to sort what they spill.
-const SPILLER_SHARE: usize = 2;
+/// The consumer that buffers a join's shared build side. The pool treats it as an exchange.
+pub(crate) const BROADCAST_CONSUMER: &str = "MemweirBroadcastExec";
 
-/// A consumer with less than one part in this many has nothing worth spilling.
+/// Consumers that can spill share 1/N of the ceiling. They cannot be revoked, and need about as
+/// much again to grow a table or to sort what they spill.
+const SPILLABLE_SHARE: usize = 2;
+
+/// A consumer under 1/N of the ceiling is not made to spill.
 const FLOOR_SHARE: usize = 32;
 
-/// An exchange keeps rows for partitions that the host may execute much later, or never. Until all
-/// have started, those beyond one part in this many go to disk, so that the query can end and leave little behind.
+/// An exchange buffers rows for partitions that the host may execute much later, or never. Until
+/// all have started, rows beyond 1/N of the ceiling go to disk, so that the query can end and leave
+/// little behind.
 const EXCHANGE_SHARE: usize = 8;
 
-/// A query's minimum fits beside one part in this many.
+/// A query's minimum still fits if an earlier query left 1/N of the ceiling behind.
 const LEFTOVER_SHARE: usize = 4;
 
 #[derive(Debug)]
 pub(crate) struct QueryPool {
-    /// Measures the whole query, and does not keep it from ending.
-    whole: MemTracker,
+    /// The query's own tracker. It does not keep the task from ending.
+    query: MemTracker,
     sizing: Sizing,
     host: Arc<dyn MemoryPool>,
     may_spill: bool,
     /// How many of the plan's partitions the host has started in this query.
     started_partitions: AtomicUsize,
     state: Lock<State>,
-    /// Memory was granted that did not fit yet.
-    is_in_debt: AtomicBool,
+    /// A request was granted without a reservation.
+    has_deferred: AtomicBool,
 }
 
 #[derive(Debug, Default)]
 struct State {
-    consumers: HashMap<usize, Consumer>,
+    consumers: HashMap<usize, ConsumerState>,
     declared_bytes: usize,
-    /// The part of it that consumers that can spill have declared.
-    spiller_bytes: usize,
-    /// By consumer. Its operator's allocations draw the reservation down.
-    promises: HashMap<usize, (MemTracker, Reservation)>,
+    /// The part of `declared_bytes` from consumers that can spill.
+    spillable_bytes: usize,
+    /// By consumer id. The operator's allocations draw its reservation down.
+    reservations: HashMap<usize, (MemTracker, Reservation)>,
 }
 
 #[derive(Debug)]
-struct Consumer {
-    /// That of the operator that registered it.
+struct ConsumerState {
+    /// The tracker of the operator that registered the consumer.
     tracker: MemTracker,
     declared_bytes: usize,
 }
 
 impl QueryPool {
     pub(crate) fn new(task: &Task, sizing: Sizing, host: Arc<dyn MemoryPool>) -> Self {
-        let (state, is_in_debt, started_partitions) = Default::default();
+        let (state, has_deferred, started_partitions) = Default::default();
         Self {
-            whole: task.detached(),
+            query: task.detached(),
             sizing,
             host,
             started_partitions,
             may_spill: task.spill_enabled(),
             state,
-            is_in_debt,
+            has_deferred,
         }
     }
 
@@ -86,61 +92,66 @@ impl QueryPool {
     }
 
     /// Whether a later query of the same plan could fail to start, were this one to end now.
-    pub(crate) fn holds_much(&self) -> bool {
+    pub(crate) fn blocks_next_query(&self) -> bool {
         self.reserved() > self.sizing.ceiling_bytes / LEFTOVER_SHARE
     }
 
-    /// What must be reserved before the query's operators go on, if memory was granted on credit.
-    pub(crate) fn debt_bytes(&self) -> Option<usize> {
-        self.is_in_debt.load(Relaxed).then(|| self.ahead_bytes(&self.state.lock(), 0))
+    /// The size of the deferred reservation, if there is one.
+    pub(crate) fn deferred_bytes(&self) -> Option<usize> {
+        self.has_deferred.load(Relaxed).then(|| self.uncovered_bytes(&self.state.lock(), 0))
     }
 
-    pub(crate) fn settle(&self) {
-        self.is_in_debt.store(false, Relaxed);
+    pub(crate) fn clear_deferred(&self) {
+        self.has_deferred.store(false, Relaxed);
     }
 
-    /// Waits until what was granted on credit fits.
-    pub(crate) async fn pay_debt(&self) -> Result<(), MemoryError> {
-        if let Some(bytes) = self.debt_bytes() {
-            drop(self.whole.reserve(bytes).await?);
-            self.settle();
+    /// Waits until the deferred reservation fits.
+    pub(crate) async fn reserve_deferred(&self) -> Result<(), MemoryError> {
+        if let Some(bytes) = self.deferred_bytes() {
+            drop(self.query.reserve(bytes).await?);
+            self.clear_deferred();
         }
         Ok(())
     }
 
-    /// How far the declarations, with `more_bytes`, are ahead of what is measured or reserved.
-    fn ahead_bytes(&self, state: &State, more_bytes: usize) -> usize {
-        let promises = state.promises.values();
-        let promised_bytes: usize =
-            promises.map(|(tracker, promise)| promise.bytes().min(tracker.reserved_bytes())).sum();
+    /// How far the declared bytes, plus `more_bytes`, exceed what is used or reserved.
+    fn uncovered_bytes(&self, state: &State, more_bytes: usize) -> usize {
+        let reservations = state.reservations.values();
+        let reserved_bytes: usize = reservations
+            .map(|(tracker, reservation)| reservation.bytes().min(tracker.reserved_bytes()))
+            .sum();
         (state.declared_bytes.saturating_add(more_bytes))
-            .saturating_sub(self.whole.used_bytes() + promised_bytes)
+            .saturating_sub(self.query.used_bytes() + reserved_bytes)
     }
 
     /// Replaces the reservation of `consumer` by the one that it needs with `more_bytes` declared.
     /// Even a reservation of nothing is refused while measured bytes are over a limit.
-    fn promise(
+    fn reserve(
         &self,
         state: &mut State,
         consumer: &MemoryConsumer,
         more_bytes: usize,
     ) -> Result<(), MemoryError> {
-        state.promises.remove(&consumer.id());
-        let ahead_bytes = self.ahead_bytes(state, more_bytes);
-        let Consumer { tracker, declared_bytes } = self.account(state, consumer);
-        let promise =
-            tracker.try_reserve(ahead_bytes.min(declared_bytes.saturating_add(more_bytes)))?;
-        if promise.bytes() > 0 {
-            let promise = (tracker.clone(), promise);
-            untracked(|| state.promises.insert(consumer.id(), promise));
+        state.reservations.remove(&consumer.id());
+        let uncovered_bytes = self.uncovered_bytes(state, more_bytes);
+        let ConsumerState { tracker, declared_bytes } = self.consumer_state(state, consumer);
+        let reservation =
+            tracker.try_reserve(uncovered_bytes.min(declared_bytes.saturating_add(more_bytes)))?;
+        if reservation.bytes() > 0 {
+            let reservation = (tracker.clone(), reservation);
+            untracked(|| state.reservations.insert(consumer.id(), reservation));
         }
         Ok(())
     }
 
-    fn account<'a>(&self, state: &'a mut State, consumer: &MemoryConsumer) -> &'a mut Consumer {
-        let tracker = || MemTracker::current().unwrap_or_else(|| self.whole.clone());
+    fn consumer_state<'a>(
+        &self,
+        state: &'a mut State,
+        consumer: &MemoryConsumer,
+    ) -> &'a mut ConsumerState {
+        let tracker = || MemTracker::current().unwrap_or_else(|| self.query.clone());
         untracked(|| state.consumers.entry(consumer.id()))
-            .or_insert_with(|| Consumer { tracker: tracker(), declared_bytes: 0 })
+            .or_insert_with(|| ConsumerState { tracker: tracker(), declared_bytes: 0 })
     }
 
     fn declare(
@@ -149,25 +160,25 @@ impl QueryPool {
         consumer: &MemoryConsumer,
         change: impl Fn(usize) -> usize,
     ) {
-        let own = &mut self.account(state, consumer).declared_bytes;
+        let own = &mut self.consumer_state(state, consumer).declared_bytes;
         *own = change(*own);
         state.declared_bytes = change(state.declared_bytes);
         if consumer.can_spill() {
-            state.spiller_bytes = change(state.spiller_bytes);
+            state.spillable_bytes = change(state.spillable_bytes);
         }
     }
 
     fn admit(&self, state: &mut State, consumer: &MemoryConsumer, more_bytes: usize) -> Result<()> {
         let Sizing { ceiling_bytes, operator_bytes, partitions, .. } = self.sizing;
-        let Consumer { tracker, declared_bytes } = self.account(state, consumer);
+        let ConsumerState { tracker, declared_bytes } = self.consumer_state(state, consumer);
         let (tracker, declared_bytes) = (tracker.clone(), *declared_bytes);
         let wanted_bytes = declared_bytes.saturating_add(more_bytes);
-        // An operator that declares too little is judged by what it holds.
+        // An operator that declares less than it uses is judged by its use.
         let own_bytes = wanted_bytes.max(tracker.used_bytes());
         let with_others = |all_bytes: usize| (all_bytes - declared_bytes).saturating_add(own_bytes);
 
-        let is_exchange =
-            consumer.name().starts_with("RepartitionExec[") || consumer.name() == Broadcast::NAME;
+        let is_exchange = consumer.name().starts_with("RepartitionExec[")
+            || consumer.name() == BROADCAST_CONSUMER;
         let exchange_bytes = ceiling_bytes / EXCHANGE_SHARE / partitions.max(1);
         if self.started_partitions.load(Relaxed) < partitions
             && is_exchange
@@ -180,11 +191,15 @@ impl QueryPool {
         }
         if consumer.can_spill() && declared_bytes > 0 && wanted_bytes > ceiling_bytes / FLOOR_SHARE
         {
-            let room_bytes = self.ahead_bytes(state, more_bytes).saturating_add(own_bytes / 2);
-            let has_room = with_others(state.spiller_bytes) <= ceiling_bytes / SPILLER_SHARE
-                && matches!(tracker.reserve_optional(room_bytes).now_or_never(), Some(Ok(Some(_))));
-            return match has_room {
-                true => self.promise(state, consumer, more_bytes).map_err(to_datafusion),
+            let needed_bytes =
+                self.uncovered_bytes(state, more_bytes).saturating_add(own_bytes / 2);
+            let fits = with_others(state.spillable_bytes) <= ceiling_bytes / SPILLABLE_SHARE
+                && matches!(
+                    tracker.reserve_optional(needed_bytes).now_or_never(),
+                    Some(Ok(Some(_)))
+                );
+            return match fits {
+                true => self.reserve(state, consumer, more_bytes).map_err(to_datafusion),
                 false => resources_err!(
                     "{} cannot hold {} of the {} that its query can get",
                     consumer.name(),
@@ -193,13 +208,13 @@ impl QueryPool {
                 ),
             };
         }
-        match self.promise(state, consumer, more_bytes) {
+        match self.reserve(state, consumer, more_bytes) {
             // Others can make room by spilling or by ending. The next safe point waits for that.
             Err(MemoryError::LimitExceeded(_))
                 if with_others(state.declared_bytes)
                     <= ceiling_bytes.saturating_sub(operator_bytes) =>
             {
-                self.is_in_debt.store(true, Relaxed);
+                self.has_deferred.store(true, Relaxed);
                 Ok(())
             }
             outcome => outcome.map_err(to_datafusion),
@@ -214,21 +229,21 @@ impl MemoryPool for QueryPool {
 
     fn register(&self, consumer: &MemoryConsumer) {
         untracked(|| self.host.register(consumer));
-        self.account(&mut self.state.lock(), consumer);
+        self.consumer_state(&mut self.state.lock(), consumer);
     }
 
     fn unregister(&self, consumer: &MemoryConsumer) {
         self.host.unregister(consumer);
         let mut state = self.state.lock();
-        state.promises.remove(&consumer.id());
+        state.reservations.remove(&consumer.id());
         state.consumers.remove(&consumer.id());
     }
 
     fn grow(&self, reservation: &MemoryReservation, more_bytes: usize) {
         self.host.grow(reservation, more_bytes);
         let (state, consumer) = (&mut *self.state.lock(), reservation.consumer());
-        if self.promise(state, consumer, more_bytes).is_err() {
-            self.is_in_debt.store(true, Relaxed);
+        if self.reserve(state, consumer, more_bytes).is_err() {
+            self.has_deferred.store(true, Relaxed);
         }
         self.declare(state, consumer, |bytes| bytes.saturating_add(more_bytes));
     }
@@ -237,9 +252,9 @@ impl MemoryPool for QueryPool {
         self.host.shrink(reservation, fewer_bytes);
         let (state, consumer) = (&mut *self.state.lock(), reservation.consumer());
         self.declare(state, consumer, |bytes| bytes.saturating_sub(fewer_bytes));
-        if state.promises.contains_key(&consumer.id()) {
-            // If a rival takes the room in between, the consumer's next request hears of it.
-            let _ = self.promise(state, consumer, 0);
+        if state.reservations.contains_key(&consumer.id()) {
+            // If another query takes the memory in between, the consumer's next request is refused.
+            let _ = self.reserve(state, consumer, 0);
         }
     }
 
@@ -263,7 +278,7 @@ impl MemoryPool for QueryPool {
 
 impl fmt::Display for QueryPool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (measured, ceiling) = (self.whole.used_bytes(), self.sizing.ceiling_bytes);
+        let (measured, ceiling) = (self.query.used_bytes(), self.sizing.ceiling_bytes);
         write!(f, "memweir(measured: {}, ceiling: {})", Bytes(measured), Bytes(ceiling))
     }
 }

@@ -1,8 +1,15 @@
-//! The memweir query that a plan runs in, as its nodes see it.
+//! The memweir query that a plan fragments in, as the plan's nodes see it.
+//!
+//! A [`Query`] owns the task, the memory pool of DataFusion's operators, and the running fragments
+//! of memweir's. Nothing here knows the types of the plan's nodes.
+
+mod fragment;
+mod pool;
+mod sizing;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::task::Poll;
 
 use datafusion::arrow::array::RecordBatch;
@@ -12,46 +19,64 @@ use datafusion::execution::disk_manager::DiskManagerMode;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use fragment::PartitionHandles;
+pub(crate) use fragment::RunningFragment;
 use futures::{Stream, StreamExt};
 use memweir::history::TaskOutcome;
 use memweir::limits::Reservation;
 use memweir::spill::{Latch, LatchGuard, OperatorContext, Stage};
 use memweir::{Lock, MemoryError, Task, untracked};
 use memweir_operators::Resources;
+pub(crate) use pool::BROADCAST_CONSUMER;
+use pool::QueryPool;
+pub(crate) use sizing::{Sizing, most_partitions};
 use tokio::sync::Semaphore;
 
-use crate::disk::{self, SpillPlace};
 use crate::error::to_datafusion;
-use crate::exec::{Handout, Run};
-use crate::pool::QueryPool;
-use crate::sizing::Sizing;
-use crate::spill_file::SpillFiles;
-use crate::tracked::NodeName;
+use crate::storage::{SpillFiles, SpillLocation, disk_manager_in_mode};
 
-/// True until two executions of a plan overlap. Their joins may have other keys, as when those are
-/// sampled, and then neither may fill in the dynamic filter that they share. Hold it while doing so.
-pub(crate) type IsAlone = Arc<Lock<bool>>;
+/// Identifies a node of a plan.
+#[derive(Clone, Debug)]
+pub(crate) struct NodeId {
+    /// Unique in the process.
+    key: u64,
+    /// The label of the node's tracker, such as `SortExec #3`.
+    pub(crate) label: String,
+}
 
-/// Nodes find it in their `TaskContext`. DataFusion may keep that for as long as the host keeps the
-/// plan, so what must not outlive the query is let go of in [`end`](Self::end), and not on drop.
+impl NodeId {
+    pub(crate) fn new(label: impl Into<String>) -> Self {
+        static NEXT_KEY: AtomicU64 = AtomicU64::new(0);
+        Self { key: NEXT_KEY.fetch_add(1, Ordering::Relaxed), label: label.into() }
+    }
+}
+
+/// True until two executions of a plan overlap. After that, neither may publish a join's dynamic
+/// filter: they share it, and their keys may differ, as with sampled input. Hold the lock while
+/// publishing.
+pub(crate) type IsExclusive = Arc<Lock<bool>>;
+
+/// Nodes find the query in their `TaskContext`. DataFusion may keep that context for as long as the
+/// host keeps the plan, so resources are released in [`end`](Self::end) and not on drop.
 #[derive(Debug)]
 pub(crate) struct Query {
     pub(crate) pool: Arc<QueryPool>,
     pub(crate) resources: Resources,
     /// Opens when the query has ended.
     pub(crate) ended: Latch,
-    pub(crate) is_alone: IsAlone,
-    /// Streams of nodes that have been executed, and not read to their end.
+    pub(crate) is_exclusive: IsExclusive,
+    /// How many streams of nodes have been created and not read to their end.
     unfinished_streams: AtomicUsize,
     live: Lock<Option<Live>>,
 }
 
-/// Fields drop in order, so drivers are told to stop before anything is taken from them.
+/// The state that `end` releases. Fields drop in order, so drivers are told to stop before they
+/// lose anything.
 #[derive(Debug)]
 struct Live {
     _running: LatchGuard,
-    runs: HashMap<u64, Handout<Arc<Run>>>,
-    starts: HashMap<u64, Arc<Semaphore>>,
+    fragments: HashMap<u64, PartitionHandles>,
+    start_permits: HashMap<u64, Arc<Semaphore>>,
     stages: HashMap<u64, Stage>,
     _workspace: Reservation,
     task: Task,
@@ -62,16 +87,18 @@ impl Query {
     pub(crate) async fn begin(
         task: Task,
         sizing: Sizing,
-        place: &SpillPlace,
+        location: &SpillLocation,
         host: &TaskContext,
-        is_alone: IsAlone,
+        is_exclusive: IsExclusive,
     ) -> Result<(Arc<Self>, Arc<TaskContext>)> {
         let (files, _workspace) = SpillFiles::new(&task).await.map_err(to_datafusion)?;
         let host_disk = Arc::clone(&host.runtime_env().disk_manager);
-        let disk_manager = match (place, task.spill_enabled()) {
-            (SpillPlace::Factory, _) => host_disk,
-            (_, true) => disk::with_mode(&host_disk, DiskManagerMode::Custom(Arc::new(files)))?,
-            (_, false) => disk::with_mode(&host_disk, DiskManagerMode::Disabled)?,
+        let disk_manager = match (location, task.spill_enabled()) {
+            (SpillLocation::Factory, _) => host_disk,
+            (_, true) => {
+                disk_manager_in_mode(&host_disk, DiskManagerMode::Custom(Arc::new(files)))?
+            }
+            (_, false) => disk_manager_in_mode(&host_disk, DiskManagerMode::Disabled)?,
         };
         let pool = Arc::new(QueryPool::new(&task, sizing, Arc::clone(host.memory_pool())));
         let environment = RuntimeEnv {
@@ -80,10 +107,12 @@ impl Query {
             ..RuntimeEnv::clone(&host.runtime_env())
         };
         let (ended, resources) = (Latch::new(), sizing.resources);
-        let (runs, starts, stages, unfinished_streams) = Default::default();
-        let live = Live { _running: ended.guard(), runs, starts, stages, _workspace, task };
+        let (fragments, start_permits, stages, unfinished_streams) = Default::default();
+        let live =
+            Live { _running: ended.guard(), fragments, start_permits, stages, _workspace, task };
         let live = Lock::new(Some(live));
-        let query = Arc::new(Self { pool, resources, ended, is_alone, unfinished_streams, live });
+        let query =
+            Arc::new(Self { pool, resources, ended, is_exclusive, unfinished_streams, live });
         let context = TaskContext::new(
             host.task_id(),
             host.session_id(),
@@ -119,13 +148,14 @@ impl Query {
             .map_or(Ok(()), |error| Err(to_datafusion(error)))
     }
 
-    /// The error behind a refusal, which may be only the echo of a failure elsewhere in the query.
+    /// The error to report for `refusal`. If the query has already failed, that failure is the
+    /// cause.
     pub(crate) fn explain(&self, refusal: MemoryError) -> DataFusionError {
         self.check().err().unwrap_or_else(|| to_datafusion(refusal))
     }
 
     /// The tracker and counters of one partition of one of DataFusion's nodes.
-    pub(crate) fn instance(&self, node: &NodeName) -> Result<OperatorContext> {
+    pub(crate) fn operator_context(&self, node: &NodeId) -> Result<OperatorContext> {
         self.while_live(|Live { stages, task, .. }| {
             untracked(|| {
                 OperatorContext::new(
@@ -135,29 +165,31 @@ impl Query {
         })
     }
 
-    /// The run of one of memweir's nodes that `partition` is part of.
-    pub(crate) fn run(
+    /// The running fragment that serves `partition` of `node`. Calls `start` if there is none.
+    pub(crate) fn fragment(
         &self,
-        node: &NodeName,
+        node: &NodeId,
         partition: usize,
         partitions: usize,
-        begin: impl FnOnce() -> Result<Arc<Run>>,
-    ) -> Result<Arc<Run>> {
+        start: impl FnOnce() -> Result<Arc<RunningFragment>>,
+    ) -> Result<Arc<RunningFragment>> {
         self.while_live(|live| {
-            untracked(|| live.runs.entry(node.key).or_default()).take(partition, partitions, begin)
+            untracked(|| live.fragments.entry(node.key).or_default())
+                .take(partition, partitions, start)
         })?
     }
 
-    /// A permit for each partition of a partition-wise node that the query's minimum has room for.
-    pub(crate) fn starts(&self, node: &NodeName) -> Result<Arc<Semaphore>> {
+    /// Bounds how many partitions of a partition-wise `node` start at once, to as many as the
+    /// query's minimum covers.
+    pub(crate) fn start_permits(&self, node: &NodeId) -> Result<Arc<Semaphore>> {
         let permits = || Arc::new(Semaphore::new(self.resources.drivers()));
         self.while_live(|live| {
-            untracked(|| Arc::clone(live.starts.entry(node.key).or_insert_with(permits)))
+            untracked(|| Arc::clone(live.start_permits.entry(node.key).or_insert_with(permits)))
         })
     }
 
     /// Counts `stream` as unfinished until it has been read to its end.
-    pub(crate) fn watch(
+    pub(crate) fn count_until_finished(
         self: &Arc<Self>,
         schema: SchemaRef,
         stream: impl Stream<Item = Result<RecordBatch>> + Send + 'static,
@@ -175,7 +207,7 @@ impl Query {
         self.unfinished_streams.load(Ordering::Acquire) > 0
     }
 
-    /// Stops whatever still runs. The task ends once its drivers have.
+    /// Stops all drivers. The task ends when they have stopped.
     pub(crate) fn end(&self, failure: Option<(TaskOutcome, String)>) {
         let live = self.live.lock().take();
         if let (Some(live), Some((outcome, why))) = (&live, failure) {

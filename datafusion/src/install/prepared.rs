@@ -24,27 +24,27 @@ use datafusion::prelude::SessionContext;
 use futures::FutureExt;
 
 /// The prepared statements of a session's old state.
-pub(crate) struct OldStatements {
+pub(super) struct OldStatements {
     session: Arc<SessionContext>,
     names: Vec<String>,
 }
 
 impl OldStatements {
     /// `None` if it has none.
-    pub(crate) fn of(state: &SessionState) -> Option<Self> {
+    pub(super) fn of(state: &SessionState) -> Option<Self> {
         let session = SessionContext::new_with_state(state.clone());
-        // The text would have the rows of every table in memory.
+        // Otherwise the `Debug` text would include the rows of every in-memory table.
         session.register_catalog_list(Arc::new(MemoryCatalogProviderList::new()));
         let names = names_in(&format!("{:?}", session.state()));
         (!names.is_empty()).then(|| Self { session: Arc::new(session), names })
     }
 
     /// `context` must have [`Unwrap`] as its first analyzer rule.
-    pub(crate) fn prepare_in(self, context: &SessionContext) -> Result<()> {
+    pub(super) fn prepare_in(self, context: &SessionContext) -> Result<()> {
         for name in self.names {
             let Some((parameters, plan)) = parameters_of(&self.session, &name) else { continue };
             let session = Arc::clone(&self.session);
-            let node = Arc::new(Carried { session, name: name.clone(), parameters, plan });
+            let node = Arc::new(OldStatement { session, name: name.clone(), parameters, plan });
             let input = Arc::new(LogicalPlan::Extension(Extension { node }));
             run(context, Statement::Prepare(Prepare { name, fields: Vec::new(), input }))?;
         }
@@ -81,7 +81,7 @@ fn parameters_of(session: &SessionContext, name: &str) -> Option<(Vec<Expr>, Log
                 parameters = (1..=count).map(|at| placeholder(format!("${at}"))).collect()
             }
             None if message.ends_with("does not exist") => return None,
-            // It may do better with its real parameters.
+            // The statement may still plan with its real parameters.
             None => return Some((parameters, LogicalPlanBuilder::empty(false).build().ok()?)),
         }
     }
@@ -107,14 +107,14 @@ fn run(session: &SessionContext, statement: Statement) -> Result<LogicalPlan> {
 }
 
 /// A statement of the old state, and its plan for these parameters.
-struct Carried {
+struct OldStatement {
     session: Arc<SessionContext>,
     name: String,
     parameters: Vec<Expr>,
     plan: LogicalPlan,
 }
 
-impl UserDefinedLogicalNodeCore for Carried {
+impl UserDefinedLogicalNodeCore for OldStatement {
     fn name(&self) -> &str {
         "MemweirPrepared"
     }
@@ -144,41 +144,41 @@ impl UserDefinedLogicalNodeCore for Carried {
     }
 }
 
-impl fmt::Debug for Carried {
+impl fmt::Debug for OldStatement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.fmt_for_explain(f)
     }
 }
 
-impl PartialEq for Carried {
+impl PartialEq for OldStatement {
     fn eq(&self, other: &Self) -> bool {
         (&self.name, &self.parameters) == (&other.name, &other.parameters)
     }
 }
 
-impl Eq for Carried {}
+impl Eq for OldStatement {}
 
-impl PartialOrd for Carried {
+impl PartialOrd for OldStatement {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         (&self.name, &self.parameters).partial_cmp(&(&other.name, &other.parameters))
     }
 }
 
-impl Hash for Carried {
+impl Hash for OldStatement {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (&self.name, &self.parameters).hash(state);
     }
 }
 
-/// Puts a carried statement's plan in its place.
+/// Replaces each [`OldStatement`] by its plan.
 #[derive(Debug)]
-pub(crate) struct Unwrap;
+pub(super) struct Unwrap;
 
 impl AnalyzerRule for Unwrap {
     fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
         let unwrapped = plan.transform_down(|node| {
-            // It has been carried twice if the session was installed twice.
-            let inner = std::iter::successors(carried_plan(&node), |plan| carried_plan(plan));
+            // Statements are nested if the session was installed more than once.
+            let inner = std::iter::successors(wrapped_plan(&node), |plan| wrapped_plan(plan));
             let inner = inner.last().cloned();
             Ok(inner.map_or(Transformed::no(node), Transformed::yes))
         });
@@ -190,7 +190,7 @@ impl AnalyzerRule for Unwrap {
     }
 }
 
-fn carried_plan(node: &LogicalPlan) -> Option<&LogicalPlan> {
+fn wrapped_plan(node: &LogicalPlan) -> Option<&LogicalPlan> {
     let LogicalPlan::Extension(Extension { node }) = node else { return None };
-    node.as_any().downcast_ref::<Carried>().map(|carried| &carried.plan)
+    node.as_any().downcast_ref::<OldStatement>().map(|carried| &carried.plan)
 }

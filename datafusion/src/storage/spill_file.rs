@@ -24,18 +24,18 @@ const BLOCK_BYTES: usize = 128 << 10;
 const READ_AHEAD_BLOCKS: usize = 1;
 const IN_FLIGHT_BYTES: usize = 6 * BLOCK_BYTES;
 
-/// Held from the query's start, since a file is written just when memory is short.
-pub(crate) const WORKSPACE_BYTES: usize = 8 * BLOCK_BYTES;
-
 /// Makes the files of one query. They share a tracker and the counters of one operator.
 #[derive(Debug)]
 pub(crate) struct SpillFiles(OperatorContext);
 
 impl SpillFiles {
-    /// Returns it with its workspace.
+    /// Held from the query's start, since files are written exactly when memory is short.
+    pub(crate) const WORKSPACE_BYTES: usize = 8 * BLOCK_BYTES;
+
+    /// Also returns the reservation of the workspace.
     pub(crate) async fn new(task: &Task) -> Result<(Self, Reservation), MemoryError> {
         let context = OperatorContext::new(&task.stage("DataFusion's spill files"));
-        let workspace = context.workspace().hold_minimum(WORKSPACE_BYTES).await?;
+        let workspace = context.workspace().hold_minimum(Self::WORKSPACE_BYTES).await?;
         Ok((Self(context), workspace))
     }
 }
@@ -46,7 +46,7 @@ impl TempFileFactory for SpillFiles {
     }
 }
 
-/// Also its own writer.
+/// A handle to one file. It also serves as the writer.
 #[derive(Clone)]
 struct File {
     context: OperatorContext,
@@ -55,7 +55,7 @@ struct File {
 
 #[derive(Default)]
 struct Contents {
-    /// Each block is full, but for the last one of a finished file.
+    /// Every block is full, except the last one of a finished file.
     stream: SpillStream,
     tail: Vec<u8>,
     is_finished: bool,
@@ -85,12 +85,12 @@ impl File {
     async fn write_block(&self, more: &[u8]) -> Result<(), Error> {
         let new_block =
             || self.context.workspace().in_scope(|| Block::try_with_capacity(BLOCK_BYTES));
-        // However slow the disk is, the query is not stuck.
+        // A query that waits for the disk is not deadlocked.
         let _busy = self.context.tracker().worker();
         self.context.drain(IN_FLIGHT_BYTES).await?;
         let mut block = match new_block() {
             Ok(block) => block,
-            // Many writers got past the wait at once.
+            // Several writers passed `drain` at once, and used up the workspace.
             Err(_) => self.context.drain(0).await.and_then(|()| Ok(new_block()?))?,
         };
         let _entered = self.context.tracker().enter();
@@ -149,7 +149,7 @@ impl AsyncSpillWriter for File {
     }
 }
 
-/// It blocks only on the disk, which has threads of its own.
+/// `block_on` is safe here: it waits only for memweir's I/O threads, never for the executor.
 impl io::Write for File {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         block_on(self.append(bytes)).map_err(|error| io::Error::other(to_datafusion(error)))?;
@@ -170,9 +170,10 @@ impl SpillWriter for File {
 
 struct Reader {
     file: File,
-    /// How many bytes it has given.
+    /// How many bytes have been returned.
     position: u64,
-    /// Reads on from the block that `position` is in, as far as the file went when it was made.
+    /// Reads from the block that holds `position` to the end that the file had when this was
+    /// created.
     blocks: Option<SpillReader>,
 }
 
@@ -196,13 +197,13 @@ impl Reader {
             };
             let block = match next_block().await {
                 Err(SpillError::Memory(_)) => {
-                    let _room = context.tracker().reserve(BLOCK_BYTES).await?;
+                    let _reservation = context.tracker().reserve(BLOCK_BYTES).await?;
                     next_block().await
                 }
                 block => block,
             };
             match block? {
-                // The start of it may have been read while it was the tail.
+                // The block's first bytes may have been returned already, while they were the tail.
                 Some(block) => {
                     break Bytes::from_owner(block)
                         .slice((self.position % BLOCK_BYTES as u64) as usize..);

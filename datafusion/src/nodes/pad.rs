@@ -1,4 +1,4 @@
-//! Gives a node another number of partitions, whatever order its batches come in.
+//! Changes a node's number of partitions without depending on the order of its batches.
 
 use std::sync::Arc;
 
@@ -8,19 +8,19 @@ use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::StreamExt;
 
-use super::Glue;
+use super::pass_through::PassThrough;
 use crate::Node;
 
-/// Input partition `n` goes to output partition `n % partitions`. The others are empty.
+/// Input partition `n` goes to output partition `n % partitions`. Any further outputs are empty.
 #[derive(Clone, Debug)]
 pub(crate) struct Pad {
     pub(crate) partitions: usize,
 }
 
-impl Glue for Pad {
+impl PassThrough for Pad {
     const NAME: &str = "MemweirPadExec";
 
-    fn unused(&self) -> Self {
+    fn fresh(&self) -> Self {
         self.clone()
     }
 

@@ -1,5 +1,5 @@
-//! Makes a scan reserve the byte ranges that it fetches, which for Parquet are a whole row group.
-//! It also keeps a query that waits for a store from being taken for stuck.
+//! Wraps each object store, so that a scan reserves the byte ranges that it fetches (for Parquet, a
+//! whole row group), and a query that waits for the store does not count as deadlocked.
 
 use std::fmt;
 use std::fs::File;
@@ -76,7 +76,8 @@ fn while_busy<F: Future>(io: F) -> impl Future<Output = F::Output> {
     io.inspect(move |_| drop(busy))
 }
 
-/// A part frees its buffer when it has been sent, so a query may be waiting for just that.
+/// Keeps the query busy while parts upload. Each frees its buffer when sent, which may be the
+/// memory that the query waits for.
 #[derive(Debug)]
 struct Upload(Box<dyn MultipartUpload>);
 
@@ -103,10 +104,11 @@ impl ObjectStore for ReservingStore {
         };
         let lengths = ranges.iter().map(|range| range.end.saturating_sub(range.start));
         let bytes = lengths.fold(0, u64::saturating_add);
-        let _room = tracker.reserve(bytes as usize).await.map_err(failure)?;
+        let _reservation = tracker.reserve(bytes as usize).await.map_err(failure)?;
         let busy = tracker.worker();
 
-        // The local store reads on a thread that no scope follows it to, so its file is read here.
+        // The local store would allocate on a thread outside the query's scope, so read the file
+        // here.
         if self.is_local
             && let GetResult { payload: GetResultPayload::File(file, _), meta, .. } =
                 self.store.get_opts(location, GetOptions::default()).await?

@@ -13,8 +13,8 @@ use datafusion::physical_plan::{
     StatisticsArgs, StatisticsContext,
 };
 
+use super::Executions;
 use crate::Node;
-use crate::execution::Executions;
 use crate::query::Query;
 use crate::session::Session;
 
@@ -23,7 +23,7 @@ pub(crate) struct QueryExec {
     pub(crate) input: Node,
     session: Arc<Session>,
     executions: Executions,
-    /// It shows no child.
+    /// `children` is empty, so optimizer rules do not see `input`.
     is_opaque: bool,
 }
 
@@ -32,14 +32,14 @@ impl QueryExec {
         Self { input, session, executions: Executions::default(), is_opaque: false }
     }
 
-    /// The same plan, for use inside another. DataFusion's rules would move the exchanges that its
-    /// nodes rely on, so they get to see none of it.
+    /// An opaque copy, for use inside another plan. DataFusion's rules would otherwise move the
+    /// exchanges that its nodes rely on.
     pub(crate) fn opaque(&self) -> Self {
         Self { is_opaque: true, ..self.copy_over(Arc::clone(&self.input)) }
     }
 
     fn copy_over(&self, input: Node) -> Self {
-        let (session, executions) = (Arc::clone(&self.session), self.executions.of_a_copy());
+        let (session, executions) = (Arc::clone(&self.session), self.executions.for_plan_copy());
         Self { input, session, executions, is_opaque: self.is_opaque }
     }
 }

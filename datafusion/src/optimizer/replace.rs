@@ -22,13 +22,15 @@ use datafusion::physical_plan::{
 };
 
 use super::partitions::{
-    can_be_rehashed, needs_all_partitions, partitions, repeatable, with_hash_keys,
+    can_be_rehashed, needs_all_partitions, partitions, with_hash_keys, with_stable_partitions,
 };
-use super::promises::{self, Demand, Layout};
+use super::properties::{self, Requirements};
 use crate::Node;
-use crate::exec::{Aggregation, Filter, HashJoin, MemweirExec, Operation, Projection, Sort};
-use crate::glue::{Broadcast, Glue};
-use crate::session::Room;
+use crate::exec::{
+    Aggregation, Filter, HashJoin, MemweirExec, Operation, Placement, Projection, Sort,
+};
+use crate::nodes::{Broadcast, PassThrough};
+use crate::session::PlanningLimits;
 
 /// DataFusion's operators get half of a query's memory, and take about twice the size of their rows.
 const FITTING_SHARE: usize = 4;
@@ -37,18 +39,19 @@ const FITTING_SHARE: usize = 4;
 const VARIABLE_VALUE_BYTES: usize = 48;
 
 /// Whether the nodes under `node` must stay as they are.
-pub(super) fn is_sealed(node: &Node) -> bool {
+pub(super) fn must_stay(node: &Node) -> bool {
     // Each round of a recursion executes its plan anew, and would add to the query's operators.
     node.is::<RecursiveQueryExec>() || node.downcast_ref().is_some_and(HashJoin::is_prepared)
 }
 
-/// One of memweir's operations that gives the rows of a part of the plan.
+/// An operation of memweir's that could replace a part of the plan.
 struct Candidate<'a> {
     operation: Arc<dyn Operation>,
     inputs: Vec<&'a Node>,
     order: Order<'a>,
     fetch: Option<usize>,
-    /// Each partition's rows follow from the same partition of each input, or all of one that has only one.
+    /// Each output partition depends only on the same partition of each input, or on all of an
+    /// input that has only one.
     is_partition_wise: bool,
 }
 
@@ -57,85 +60,88 @@ struct Candidate<'a> {
 enum Order<'a> {
     Any,
     By(&'a LexOrdering),
-    /// The one that the old node makes of its inputs' orders, whether its columns show that or not.
+    /// The order that the old node derives from its inputs, even if its output lacks the sort
+    /// columns.
     OfInputs,
 }
 
-/// What reads a node's rows, past any exchange, filter or projection.
+/// The node that reads a node's rows, ignoring exchanges, filters and projections.
 #[derive(Clone, Copy, PartialEq)]
-enum Reader {
-    /// One of memweir's.
+enum Parent {
+    /// A join of memweir's.
     Join,
     Other,
 }
 
 pub(super) struct Replacer {
     replaces_nodes: bool,
-    /// How large the rows may be that are left to DataFusion. `None` leaves it none.
+    /// A node stays DataFusion's if its rows are estimated to fit in this. With `None`, nothing
+    /// fits.
     fitting_bytes: Option<usize>,
-    /// If so, the plan may rely on an order by columns that it has dropped.
+    /// If true, the plan may rely on an order by columns that it has projected away.
     asks_for_order: bool,
     statistics: StatisticsContext,
 }
 
 impl Replacer {
-    pub(super) fn new(room: Room, asks_for_order: bool) -> Self {
-        let fitting_bytes = (!room.forces_spill).then_some(room.ceiling_bytes / FITTING_SHARE);
+    pub(super) fn new(limits: PlanningLimits, asks_for_order: bool) -> Self {
+        let fitting_bytes = (!limits.forces_spill).then_some(limits.ceiling_bytes / FITTING_SHARE);
         Self {
-            replaces_nodes: room.replaces_nodes,
+            replaces_nodes: limits.replaces_nodes,
             fitting_bytes,
             asks_for_order,
             statistics: StatisticsContext::new(),
         }
     }
 
-    pub(super) fn rewrite(&self, node: &Node, demand: Demand) -> Result<Node> {
-        self.rewrite_for(node, demand, Reader::Other)
+    pub(super) fn rewrite(&self, node: &Node, required: Requirements) -> Result<Node> {
+        self.rewrite_for(node, required, Parent::Other)
     }
 
-    fn rewrite_for(&self, node: &Node, demand: Demand, reader: Reader) -> Result<Node> {
-        if is_sealed(node) {
+    fn rewrite_for(&self, node: &Node, required: Requirements, parent: Parent) -> Result<Node> {
+        if must_stay(node) {
             return Ok(Arc::clone(node));
         }
         // Which rows a limit keeps depends on their order.
-        let cuts_rows = node.fetch().is_some() || node.is::<GlobalLimitExec>();
-        let demand = Demand {
-            order: demand.order || cuts_rows && self.asks_for_order,
-            membership: demand.membership && partitions(node) > 1,
-            ..demand
+        let has_limit = node.fetch().is_some() || node.is::<GlobalLimitExec>();
+        let required = Requirements {
+            order: required.order || has_limit && self.asks_for_order,
+            stable_partitions: required.stable_partitions && partitions(node) > 1,
+            ..required
         };
-        if let Some(candidate) = self.candidate(node, demand, reader) {
-            if demand.membership
+        if let Some(candidate) = self.candidate(node, required, parent) {
+            if required.stable_partitions
                 && let Some(projection) = with_hash_keys(node)?
             {
-                return self.rewrite(&projection, demand);
+                return self.rewrite(&projection, required);
             }
-            if let Some(replacement) = self.replace(node, candidate, demand)? {
+            if let Some(replacement) = self.replace(node, candidate, required)? {
                 return Ok(replacement);
             }
         }
-        let children = node.children().into_iter().zip(demand.on_children(node));
-        let children = children.map(|(child, demand)| self.rewrite(child, demand));
+        let children = node.children().into_iter().zip(required.on_children(node));
+        let children = children.map(|(child, required)| self.rewrite(child, required));
         let kept =
             replace_children_if_necessary(Arc::clone(node), children.collect::<Result<_>>()?)?;
-        if demand.membership { repeatable(kept) } else { Ok(kept) }
+        if required.stable_partitions { with_stable_partitions(kept) } else { Ok(kept) }
     }
 
     fn candidate<'a>(
         &self,
         node: &'a Node,
-        demand: Demand,
-        reader: Reader,
+        required: Requirements,
+        parent: Parent,
     ) -> Option<Candidate<'a>> {
         // memweir's operators give nothing before the end of their input.
         if node.boundedness().is_unbounded() || !self.replaces_nodes {
             return None;
         }
         if let Some(join) = node.downcast_ref::<HashJoinExec>() {
-            // The partitions of several are merged by columns that can be seen.
+            // Several partitions are merged by visible columns, so only a single one can have a
+            // hidden order.
             let is_whole = partitions(node) == 1 && node.maintains_input_order().contains(&true);
             let has_order = node.output_ordering().is_some() || is_whole && self.asks_for_order;
-            let needs_order = demand.order && has_order;
+            let needs_order = required.order && has_order;
             // DataFusion's join keeps its probe side's order, which would cost memweir's a sort.
             if needs_order && self.fits(join.left()) {
                 return None;
@@ -154,9 +160,9 @@ impl Replacer {
             let aggregation = Aggregation::of(first)?;
             let holds_little = match aggregation.counts_distinct() {
                 true => self.fits(first.input()),
-                // Only through memweir's aggregation can a join's keys reach its input.
+                // A join's runtime filter can pass only through memweir's aggregation.
                 false => {
-                    first.group_expr().is_empty() || reader == Reader::Other && self.fits(node)
+                    first.group_expr().is_empty() || parent == Parent::Other && self.fits(node)
                 }
             };
             let (operation, inputs) = (Arc::new(aggregation), vec![first.input()]);
@@ -183,43 +189,46 @@ impl Replacer {
         })
     }
 
-    /// `None` if it turns out that the candidate cannot stand in for `old`.
+    /// `None` if the candidate cannot replace `old`.
     fn replace(
         &self,
         old: &Node,
         candidate: Candidate<'_>,
-        demand: Demand,
+        required: Requirements,
     ) -> Result<Option<Node>> {
-        let layout = match demand.membership && !can_be_rehashed(old) {
-            false => Layout::Pooled,
-            true if candidate.is_partition_wise => Layout::PartitionWise,
-            true => Layout::First,
+        let placement = match required.stable_partitions && !can_be_rehashed(old) {
+            false => Placement::Combined,
+            true if candidate.is_partition_wise => Placement::PartitionWise,
+            true => Placement::First,
         };
-        // Tried on the inputs as they are, so that no part of the plan is rewritten twice.
+        // Try the original inputs first, so that no part of the plan is rewritten twice.
         let unchanged = candidate.inputs.iter().copied().cloned().collect();
-        if candidate.assemble(old, unchanged, layout, demand)?.is_none() {
+        if candidate.assemble(old, unchanged, placement, required)?.is_none() {
             return Ok(None);
         }
-        let reader = if old.is::<HashJoinExec>() { Reader::Join } else { Reader::Other };
+        let parent = if old.is::<HashJoinExec>() { Parent::Join } else { Parent::Other };
         let inputs = candidate.inputs.iter().map(|input| match candidate.order {
-            Order::OfInputs => self.rewrite_for(input, Demand::ORDER, reader),
-            _ if layout != Layout::PartitionWise => self.input(input, Layout::Pooled, reader),
-            _ if partitions(input) > 1 => self.input(input, layout, reader),
+            Order::OfInputs => self.rewrite_for(input, Requirements::ORDER, parent),
+            _ if placement != Placement::PartitionWise => {
+                self.input(input, Placement::Combined, parent)
+            }
+            _ if partitions(input) > 1 => self.input(input, placement, parent),
             _ => {
-                let whole = self.rewrite_for(input, Demand::NONE, reader)?;
+                let whole = self.rewrite_for(input, Requirements::NONE, parent)?;
                 let properties = Arc::clone(whole.properties());
                 Ok(Broadcast::new(partitions(old)).over(whole, properties))
             }
         });
-        candidate.assemble(old, inputs.collect::<Result<_>>()?, layout, demand)
+        candidate.assemble(old, inputs.collect::<Result<_>>()?, placement, required)
     }
 
-    /// Rewrites an input of one of memweir's nodes, which asks nothing of its order. A pooled one asks
-    /// nothing of its partitions either.
-    fn input(&self, node: &Node, layout: Layout, reader: Reader) -> Result<Node> {
-        if let Some(below) = under_exchange(node).filter(|_| layout == Layout::Pooled) {
-            let below = self.input(below, layout, reader)?;
-            // It stays if it spreads one of DataFusion's nodes over more threads.
+    /// Rewrites an input of a memweir node. No order is required of it, and with `Combined` no
+    /// partitioning either.
+    fn input(&self, node: &Node, placement: Placement, parent: Parent) -> Result<Node> {
+        if let Some(below) = under_exchange(node).filter(|_| placement == Placement::Combined) {
+            let below = self.input(below, placement, parent)?;
+            // The exchange stays if it spreads the output of one of DataFusion's nodes over more
+            // threads.
             let spreads = partitions(&below) < partitions(node) && !below.is::<MemweirExec>();
             return if spreads {
                 replace_children_if_necessary(Arc::clone(node), vec![below])
@@ -231,18 +240,18 @@ impl Replacer {
             match (node.downcast_ref::<FilterExec>(), node.downcast_ref::<ProjectionExec>()) {
                 (Some(filter), _) if filter.fetch().is_none() => Arc::new(Filter::from(filter)),
                 (_, Some(projection)) => Arc::new(Projection::from(projection)),
-                _ if layout == Layout::Pooled => {
-                    return self.rewrite_for(node, Demand::NONE, reader);
+                _ if placement == Placement::Combined => {
+                    return self.rewrite_for(node, Requirements::NONE, parent);
                 }
-                _ => return self.rewrite_for(node, Demand::PARTITIONS, reader),
+                _ => return self.rewrite_for(node, Requirements::PARTITIONS, parent),
             };
-        let below = self.input(node.children()[0], layout, reader)?;
+        let below = self.input(node.children()[0], placement, parent)?;
         if below.is::<MemweirExec>() {
             let fused = MemweirExec::new(
                 operation,
                 vec![Arc::clone(&below)],
-                layout.mode(),
-                promises::properties(node, layout, None),
+                placement,
+                properties::for_replacement(node, placement, None),
             );
             if fused.can_run() {
                 return Ok(Arc::new(fused));
@@ -268,31 +277,32 @@ impl Replacer {
 }
 
 impl Candidate<'_> {
-    /// The new node over `inputs`, under whatever keeps the promises of `old`.
+    /// The new node over `inputs`, under any sort, repartition or limit that it needs to replace
+    /// `old`.
     fn assemble(
         &self,
         old: &Node,
         inputs: Vec<Node>,
-        layout: Layout,
-        demand: Demand,
+        placement: Placement,
+        required: Requirements,
     ) -> Result<Option<Node>> {
         let properties = match self.order {
-            Order::Any => promises::properties(old, layout, None),
-            Order::By(order) => promises::properties(old, layout, Some(order)),
-            Order::OfInputs => promises::same_properties(old),
+            Order::Any => properties::for_replacement(old, placement, None),
+            Order::By(order) => properties::for_replacement(old, placement, Some(order)),
+            Order::OfInputs => properties::in_same_order(old),
         };
-        let mut new =
-            MemweirExec::new(Arc::clone(&self.operation), inputs, layout.mode(), properties);
-        if let (Order::Any, true, Some(order)) = (self.order, demand.order, old.output_ordering()) {
+        let mut new = MemweirExec::new(Arc::clone(&self.operation), inputs, placement, properties);
+        if let (Order::Any, true, Some(order)) = (self.order, required.order, old.output_ordering())
+        {
             let (sort, sorted) =
-                (Sort(order.clone()), promises::properties(old, layout, Some(order)));
-            new = MemweirExec::new(Arc::new(sort), vec![Arc::new(new)], layout.mode(), sorted);
+                (Sort(order.clone()), properties::for_replacement(old, placement, Some(order)));
+            new = MemweirExec::new(Arc::new(sort), vec![Arc::new(new)], placement, sorted);
         }
         let new = new.limited(self.fetch.is_some());
         if !new.can_run() {
             return Ok(None);
         }
-        let kept = promises::keep(old, Arc::new(new), layout, demand)?;
+        let kept = properties::enforce(old, Arc::new(new), placement, required)?;
         Ok(kept.map(|new| match self.fetch {
             Some(rows) => Arc::new(LocalLimitExec::new(new, rows)),
             None => new,
@@ -308,7 +318,7 @@ fn under_exchange(node: &Node) -> Option<&Node> {
     moves_rows.then(|| node.children()[0])
 }
 
-/// The stage that takes the rows of the aggregation that ends in `last`, if both hold all their groups.
+/// The first stage of the aggregation that ends in `last`, if both stages hold all their groups.
 fn first_stage(last: &AggregateExec) -> Option<&AggregateExec> {
     let first = match last.mode() {
         AggregateMode::Single | AggregateMode::SinglePartitioned => last,

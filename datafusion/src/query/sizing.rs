@@ -1,0 +1,75 @@
+//! Fits a plan's buffers to the memory that its query can get.
+
+use datafusion::common::Result;
+use datafusion::common::config::ConfigOptions;
+use datafusion::physical_plan::ExecutionPlanProperties;
+use memweir_operators::Resources;
+use memweir_operators::sizing::ResourceSearch;
+
+use crate::Node;
+use crate::storage::SpillFiles;
+
+/// A partition with less than this would spend it all on scanning and on its buffers.
+const LEAST_PARTITION_BYTES: usize = 48 << 20;
+
+/// Held for DataFusion's own operators on each partition: mostly a scan's row group, its decoded
+/// pages and a few batches.
+const SCAN_BYTES: usize = 16 << 20;
+
+pub(crate) fn most_partitions(ceiling_bytes: usize) -> usize {
+    (ceiling_bytes / LEAST_PARTITION_BYTES).max(1)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sizing {
+    /// The most that the query could hold if it ran alone.
+    pub(crate) ceiling_bytes: usize,
+    pub(crate) resources: Resources,
+    /// The plan's output partitions.
+    pub(crate) partitions: usize,
+    /// The minimum of memweir's operators.
+    pub(crate) operator_bytes: usize,
+    scan_bytes: usize,
+}
+
+impl Sizing {
+    /// Halves the operators' buffers until their minimum, which `minimum_of` gives, is at most a third
+    /// of the ceiling. The rest is for scans, and for data that need not be spilled.
+    pub(crate) fn choose(
+        plan: &Node,
+        options: &ConfigOptions,
+        ceiling_bytes: usize,
+        minimum_of: impl Fn(&Node, Resources) -> Result<usize>,
+    ) -> Result<Self> {
+        let (drivers, batch_rows) =
+            (options.execution.target_partitions, options.execution.batch_size.get());
+        let search = ResourceSearch {
+            drivers,
+            may_drop_drivers: false,
+            memory_bytes: ceiling_bytes,
+            shrink: |bytes| bytes / 2,
+            floor_bytes: 1 << 20,
+            target_bytes: ceiling_bytes / 3,
+        };
+        let (resources, operator_bytes) =
+            search.run(|resources| minimum_of(plan, resources.with_batch_rows(batch_rows)))?;
+        let scans = most_leaf_partitions(plan).min(drivers);
+        Ok(Self {
+            ceiling_bytes,
+            resources: resources.with_batch_rows(batch_rows),
+            partitions: plan.output_partitioning().partition_count(),
+            operator_bytes,
+            scan_bytes: (scans * SCAN_BYTES).min(ceiling_bytes / 4),
+        })
+    }
+
+    /// The task's minimum, for which the query queues.
+    pub(crate) fn minimum_bytes(&self) -> usize {
+        self.operator_bytes + self.scan_bytes + SpillFiles::WORKSPACE_BYTES
+    }
+}
+
+fn most_leaf_partitions(node: &Node) -> usize {
+    let children = node.children().into_iter().map(most_leaf_partitions);
+    children.max().unwrap_or_else(|| node.output_partitioning().partition_count())
+}
