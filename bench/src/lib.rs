@@ -1,5 +1,7 @@
 //! The workload that needs a process of its own, because it compares global allocators.
 
+pub mod os;
+
 use std::collections::HashMap;
 use std::hint::black_box;
 use std::time::Instant;
@@ -18,7 +20,6 @@ pub fn group_lines() -> Result<(), Box<dyn std::error::Error>> {
     }
     drop(black_box(groups));
     let seconds = start.elapsed().as_secs_f64();
-    let peak_kib = procfs::process::Process::myself()?.status()?.vmhwm.ok_or("no peak size")?;
-    println!("{seconds} {}", peak_kib << 10);
+    println!("{seconds} {}", os::peak_resident_bytes()?);
     Ok(())
 }

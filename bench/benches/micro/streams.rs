@@ -19,10 +19,7 @@ const RUNS: usize = 5;
 type Times = [f64; 3];
 
 fn processor_seconds() -> f64 {
-    let stat = procfs::process::Process::myself()
-        .and_then(|process| process.stat())
-        .expect("Linux has it");
-    (stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64
+    memweir_bench::os::processor_seconds().expect("Linux reports it")
 }
 
 fn stream(store: &SpillStore, data: &[u8]) -> Result<Times, SpillError> {

@@ -12,7 +12,6 @@ use datafusion::prelude::SessionContext;
 use job::Job;
 use memweir::{Bytes, Runtime, Size};
 use memweir_datafusion::SessionMemory;
-use tokio::signal::unix::{SignalKind, signal};
 
 #[global_allocator]
 static ALLOC: memweir::TrackingAllocator = memweir::TrackingAllocator::new();
@@ -56,8 +55,7 @@ async fn main() -> ExitCode {
 }
 
 async fn run(args: Args) -> Result<()> {
-    // With a handler, a write past the limit on file size is an error and not the process's end.
-    let _file_too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
+    job::os::survive_file_size_limit()?;
     let mut builder = Runtime::builder().force_spill(args.force_spill).spill_dirs(args.spill_dir);
     if let Some(limit) = args.memory_limit {
         builder = builder.memory_limit(limit);

@@ -58,6 +58,7 @@ mod error;
 mod join;
 mod map;
 mod names;
+mod os;
 pub mod parquet;
 mod plan;
 mod relay;

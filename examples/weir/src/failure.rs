@@ -9,6 +9,8 @@ use memweir::MemoryError;
 use memweir::error::{BuildError, Printable};
 use memweir::spill::SpillError;
 
+use crate::os;
+
 /// A signal ended the run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stopped {
@@ -66,7 +68,7 @@ fn describe(error: &anyhow::Error, may_spill: bool) -> String {
     {
         return format!("internal error: {panic}");
     }
-    if error.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error) == Some(libc::EMFILE) {
+    if error.downcast_ref::<io::Error>().is_some_and(os::is_out_of_descriptors) {
         return format!("{error}; raise the limit on open files (ulimit -n)");
     }
     if spill.is_none() && !error.is::<BuildError>() {

@@ -7,6 +7,7 @@ mod columns;
 mod execute;
 mod failure;
 mod job;
+mod os;
 mod report;
 mod sizing;
 mod status;
@@ -42,7 +43,7 @@ fn run(args: Args) -> Result<()> {
         let (mut interrupt, mut terminate) =
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         // With a handler, a write past the limit on file size is an error and not the process's end.
-        let _file_too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
+        let _file_too_large = signal(os::FILE_TOO_LARGE)?;
         let mut stop = std::pin::pin!(async {
             tokio::select! {
                 _ = interrupt.recv() => failure::Stopped::Interrupted,

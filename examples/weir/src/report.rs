@@ -15,6 +15,8 @@ use memweir::{Bytes, Runtime};
 use memweir_operators::Collected;
 use serde::Serialize;
 
+use crate::os;
+
 const LONGEST_CELL_CHARACTERS: usize = 120;
 
 fn cell(text: &str) -> String {
@@ -98,13 +100,9 @@ impl Profile {
         tasks: Vec<TaskProfile>,
     ) -> Self {
         let store = runtime.spill_store();
-        let status = procfs::process::Process::myself().and_then(|process| process.status());
         Self {
             peak_bytes: runtime.peak_bytes(),
-            peak_resident_bytes: status
-                .ok()
-                .and_then(|status| status.vmhwm)
-                .map(|kib| (kib as usize) << 10),
+            peak_resident_bytes: os::peak_resident_bytes(),
             limit_bytes: runtime.limit_bytes(),
             spill_written_bytes: tasks.iter().map(|task| task.spill_written_bytes).sum(),
             spill_read_bytes: tasks.iter().map(|task| task.spill_read_bytes).sum(),

@@ -4,7 +4,8 @@ use anyhow::{Result, bail};
 use memweir::{Bytes, Runtime};
 use memweir_operators::Resources;
 use memweir_operators::sizing::ResourceSearch;
-use procfs::process::MMapPath;
+
+use crate::os;
 
 /// With less, a driver's partitions are so few that it needs extra passes, and another is no gain.
 const LEAST_DRIVER_BYTES: usize = 16 << 20;
@@ -15,14 +16,7 @@ const LEAST_COPY_BYTES: usize = 32 << 20;
 /// Code and stacks that become resident only once the query runs. No query reaches more than half
 /// of the code that start-up has left alone.
 fn start_up_bytes() -> Result<usize> {
-    let process = procfs::process::Process::myself()?;
-    let files = process
-        .maps()?
-        .into_iter()
-        .filter(|map| map.inode != 0 && matches!(map.pathname, MMapPath::Path(_)));
-    let mapped_bytes: u64 = files.map(|map| map.address.1 - map.address.0).sum();
-    let resident_bytes = process.status()?.rssfile.unwrap_or(0) << 10;
-    Ok((mapped_bytes.saturating_sub(resident_bytes) as usize / 2).max(4 << 20))
+    Ok((os::unloaded_code_bytes()? / 2).max(4 << 20))
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -2,6 +2,7 @@
 //! of memory limits.
 
 mod footers;
+pub mod os;
 mod scan;
 mod table;
 
@@ -155,8 +156,7 @@ async fn print(mut batches: SendableRecordBatchStream) -> Result<usize> {
 }
 
 pub fn summary(rows: usize, start: Instant) -> Result<String> {
-    let peak_kib = procfs::process::Process::myself()?.status()?.vmhwm.unwrap_or(0);
-    let (seconds, peak) = (start.elapsed().as_secs_f64(), Bytes((peak_kib << 10) as usize));
+    let (seconds, peak) = (start.elapsed().as_secs_f64(), Bytes(os::peak_resident_bytes()?));
     Ok(format!("{rows} rows in {seconds:.3} s, peak resident {peak}"))
 }
 

@@ -5,9 +5,10 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::cannot_read;
 use super::footer::ENCRYPTED_MAGIC;
-use super::{cannot_read, explain};
 use crate::error::Result;
+use crate::os::explain;
 
 /// Deeper than any real layout, and the end of a loop of links.
 const MAX_DEPTH: usize = 16;

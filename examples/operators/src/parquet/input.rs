@@ -15,8 +15,9 @@ use bytes::Bytes;
 use parquet::errors::{ParquetError, Result as ParquetResult};
 use parquet::file::reader::{ChunkReader, Length};
 
-use super::{cannot_read, explain};
+use super::cannot_read;
 use crate::error::Result;
+use crate::os::explain;
 
 #[derive(Clone)]
 pub(super) struct Input(Arc<Shared>);

@@ -26,12 +26,10 @@ mod write;
 mod writer;
 
 use std::fmt::Display;
-use std::io;
 use std::path::Path;
 
 pub use convert::convert;
 pub use group::FileGroup;
-use rustix::io::Errno;
 pub use table::ParquetTable;
 pub use write::ParquetOutput;
 pub use writer::ParquetWriter;
@@ -44,26 +42,4 @@ fn cannot_read(path: &Path, problem: impl Display) -> OperatorError {
 
 fn cannot_write(path: &Path, problem: impl Display) -> OperatorError {
     OperatorError::Write { path: path.to_owned(), problem: problem.to_string() }
-}
-
-/// What the system said, with the limit that was reached, if one was.
-fn explain(error: &io::Error) -> String {
-    match Errno::from_io_error(error) {
-        Some(Errno::MFILE) => format!("{error}; raise the limit on open files (ulimit -n)"),
-        Some(Errno::FBIG) => format!("{error}; raise the limit on file size (ulimit -f)"),
-        Some(Errno::NOSPC) => format!("the disk is full: {error}"),
-        _ => error.to_string(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_full_disk_is_told_from_a_limit_on_file_size() {
-        let [full, too_large] = [Errno::NOSPC, Errno::FBIG].map(|errno| explain(&errno.into()));
-        assert!(full.starts_with("the disk is full") && !full.contains("limit"), "{full}");
-        assert!(too_large.ends_with("(ulimit -f)") && !too_large.contains("full"), "{too_large}");
-    }
 }

@@ -2,15 +2,14 @@
 
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use tempfile::{Builder, TempPath};
 
-use super::{cannot_write, explain};
+use super::cannot_write;
 use crate::error::Result;
+use crate::os::{self, explain};
 
 const HIDDEN_PREFIX: &str = ".partial-";
 
@@ -39,9 +38,7 @@ impl PartialFile {
     /// Flushes `file` to disk, and gives it its name.
     pub(super) fn commit(self, file: &File) -> io::Result<()> {
         file.sync_all()?;
-        let link = |name: &Path| {
-            Ok(rustix::fs::linkat(CWD, descriptor_path(file), CWD, name, AtFlags::SYMLINK_FOLLOW)?)
-        };
+        let link = |name: &Path| os::link(file, name);
         let hidden = match self.hidden {
             Some(hidden) => hidden,
             None if link(&self.destination).is_ok() => return Ok(()),
@@ -56,15 +53,8 @@ fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-fn descriptor_path(file: &File) -> String {
-    format!("/proc/self/fd/{}", file.as_raw_fd())
-}
-
 fn open(folder: &Path, mode: u32) -> io::Result<(File, Option<TempPath>)> {
-    let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
-    if let Ok(file) = rustix::fs::open(folder, flags, Mode::from_raw_mode(mode)).map(File::from)
-        && Path::new(&descriptor_path(&file)).exists()
-    {
+    if let Some(file) = os::create_unnamed(folder, mode) {
         return Ok((file, None));
     }
     let create = |name: &Path| File::options().write(true).create_new(true).mode(mode).open(name);

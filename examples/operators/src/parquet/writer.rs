@@ -19,10 +19,11 @@ use parquet::schema::types::{SchemaDescriptor, Type, TypePtr};
 use super::convert::{PACKED_INTERVAL, convert};
 use super::logical::{self, LOGICAL_TYPE_KEY};
 use super::partial::PartialFile;
-use super::{cannot_write, explain, metadata};
+use super::{cannot_write, metadata};
 use crate::error::{OperatorError, Result};
 use crate::map::expanded;
 use crate::names::with_unique_names;
+use crate::os::explain;
 use crate::rows::make_batch;
 
 /// Writes batches from one thread to a file, as [`write_parquet`](crate::Flow::write_parquet) does
