@@ -33,8 +33,9 @@ run_main_job --git "file://$checkout" memweir-cli
 echo "== as packaged crates"
 git clone --quiet "$checkout" clone
 rm -rf "$CARGO_TARGET_DIR/package"
-# The two runs below verify them.
-cargo package --quiet --no-verify --manifest-path clone/Cargo.toml --workspace --exclude memweir-bench
+# The two runs below take the place of cargo's own verification.
+cargo package --quiet --no-verify --manifest-path clone/Cargo.toml --workspace \
+    --exclude memweir-bench --exclude memweir-testing
 mkdir crates
 echo '[patch.crates-io]' >patch.toml
 for crate in "$CARGO_TARGET_DIR"/package/*.crate; do

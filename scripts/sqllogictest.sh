@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 
 version=55.2.0
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
-# The files reach two folders up for their data.
+# The files find their data two folders up.
 files=$target/sqllogictest/datafusion/$version
 
 if [[ ! -d $files ]]; then
@@ -24,7 +24,7 @@ rm -rf test_files/scratch
 if (($#)); then
     names=("${@/#/test_files/}")
 else
-    # Spark's functions are in another crate, and the TPC-H data is not shipped.
+    echo "leaving out spark/ and tpch/: the crate ships neither their functions nor their data" >&2
     mapfile -t names < <(find test_files -name '*.slt' -not -path '*/spark/*' -not -path '*/tpch/*' | sort)
 fi
 # Unoptimised, DataFusion's planner needs deep stacks.

@@ -51,7 +51,7 @@ def generate(folder: Path, scale: str, shuffle: bool) -> Path:
             columns = ", ".join(sparse if name == key else name for name in kept)
             rows = f"SELECT {columns} FROM '{data / path.name}' ORDER BY hash({', '.join(kept)})"
             copy = f"COPY ({rows}) TO '{path}' (FORMAT parquet)"
-            # In a process of its own, whose peak size the engines' processes would inherit.
+            # In a separate process, or the engines' processes would inherit its peak size.
             script = "import sys, duckdb; duckdb.sql(sys.argv[1])"
             subprocess.run(
                 [sys.executable, "-c", script, copy], check=True, stdout=subprocess.DEVNULL
@@ -209,6 +209,9 @@ def main() -> None:
     print_ratios(results, arguments.queries)
     if arguments.chart:
         draw_chart(results, arguments)
+    # A peer may fail under a limit, which is a result. weir may not.
+    if failed := [key for key, run in results.items() if key[2] == "weir" and isinstance(run, str)]:
+        sys.exit(f"weir failed, so these answers were not compared: {failed}")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ pub enum Target {
     None,
 }
 
-/// Ours and the peer's median seconds for one operation, and the median of their ratios.
+/// Our median seconds for one operation, and the median of its ratios to the peer's.
 #[derive(Clone, Copy)]
 pub struct Outcome {
     pub ours: f64,
@@ -101,7 +101,7 @@ impl Board {
         });
         group.finish();
 
-        // What came before the last ten was criterion's warm-up.
+        // Samples before the last ten are criterion's warm-up.
         let samples: Vec<&[f64]> =
             samples.iter().map(|all| &all[all.len().saturating_sub(10)..]).collect();
         let mut outcome = Outcome { ours: median(samples[0].to_vec()), ratio: f64::NAN };
@@ -172,6 +172,7 @@ impl Board {
     }
 
     pub fn print(&self) {
+        assert!(self.table.row_count() > 0, "no benchmark group matches {:?}", self.filter);
         println!("\n{}", self.table);
     }
 }

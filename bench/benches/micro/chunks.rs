@@ -26,7 +26,7 @@ pub fn run(board: &mut Board, scope: &MemTracker) {
         let layout = Layout::from_size_align(size, 16).expect("a small power of two");
         let ours = looped("memweir", || {
             let chunk = Allocator.allocate(black_box(layout)).expect("it is far under the limit");
-            // SAFETY: the chunk is ours, and this long.
+            // SAFETY: this closure has the only handle to a chunk of `size` bytes.
             unsafe { touch(chunk.as_ptr().as_ptr(), size) };
         });
         // SAFETY: the block is checked, used within its size, and freed with its layout.
@@ -37,7 +37,7 @@ pub fn run(board: &mut Board, scope: &MemTracker) {
             Jemalloc.dealloc(start, layout);
         });
         let held = Allocator.allocate(layout).expect("it is far under the limit");
-        // SAFETY: the chunk is ours, and this long.
+        // SAFETY: this closure has the only handle to a chunk of `size` bytes.
         let floor = looped("the touching alone", || unsafe { touch(held.as_ptr().as_ptr(), size) });
         let floor = (256 << 10..=4 << 20).contains(&size).then_some(floor);
         let contenders = [ours, peer].into_iter().chain(floor).collect();

@@ -18,7 +18,7 @@ static TRACKED: TrackingAllocator = TrackingAllocator::new();
 /// A live block. Its first byte is written, as any user of it would.
 struct Block(*mut u8, usize);
 
-// SAFETY: it is plain memory with one holder.
+// SAFETY: a `Block` is the only owner of its memory, and any thread may free it.
 unsafe impl Send for Block {}
 
 /// Out of line and with a size unknown to the compiler, like the global allocator's own entry.
@@ -39,7 +39,7 @@ impl Block {
     fn new(heap: &impl GlobalAlloc, size: usize, align: usize) -> Self {
         let start = allocate(heap, size, align);
         assert!(!start.is_null());
-        // SAFETY: the new block's first byte.
+        // SAFETY: `start` is not null, and the block has at least one byte.
         unsafe { start.write_volatile(1) };
         Self(start, size)
     }

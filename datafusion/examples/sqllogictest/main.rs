@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use datafusion::prelude::{SessionConfig, SessionContext};
 use memweir::Runtime;
 use memweir::error::Printable;
@@ -66,12 +66,16 @@ async fn main() -> Result<ExitCode> {
          DataFusion too, {open} gave other rows where SQL leaves them open, and {differences} differ",
         files.len()
     );
-    Ok(ExitCode::from(u8::from(differences > 0 || statements == 0)))
+    ensure!(failing < statements, "no statement gave a result to compare");
+    Ok(ExitCode::from(u8::from(differences > 0)))
 }
 
 async fn compare(file: &Path, runtimes: &[(&str, Runtime)], tally: &mut Tally) -> Result<()> {
     let statements = statements_of(file)?;
     let expected = run(&statements, None).await?;
+    if let Some(at) = expected.iter().position(Outcome::is_timeout) {
+        bail!("{} did not end without memweir, so it was not compared", statements[at].place);
+    }
     let (mut replaced, mut open, mut different) =
         (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
     for (how, runtime) in runtimes {
@@ -81,7 +85,7 @@ async fn compare(file: &Path, runtimes: &[(&str, Runtime)], tally: &mut Tally) -
             replaced.extend(found.has_memweir_operators().then_some(at));
             let Some(difference) = found.difference_from(expected) else { continue };
             let is_listed = OPEN_RESULTS.lines().any(|line| line.split(' ').next() == Some(place));
-            if found.has_shape_of(expected) && (is_listed || expected.is_open()) {
+            if found.has_dimensions_of(expected) && (is_listed || expected.is_nondeterministic()) {
                 open.insert(at);
             } else if different.insert(at) {
                 let report = format!("{place}, {how}:\n{sql}\n{difference}\n");

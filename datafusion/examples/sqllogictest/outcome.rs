@@ -14,8 +14,9 @@ use datafusion::physical_plan::{ExecutionPlanProperties, execute_stream};
 use datafusion::prelude::SessionContext;
 use futures::TryStreamExt;
 
-/// It only turns a hang into a difference.
+/// The deadline only turns a hang into a difference.
 const DEADLINE: Duration = Duration::from_secs(300);
+const TIMEOUT: &str = "it did not end";
 
 /// From these words on, DataFusion's errors differ from run to run: it suggests any of the nearest
 /// names, and numbers memory consumers and a node's expressions through the whole process. The last
@@ -55,13 +56,18 @@ impl Outcome {
                 Self::Error(message[..varying.next().unwrap_or(message.len())].to_owned())
             }
             Ok(Err(_)) => Self::Error("it panicked".to_owned()),
-            Err(_) => Self::Error("it did not end".to_owned()),
+            Err(_) => Self::Error(TIMEOUT.to_owned()),
         }
     }
 
-    /// Whether its plan shows that other rows would be as right.
-    pub fn is_open(&self) -> bool {
+    /// Whether the plan shows that more than one result is correct.
+    pub fn is_nondeterministic(&self) -> bool {
         matches!(self, Self::Rows(rows) if rows.is_volatile || rows.has_unordered_limit)
+    }
+
+    /// Whether the statement was cut off by the deadline, so that nothing can be compared.
+    pub fn is_timeout(&self) -> bool {
+        matches!(self, Self::Error(message) if message == TIMEOUT)
     }
 
     pub fn has_memweir_operators(&self) -> bool {
@@ -69,7 +75,7 @@ impl Outcome {
     }
 
     /// Whether both fail, or both have the same columns and as many rows.
-    pub fn has_shape_of(&self, other: &Self) -> bool {
+    pub fn has_dimensions_of(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Rows(one), Self::Rows(other)) => {
                 one.schema == other.schema

@@ -145,7 +145,7 @@ async fn a_joins_keys_thin_out_the_nodes_under_it_and_change_no_row() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_joins_keys_never_leave_a_group_with_some_of_its_rows() {
-    // The first rows all have a partner, so a sieve that rests would pass some of the later ones.
+    // The first rows all have a partner, so a runtime filter that pauses would pass some of the later ones.
     let sql = "SELECT count(*), sum(x.share) FROM range(100) few JOIN (\
         SELECT k, 1000 / (count(*) / 500) AS share FROM (\
             SELECT CASE WHEN value < 50000 THEN value % 100 ELSE 100 + value % 300 END AS k FROM range(200000)\

@@ -130,7 +130,7 @@ async fn rows_that_datafusion_gives_to_any_partition_always_go_to_the_same() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn batches_that_are_dealt_in_turn_do_not_move_between_executions() {
+async fn round_robin_batches_do_not_move_between_executions() {
     let session = Rig::forced().session(1);
     let pairs =
         session.sql("SELECT value FROM range(9000) a JOIN range(20000) b USING (value)").await;
@@ -156,7 +156,7 @@ async fn a_partition_of_a_scan_reads_its_own_files() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn nor_do_those_that_come_from_a_merge_or_a_narrowed_scan() {
+async fn batches_from_a_merge_or_a_pruned_scan_do_not_move_between_executions() {
     let (folder, session) = (tempfile::tempdir().unwrap(), Rig::new(256 * MIB).session(4));
     add_files(&session, folder.path()).await;
     session.sql("SET datafusion.execution.batch_size = 200").await.unwrap();

@@ -32,7 +32,7 @@ async fn sessions(rig: &Rig) -> [SessionContext; 2] {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn each_row_is_in_the_partition_that_the_plan_promised() {
+async fn each_row_is_in_the_partition_that_the_plan_declares() {
     let [ours, stock] = &sessions(&Rig::forced()).await;
     for sql in
         ["SELECT a.k, b.id FROM a JOIN b ON a.k = b.k", "SELECT s, count(*) FROM a GROUP BY s"]

@@ -1,4 +1,4 @@
-//! What DataFusion does not evaluate must not fail a query, and what it promises of batches holds.
+//! What DataFusion does not evaluate must not fail a query, and its batch size holds.
 
 use datafusion::physical_plan::execute_stream;
 use futures::TryStreamExt;

@@ -176,18 +176,18 @@ pub struct Options {
 }
 
 impl Args {
-    /// Exits as for any wrong call if the arguments contradict each other.
+    /// Exits with a usage error if the arguments contradict each other.
     pub fn checked(self) -> Self {
         // The parser does not compare flags that stand on either side of the command's name.
         if self.options.force_spill && self.options.no_spill {
-            wrong_call("--force-spill cannot be used with --no-spill").exit()
+            usage_error("--force-spill cannot be used with --no-spill").exit()
         }
         self
     }
 }
 
-/// An error that is printed, and exits, as the parser's own do.
-pub fn wrong_call(problem: impl Display) -> clap::Error {
+/// An error that prints and exits like the parser's own.
+pub fn usage_error(problem: impl Display) -> clap::Error {
     Args::command().error(ErrorKind::ValueValidation, problem)
 }
 

@@ -7,7 +7,7 @@ use arrow::datatypes::Schema;
 use memweir::error::Printable;
 use memweir_operators::{Aggregate, SortKey, WindowFunction};
 
-use crate::args::wrong_call;
+use crate::args::usage_error;
 
 type List<T> = Result<Vec<T>, clap::Error>;
 
@@ -34,27 +34,27 @@ pub fn pairs(flag: &str, lists: &[String], schemas: [&Schema; 2]) -> List<(Strin
     parse(flag, lists, &|text| pair(text, schemas))
 }
 
-/// An unknown column is left for the plan to report, with those that there are.
+/// An unknown column is not an error here. The plan reports it, and lists the columns that exist.
 fn parse<T>(flag: &str, lists: &[String], item: &dyn Fn(&str) -> Item<T>) -> List<T> {
     let is_known = |text: &str| matches!(item(text), Ok((_, true)));
-    let texts = lists
-        .iter()
-        .flat_map(|list| split(list, &is_known).unwrap_or_else(|| split_anyway(list, &is_known)));
+    let texts = lists.iter().flat_map(|list| {
+        split(list, &is_known).unwrap_or_else(|| split_leniently(list, &is_known))
+    });
     let parsed = texts.map(|text| {
         item(text).map(|(item, _)| item).map_err(|problem| {
-            wrong_call(format_args!("invalid value '{}' for '{flag}': {problem}", Printable(text)))
+            usage_error(format_args!("invalid value '{}' for '{flag}': {problem}", Printable(text)))
         })
     });
     parsed.collect()
 }
 
-/// Each way to take an item off the front, the shortest first, with what follows its comma.
+/// Each possible first item, shortest first, with the text after its comma.
 fn cuts(list: &str) -> impl Iterator<Item = (&str, Option<&str>)> {
     let at_commas = list.match_indices(',').map(|(at, _)| (&list[..at], Some(&list[at + 1..])));
     at_commas.chain([(list, None)])
 }
 
-/// The items, if all of them can be known.
+/// Splits `list` into items that all name existing columns, if that is possible.
 fn split<'a>(list: &'a str, is_known: &dyn Fn(&str) -> bool) -> Option<Vec<&'a str>> {
     cuts(list).filter(|(first, _)| is_known(first)).find_map(|(first, rest)| {
         let mut items = rest.map_or(Some(Vec::new()), |rest| split(rest, is_known))?;
@@ -64,7 +64,7 @@ fn split<'a>(list: &'a str, is_known: &dyn Fn(&str) -> bool) -> Option<Vec<&'a s
 }
 
 /// The items as they were most likely meant, so that the error names the one that is wrong.
-fn split_anyway<'a>(list: &'a str, is_known: &dyn Fn(&str) -> bool) -> Vec<&'a str> {
+fn split_leniently<'a>(list: &'a str, is_known: &dyn Fn(&str) -> bool) -> Vec<&'a str> {
     let (mut items, mut rest) = (Vec::new(), Some(list));
     while let Some(list) = rest {
         let known = cuts(list).filter(|(first, _)| is_known(first)).last();

@@ -51,7 +51,7 @@ pub async fn run(
     let sizing = sizing::choose(runtime, threads, job.copies, |resources| {
         Ok(plan(job, resources, output, 0)?.0.minimum_bytes())
     })?;
-    let pool = tokio::runtime::Builder::new_multi_thread()
+    let executor = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(sizing.threads)
         .thread_name("weir")
         .build()?;
@@ -61,7 +61,7 @@ pub async fn run(
         job,
         options,
         sizing,
-        pool: pool.handle(),
+        executor: executor.handle(),
         running: AtomicUsize::new(0),
         most_running: AtomicUsize::new(0),
     };
@@ -75,7 +75,7 @@ pub async fn run(
     };
     progress.finish_and_clear();
     let most_running = copies.most_running.into_inner();
-    pool.shutdown_background();
+    executor.shutdown_background();
 
     let (destinations, tasks): (Vec<_>, Vec<_>) = outcome?.into_iter().unzip();
     let elapsed = start.elapsed();
@@ -94,7 +94,7 @@ struct Copies<'a> {
     job: &'a Job,
     options: &'a Options,
     sizing: Sizing,
-    pool: &'a tokio::runtime::Handle,
+    executor: &'a tokio::runtime::Handle,
     running: AtomicUsize,
     most_running: AtomicUsize,
 }
@@ -120,7 +120,7 @@ impl Copies<'_> {
         let (plan, destination) = plan(job, sizing.resources, output, shown_rows)?;
         let mut drivers = JoinSet::new();
         for driver in plan.into_drivers(&query) {
-            drivers.spawn_on(driver, self.pool);
+            drivers.spawn_on(driver, self.executor);
         }
         while let Some(result) = drivers.join_next().await {
             result??;

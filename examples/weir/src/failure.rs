@@ -28,8 +28,8 @@ impl std::error::Error for Stopped {}
 
 static LAST_PANIC: Mutex<Option<String>> = Mutex::new(None);
 
-/// The Parquet decoder panics on some damaged files, and the scan makes an error of that. So on a
-/// worker a panic is only noted, and shown if it turns out to be what ended the run.
+/// The Parquet decoder panics on some damaged files, and the scan turns that into an error. So a
+/// worker's panic is only recorded, and printed if it is what ended the run.
 pub fn record_panics() {
     let print = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -41,10 +41,10 @@ pub fn record_panics() {
 }
 
 pub fn report(error: &anyhow::Error, may_spill: bool) -> ExitCode {
-    if let Some(wrong_call) = error.downcast_ref::<clap::Error>() {
-        wrong_call.exit();
+    if let Some(usage_error) = error.downcast_ref::<clap::Error>() {
+        usage_error.exit();
     }
-    // Nobody is left to tell if standard error is closed.
+    // If standard error is closed, only the exit status can report the failure.
     let _ = writeln!(io::stderr(), "weir: {}", Printable(&describe(error, may_spill)));
     ExitCode::from(if error.downcast_ref() == Some(&Stopped::Interrupted) { 130 } else { 1 })
 }

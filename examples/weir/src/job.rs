@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use memweir_operators::{Aggregate, Flow, Join, JoinType, OperatorError, ParquetTable, Plan};
 
-use crate::args::{Command, wrong_call};
+use crate::args::{Command, usage_error};
 use crate::{columns, tpch};
 
 type Compose = Box<dyn Fn(&Plan) -> Result<Flow, OperatorError> + Send + Sync>;
@@ -74,7 +74,7 @@ impl Job {
                     (ParquetTable::open(left)?, ParquetTable::open(right)?, JoinType::from(kind));
                 let on = columns::pairs("--on", &on, [left.schema(), right.schema()])?;
                 if join_type == JoinType::NotIn && on.len() > 1 {
-                    bail!(wrong_call("--type not-in takes one key in --on"));
+                    bail!(usage_error("--type not-in takes one key in --on"));
                 }
                 for (left_key, right_key) in &on {
                     match_key_type(&mut left, left_key, &right, right_key);

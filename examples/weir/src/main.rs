@@ -42,7 +42,7 @@ fn run(args: Args) -> Result<()> {
     let result = control.block_on(async {
         let (mut interrupt, mut terminate) =
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        // With a handler, a write past the limit on file size is an error and not the process's end.
+        // With a handler, a write past the limit on file size fails instead of killing the process.
         let _file_too_large = signal(os::FILE_TOO_LARGE)?;
         let mut stop = std::pin::pin!(async {
             tokio::select! {

@@ -26,7 +26,7 @@ fn cell(text: &str) -> String {
     }
 }
 
-/// A reader that has seen enough, such as `head`, is no failure.
+/// A closed pipe, as after `head`, is not an error.
 fn print(text: std::fmt::Arguments<'_>) -> Result<()> {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
@@ -75,7 +75,7 @@ pub fn print_rows(schema: &SchemaRef, rows: &Collected) -> Result<()> {
 
 #[derive(Debug, Serialize)]
 pub struct Profile {
-    /// Tracked, over all copies.
+    /// Tracked bytes, over all copies.
     peak_bytes: usize,
     peak_resident_bytes: Option<usize>,
     limit_bytes: usize,
@@ -147,7 +147,7 @@ pub fn print_profile(profile: &Profile) {
         .for_each(|column| column.set_cell_alignment(CellAlignment::Right));
 
     let mut lines = vec![String::new(), table.trim_fmt(), String::new()];
-    // The table has all there is to say about an operator that stayed in memory.
+    // Only operators that spilled get a tree. The table covers the others.
     let operators = profile.tasks.iter().take(1).flat_map(|task| &task.operators);
     for operator in operators.filter(|operator| operator.spilled()) {
         lines.extend(operator.to_string().lines().map(|line| format!(" {line}")));
@@ -192,7 +192,7 @@ pub fn print_profile(profile: &Profile) {
 pub struct ProfileFile(PathBuf);
 
 impl ProfileFile {
-    /// Finds out before the query whether it can be written, and leaves what is there as it is.
+    /// Checks before the query that `path` can be written, without changing it.
     pub fn prepare(path: &Path) -> Result<Self> {
         let (file, existed) = (Self(path.to_owned()), path.symlink_metadata().is_ok());
         OpenOptions::new()

@@ -7,14 +7,15 @@ use memweir_operators::sizing::ResourceSearch;
 
 use crate::os;
 
-/// With less, a driver's partitions are so few that it needs extra passes, and another is no gain.
+/// With less, a driver has so few partitions that it needs extra passes, and adding one gains
+/// nothing.
 const LEAST_DRIVER_BYTES: usize = 16 << 20;
 
 /// A copy that would get less than this waits for another to end.
 const LEAST_COPY_BYTES: usize = 32 << 20;
 
-/// Code and stacks that become resident only once the query runs. No query reaches more than half
-/// of the code that start-up has left alone.
+/// An estimate of the code and stacks that become resident only once the query runs. No query
+/// touches more than half of the code that is not resident yet.
 fn start_up_bytes() -> Result<usize> {
     Ok((os::unloaded_code_bytes()? / 2).max(4 << 20))
 }
@@ -22,7 +23,7 @@ fn start_up_bytes() -> Result<usize> {
 #[derive(Clone, Copy, Debug)]
 pub struct Sizing {
     pub resources: Resources,
-    /// What each copy declares, which also decides how many run at once.
+    /// Each copy's task minimum, which also decides how many run at once.
     pub minimum_bytes: usize,
     pub threads: usize,
 }
@@ -35,7 +36,8 @@ pub fn choose(
     minimum_of: impl Fn(Resources) -> Result<usize>,
 ) -> Result<Sizing> {
     let start_up_bytes = start_up_bytes()?;
-    // Code that became resident since the runtime's last sample would be in neither figure.
+    // Sample now, or code that became resident since the last sample would be missed by both
+    // figures.
     runtime.collect();
     let capacity_bytes = runtime.capacity_bytes().saturating_sub(start_up_bytes);
     let least_bytes = minimum_of(Resources::new(1, 0))?;
@@ -62,7 +64,7 @@ pub fn choose(
     };
     let (resources, mut minimum_bytes) = search.run(minimum_of)?;
     if running < copies {
-        // So much that one more copy does not fit.
+        // Raise the minimum until one more copy cannot be admitted.
         minimum_bytes = minimum_bytes
             .max(runtime.capacity_bytes() / (running + 1) + (1 << 20))
             .min(share_bytes);
@@ -70,7 +72,7 @@ pub fn choose(
     Ok(Sizing { resources, minimum_bytes, threads: threads.min(resources.drivers() * running) })
 }
 
-/// As many as fit, evened out so that the last round is as full as the first.
+/// How many copies run at once: at most `fitting`, and evened out over the rounds.
 fn running_copies(copies: usize, fitting: usize) -> usize {
     copies.div_ceil(copies.div_ceil(fitting.max(1)))
 }

@@ -1,4 +1,5 @@
-//! Gives DataFusion's scan the footers under which an INTERVAL keeps its months, and no name repeats.
+//! Gives DataFusion's scan rewritten footers, with which an INTERVAL keeps its months and column
+//! names are unique.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};

@@ -54,7 +54,7 @@ fn gives_result(statement: &Statement) -> bool {
 impl Job {
     pub fn open(data: &Path, query: &Path) -> Result<Self> {
         let bytes = fs::read(query).with_context(|| format!("cannot read {}", query.display()))?;
-        // A byte order mark says that it is UTF-16, or is dropped.
+        // A byte order mark selects UTF-16, and is removed.
         let (sql, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
         ensure!(!is_damaged, "{} is not UTF-8 text", query.display());
         // To the parser, only a line feed ends a comment.
@@ -91,7 +91,7 @@ impl Job {
         Ok(rows)
     }
 
-    /// Says whether the statement names a table that the folder lacks.
+    /// Returns whether the statement names a table that the folder lacks.
     async fn register_tables(
         &self,
         context: &SessionContext,

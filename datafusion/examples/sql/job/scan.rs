@@ -34,7 +34,7 @@ pub struct GroupScan {
     group: usize,
     /// The columns that the files store, and then as partition columns those that they do not.
     schema: TableSchema,
-    /// The number here of each of the table's columns.
+    /// For each column of the table, its position in `schema`.
     positions: Vec<usize>,
 }
 
@@ -89,7 +89,7 @@ impl GroupScan {
             .with_partition_values(values.collect::<Result<_>>()?))
     }
 
-    /// Adds the file's statistics and order, which the planner goes by.
+    /// Adds the file's statistics and sort order, for the planner.
     async fn analyze(&self, state: &dyn Session, file: PartitionedFile) -> Result<PartitionedFile> {
         let stored = self.schema.file_schema();
         let mut statistics = Statistics::new_unknown(stored);

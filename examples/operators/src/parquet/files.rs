@@ -10,7 +10,7 @@ use super::footer::ENCRYPTED_MAGIC;
 use crate::error::Result;
 use crate::os::explain;
 
-/// Deeper than any real layout, and the end of a loop of links.
+/// Deeper than any real table. It also stops a loop of symbolic links.
 const MAX_DEPTH: usize = 16;
 
 /// `path` itself, or the Parquet files in and under it, by name.
@@ -18,7 +18,7 @@ pub(super) fn list(path: &Path) -> Result<Vec<PathBuf>> {
     if !fs::metadata(path).map_err(|error| cannot_read(path, explain(&error)))?.is_dir() {
         return Ok(vec![path.to_owned()]);
     }
-    // A partition, and Iceberg's `data`, hold deleted rows as the whole table does.
+    // `path` may be a partition, or Iceberg's `data`, inside a table that must be refused.
     let absolute = fs::canonicalize(path).map_err(|error| cannot_read(path, explain(&error)))?;
     let parts = absolute.ancestors().take_while(|folder| {
         folder.file_name().is_some_and(|name| name == "data" || name.as_bytes().contains(&b'='))
@@ -45,7 +45,7 @@ fn collect(folder: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Result<()> 
         if name.starts_with(['_', '.']) && !name.contains('=') {
             continue;
         }
-        // A link that leads nowhere, as to a volume that is not mounted, may stand for rows.
+        // A broken link, as to an unmounted volume, is an error because rows could be missing.
         let found = fs::metadata(&path).map_err(|error| cannot_read(&path, explain(&error)))?;
         if found.is_dir() {
             if name.contains('=') && entry.file_name().to_str().is_none() {
@@ -84,7 +84,8 @@ fn refuse_table_format(folder: &Path) -> Result<()> {
     Err(cannot_read(folder, problem))
 }
 
-/// By its name, so that a damaged part is reported and not skipped, or else by its first bytes.
+/// The extension decides first, so that a damaged file is reported and not skipped. Otherwise the
+/// first bytes do.
 fn is_parquet(path: &Path) -> io::Result<bool> {
     let extension = path.extension().unwrap_or_default();
     if ["parquet", "parq", "pq"].iter().any(|known| extension.eq_ignore_ascii_case(known)) {

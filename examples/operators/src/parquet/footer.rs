@@ -16,7 +16,7 @@ use parquet::schema::types::{SchemaDescriptor, Type};
 use super::convert::{PACKED_INTERVAL, as_views};
 use super::input::Input;
 use super::logical::{self, Node};
-use super::{cannot_read, hint, int96, pages};
+use super::{cannot_read, hint, pages};
 use crate::error::Result;
 use crate::map::expanded;
 use crate::names::with_unique_names;
@@ -25,35 +25,27 @@ pub(super) const ENCRYPTED_MAGIC: &[u8] = b"PARE";
 
 pub(super) struct Footer {
     pub(super) metadata: ParquetMetaData,
-    pub(super) layout: Layout,
-    /// The file as a table of its own.
+    pub(super) decoding: Decoding,
+    /// The schema that the file would have as a table of its own.
     pub(super) schema: Schema,
 }
 
 /// How a file is decoded. Columns are numbered as in `schema`.
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub(super) struct Layout {
-    /// What the decoder is to give. The columns have no metadata, so that more files share a layout.
+pub(super) struct Decoding {
+    /// The schema that is passed to the decoder. It has no metadata, so that more files form one
+    /// group.
     pub(super) schema: SchemaRef,
-    /// The columns that the decoder would give another type or name if it were not told.
+    /// The columns whose type or name differs from what the decoder would infer.
     pub(super) overridden: Vec<usize>,
     pub(super) encrypted: Vec<usize>,
     /// The columns whose INT96 values are read in nanoseconds, though the file names no unit.
     pub(super) in_nanoseconds: Vec<usize>,
-    /// Whether the footer has another Parquet schema than the file states.
+    /// Whether the footer's Parquet schema was changed from the one in the file.
     pub(super) is_rewritten: bool,
 }
 
 impl Footer {
-    /// Chooses the file's layout.
-    pub(super) fn inspect(input: &Input) -> Result<Self> {
-        let footer = Self::read(input, ParquetStatisticsPolicy::SkipAll, &[])?;
-        match &int96::finer_columns(input, &footer)?[..] {
-            [] => Ok(footer),
-            finer => Self::read(input, ParquetStatisticsPolicy::SkipAll, finer),
-        }
-    }
-
     pub(super) fn read(
         input: &Input,
         statistics: ParquetStatisticsPolicy,
@@ -120,7 +112,7 @@ impl Footer {
             .collect();
         Ok(Self {
             metadata: footer,
-            layout: Layout {
+            decoding: Decoding {
                 schema: Arc::new(Schema::new(decoded)),
                 overridden,
                 encrypted,
@@ -173,7 +165,7 @@ impl Column {
             }
         });
 
-        // The decoder gives the bytes of an INTERVAL only if it is not told that it is one.
+        // The decoder gives an INTERVAL's raw bytes only if the column is not annotated as one.
         let stored = logical::map_types(stated, |node, stored| match intervals.contains(&node) {
             true => logical::rebuild(&stored, stored.name(), ConvertedType::NONE, None),
             false => Ok(stored),
@@ -209,7 +201,7 @@ fn exact_type(
             Some(Timestamp(*unit, Some(Arc::clone(named))))
         }
         (Interval(_), Some(Interval(IntervalUnit::YearMonth | IntervalUnit::DayTime))) => None,
-        // The decoder gives either the months or the rest.
+        // The decoder would keep either the months or the days and time, and lose the other.
         (Interval(_), _) => Some(PACKED_INTERVAL),
         _ => None,
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arrow::datatypes::{FieldRef, SchemaRef};
 use parquet::file::metadata::{ParquetMetaData, ParquetStatisticsPolicy};
 
-use super::footer::{Footer, Layout};
+use super::footer::{Decoding, Footer};
 use super::input::Input;
 use super::unite::{conflict, unite};
 use super::{cannot_read, pages};
@@ -19,12 +19,13 @@ use crate::error::Result;
 #[derive(Debug)]
 pub struct FileGroup {
     files: Vec<PathBuf>,
-    layout: Arc<Layout>,
+    decoding: Arc<Decoding>,
     /// The columns that these files would have as a table of their own, by position.
     pub(super) fields: Vec<FieldRef>,
-    /// By the column's number in the table.
+    /// Maps a column's number in the table to its position.
     pub(super) positions: HashMap<usize, usize>,
-    /// By position: what decoding the column holds, and takes besides at a page's end.
+    /// By position: the bytes that decoding holds throughout, and the extra bytes while it loads a
+    /// page.
     pub(super) decoding_bytes: Vec<(usize, usize)>,
     pub(super) footer_bytes: usize,
     pub(super) row_groups: usize,
@@ -32,10 +33,10 @@ pub struct FileGroup {
 }
 
 impl FileGroup {
-    pub(super) fn new(layout: Arc<Layout>, fields: Vec<FieldRef>) -> Self {
+    pub(super) fn new(decoding: Arc<Decoding>, fields: Vec<FieldRef>) -> Self {
         Self {
             files: Vec::new(),
-            layout,
+            decoding,
             decoding_bytes: vec![(0, 0); fields.len()],
             fields,
             positions: HashMap::new(),
@@ -74,11 +75,11 @@ impl FileGroup {
             let position = leaves.get_column_root_idx(leaf);
             let chunks = footer.row_groups().iter().map(|group| group.column(leaf));
             if let Some(largest) = chunks.max_by_key(|chunk| chunk.uncompressed_size())
-                && !self.layout.encrypted.contains(&position)
+                && !self.decoding.encrypted.contains(&position)
             {
-                let (held_bytes, turning_bytes) = pages::decoding_bytes(input.file(), largest);
+                let (held_bytes, transient_bytes) = pages::decoding_bytes(input.file(), largest);
                 sizes[position] =
-                    (sizes[position].0 + held_bytes, turning_bytes.max(sizes[position].1));
+                    (sizes[position].0 + held_bytes, transient_bytes.max(sizes[position].1));
             }
         }
         for (known, size) in self.decoding_bytes.iter_mut().zip(sizes) {
@@ -92,9 +93,9 @@ impl FileGroup {
         &self.files
     }
 
-    /// What the decoder must be told to give. Strings are views.
+    /// The schema to pass to the decoder. Strings are views.
     pub fn schema(&self) -> &SchemaRef {
-        &self.layout.schema
+        &self.decoding.schema
     }
 
     /// The position of the table's column of this number, if these files store it. Otherwise it is
@@ -106,12 +107,12 @@ impl FileGroup {
     /// Whether the column has another type or name than the decoder would infer. Statistics that
     /// were converted without [`schema`](Self::schema) do not apply to it.
     pub fn is_overridden(&self, position: usize) -> bool {
-        self.layout.overridden.contains(&position)
+        self.decoding.overridden.contains(&position)
     }
 
     /// Refuses a column that is encrypted. The file's other columns can be read.
     pub fn check_readable(&self, position: usize) -> Result<()> {
-        match self.fields.get(position).filter(|_| self.layout.encrypted.contains(&position)) {
+        match self.fields.get(position).filter(|_| self.decoding.encrypted.contains(&position)) {
             Some(field) => {
                 let problem =
                     format_args!("its column \"{}\" is encrypted; decrypt it first", field.name());
@@ -124,7 +125,7 @@ impl FileGroup {
     /// Whether [`schema`](Self::schema) fits only the footers that [`footer`](Self::footer) gives,
     /// as for files with an INTERVAL or a repeated name.
     pub fn rewrites_footers(&self) -> bool {
-        self.layout.is_rewritten
+        self.decoding.is_rewritten
     }
 
     /// Reads the footer of one of its files.
@@ -137,8 +138,8 @@ impl FileGroup {
         input: &Input,
         statistics: ParquetStatisticsPolicy,
     ) -> Result<ParquetMetaData> {
-        let footer = Footer::read(input, statistics, &self.layout.in_nanoseconds)?;
-        if footer.layout != *self.layout {
+        let footer = Footer::read(input, statistics, &self.decoding.in_nanoseconds)?;
+        if footer.decoding != *self.decoding {
             return Err(cannot_read(input.path(), "it changed while it was being read"));
         }
         Ok(footer.metadata)

@@ -1,4 +1,4 @@
-//! The Arrow schema that a writer left in a file. The decoder heeds only some of it.
+//! Reads the Arrow schema that a writer stored in a file. The decoder applies only part of it.
 
 use arrow::datatypes::Schema;
 use arrow_ipc::convert::try_fb_to_schema;
@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use parquet::arrow::ARROW_SCHEMA_META_KEY;
 use parquet::file::metadata::FileMetaData;
 
-/// It is empty if there is none. The error is a column that Arrow has no type for.
+/// The schema is empty if the file has none. The error names a column that Arrow has no type for.
 pub(super) fn read(file: &FileMetaData) -> Result<Schema, String> {
     let mut entries = file.key_value_metadata().into_iter().flatten();
     let text = entries
@@ -24,11 +24,11 @@ pub(super) fn read(file: &FileMetaData) -> Result<Schema, String> {
             "its column \"{name}\" has 128-bit integers; cast them to decimals first"
         ));
     }
-    // The decoder reports one that is damaged.
+    // The decoder itself reports a damaged schema.
     Ok(schema.and_then(|schema| try_fb_to_schema(schema).ok()).unwrap_or_else(Schema::empty))
 }
 
-/// As Polars writes them. Without the hint they would pass for binary strings.
+/// Polars writes 128-bit integers as binary strings, which only this schema identifies.
 fn has_wide_integers(field: &arrow_ipc::Field<'_>) -> bool {
     field.type_as_int().is_some_and(|integer| integer.bitWidth() == 128)
         || field

@@ -1,7 +1,7 @@
-//! An open file, and why decoding it failed.
+//! An open file for the decoder, which keeps I/O errors apart from damage.
 //!
-//! The decoder turns the system's errors into text, and its own reader for files takes another
-//! descriptor for each page. This one reads by position, and notes what the system refused.
+//! The decoder turns I/O errors into text, and its own file reader opens a descriptor for each
+//! page. This reader uses positioned reads on one descriptor, and records the first I/O error.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -87,7 +87,7 @@ pub(super) struct Reader {
 
 impl Read for Reader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        // The system would refuse a damaged offset, and be blamed for it.
+        // A damaged offset must be reported as damage, and not as an I/O error.
         if self.offset >= self.input.len() {
             return Ok(0);
         }

@@ -1,4 +1,5 @@
-//! The unit for INT96 timestamps, which have nanoseconds over any year and so fit no Arrow type.
+//! Chooses the unit of INT96 timestamps. They hold nanoseconds in any year, which no Arrow type
+//! does.
 
 use std::sync::Arc;
 
@@ -6,7 +7,7 @@ use parquet::basic::Type as PhysicalType;
 use parquet::column::reader::ColumnReaderImpl;
 use parquet::data_type::{Int96, Int96Type};
 use parquet::errors::Result as ParquetResult;
-use parquet::file::metadata::ColumnChunkMetaData;
+use parquet::file::metadata::{ColumnChunkMetaData, ParquetStatisticsPolicy};
 use parquet::file::serialized_reader::SerializedPageReader;
 
 use super::cannot_read;
@@ -16,9 +17,18 @@ use crate::error::Result;
 
 const BATCH_ROWS: usize = 1024;
 
-/// Of the columns that `footer` reads in microseconds, those that have finer digits. It reads them to
-/// find out, unless the file is Spark's, whose timestamps have none.
-pub(super) fn finer_columns(input: &Input, footer: &Footer) -> Result<Vec<usize>> {
+/// Reads the footer of a file for the first time, with the unit that each INT96 column needs.
+pub(super) fn footer_with_units(input: &Input) -> Result<Footer> {
+    let footer = Footer::read(input, ParquetStatisticsPolicy::SkipAll, &[])?;
+    match &finer_columns(input, &footer)?[..] {
+        [] => Ok(footer),
+        finer => Footer::read(input, ParquetStatisticsPolicy::SkipAll, finer),
+    }
+}
+
+/// The columns that `footer` decodes in microseconds and that have finer digits. Finding out takes
+/// a scan of them, except in Spark's files, which never have any.
+fn finer_columns(input: &Input, footer: &Footer) -> Result<Vec<usize>> {
     let file = footer.metadata.file_metadata();
     let mut keys = file.key_value_metadata().into_iter().flatten();
     if keys.any(|entry| entry.key.starts_with("org.apache.spark.")) {
@@ -26,7 +36,7 @@ pub(super) fn finer_columns(input: &Input, footer: &Footer) -> Result<Vec<usize>
     }
     let (leaves, mut finer) = (file.schema_descr(), Vec::new());
     for &column in
-        footer.layout.overridden.iter().filter(|at| !footer.layout.encrypted.contains(at))
+        footer.decoding.overridden.iter().filter(|at| !footer.decoding.encrypted.contains(at))
     {
         let mut found = Found::default();
         let own = (0..leaves.num_columns()).filter(|&leaf| {
@@ -81,7 +91,7 @@ impl Found {
             }
             for value in values {
                 let (micros, nanos) = (value.to_micros(), value.to_nanos());
-                // Nanoseconds wrap around, which their difference from the microseconds survives.
+                // Both sides wrap alike, so they differ only if there are finer digits.
                 self.has_nanoseconds |= nanos != micros.wrapping_mul(1000);
                 self.is_out_of_range |= (nanos / 1000).abs_diff(micros) > 1;
             }

@@ -126,7 +126,7 @@ pub(super) fn rebuild(
     }
 }
 
-/// Notes in `field` what it would lose of the type that it was read from.
+/// Records in `field`'s metadata the logical type of `stored`, where its Arrow type would lose it.
 pub(super) fn annotate(mut field: Field, stored: &Type) -> Field {
     let info = stored.get_basic_info();
     let description = match (info.logical_type_ref(), info.converted_type()) {
@@ -152,7 +152,7 @@ pub(super) fn annotate(mut field: Field, stored: &Type) -> Field {
     field
 }
 
-/// The logical type that [`annotate`] noted. One that cannot be written comes back as the error.
+/// The logical type that [`annotate`] recorded. The error names one that cannot be written.
 pub(super) fn annotation(field: &Field) -> Result<Option<LogicalType>, &str> {
     let Some(text) = field.metadata().get(LOGICAL_TYPE_KEY) else { return Ok(None) };
     let description: Value = serde_json::from_str(text).unwrap_or_default();

@@ -24,7 +24,7 @@ fn describes_columns(key: &str) -> bool {
         || [".schema", ".descriptor", ".class"].iter().any(|end| key.ends_with(end))
 }
 
-/// The same for any layout of a string.
+/// A name for the field's type that is the same for every layout of a string.
 fn type_name(field: &Field) -> String {
     as_views(&Arc::new(field.clone())).data_type().to_string()
 }
@@ -76,7 +76,7 @@ pub(super) fn distribute(schema: Schema) -> Schema {
     Schema::new_with_metadata(fields, file)
 }
 
-/// What [`distribute`] attached, unless the field has had another type since.
+/// The note that [`distribute`] attached under `key`, unless the field's type has changed since.
 fn note(field: &Field, key: &str) -> Option<Value> {
     parse(field.metadata(), key)
         .filter(|note| note["type"] == type_name(field) && note["column"].is_object())

@@ -17,7 +17,7 @@ const USUAL_PAGE_BYTES: usize = 1 << 20;
 /// The buffers of one column's decoders, whatever its pages hold.
 const DECODER_BYTES: usize = 16 << 10;
 
-/// What one column holds throughout, and what it takes besides while it turns a page.
+/// The bytes that decoding `column` holds throughout, and the extra bytes while it loads a page.
 pub(super) fn decoding_bytes(file: &File, column: &ColumnChunkMetaData) -> (usize, usize) {
     let whole_bytes = column.uncompressed_size().max(0) as usize;
     let page_at = |offset: i64| page_size(file, offset).unwrap_or_default();
@@ -59,8 +59,9 @@ fn page_size(file: &File, offset: i64) -> Option<(usize, usize)> {
     Some((bytes, next_field(&mut rest.get(1..)?).unwrap_or(0)))
 }
 
-/// A footer in plain text says so only in fields that the Parquet library skips. But an encrypted
-/// chunk is a chain of modules, each a length and that many bytes, which ends where the chunk does.
+/// A plaintext footer marks an encrypted column only in fields that the Parquet library skips. But
+/// an encrypted chunk is a chain of modules, each a length and that many bytes, that ends exactly
+/// where the chunk does.
 pub(super) fn is_encrypted(file: &File, column: &ColumnChunkMetaData) -> bool {
     const NONCE_BYTES: u64 = 12;
     let (start, bytes) = column.byte_range();

@@ -16,7 +16,7 @@ const HIDDEN_PREFIX: &str = ".partial-";
 #[derive(Debug)]
 pub(super) struct PartialFile {
     destination: PathBuf,
-    /// Where the file system has no unnamed files. Dropping it removes the file.
+    /// The temporary name, on a file system without unnamed files. Dropping it removes the file.
     hidden: Option<TempPath>,
 }
 
@@ -42,7 +42,7 @@ impl PartialFile {
         let hidden = match self.hidden {
             Some(hidden) => hidden,
             None if link(&self.destination).is_ok() => return Ok(()),
-            // A link replaces no file, but a rename does.
+            // `link` cannot replace an existing file, so link under a hidden name and rename.
             None => with_hidden_name(folder_of(&self.destination), link)?.1,
         };
         Ok(hidden.persist(&self.destination)?)

@@ -15,7 +15,7 @@ const NULL_VALUE: &str = "__HIVE_DEFAULT_PARTITION__";
 /// The columns of the folders between `root` and `file`. A value of `None` is NULL.
 pub(super) fn values(root: &Path, file: &Path) -> impl Iterator<Item = (String, Option<String>)> {
     let folders = file.parent().and_then(|parent| parent.strip_prefix(root).ok());
-    // An escape that gives no text was no escape.
+    // An escape that does not decode to UTF-8 is kept as it is.
     let unescape = |text: &str| {
         percent_encoding::percent_decode_str(text).decode_utf8().unwrap_or(text.into()).into_owned()
     };
@@ -25,7 +25,7 @@ pub(super) fn values(root: &Path, file: &Path) -> impl Iterator<Item = (String, 
     })
 }
 
-/// A column of one row.
+/// `value` as an array of one row.
 pub(super) fn parse(value: Option<&str>, data_type: &DataType) -> Result<ArrayRef, ArrowError> {
     match value {
         Some(text) => cast_exactly(&(Arc::new(StringArray::from(vec![text])) as _), data_type),

@@ -98,7 +98,7 @@ struct OpenFile {
 enum Source {
     /// The column's number in a decoded batch.
     Decoded(usize),
-    /// One row.
+    /// An array of one row, with the value of every row.
     Constant(ArrayRef),
 }
 
@@ -167,7 +167,7 @@ impl Scan {
         let group = footer.metadata().row_group(row_group);
         let chunks =
             group.columns().iter().enumerate().filter(|(leaf, _)| projection.leaf_included(*leaf));
-        // A value takes a view or a number once decoded, however well it was packed.
+        // A decoded value takes up to 16 bytes, however well it was encoded.
         let decoded_bytes = chunks
             .map(|(_, chunk)| chunk.uncompressed_size().max(chunk.num_values().saturating_mul(16)));
         let row_bytes = decoded_bytes.fold(0, i64::saturating_add) / group.num_rows().max(1);

@@ -12,7 +12,7 @@ use super::group::FileGroup;
 use super::input::Input;
 use super::metadata::distribute;
 use super::unite::{conflict, shared_metadata, unite};
-use super::{cannot_read, files, partitions};
+use super::{cannot_read, files, int96, partitions};
 use crate::error::Result;
 use crate::rows::{common_type, nullable};
 
@@ -35,18 +35,18 @@ impl ParquetTable {
     /// Opens a file or a folder.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let root = path.as_ref().to_owned();
-        let (mut groups, mut by_layout) = (Vec::<FileGroup>::new(), HashMap::new());
+        let (mut groups, mut by_decoding) = (Vec::<FileGroup>::new(), HashMap::new());
         let mut metadata = None;
         for path in files::list(&root)? {
             let input = Input::open(&path)?;
-            let Footer { metadata: footer, layout, schema } = Footer::inspect(&input)?;
+            let Footer { metadata: footer, decoding, schema } = int96::footer_with_units(&input)?;
             let schema = distribute(schema);
             metadata = Some(shared_metadata(
                 metadata.as_ref().unwrap_or(&schema.metadata),
                 &schema.metadata,
             ));
-            let index = *by_layout.entry(Arc::new(layout)).or_insert_with_key(|layout| {
-                groups.push(FileGroup::new(Arc::clone(layout), schema.fields().to_vec()));
+            let index = *by_decoding.entry(Arc::new(decoding)).or_insert_with_key(|decoding| {
+                groups.push(FileGroup::new(Arc::clone(decoding), schema.fields().to_vec()));
                 groups.len() - 1
             });
             groups[index].add(&input, &footer, schema.fields())?;
@@ -123,9 +123,9 @@ impl ParquetTable {
     }
 }
 
-/// The columns that files store. Tells each group which are its own.
+/// Unites the columns that the files store, and records each group's positions of them.
 fn unite_groups(groups: &mut [FileGroup]) -> Result<Vec<FieldRef>> {
-    // Case tells two columns apart only if some file has both.
+    // Names that differ in case are different columns only if one file has both.
     let mut cased = HashSet::new();
     for group in &*groups {
         let mut seen = HashSet::new();
@@ -149,7 +149,7 @@ fn unite_groups(groups: &mut [FileGroup]) -> Result<Vec<FieldRef>> {
                 let others = earlier
                     .iter()
                     .filter_map(|other| Some((other, &other.fields[other.position(column)?])));
-                // Two of them may conflict with it only together. Then the last one is named.
+                // If it conflicts only with the union of several files, name the last one.
                 let culprit = others.clone().find(|(_, other)| unite(other, field).is_none());
                 let (other, other_field) =
                     culprit.or(others.clone().next_back()).unwrap_or((group, field));
@@ -166,7 +166,7 @@ fn unite_groups(groups: &mut [FileGroup]) -> Result<Vec<FieldRef>> {
     Ok(fields)
 }
 
-/// The column that a folder's `name` stands for: the one spelled so, or else in another case.
+/// The column that a folder's `name` refers to: an exact match, or else one in another case.
 fn column_named(fields: &[FieldRef], name: &str) -> Option<usize> {
     let lowercase = name.to_lowercase();
     (fields.iter().position(|field| field.name() == name))

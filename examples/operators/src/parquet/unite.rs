@@ -1,4 +1,4 @@
-//! The one field that holds a column of two files.
+//! Unites the fields that two files have for one column.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ pub(super) fn shared_metadata(ours: &Metadata, theirs: &Metadata) -> Metadata {
     shared
 }
 
-/// It has the names of `ours`. `None` is a conflict.
+/// The result has the names of `ours`. `None` means that the types conflict.
 pub(super) fn unite(ours: &FieldRef, theirs: &FieldRef) -> Option<FieldRef> {
     if ours == theirs {
         return Some(Arc::clone(ours));
@@ -32,7 +32,7 @@ pub(super) fn unite(ours: &FieldRef, theirs: &FieldRef) -> Option<FieldRef> {
     let logical_types = [ours, theirs].map(|side| side.metadata().get(LOGICAL_TYPE_KEY));
     // The fields of a VARIANT are its encoding, and mean something else once others are added.
     let is_encoded_apart =
-        logical_types[0].is_some() && !same_shape(ours.data_type(), theirs.data_type());
+        logical_types[0].is_some() && !is_same_logical_type(ours.data_type(), theirs.data_type());
     let extensions = [ours, theirs].map(|side| {
         let parameters = side.extension_type_metadata().filter(|text| !["", "{}"].contains(text));
         side.extension_type_name().map(|name| (name, parameters))
@@ -54,15 +54,16 @@ pub(super) fn unite(ours: &FieldRef, theirs: &FieldRef) -> Option<FieldRef> {
 }
 
 /// Whether they differ at most in the layout of lists and strings.
-fn same_shape(ours: &DataType, theirs: &DataType) -> bool {
+fn is_same_logical_type(ours: &DataType, theirs: &DataType) -> bool {
     match (ours, theirs, list_item(ours).zip(list_item(theirs))) {
         (Struct(ours), Struct(theirs), _) => {
             ours.len() == theirs.len()
                 && ours.iter().zip(theirs).all(|(ours, theirs)| {
-                    ours.name() == theirs.name() && same_shape(ours.data_type(), theirs.data_type())
+                    ours.name() == theirs.name()
+                        && is_same_logical_type(ours.data_type(), theirs.data_type())
                 })
         }
-        (_, _, Some((ours, theirs))) => same_shape(ours.data_type(), theirs.data_type()),
+        (_, _, Some((ours, theirs))) => is_same_logical_type(ours.data_type(), theirs.data_type()),
         _ => ours == theirs || [ours, theirs].into_iter().all(is_bytes),
     }
 }
@@ -107,7 +108,7 @@ fn unite_types(our_field: &Field, their_field: &Field) -> Option<DataType> {
         {
             wide.clone()
         }
-        // More readers know this layout than know views.
+        // More readers support this layout than support views.
         _ => match common_type(our_field, their_field).ok()? {
             Utf8View => LargeUtf8,
             common => common,

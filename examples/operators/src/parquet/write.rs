@@ -23,7 +23,7 @@ use crate::rows::live_bytes;
 const LARGEST_ROW_GROUP_BYTES: usize = 64 << 20;
 const LARGEST_ROW_GROUP_ROWS: usize = 1 << 20;
 
-/// Each chunk leaves its description in memory until the end, so chunks must not be tiny.
+/// Each column chunk's metadata stays in memory until the end, so chunks must not be tiny.
 const LEAST_CHUNK_BYTES: usize = 16 << 10;
 
 /// What an encoder holds for a column, however few values it has seen.
@@ -37,7 +37,7 @@ pub struct ParquetOutput {
 
 struct Sink {
     format: Format,
-    /// With the number of rows in it. `None` once it is closed.
+    /// The file and its row count. `None` once it is closed.
     file: Lock<Option<(SerializedFileWriter<File>, u64)>>,
     encoders: ArrowRowGroupWriterFactory,
     row_group_bytes: usize,
@@ -97,7 +97,7 @@ impl Sink {
             let _room = context.reserve(|| 2 * live_bytes(batch.columns())).await?;
             let batch = self.format.store(&batch)?;
             if rows == 0 {
-                // The number only matters for encryption.
+                // The row group's index matters only for encryption.
                 encoders = self
                     .encoders
                     .create_column_writers(0)

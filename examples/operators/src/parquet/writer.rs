@@ -66,9 +66,9 @@ impl fmt::Debug for ParquetWriter {
 /// How the batches of one schema are stored in one file.
 pub(super) struct Format {
     pub(super) path: PathBuf,
-    /// What the encoder is given.
+    /// The schema of the batches that the encoder gets.
     stored: SchemaRef,
-    /// What Arrow's readers are told, with the file's key-value metadata.
+    /// The Arrow schema that is stored in the file, with the file's key-value metadata.
     hint: Schema,
     pub(super) parquet: SchemaDescriptor,
 }
@@ -83,7 +83,7 @@ impl Format {
                 parquet_type(field, &column).map_err(|problem| refuse(path, field, problem))?,
             );
             stored.push(column);
-            // Arrow's readers make a Date64 of a DATE again.
+            // With the hint, Arrow's readers restore a Date64 from a DATE.
             hints.push(with_types(field, |leaf| {
                 stored_type(leaf).filter(|_| *leaf != DataType::Date64)
             }));
@@ -145,7 +145,8 @@ fn refuse(path: &Path, column: &Field, problem: impl fmt::Display) -> OperatorEr
     cannot_write(path, format_args!("Parquet cannot hold column \"{}\" ({problem})", column.name()))
 }
 
-/// The type to encode a leaf in, where the encoder would write a bare integer, or nothing.
+/// The type to convert a leaf to first, if the encoder would write it as a bare integer or not at
+/// all.
 fn stored_type(leaf: &DataType) -> Option<DataType> {
     Some(match leaf {
         DataType::Date64 => DataType::Date32,

@@ -20,7 +20,7 @@ use super::Table;
 const ROW_GROUP_ROWS: usize = 1 << 17;
 const SUCCESS: &str = "done";
 
-/// What the generating process is asked for.
+/// The arguments of the child process.
 #[derive(Debug, clap::Args)]
 pub struct Request {
     scale: f64,
@@ -44,7 +44,8 @@ pub fn ensure(scale: f64, tables: &[Table]) -> Result<PathBuf> {
         .arg(scale.to_string())
         .arg(&folder)
         .args(tables.iter().map(|table| table.name()));
-    // It is never waited for: the kernel would then report its peak memory as this process's own.
+    // The child is never waited for, since the kernel would then report its peak memory as this
+    // process's.
     #[allow(clippy::zombie_processes)]
     let mut generator = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     let answer = generator.stdout.take().map(io::read_to_string).transpose()?.unwrap_or_default();
@@ -57,9 +58,9 @@ pub fn ensure(scale: f64, tables: &[Table]) -> Result<PathBuf> {
     }
 }
 
-/// The generating process. It answers on standard output.
+/// The main function of the child process. It prints `SUCCESS` or an error.
 pub fn serve(request: &Request) -> ExitCode {
-    // Standard input closes when the parent goes, and then nobody wants the data.
+    // Standard input closes when the parent exits.
     std::thread::spawn(|| {
         let _ = io::stdin().read(&mut [0]);
         std::process::exit(1);

@@ -123,15 +123,15 @@ fn cast(column: &dyn Array, to: &DataType) -> Result<ArrayRef, ArrowError> {
 type Comparison =
     fn(&dyn arrow::array::Datum, &dyn arrow::array::Datum) -> Result<BooleanArray, ArrowError>;
 
-/// Keeps the rows whose `column` compares so with `literal`, read as a value of the column's type.
-fn keep(flow: Flow, column: &str, compare: Comparison, literal: &str) -> Result<Flow> {
+/// Keeps the rows where `compare(column, literal)` holds. `literal` is cast to the column's type.
+fn filter(flow: Flow, column: &str, compare: Comparison, literal: &str) -> Result<Flow> {
     let (index, field) = (flow.schema().index_of(column)?, flow.schema().field_with_name(column)?);
     let literal = Scalar::new(cast(&StringArray::from(vec![literal]), field.data_type())?);
     Ok(flow.filter(move |batch| compare(batch.column(index), &literal)))
 }
 
 fn top_orders(scan: impl Fn(Table, &[&str]) -> Result<Flow>) -> Result<Flow> {
-    let orders = keep(
+    let orders = filter(
         scan(Table::Orders, &["o_orderkey", "o_orderdate"])?,
         "o_orderdate",
         cmp::gt_eq,
@@ -187,7 +187,7 @@ fn q13(scan: impl Fn(Table, &[&str]) -> Result<Flow>) -> Result<Flow> {
     let orders = scan(Table::Orders, &["o_orderkey", "o_custkey", "o_comment"])?;
     let on = Join::new(JoinType::Right, &[("o_custkey", "c_custkey")])
         .keeping(&["o_orderkey"], &["c_custkey"]);
-    keep(orders, "o_comment", comparison::nlike, "%special%requests%")?
+    filter(orders, "o_comment", comparison::nlike, "%special%requests%")?
         .join(scan(Table::Customer, &["c_custkey"])?, &on)?
         .aggregate(&["c_custkey"], &[Count("o_orderkey".into())])?
         .aggregate(&["count_o_orderkey"], &[CountRows])?
@@ -199,7 +199,7 @@ fn q18(scan: impl Fn(Table, &[&str]) -> Result<Flow>) -> Result<Flow> {
     let quantity = [Sum("l_quantity".into())];
     let [items, items_again] = scan(Table::Lineitem, &["l_orderkey", "l_quantity"])?.share()?;
     let large =
-        keep(items.aggregate(&["l_orderkey"], &quantity)?, "sum_l_quantity", cmp::gt, "300")?;
+        filter(items.aggregate(&["l_orderkey"], &quantity)?, "sum_l_quantity", cmp::gt, "300")?;
     let orders = scan(Table::Orders, &["o_orderkey", "o_custkey", "o_orderdate", "o_totalprice"])?
         .join(large, &Join::new(JoinType::Semi, &[("o_orderkey", "l_orderkey")]))?;
     let customers = scan(Table::Customer, &["c_custkey", "c_name"])?
