@@ -42,8 +42,8 @@ impl SessionMemory {
         })
     }
 
-    /// What snapshots, errors and events call the session's queries. A query whose `TaskContext`
-    /// has a task id is called by that.
+    /// The label of the session's queries in snapshots, errors and events. A query whose
+    /// `TaskContext` has a task id uses that instead.
     pub fn label(self, label: impl Into<String>) -> Self {
         Self(SessionSettings { label: label.into(), ..self.0 })
     }
@@ -70,9 +70,10 @@ impl SessionMemory {
 
     /// The same session, with its tables, functions and prepared statements, under these settings.
     ///
-    /// Add the host's own physical optimizer rules first, since this one has to run last. It lowers
-    /// `target_partitions` and the limit of the file metadata cache where memory is too short for them.
-    /// The session's own memory pool and disk manager still bound its queries, and say where they spill.
+    /// Add the host's own physical optimizer rules and query planner first: memweir's rule has to
+    /// run last, and its planner wraps the host's. `target_partitions` and the limit of the file
+    /// metadata cache are lowered if memory is too short for them. The session's own memory pool
+    /// and disk manager still bound its queries, and say where they spill.
     pub fn install(self, context: SessionContext) -> SessionContext {
         // This fails if the host has set its own tracer, which then stays.
         let _ = set_join_set_tracer(&ScopeTracer);
