@@ -9,6 +9,8 @@ use memweir::MemoryError;
 use memweir::error::{BuildError, Printable};
 use memweir::spill::SpillError;
 
+use crate::os;
+
 /// A signal ended the run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stopped {
@@ -26,8 +28,8 @@ impl std::error::Error for Stopped {}
 
 static LAST_PANIC: Mutex<Option<String>> = Mutex::new(None);
 
-/// The Parquet decoder panics on some damaged files, and the scan makes an error of that. So on a
-/// worker a panic is only noted, and shown if it turns out to be what ended the run.
+/// The Parquet decoder panics on some damaged files, and the scan turns that into an error. So a
+/// worker's panic is only recorded, and printed if it is what ended the run.
 pub fn record_panics() {
     let print = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -39,10 +41,10 @@ pub fn record_panics() {
 }
 
 pub fn report(error: &anyhow::Error, may_spill: bool) -> ExitCode {
-    if let Some(wrong_call) = error.downcast_ref::<clap::Error>() {
-        wrong_call.exit();
+    if let Some(usage_error) = error.downcast_ref::<clap::Error>() {
+        usage_error.exit();
     }
-    // Nobody is left to tell if standard error is closed.
+    // If standard error is closed, only the exit status can report the failure.
     let _ = writeln!(io::stderr(), "weir: {}", Printable(&describe(error, may_spill)));
     ExitCode::from(if error.downcast_ref() == Some(&Stopped::Interrupted) { 130 } else { 1 })
 }
@@ -66,7 +68,7 @@ fn describe(error: &anyhow::Error, may_spill: bool) -> String {
     {
         return format!("internal error: {panic}");
     }
-    if error.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error) == Some(libc::EMFILE) {
+    if error.downcast_ref::<io::Error>().is_some_and(os::is_out_of_descriptors) {
         return format!("{error}; raise the limit on open files (ulimit -n)");
     }
     if spill.is_none() && !error.is::<BuildError>() {
