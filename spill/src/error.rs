@@ -36,7 +36,7 @@ impl Error {
     /// Why `task` has stopped: the first error of any of its drivers, or else its cancellation.
     pub fn of(task: &Task) -> Option<Self> {
         let cancellation = task.cancellation()?;
-        let failure = task.failure().and_then(|failure| failure.downcast_ref());
+        let failure = task.failed_with().and_then(|failure| failure.downcast_ref());
         Some(failure.cloned().unwrap_or(Self::Memory(cancellation)))
     }
 

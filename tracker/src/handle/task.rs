@@ -65,7 +65,7 @@ impl Task {
         manager.arbiter.cancel(task, outcome, untracked(|| why.to_string()), || {});
     }
 
-    /// [`cancel_as`](Self::cancel_as), which also keeps `error` as the [`failure`](Self::failure)
+    /// [`cancel_as`](Self::cancel_as), which also keeps `error` for [`failed_with`](Self::failed_with),
     /// unless the task is cancelled already. An error that held the task would keep it from ending, so
     /// it may hold only a [`detached`](Self::detached) handle.
     pub fn fail(&self, outcome: TaskOutcome, error: impl Error + Send + Sync + 'static) {
@@ -83,7 +83,7 @@ impl Task {
 
     /// The error that cancelled the task through [`fail`](Self::fail), such as a driver's. It is
     /// `None` after any other [`cancellation`](Self::cancellation).
-    pub fn failure(&self) -> Option<&(dyn Error + Send + Sync + 'static)> {
+    pub fn failed_with(&self) -> Option<&(dyn Error + Send + Sync + 'static)> {
         self.running.failure.get().map(Box::as_ref)
     }
 
