@@ -44,10 +44,10 @@ pub(crate) fn absent_bytes(start: usize, size: usize) -> usize {
 
 /// Has every running thread of the process execute a full fence. False if the kernel refuses.
 pub(crate) fn fence_all_threads() -> bool {
-    [libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED]
-        // SAFETY: neither command takes a pointer.
-        .into_iter()
-        .all(|command| unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) } == 0)
+    // SAFETY: neither command takes a pointer.
+    let run = |command: c_int| unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) } == 0;
+    run(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)
+        && run(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
 }
 
 /// The calling thread: its process's id in the high half, and its own in the low.

@@ -22,12 +22,12 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
+        // SAFETY: as for this function.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: as for this function.
         unsafe { System.dealloc(block, layout) }
     }
 }
@@ -52,6 +52,13 @@ fn entering_a_scope_and_a_reservation_that_fits_allocate_nothing() {
         drop(tracker.try_reserve(M).unwrap());
         drop(tracker.reserve(M).tracked(&task).now_or_never().unwrap().unwrap());
     });
+    assert_eq!(ALLOCATIONS.get(), before);
+
+    // A scope that goes on reserving sets a lease up, once.
+    let reserve = |times| (0..times).for_each(|_| drop(tracker.try_reserve(M).unwrap()));
+    reserve(10);
+    let before = ALLOCATIONS.get();
+    reserve(1000);
     assert_eq!(ALLOCATIONS.get(), before);
 }
 

@@ -8,14 +8,18 @@
 //! | Key-value [`Record`]s that spill | [`Partitioner`], [`Partition`], [`PartitionQueue`], [`Sorter`], [`Merger`] |
 //! | Blocks on disk | [`SpillStore`], [`SpillStream`], [`Block`] |
 
+#[macro_use]
+mod debug;
 mod driver;
 mod error;
 mod latch;
-mod lock;
+mod os;
 mod partition;
+mod per_thread;
 mod record;
 mod sort;
 mod storage;
+pub mod varint;
 
 pub use driver::{
     AsyncOperator, Driver, Operator, OperatorContext, Phase, Port, Pull, Revocation, Spillable,

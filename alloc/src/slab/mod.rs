@@ -55,10 +55,9 @@ impl HeldSlabs {
     #[inline]
     pub(crate) fn take(&self, class: Class, owner: Owner) -> Option<Blocks> {
         while class.has_slabs() {
+            let held = self.0[slot(class)].get();
             // SAFETY: the slab is held through this value, which one thread uses at a time.
-            if let Some(blocks) =
-                self.0[slot(class)].get().and_then(|slab| unsafe { slab.take(owner) })
-            {
+            if let Some(blocks) = held.and_then(|slab| unsafe { slab.take(owner) }) {
                 return Some(blocks);
             }
             let next = pop_partial(class).or_else(|| Slab::create(class, owner))?;

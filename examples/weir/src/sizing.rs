@@ -3,31 +3,27 @@
 use anyhow::{Result, bail};
 use memweir::{Bytes, Runtime};
 use memweir_operators::Resources;
-use procfs::process::MMapPath;
+use memweir_operators::sizing::ResourceSearch;
 
-/// With less, a driver's partitions are so few that it needs extra passes, and another is no gain.
+use crate::os;
+
+/// With less, a driver has so few partitions that it needs extra passes, and adding one gains
+/// nothing.
 const LEAST_DRIVER_BYTES: usize = 16 << 20;
 
 /// A copy that would get less than this waits for another to end.
 const LEAST_COPY_BYTES: usize = 32 << 20;
 
-/// Code and stacks that become resident only once the query runs. No query reaches more than half
-/// of the code that start-up has left alone.
+/// An estimate of the code and stacks that become resident only once the query runs. No query
+/// touches more than half of the code that is not resident yet.
 fn start_up_bytes() -> Result<usize> {
-    let process = procfs::process::Process::myself()?;
-    let files = process
-        .maps()?
-        .into_iter()
-        .filter(|map| map.inode != 0 && matches!(map.pathname, MMapPath::Path(_)));
-    let mapped_bytes: u64 = files.map(|map| map.address.1 - map.address.0).sum();
-    let resident_bytes = process.status()?.rssfile.unwrap_or(0) << 10;
-    Ok((mapped_bytes.saturating_sub(resident_bytes) as usize / 2).max(4 << 20))
+    Ok((os::unloaded_code_bytes()? / 2).max(4 << 20))
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sizing {
     pub resources: Resources,
-    /// What each copy declares, which also decides how many run at once.
+    /// Each copy's task minimum, which also decides how many run at once.
     pub minimum_bytes: usize,
     pub threads: usize,
 }
@@ -40,7 +36,8 @@ pub fn choose(
     minimum_of: impl Fn(Resources) -> Result<usize>,
 ) -> Result<Sizing> {
     let start_up_bytes = start_up_bytes()?;
-    // Code that became resident since the runtime's last sample would be in neither figure.
+    // Sample now, or code that became resident since the last sample would be missed by both
+    // figures.
     runtime.collect();
     let capacity_bytes = runtime.capacity_bytes().saturating_sub(start_up_bytes);
     let least_bytes = minimum_of(Resources::new(1, 0))?;
@@ -56,33 +53,26 @@ pub fn choose(
     let running = running_copies(copies, capacity_bytes / LEAST_COPY_BYTES.max(least_bytes));
     let share_bytes = capacity_bytes / running;
 
-    // A sixth of the share stays free, for restored partitions and for the heap to reuse its pages.
-    let (mut drivers, mut planned_bytes) =
-        (threads.div_ceil(running).min(share_bytes / LEAST_DRIVER_BYTES).max(1), share_bytes);
-    let mut minimum_bytes = minimum_of(Resources::new(drivers, planned_bytes))?;
-    while minimum_bytes > share_bytes - share_bytes / 6 && planned_bytes > 0 {
-        // Buffers shrink to a half before a driver is given up.
-        if drivers == 1 || planned_bytes > share_bytes / 2 {
-            planned_bytes = planned_bytes / 4 * 3;
-        } else {
-            (drivers, planned_bytes) = (drivers * 3 / 4, share_bytes);
-        }
-        minimum_bytes = minimum_of(Resources::new(drivers, planned_bytes))?;
-    }
+    let search = ResourceSearch {
+        drivers: threads.div_ceil(running).min(share_bytes / LEAST_DRIVER_BYTES).max(1),
+        may_drop_drivers: true,
+        memory_bytes: share_bytes,
+        shrink: |bytes| bytes / 4 * 3,
+        floor_bytes: 0,
+        // A sixth stays free, for restored partitions and for the heap to reuse its pages.
+        target_bytes: share_bytes - share_bytes / 6,
+    };
+    let (resources, mut minimum_bytes) = search.run(minimum_of)?;
     if running < copies {
-        // So much that one more copy does not fit.
+        // Raise the minimum until one more copy cannot be admitted.
         minimum_bytes = minimum_bytes
             .max(runtime.capacity_bytes() / (running + 1) + (1 << 20))
             .min(share_bytes);
     }
-    Ok(Sizing {
-        resources: Resources::new(drivers, planned_bytes),
-        minimum_bytes,
-        threads: threads.min(drivers * running),
-    })
+    Ok(Sizing { resources, minimum_bytes, threads: threads.min(resources.drivers() * running) })
 }
 
-/// As many as fit, evened out so that the last round is as full as the first.
+/// How many copies run at once: at most `fitting`, and evened out over the rounds.
 fn running_copies(copies: usize, fitting: usize) -> usize {
     copies.div_ceil(copies.div_ceil(fitting.max(1)))
 }

@@ -15,25 +15,19 @@ pub(crate) struct Lessee {
     pub(crate) lease: Lease,
     scope: Arc<Scope>,
     arbiter: Arc<Arbiter>,
-    /// A scope that reserves only once gains nothing from a lease.
-    has_reserved: AtomicBool,
     is_listed: AtomicBool,
 }
 
 impl Lessee {
     pub(crate) fn new(scope: &Arc<Scope>, arbiter: &Arc<Arbiter>) -> Arc<Self> {
         let (scope, arbiter) = (Arc::clone(scope), Arc::clone(arbiter));
-        let [has_reserved, is_listed] = Default::default();
-        Arc::new(Self { lease: Lease::closed(), scope, arbiter, has_reserved, is_listed })
+        Arc::new(Self { lease: Lease::closed(), scope, arbiter, is_listed: AtomicBool::new(false) })
     }
 
-    /// Opens the lease, unless this is its first reservation or a reservation waits for memory.
+    /// Opens the lease, unless a reservation waits for memory.
     pub(crate) fn open(self: &Arc<Self>) {
         let Arbiter { leases, has_paused, .. } = &*self.arbiter;
-        if self.lease.spare_bytes().is_some()
-            || !self.has_reserved.swap(true, Relaxed)
-            || has_paused.load(Relaxed)
-        {
+        if self.lease.spare_bytes().is_some() || has_paused.load(Relaxed) {
             return;
         }
         let mut listed = leases.listed.lock();

@@ -16,6 +16,8 @@ mod worker;
 
 use std::any::Any;
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 
 pub use builder::{SpillTarget, TaskBuilder};
@@ -47,10 +49,15 @@ pub(crate) struct ManagerCore {
 pub(crate) struct ScopeHandle {
     pub(crate) scope: Arc<Scope>,
     arbiter: Arc<Arbiter>,
+    /// Serves the first reservations, and never has a lease.
+    first: Arc<Lessee>,
+    reservations: AtomicUsize,
     /// Threads spread over these, so that two that reserve in one scope write different cache lines.
     lessees: [OnceLock<Arc<Lessee>>; LESSEES],
 }
 
+/// A scope that reserves only a few times gains nothing from a lease, which takes an allocation.
+const UNLEASED_RESERVATIONS: usize = if cfg!(memweir_loom) { 1 } else { 4 };
 const LESSEES: usize = if cfg!(memweir_loom) { 1 } else { 4 };
 const SHARDS: usize = if cfg!(memweir_loom) { 1 } else { 64 };
 
@@ -69,8 +76,9 @@ impl ScopeHandle {
     fn open(scope: Arc<Scope>, arbiter: &Arc<Arbiter>) -> Arc<Self> {
         arbiter.root.note_bookkeeping();
         let account = **scope.account;
+        let (first, (reservations, lessees)) = (Lessee::new(&scope, arbiter), Default::default());
         let handle =
-            Arc::new(Self { scope, arbiter: Arc::clone(arbiter), lessees: Default::default() });
+            Arc::new(Self { scope, arbiter: Arc::clone(arbiter), first, reservations, lessees });
         shard_of(account).lock().insert(account.id(), Arc::downgrade(&handle));
         handle
     }
@@ -84,11 +92,17 @@ impl ScopeHandle {
     /// The calling thread's way to reserve in this scope.
     #[inline]
     fn lessee(&self) -> &Arc<Lessee> {
+        self.lessees[thread_number() % LESSEES].get().unwrap_or(&self.first)
+    }
+
+    /// Counts a reservation that had no lease, and opens one for the calling thread if that is due.
+    fn open_lease(&self) {
         let slot = &self.lessees[thread_number() % LESSEES];
-        slot.get().unwrap_or_else(|| {
-            let lessee = untracked(|| Lessee::new(&self.scope, &self.arbiter));
-            slot.get_or_init(|| lessee)
-        })
+        if slot.get().is_none() && self.reservations.fetch_add(1, Relaxed) >= UNLEASED_RESERVATIONS
+        {
+            _ = slot.set(untracked(|| Lessee::new(&self.scope, &self.arbiter)));
+        }
+        slot.get().into_iter().for_each(Lessee::open);
     }
 
     /// How every safe point starts. It brings the figures up to date for a request of `bytes`.

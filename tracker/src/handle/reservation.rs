@@ -63,7 +63,7 @@ impl Reservation {
                 return None;
             }
         } else if demand != Demand::Minimum && Lease::can_serve(account) {
-            handle.lessee().open();
+            handle.open_lease();
         }
         let (grant, fullness) = account.grant(bytes, demand);
         let reservation = Self::adopt(handle, grant);

@@ -2,6 +2,7 @@
 //! of memory limits.
 
 mod footers;
+pub mod os;
 mod scan;
 mod table;
 
@@ -53,7 +54,7 @@ fn gives_result(statement: &Statement) -> bool {
 impl Job {
     pub fn open(data: &Path, query: &Path) -> Result<Self> {
         let bytes = fs::read(query).with_context(|| format!("cannot read {}", query.display()))?;
-        // A byte order mark says that it is UTF-16, or is dropped.
+        // A byte order mark selects UTF-16, and is removed.
         let (sql, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
         ensure!(!is_damaged, "{} is not UTF-8 text", query.display());
         // To the parser, only a line feed ends a comment.
@@ -90,7 +91,7 @@ impl Job {
         Ok(rows)
     }
 
-    /// Says whether the statement names a table that the folder lacks.
+    /// Returns whether the statement names a table that the folder lacks.
     async fn register_tables(
         &self,
         context: &SessionContext,
@@ -155,8 +156,7 @@ async fn print(mut batches: SendableRecordBatchStream) -> Result<usize> {
 }
 
 pub fn summary(rows: usize, start: Instant) -> Result<String> {
-    let peak_kib = procfs::process::Process::myself()?.status()?.vmhwm.unwrap_or(0);
-    let (seconds, peak) = (start.elapsed().as_secs_f64(), Bytes((peak_kib << 10) as usize));
+    let (seconds, peak) = (start.elapsed().as_secs_f64(), Bytes(os::peak_resident_bytes()?));
     Ok(format!("{rows} rows in {seconds:.3} s, peak resident {peak}"))
 }
 

@@ -1,0 +1,181 @@
+//! Runs one of DataFusion's own nodes in a tracker, with a safe point before each poll.
+
+use std::any::Any;
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{Result, Statistics};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::OrderingRequirements;
+use datafusion::physical_plan::execution_plan::{
+    CardinalityEffect, InvariantLevel, replace_children_if_necessary,
+};
+use datafusion::physical_plan::metrics::MetricsSet;
+use datafusion::physical_plan::scalar_subquery::ScalarSubqueryExec;
+use datafusion::physical_plan::{
+    ChildStats, DisplayAs, DisplayFormatType, ExecutionPlan, InputDistributionRequirements,
+    PhysicalExpr, PlanProperties, StatisticsArgs,
+};
+use futures::{FutureExt, Stream, StreamExt};
+use memweir::MemoryError;
+use memweir::limits::Reserve;
+use memweir::spill::OperatorContext;
+
+use super::subqueries::with_private_results;
+use crate::Node;
+use crate::query::{NodeId, Query};
+
+/// A transparent wrapper: `EXPLAIN` and downcasts see only `node`.
+pub(crate) struct TrackedExec {
+    pub(crate) node: Node,
+    pub(crate) id: NodeId,
+    /// The node to execute: `node` itself, unless that is a `ScalarSubqueryExec`.
+    executed: Node,
+}
+
+impl TrackedExec {
+    pub(crate) fn new(node: Node, id: NodeId) -> Self {
+        let executed = node.downcast_ref().map_or_else(|| Arc::clone(&node), with_private_results);
+        Self { node, id, executed }
+    }
+
+    /// Downcasts to the wrapper, which DataFusion's own downcast looks through.
+    pub(crate) fn of(node: &Node) -> Option<&Self> {
+        (&**node as &dyn Any).downcast_ref()
+    }
+
+    fn around(&self, node: Node) -> Node {
+        Arc::new(Self::new(node, self.id.clone()))
+    }
+}
+
+/// Some of DataFusion's errors include a node's `Debug` text.
+impl fmt::Debug for TrackedExec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.node.fmt(f)
+    }
+}
+
+impl DisplayAs for TrackedExec {
+    fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.node.fmt_as(format, f)
+    }
+}
+
+macro_rules! as_node {
+    ($(fn $name:ident(&self $(, $argument:ident: $type:ty)*) -> $output:ty;)*) => {$(
+        fn $name(&self $(, $argument: $type)*) -> $output {
+            self.node.$name($($argument),*)
+        }
+    )*};
+}
+
+impl ExecutionPlan for TrackedExec {
+    as_node! {
+        fn name(&self) -> &str;
+        fn properties(&self) -> &Arc<PlanProperties>;
+        fn children(&self) -> Vec<&Node>;
+        fn check_invariants(&self, check: InvariantLevel) -> Result<()>;
+        fn dynamic_expressions_produced(&self) -> Vec<Arc<dyn PhysicalExpr>>;
+        fn input_distribution_requirements(&self) -> InputDistributionRequirements;
+        fn required_input_ordering(&self) -> Vec<Option<OrderingRequirements>>;
+        fn maintains_input_order(&self) -> Vec<bool>;
+        fn benefits_from_input_partitioning(&self) -> Vec<bool>;
+        fn metrics(&self) -> Option<MetricsSet>;
+        fn fetch(&self) -> Option<usize>;
+        fn cardinality_effect(&self) -> CardinalityEffect;
+        fn child_stats_requests(&self, partition: Option<usize>) -> Vec<ChildStats>;
+        fn statistics_from_inputs(
+            &self, inputs: &[Arc<Statistics>], args: &StatisticsArgs
+        ) -> Result<Arc<Statistics>>;
+        fn apply_expressions(
+            &self, visit: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>
+        ) -> Result<TreeNodeRecursion>;
+    }
+
+    fn downcast_delegate(&self) -> Option<&dyn ExecutionPlan> {
+        Some(&*self.node)
+    }
+
+    fn with_new_children(self: Arc<Self>, children: Vec<Node>) -> Result<Node> {
+        Ok(self.around(replace_children_if_necessary(Arc::clone(&self.node), children)?))
+    }
+
+    fn reset_state(self: Arc<Self>) -> Result<Node> {
+        // Another execution may be reading a subquery's values. They are cleared when an execution
+        // starts with no other running.
+        let node = Arc::clone(&self.node);
+        Ok(self.around(if node.is::<ScalarSubqueryExec>() { node } else { node.reset_state()? }))
+    }
+
+    fn execute(
+        &self,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
+        let Some(query) = Query::of(&context) else { return self.node.execute(partition, context) };
+        let operator = query.operator_context(&self.id)?;
+        let stream = operator.tracker().in_scope(|| self.executed.execute(partition, context))?;
+        let (schema, owner) = (stream.schema(), Arc::clone(&query));
+        let stream = TrackedStream { stream, operator, query, wait: None, is_in_batch: false };
+        Ok(owner.count_until_finished(schema, stream))
+    }
+}
+
+struct TrackedStream {
+    stream: SendableRecordBatchStream,
+    operator: OperatorContext,
+    query: Arc<Query>,
+    /// The pending reservation, and whether it is the pool's deferred one.
+    wait: Option<(Reserve, bool)>,
+    /// The last poll was pending. The operator may be spilling, so it must not wait for memory.
+    is_in_batch: bool,
+}
+
+impl TrackedStream {
+    /// DataFusion's pool cannot wait, so its operators wait here, between batches.
+    fn poll_safe_point(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), MemoryError>> {
+        let (tracker, pool) = (self.operator.tracker(), &self.query.pool);
+        if self.is_in_batch {
+            // The input's next batch waits for a deferred reservation. A checkpoint here could
+            // cancel a task for the same bytes.
+            return Poll::Ready(
+                pool.deferred_bytes().map_or_else(|| tracker.checkpoint(), |_| Ok(())),
+            );
+        }
+        let (wait, is_deferred) = match &mut self.wait {
+            Some(wait) => wait,
+            none => none.insert(match pool.deferred_bytes() {
+                Some(bytes) => (tracker.reserve(bytes), true),
+                None => tracker.checkpoint().map(|()| (tracker.reserve(0), false))?,
+            }),
+        };
+        let outcome = ready!(wait.poll_unpin(cx)).map(drop);
+        if *is_deferred && outcome.is_ok() {
+            pool.clear_deferred();
+        }
+        self.wait = None;
+        Poll::Ready(outcome)
+    }
+}
+
+impl Stream for TrackedStream {
+    type Item = Result<RecordBatch>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let this = self.get_mut();
+        // This error ends any DataFusion task that has outlived the query.
+        this.query.check()?;
+        ready!(this.poll_safe_point(cx)).map_err(|refusal| this.query.explain(refusal))?;
+        let next = this.operator.tracker().in_scope(|| this.stream.poll_next_unpin(cx));
+        this.is_in_batch = next.is_pending();
+        if let Poll::Ready(Some(Ok(batch))) = &next {
+            this.operator.count_output(batch.num_rows());
+        }
+        next
+    }
+}
