@@ -1,12 +1,12 @@
 //! C's allocation functions on top of the hook. [`hook_c_malloc!`](crate::hook_c_malloc) exports them.
 //!
-//! C's `free` is given no size, so each block starts with a header that holds its layout.
+//! C's `free` is given no size, so each block starts with a header that describes it.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use crate::heap::Jemalloc;
+use crate::heap::{BudgetedJemalloc, Jemalloc, note_in_use};
 use crate::hook::{IS_IN_OTHER_HEAP, TrackingAllocator, hide_provenance};
 use crate::os::{EINVAL, ENOMEM, errno, page_bytes};
 
@@ -14,7 +14,38 @@ static HOOK: TrackingAllocator<Jemalloc> = TrackingAllocator::with_heap(Jemalloc
 
 /// What `malloc` must align to, and the room that the header takes.
 const MALLOC_ALIGN: usize = 16;
-const _: () = assert!(size_of::<Layout>() <= MALLOC_ALIGN);
+const _: () = assert!(size_of::<Header>() <= MALLOC_ALIGN);
+
+#[derive(Clone, Copy)]
+struct Header {
+    size: usize,
+    align_bits: u8,
+    /// On the system's heap, Rust's hook gets its blocks from here, and charges them itself.
+    is_counted: bool,
+}
+
+impl Header {
+    /// The data starts one alignment into the block, with the header just before it.
+    fn new(size: usize, align: usize, is_counted: bool) -> Option<Self> {
+        let align = align.max(MALLOC_ALIGN);
+        let layout = Layout::from_size_align(size.max(1).checked_add(align)?, align).ok()?;
+        Some(Self { size: layout.size(), align_bits: align.ilog2() as u8, is_counted })
+    }
+
+    fn layout(self) -> Layout {
+        // SAFETY: `new` has checked it.
+        unsafe { Layout::from_size_align_unchecked(self.size, 1 << self.align_bits) }
+    }
+
+    #[inline(always)]
+    fn call<R>(self, call: impl Fn(&dyn GlobalAlloc, Layout) -> R) -> R {
+        if self.is_counted {
+            return call(&HOOK, self.layout());
+        }
+        note_in_use::<Jemalloc>();
+        call(&BudgetedJemalloc, self.layout())
+    }
+}
 
 /// Sends C libraries' allocations through the hook, so that they are charged like Rust's.
 ///
@@ -62,23 +93,17 @@ fn fail(code: c_int) -> *mut c_void {
     null_mut()
 }
 
-/// The data starts one alignment into the block, with the header just before it.
-fn outer_layout(size: usize, align: usize) -> Option<Layout> {
-    let align = align.max(MALLOC_ALIGN);
-    Layout::from_size_align(size.max(1).checked_add(align)?, align).ok()
-}
-
 /// # Safety
 ///
-/// `outer` is null, or a block of this layout that the caller owns.
-unsafe fn into_data(outer: *mut u8, layout: Layout) -> *mut c_void {
+/// `outer` is null, or a block of the header's layout that the caller owns.
+unsafe fn into_data(outer: *mut u8, header: Header) -> *mut c_void {
     if outer.is_null() {
         return fail(ENOMEM);
     }
     // SAFETY: the block is longer than its alignment, which has room for the header.
     unsafe {
-        let data = outer.add(layout.align());
-        data.cast::<Layout>().sub(1).write(layout);
+        let data = outer.add(header.layout().align());
+        data.cast::<Header>().sub(1).write(header);
         data.cast()
     }
 }
@@ -86,27 +111,27 @@ unsafe fn into_data(outer: *mut u8, layout: Layout) -> *mut c_void {
 /// # Safety
 ///
 /// `data` came from `into_data`, and is live.
-unsafe fn from_data(data: *mut c_void) -> (*mut u8, Layout) {
+unsafe fn from_data(data: *mut c_void) -> (*mut u8, Header) {
     let data = hide_provenance(data.cast());
     // SAFETY: `into_data` wrote the header, and stepped this far into the block.
     unsafe {
-        let layout = data.cast::<Layout>().sub(1).read();
-        (data.sub(layout.align()), layout)
+        let header = data.cast::<Header>().sub(1).read();
+        (data.sub(header.layout().align()), header)
     }
 }
 
-/// On the system's heap, Rust's hook gets its blocks from here, and charges them itself.
-#[inline(always)]
-fn counted_once<R>(allocate: impl FnOnce() -> R) -> R {
-    if IS_IN_OTHER_HEAP.get() { memweir_tracker::hook::uncounted(allocate) } else { allocate() }
-}
-
 fn allocate(size: usize, align: usize, zeroed: bool) -> *mut c_void {
-    let Some(layout) = outer_layout(size, align) else { return fail(ENOMEM) };
+    let Some(header) = Header::new(size, align, !IS_IN_OTHER_HEAP.get()) else {
+        return fail(ENOMEM);
+    };
     // SAFETY: the layout is not empty, and the new block is ours.
-    counted_once(|| unsafe {
-        into_data(if zeroed { HOOK.alloc_zeroed(layout) } else { HOOK.alloc(layout) }, layout)
-    })
+    unsafe {
+        let outer =
+            header.call(
+                |heap, layout| if zeroed { heap.alloc_zeroed(layout) } else { heap.alloc(layout) },
+            );
+        into_data(outer, header)
+    }
 }
 
 pub fn malloc(size: usize) -> *mut c_void {
@@ -158,8 +183,8 @@ pub unsafe fn free(data: *mut c_void) {
         // SAFETY: as for this function. `free` must leave errno as it found it.
         unsafe {
             let saved = errno().read();
-            let (outer, layout) = from_data(data);
-            HOOK.dealloc(outer, layout);
+            let (outer, header) = from_data(data);
+            header.call(|heap, layout| heap.dealloc(outer, layout));
             errno().write(saved);
         }
     }
@@ -179,8 +204,10 @@ pub unsafe fn realloc(data: *mut c_void, size: usize) -> *mut c_void {
             return null_mut();
         }
         let (outer, old) = from_data(data);
-        let Some(new) = outer_layout(size, old.align()) else { return fail(ENOMEM) };
-        into_data(counted_once(|| HOOK.realloc(outer, old, new.size())), new)
+        let Some(new) = Header::new(size, old.layout().align(), old.is_counted) else {
+            return fail(ENOMEM);
+        };
+        into_data(old.call(|heap, layout| heap.realloc(outer, layout, new.size)), new)
     }
 }
 
@@ -192,6 +219,6 @@ pub unsafe fn malloc_usable_size(data: *mut c_void) -> usize {
         return 0;
     }
     // SAFETY: as for this function.
-    let (_, layout) = unsafe { from_data(data) };
+    let layout = unsafe { from_data(data) }.1.layout();
     layout.size() - layout.align()
 }

@@ -10,6 +10,7 @@ use std::thread;
 
 use common::{M, manager, query};
 use memweir_alloc::{Allocator, ChunkAllocator, TrackingAllocator, heap_control};
+use memweir_testing::seeded_rng;
 use memweir_tracker::{MemoryManager, Settings, Task, hook};
 
 #[global_allocator]
@@ -148,4 +149,76 @@ fn a_leak_is_cancelled_before_the_process_passes_its_limit() {
     let resident_bytes = manager.snapshot().process.unwrap().resident_bytes;
     assert!((100 * M..=128 * M).contains(&resident_bytes), "{resident_bytes}");
     assert!(neighbour.checkpoint().is_ok());
+}
+
+#[test]
+#[cfg_attr(memweir_asan, ignore = "the sanitizer's own handler runs in the last round too")]
+fn a_c_thread_that_first_allocates_in_its_last_destructor_leaves_nothing_behind() {
+    use std::ffi::c_void;
+    use std::sync::OnceLock;
+    static KEY: OnceLock<libc::pthread_key_t> = OnceLock::new();
+
+    /// Sets the key again for as long as `rounds` lasts. glibc stops after four.
+    extern "C" fn count_down(rounds: *mut c_void) {
+        match rounds.addr() - 1 {
+            0 => drop(black_box((
+                Box::new([0u8; 3000]),
+                Allocator.allocate(Layout::new::<[u8; 32 << 10]>()),
+            ))),
+            // SAFETY: the key exists.
+            _ => _ = unsafe { libc::pthread_setspecific(*KEY.wait(), rounds.wrapping_byte_sub(1)) },
+        }
+    }
+    extern "C" fn start(_: *mut c_void) -> *mut c_void {
+        count_down(std::ptr::without_provenance_mut(5));
+        std::ptr::null_mut()
+    }
+
+    let _alone = alone();
+    let (mut key, mut thread, before) = (0, 0, hook::thread_cached_bytes());
+    // SAFETY: the key and each thread are written before they are used.
+    unsafe {
+        assert_eq!(libc::pthread_key_create(&mut key, Some(count_down)), 0);
+        KEY.set(key).unwrap();
+        for _ in 0..100 {
+            assert_eq!(
+                libc::pthread_create(&mut thread, std::ptr::null(), start, std::ptr::null_mut()),
+                0
+            );
+            libc::pthread_join(thread, std::ptr::null_mut());
+        }
+    }
+    heap_control(memweir_tracker::Size::Percent(5.0)).decay();
+    assert!(hook::thread_cached_bytes() < before + M, "ended threads keep blocks");
+}
+
+#[test]
+fn caches_are_taken_back_from_under_threads_that_allocate() {
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+    let _alone = alone();
+    let (task, stop, mut rng) = (query(&manager(1000)), AtomicBool::new(false), seeded_rng());
+    thread::scope(|scope| {
+        for (mark, mut rng) in (1..=4).map(|mark| (mark, rng.fork())) {
+            let (task, stop) = (&task, &stop);
+            scope.spawn(move || {
+                let (_entered, mut blocks) = (task.enter(), vec![Vec::new(); 2000]);
+                while !stop.load(Relaxed) {
+                    let size = 1 << rng.u32(3..13);
+                    let old = std::mem::replace(
+                        &mut blocks[rng.usize(..2000)],
+                        vec![mark; rng.usize(..size)],
+                    );
+                    assert!(
+                        old.iter().take(24).all(|&byte: &u8| byte == mark),
+                        "a block has two users"
+                    );
+                    drop(Allocator.allocate(Layout::new::<[u8; 32 << 10]>()));
+                }
+            });
+        }
+        let heap = heap_control(memweir_tracker::Size::Percent(5.0));
+        (0..2000).for_each(|_| heap.release_all());
+        stop.store(true, Relaxed);
+    });
+    assert_eq!(task.used_bytes(), 0);
 }

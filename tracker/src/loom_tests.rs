@@ -210,3 +210,45 @@ fn a_worker_that_frees_and_parks_does_not_fail_its_task() {
         working.join().unwrap();
     });
 }
+
+#[test]
+fn a_free_that_is_claimed_as_its_thread_flushes_is_credited_once() {
+    model(|manager| {
+        let task = query(manager);
+        let owner = task.in_scope(|| hook::charge(16));
+        let freeing =
+            spawn(move || with_counters(|| [8, 4].map(|bytes| hook::credit(owner, bytes))));
+        crate::account::claim_frees();
+        freeing.join().unwrap();
+        assert_eq!(task.handle.scope.account.flushed_bytes(), 4);
+        hook::credit(owner, 4);
+    });
+}
+
+#[test]
+fn a_block_that_is_freed_as_it_passes_to_an_heir_is_credited_once() {
+    model(|manager| {
+        let heir = query(manager);
+        let task = manager.task(TaskKind::Query, "q").leftovers_to(&heir).start().unwrap();
+        let owner = task.in_scope(|| hook::charge(12));
+        let freeing = spawn(move || hook::credit(owner, 8));
+        drop(task);
+        freeing.join().unwrap();
+        assert_eq!((heir.used_bytes(), manager.used_bytes()), (4, 4));
+        hook::credit(owner, 4);
+    });
+}
+
+#[test]
+fn a_reservation_that_ends_into_a_lease_still_wakes_the_waiter() {
+    model(|manager| {
+        let (holder, asker) = (query(manager), query(manager));
+        (0..2).for_each(|_| drop(holder.try_reserve(60).unwrap()));
+        let stepping = spawn(move || {
+            drop(holder.try_reserve(60));
+            holder
+        });
+        assert!(asker.reserve_blocking(60).is_ok());
+        stepping.join().unwrap();
+    });
+}

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 /// About the most that one thread's cache holds.
 const TCACHE_BYTES: usize = 4 << 20;
 /// The caches may hold one part in this many of the process limit.
-const LIMIT_SHARE: usize = 16;
+const LIMIT_SHARE: usize = 32;
 /// A thread without a cache asks for one after so many calls.
 const CALLS_PER_TRY: u8 = 64;
 

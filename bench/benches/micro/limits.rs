@@ -3,10 +3,12 @@
 use std::hint::black_box;
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::executor::block_on;
 use memweir::snapshot::TaskState;
-use memweir::{MemTracker, Runtime};
+use memweir::{GroupSettings, MemTracker, Runtime};
 
-use crate::board::{Board, Target, timed};
+use crate::board::{Board, Target, median, time_text, timed};
 
 const HELD: usize = 256;
 const TASKS: usize = 10_000;
@@ -19,12 +21,34 @@ pub fn run(board: &mut Board, scope: &MemTracker) {
     board.bound(
         work,
         HELD,
-        Duration::from_nanos(50),
+        Duration::from_nanos(20),
         ("memweir", Box::new(|rounds| reservations(scope, rounds).0)),
     );
     let release = ("memweir", Box::new(|rounds| reservations(scope, rounds).1) as _);
     let seconds = board.compare("its release", HELD, Target::None, vec![release]).ours;
     board.note("  its release", seconds);
+    let two_threads = |rounds| {
+        let barrier = std::sync::Barrier::new(2);
+        let work = || (barrier.wait(), reservations(scope, rounds).0).1;
+        std::thread::scope(|threads| {
+            let other = threads.spawn(work);
+            work().max(other.join().expect("it does not panic"))
+        })
+    };
+    let work = "the same from two threads, in one scope";
+    board.bound(work, HELD, Duration::from_nanos(20), ("memweir", Box::new(two_threads)));
+    for (work, each) in [
+        ("each of 100,000 waiting reservations", waiting_reservations as fn(usize) -> Duration),
+        ("each of 100,000 tasks in a group's queue", queued_tasks),
+        ("each of 100,000 tasks with leftovers", leftovers),
+    ] {
+        let seconds = |count: usize, runs| {
+            median((0..runs).map(|_| each(count).as_secs_f64() / count as f64).collect())
+        };
+        let (many, few) = (seconds(100_000, 5), seconds(100, 101));
+        let peer = format!("of 100: {}", time_text(few));
+        board.add(work, time_text(many), peer, many / few, Target::AtMost(3.0));
+    }
     board.bound(
         "a Full GC over 10,000 tasks",
         1,
@@ -44,6 +68,55 @@ fn reservations(scope: &MemTracker, rounds: u64) -> (Duration, Duration) {
         dropping += timed(|| held.clear());
     }
     (making, dropping)
+}
+
+fn with_budget(budget_bytes: usize) -> Runtime {
+    let one_at_a_time = GroupSettings { max_concurrency: Some(1), ..Default::default() };
+    let builder = Runtime::builder().budget(budget_bytes).manual_counting(true).spill(false);
+    builder.group("one at a time", one_at_a_time).build().expect("these settings work")
+}
+
+/// Tasks start and wait for memory that only one can have, and are then served in turn.
+fn waiting_reservations(count: usize) -> Duration {
+    let runtime = with_budget(100 << 20);
+    let start = || runtime.query("q").start().expect("nothing queues");
+    let holder = start();
+    holder.consume(100 << 20);
+    timed(|| {
+        let wait = |_| {
+            let task = start();
+            let mut reserving = task.reserve(60 << 20);
+            assert!((&mut reserving).now_or_never().is_none());
+            (reserving, task)
+        };
+        let line: Vec<_> = (0..count).map(wait).collect();
+        drop(holder);
+        line.into_iter().for_each(|(reserving, _task)| drop(block_on(reserving).expect("it fits")));
+    })
+}
+
+fn queued_tasks(count: usize) -> Duration {
+    let runtime = with_budget(100 << 20);
+    let group = runtime.group("one at a time").expect("it was set");
+    let first = runtime.query("q").group(group).start().expect("nothing queues");
+    timed(|| {
+        let queue = |_| {
+            let mut starting = Box::pin(runtime.query("q").group(group).start_async());
+            assert!(starting.as_mut().now_or_never().is_none());
+            starting
+        };
+        let queue: Vec<_> = (0..count).map(queue).collect();
+        drop(first);
+        queue.into_iter().for_each(|starting| drop(block_on(starting).expect("it starts")));
+    })
+}
+
+/// Each task leaves one chunk behind.
+fn leftovers(count: usize) -> Duration {
+    let (runtime, mut blocks) = (with_budget(1 << 30), Vec::with_capacity(count));
+    let allocate = || memweir::Allocator.allocate(std::alloc::Layout::new::<[u8; 4096]>());
+    let leave = |_| runtime.query("q").start().expect("nothing queues").in_scope(allocate);
+    timed(|| blocks.extend((0..count).map(leave)))
 }
 
 /// Each collection samples, purges, looks for revocable memory and cancels one task.

@@ -123,6 +123,9 @@ pub(crate) struct Account {
     pub(crate) paused: AtomicBool,
     /// Identifies the first thread that entered the account with a guard.
     first_thread: AtomicUsize,
+    /// How often a reservation changed `committed`.
+    #[cfg(all(test, not(memweir_loom)))]
+    pub(crate) writes: AtomicUsize,
 }
 
 #[cfg(not(memweir_loom))]
@@ -166,6 +169,8 @@ impl Account {
                 is_active: AtomicBool::new(false),
                 paused: AtomicBool::new(false),
                 first_thread: AtomicUsize::new(0),
+                #[cfg(all(test, not(memweir_loom)))]
+                writes: AtomicUsize::new(0),
             }
         }
     }
@@ -402,6 +407,8 @@ impl Account {
             if bytes == 0 {
                 break;
             }
+            #[cfg(all(test, not(memweir_loom)))]
+            account.writes.fetch_add(1, Relaxed);
             let committed = (account.committed.fetch_add(bytes, SeqCst) + bytes).max(0) as usize;
             if committed > account.limit() {
                 fullness = Fullness::OverLimit;

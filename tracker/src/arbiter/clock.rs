@@ -34,7 +34,7 @@ impl Clock {
         self.started_at + Duration::from_nanos(self.elapsed(real).1)
     }
 
-    /// Only one thread may call it.
+    /// Only one thread at a time may call it.
     pub(crate) fn beat(&self, real: Instant) {
         let (real, running) = self.elapsed(real);
         self.stopped.store(real - running, Relaxed);

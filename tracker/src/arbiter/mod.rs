@@ -69,7 +69,10 @@ pub(crate) struct Arbiter {
     generation: u32,
     /// How often the lock was taken.
     #[cfg(test)]
-    pub(crate) updates: std::sync::atomic::AtomicUsize,
+    updates: std::sync::atomic::AtomicUsize,
+    /// How often a round looked at a waiter.
+    #[cfg(test)]
+    visits: std::sync::atomic::AtomicUsize,
     /// The thread that runs rounds and timeouts by the clock. It is woken when either may be due.
     pub(crate) timer: OnceLock<Thread>,
     next_id: AtomicU64,
@@ -89,6 +92,8 @@ impl Arbiter {
             generation: fork::generation(),
             #[cfg(test)]
             updates: 0.into(),
+            #[cfg(test)]
+            visits: 0.into(),
             timer: OnceLock::new(),
             next_id: AtomicU64::new(1),
         }

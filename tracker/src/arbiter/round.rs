@@ -143,6 +143,8 @@ impl<'a> Round<'a> {
     fn serve(&mut self, ticket: u64) -> Result<(), ReclaimIdleFirst> {
         let waiter = self.state.waiters.get_mut(ticket).filter(|waiter| waiter.outcome.is_none());
         let Some(waiter) = waiter else { return Ok(()) };
+        #[cfg(test)]
+        self.arbiter.visits.fetch_add(1, Relaxed);
         let (scope, bytes) = (Arc::clone(&waiter.scope), waiter.bytes);
         let decision = match (scope.task.check_cancelled(), waiter.purpose) {
             (Err(error), _) => Decision::Settle(Outcome::Failed(error)),

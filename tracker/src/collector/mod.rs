@@ -29,6 +29,8 @@ const ROUND_SPACING: u32 = 8;
 /// The thread ends with the arbiter.
 pub(crate) fn spawn(arbiter: &Arc<Arbiter>, history: &Arc<Recorder>) -> io::Result<()> {
     let (weak, mut collector) = (Arc::downgrade(arbiter), Collector::new(history, arbiter.now()));
+    // The process may be stopped before the thread has run.
+    arbiter.clock.beat(Instant::now());
     let thread = std::thread::Builder::new().name("memweir-gc".into()).spawn(move || {
         while let Some(arbiter) = weak.upgrade() {
             // A tick runs hosts' caches and wakers. One panic there must not end all timeouts.

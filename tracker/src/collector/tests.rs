@@ -382,3 +382,23 @@ fn the_history_shows_a_gc_that_a_purge_ends_and_the_figure_that_started_it() {
     assert_eq!(samples, [(Some(1500 * M), true), (Some(0), false)]);
     assert_eq!(history.actions[0].reason, "resident memory is high");
 }
+
+#[test]
+fn the_limit_follows_its_container_down_and_up() {
+    let mut process = Process::new();
+    process.machine.neighbour_bytes.set(0.into()).unwrap();
+    process.manager.set_limit(crate::Size::Percent(90.0)).unwrap();
+    let mut limit_mib_in = |total_mib: usize, neighbour_mib: usize| {
+        process.machine.total_bytes.store(total_mib * M, SeqCst);
+        process.machine.neighbour_bytes.get().unwrap().store(neighbour_mib * M, SeqCst);
+        process.tick();
+        process.manager.limit_bytes() / M
+    };
+    let limits = [(4000, 0), (1000, 0), (8000, 0), (8000, 20), (8000, 5000)];
+    assert_eq!(
+        limits.map(|(total, neighbour)| limit_mib_in(total, neighbour)),
+        [3600, 900, 7200, 7200, 2600]
+    );
+    let text = process.query(0).try_reserve(2500 * M).unwrap_err().to_string();
+    assert!(text.contains("held by other processes or tmpfs files in the container"), "{text}");
+}

@@ -1,5 +1,7 @@
 //! The line of waiters, the queue of tasks, and workers.
 
+use futures::FutureExt;
+
 use crate::testing::*;
 use crate::{GroupSettings, Limit, SlotPolicy, TaskKind, TaskState};
 
@@ -107,14 +109,18 @@ fn an_idle_worker_counts_as_parked_only_after_a_while_with_no_wake_up() {
 }
 
 #[test]
-fn tasks_queue_in_order_for_their_minimum_and_have_no_deadline() {
+fn tasks_queue_in_order_for_their_minimum_for_as_long_as_its_holder_is_active() {
     let manager = manager();
     let start = |mib| manager.task(TaskKind::Query, "q").minimum(mib * M).start_async();
     let first = at_once(start(60)).unwrap();
     let (second, third) = (Waiting::on(start(60)), Waiting::on(start(10)));
     assert!(at_once(start(0)).is_ok(), "a task without a minimum does not queue");
     assert_eq!(at_once(start(101)).unwrap_err().limit_report().unwrap().limit, Limit::Budget);
-    manager.0.arbiter.arbitrate_at(after(86_400));
+    for seconds in (0..=86_400).step_by(50) {
+        first.checkpoint().unwrap();
+        manager.0.arbiter.arbitrate_at(after(seconds));
+        manager.0.arbiter.arbitrate_at(after(seconds + 49));
+    }
     assert!(!second.is_woken() && !third.is_woken() && first.cancellation().is_none());
     assert_eq!(manager.snapshot().tasks[1].state, TaskState::Queued);
     drop(first);
@@ -122,6 +128,58 @@ fn tasks_queue_in_order_for_their_minimum_and_have_no_deadline() {
     assert_eq!(manager.snapshot().reserved_bytes, 70 * M);
     drop(started);
     assert_eq!(manager.snapshot().reserved_bytes, 0);
+}
+
+#[test]
+fn a_minimum_that_an_idle_task_holds_fails_within_the_timeout_and_lets_a_smaller_one_start() {
+    let manager = manager();
+    let start = |mib| manager.task(TaskKind::Query, "q").minimum(mib * M).start_async();
+    let cursor = query(&manager, "cursor", 60);
+    let (large, small) = (Waiting::on(start(60)), Waiting::on(start(30)));
+    for seconds in 0..=60 {
+        assert!(seconds > 50 || !large.is_woken(), "at {seconds} s");
+        // Short requests come and go, and could not make the room.
+        let _request = query(&manager, "request", 1);
+        manager.0.arbiter.arbitrate_at(after(seconds));
+    }
+    let error = large.outcome().unwrap_err();
+    assert_eq!(error.limit_report().unwrap().top_holders[0].task_id, cursor.id());
+    assert!(small.outcome().is_ok() && cursor.cancellation().is_none());
+}
+
+#[test]
+fn nobody_waits_for_more_than_a_second_for_what_ended_tasks_hold() {
+    // One ended task, and so many that most are no longer listed.
+    for (tasks, bytes) in [(1, 80 * M), (1024, 80 << 10)] {
+        let manager = manager();
+        let leave = |_| query(&manager, "ended", 0).in_scope(|| crate::hook::charge(bytes));
+        let blocks: Vec<_> = (0..tasks).map(leave).collect();
+        let asker = query(&manager, "asker", 0);
+        let mut queued = Box::pin(manager.task(TaskKind::Query, "q").minimum(30 * M).start_async());
+        let mut reserving = asker.reserve(30 * M);
+        let failed = (queued.as_mut().now_or_never(), (&mut reserving).now_or_never());
+        manager.0.arbiter.arbitrate_at(after(1));
+        assert!(failed.0.unwrap_or_else(|| at_once(queued)).is_err());
+        assert!(failed.1.unwrap_or_else(|| at_once(reserving)).is_err());
+        blocks.into_iter().for_each(|owner| crate::hook::credit(owner, bytes));
+        assert_eq!(manager.used_bytes(), 0);
+    }
+}
+
+#[test]
+fn a_last_resort_is_asked_when_the_ordinary_holder_stalls() {
+    let manager = manager();
+    let [stalled, filter, asker] = [60, 40, 0].map(|mib| query(&manager, "q", mib));
+    let (ordinary, last_resort) = (offer(&stalled, 60), offer(&filter, 40));
+    last_resort.set_last_resort();
+    let waiting = waits(&asker, 10);
+    manager.0.arbiter.arbitrate_at(after(29));
+    assert!(ordinary.request().is_some() && last_resort.request().is_none());
+    manager.0.arbiter.arbitrate_at(after(30));
+    assert!(last_resort.request().is_some());
+    filter.release(40 * M);
+    last_resort.finish(0);
+    assert!(waiting.outcome().is_ok() && stalled.cancellation().is_none());
 }
 
 #[test]
