@@ -9,7 +9,7 @@
 //! | otherwise under 512 bytes | 4 bytes after its data | the heap |
 //! | otherwise, and from 512 bytes where a tag would need the next size class | the owner map | the heap |
 //!
-//! The first two rows need an alignment of at most 16, and at most the size.
+//! The first two rows are for an alignment that is above neither 16 nor the block's size.
 
 use std::alloc::{GlobalAlloc, Layout};
 

@@ -12,7 +12,8 @@ use async_channel::{Receiver, Sender, TryRecvError, WeakSender};
 use memweir_tracker::untracked;
 
 /// Reusable blocks whose number bounds a producer's memory and how far it runs ahead. Two give
-/// double buffering. Both sides can block or `await`, on any executor.
+/// double buffering. Both sides can block or `await`. A waker must not poll or drop its task inside
+/// `wake`, and a waiting future must be polled or dropped once it is woken.
 ///
 /// ```
 /// use memweir_arena::{BlockPool, PodArray};

@@ -31,7 +31,8 @@ const TIME_SLICE: Duration = Duration::from_millis(5);
 const ABANDONED: Error =
     Error::Driver("one of the task's drivers was dropped, or panicked, before its end");
 
-/// A future that moves batches of type `B` through a chain of operators. Spawn it on any executor.
+/// A future that moves batches of type `B` through a chain of operators. Spawn it on any executor,
+/// but do not poll it from a thread-local's destructor.
 ///
 /// If it fails, panics or is dropped unfinished, it cancels its task, and the task's other drivers
 /// end with the same error. To end it early without that, see [`stop_on`](Self::stop_on).

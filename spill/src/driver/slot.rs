@@ -40,8 +40,8 @@ pub(super) struct Slot<B> {
 
 impl<B> Slot<B> {
     pub(super) fn new(context: OperatorContext, operator: Box<dyn Operator<B>>) -> Self {
-        // The scheduler revokes small amounts only from a tracker that holds a minimum. An operator
-        // with only a workspace registers there, since it may need such an amount to refill it.
+        // The arbiter asks for small spills only in a tracker that holds a minimum. An operator that
+        // has only a workspace needs those too, to empty it, so its holder is in the workspace.
         let holder = match operator.minimum_bytes() {
             0 if operator.workspace_bytes() > 0 => context.workspace(),
             _ => context.tracker(),
@@ -68,7 +68,7 @@ impl<B> Slot<B> {
     }
 
     pub(super) fn held_bytes(&self) -> usize {
-        // A minimum is held on top of what is in use already.
+        // A minimum does not cover what was allocated before it was granted.
         let built_bytes = self.context.instance().used_bytes();
         let minimum_bytes = self.operator.minimum_bytes().saturating_add(built_bytes);
         minimum_bytes.saturating_add(self.operator.workspace_bytes())

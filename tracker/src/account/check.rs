@@ -54,8 +54,8 @@ impl Account {
         }
     }
 
-    /// Finds the lowest account of the chain that has no room for `bytes` more. A share that only
-    /// applies above a watermark comes last, so that it cannot hide a limit that always does.
+    /// Finds the lowest account of the chain that has no room for `bytes` more. A dynamic share
+    /// is reported only if no limit above it is full too, since a task is never cancelled for one.
     #[inline]
     pub(crate) fn shortage(&'static self, bytes: usize, demand: Demand) -> Option<Shortage> {
         let mut need = bytes.min(MAX_LIMIT_BYTES + 1);

@@ -25,7 +25,7 @@ pub(super) fn break_deadlock(
     let report = |audience| report::describe(view, asker, *bytes, shortage, audience);
     let all = candidates(view, shortage.account, Account::held_bytes)
         .filter(|candidate| !stuck.runnable.contains(&candidate.id));
-    // Others are not cancelled unless they alone could make the room.
+    // The asker fails instead if cancelling all the others would not make enough room.
     let others = all.clone().filter(|candidate| candidate.id != asker.id);
     let victim =
         choose(view, others, stuck.needed_bytes).and(choose(view, all, stuck.needed_bytes));

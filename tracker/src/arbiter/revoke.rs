@@ -1,6 +1,7 @@
 //! The revocation scheduler: which holders are asked to spill, and how much.
 //!
-//! Each function returns a [`Revocation`], which has no effect until it is requested.
+//! Each function returns a [`Revocation`], which has no effect until it is requested. A *level* is an
+//! account that has a limit: a task's, a group's or the root.
 
 use std::sync::Arc;
 
@@ -63,8 +64,8 @@ pub(super) fn for_request(
     let (mut offers, revoking_bytes) = offers(view, level, Some(asker));
     let coming_bytes = revoking_bytes + view.unwinding_bytes(level);
 
-    // If memory that cannot spill fills a task's own limit, the rest would spill in tiny pieces for
-    // ever. A holder with a minimum is exempt: it has declared that it can work in that little.
+    // A task whose own limit is nearly all unspillable would spill a few bytes after every batch, so it
+    // fails instead. A holder with a minimum is exempt: it has declared that it can work in little.
     let are_too_small = |offers: &mut dyn Iterator<Item = &Offer<Holder>>| {
         let bytes_without_minimum = |offer: &Offer<Holder>| {
             (offer.holder.scope.account.minimum_bytes() == 0).then_some(offer.bytes)

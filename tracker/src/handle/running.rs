@@ -22,7 +22,7 @@ impl Drop for Running {
     fn drop(&mut self) {
         // Stages refer back to the task. They drop last, even if a host's code below panics.
         let _stages = std::mem::take(&mut *self.task.stages.lock());
-        // The minimum goes first. The arbiter would never expect memory back that no listed task holds.
+        // Released while the task is listed, or a round could take its bytes for pinned for ever.
         self.minimum = None;
         let (task, ManagerCore { arbiter, history, .. }) = (&self.task, &*self.manager);
         let unflushed = Unflushed::collect();

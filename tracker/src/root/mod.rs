@@ -104,7 +104,7 @@ impl Root {
     /// The reclaim steps that cost no task anything, cheapest first. Says whether they helped.
     ///
     /// It runs hosts' code, so no lock may be held. A new step also belongs in
-    /// [`may_have_idle`](Self::may_have_idle).
+    /// [`may_have_idle`](Self::may_have_idle), and in `Arbiter::ease_pressure` to run ahead of need.
     pub(crate) fn reclaim_idle(&self, missing_bytes: usize) -> bool {
         untracked(|| {
             let purge = || self.monitor.as_ref().map_or(0, |monitor| monitor.purge(self));

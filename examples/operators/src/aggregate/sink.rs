@@ -171,6 +171,12 @@ impl Sink {
         if merge.is_cancelled() || self.table.lock().allocated_bytes() > most_bytes {
             return Ok(None);
         }
+        // A group larger than a batch needs a block of its own, and the merge keeps no room for that.
+        let resources = &self.aggregation.resources;
+        let ranges = self.table.lock().ranges(resources);
+        if ranges.iter().any(|(_, bytes)| *bytes > resources.batch_bytes()) {
+            return Ok(None);
+        }
         let room = context.reserve_or_spill(|| self.table.lock().bytes_to_seal()).await?;
         // A revocation during either wait may have emptied the table.
         if room.is_none() || self.has_partitioned() {

@@ -112,7 +112,7 @@ impl Transfer {
     /// Fails a transfer whose call may never complete. The call and the blocks are leaked, since
     /// the kernel could still use them.
     pub fn abandon(mut self, cause: Arc<io::Error>, queue: &Queue) {
-        mem::forget(mem::take(&mut self.call));
+        mem::forget((mem::take(&mut self.call), Arc::clone(&self.requests[0].place.file)));
         self.requests.iter_mut().for_each(|request| mem::forget(mem::take(&mut request.block)));
         let error = self.io_error(cause);
         self.done_bytes = 0;
