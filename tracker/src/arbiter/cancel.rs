@@ -24,7 +24,7 @@ pub(super) fn break_deadlock(
     let (first, needed_bytes) = stuck.first;
     let all = candidates(view, first.shortage.account, Account::held_bytes)
         .filter(|candidate| !stuck.runnable.contains(&candidate.id));
-    // Others are not cancelled unless they alone could make the room.
+    // The asker fails instead if cancelling all the others would not make enough room.
     let others = all.clone().filter(|candidate| candidate.id != first.task.id);
     let victim = choose(view, others, needed_bytes).and(choose(view, all, needed_bytes));
     let victim = victim.filter(|victim| victim.id != first.task.id);
