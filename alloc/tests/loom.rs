@@ -3,7 +3,7 @@
 //! The real source files are compiled here against loom's atomics, and against a heap that finds a
 //! double free, a leak and most uses after a free.
 #![cfg(memweir_loom)]
-#![allow(dead_code, reason = "the models use a part of each file")]
+#![allow(dead_code, unused_imports, reason = "the models use a part of each file")]
 
 #[path = "../src/slab/freed.rs"]
 mod freed;

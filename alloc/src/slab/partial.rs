@@ -48,7 +48,9 @@ impl PartialList {
 
     fn as_only_popper<R>(&self, work: impl FnOnce() -> R) -> Option<R> {
         // The flag orders one popper's reads of metadata before the next one's freeing of it.
-        if self.top.load(Relaxed).is_null() || self.is_popping.swap(true, Acquire) {
+        if self.top.load(Relaxed).is_null()
+            || self.is_popping.compare_exchange(false, true, Acquire, Relaxed).is_err()
+        {
             return None;
         }
         let result = work();

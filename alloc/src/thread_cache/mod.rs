@@ -177,11 +177,15 @@ fn attach_first_time<H: Heap>() {
     // Set first: with C's malloc hooked, the calls below may allocate and come back here.
     HAS_ALLOCATED.set(true);
     note_in_use::<H>();
+    if !EXIT.register() {
+        return;
+    }
     #[cfg(feature = "jemalloc")]
     if crate::heap::is_jemalloc::<H>() {
         small::start_heap();
+        crate::heap::tcache_budget::enlist();
     }
-    let Some(counters) = EXIT.register().then(hook::attach_thread).flatten() else { return };
+    let Some(counters) = hook::attach_thread() else { return };
     let reused = all_caches().find(|cache| cache.gate.try_lock(State::Free));
     if let Some(cache) = reused.or_else(|| Cache::create(counters)) {
         cache.counters.set(counters);

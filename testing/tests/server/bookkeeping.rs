@@ -1,6 +1,7 @@
 //! What memweir itself keeps for tasks, alive and ended.
 
 use std::alloc::{GlobalAlloc, Layout};
+use std::hint::black_box;
 
 use memweir::heap::Jemalloc;
 use memweir::{Heap, Runtime, TaskKind};
@@ -38,7 +39,9 @@ fn a_million_requests_each_leave_40_bytes_in_96_mib() {
 #[test]
 fn the_largest_leftovers_keep_their_labels() {
     let runtime = Runtime::builder().budget(64 * MIB).spill(false).build().unwrap();
-    let leave = |label, bytes| runtime.query(label).start().unwrap().in_scope(|| vec![0u8; bytes]);
+    let leave = |label, bytes| {
+        runtime.query(label).start().unwrap().in_scope(|| black_box(vec![0u8; bytes]))
+    };
     let _large = leave("large", MIB);
     let _small: Vec<_> = (0..1000).map(|_| leave("small", 40)).collect();
     let leftovers = runtime.snapshot().leftovers;
@@ -53,7 +56,7 @@ fn leftovers_can_be_handed_to_another_task_and_count_against_its_limit() {
     let cache = runtime.task(TaskKind::Global, "cache").limit(3 * MIB).start().unwrap();
     let load = || {
         let request = runtime.query("request").leftovers_to(&cache).start().unwrap();
-        request.tracker("decode").in_scope(|| vec![0u8; MIB])
+        request.tracker("decode").in_scope(|| black_box(vec![0u8; MIB]))
     };
     let (one, other) = (load(), load());
     assert_eq!((cache.used_bytes(), runtime.used_bytes()), (2 * MIB, 2 * MIB));
