@@ -13,6 +13,7 @@
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::cell::Cell;
+use std::hint::black_box;
 
 use memweir_tracker::hook::{self, Owner};
 
@@ -115,10 +116,14 @@ impl<H: Heap> TrackingAllocator<H> {
         if is_jemalloc::<H>() {
             return call(&crate::heap::BudgetedJemalloc);
         }
-        let was_inside = IS_IN_OTHER_HEAP.replace(true);
-        let result = abort_on_panic(|| call(&self.heap));
-        IS_IN_OTHER_HEAP.set(was_inside);
-        result
+        IS_IN_OTHER_HEAP.with(|is_inside| {
+            let was_inside = is_inside.replace(true);
+            // The optimiser assumes that `malloc` reads no variable, and would drop both stores.
+            black_box(is_inside);
+            let result = abort_on_panic(|| call(&self.heap));
+            black_box(is_inside).set(was_inside);
+            result
+        })
     }
 
     #[inline(always)]
@@ -153,7 +158,6 @@ impl<H: Heap> TrackingAllocator<H> {
             if zeroed { heap.alloc_zeroed(outer) } else { heap.alloc(outer) }
         });
         if !block.is_null() {
-            untouched::insert(block, outer.size());
             let bytes = self.block_bytes(outer);
             match place {
                 // SAFETY: the tag lies inside the new block, after the caller's part.
@@ -162,6 +166,7 @@ impl<H: Heap> TrackingAllocator<H> {
                 },
                 OwnerIn::Map(_) => OWNERS.charge(block, outer.size(), bytes),
             }
+            untouched::insert(block, outer.size());
         }
         block
     }
@@ -213,12 +218,12 @@ impl<H: Heap> TrackingAllocator<H> {
         // SAFETY: the heap gave this block for `old`, and `new` has the same alignment.
         let moved = self.call(|heap| unsafe { heap.realloc(block, old, new.size()) });
         if !moved.is_null() {
-            untouched::insert(moved, new.size());
             let (old_bytes, new_bytes) = (self.block_bytes(old), self.block_bytes(new));
             match old_owner {
                 Some(owner) => OWNERS.recharge(moved, new.size(), owner, old_bytes, new_bytes),
                 None => OWNERS.charge(moved, new.size(), new_bytes),
             }
+            untouched::insert(moved, new.size());
         }
         moved
     }

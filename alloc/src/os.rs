@@ -1,6 +1,9 @@
 //! All calls to the kernel and the C library.
 
 use std::ffi::{c_int, c_void};
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
@@ -26,28 +29,50 @@ pub(crate) fn advise_huge_pages(start: NonNull<u8>, size: usize, huge_pages: boo
     unsafe { libc::madvise(start.as_ptr().cast(), size, advice) };
 }
 
-/// How many bytes of the pages that a range touches are not resident. Zero if it is not mapped.
-pub(crate) fn absent_bytes(start: usize, size: usize) -> usize {
-    let page_bytes = page_bytes();
-    let (first, end) = (start / page_bytes, (start + size).div_ceil(page_bytes));
-    let mut flags = [0; 4096];
-    let absent_pages = (first..end).step_by(flags.len()).map(|page| {
-        let pages = flags.len().min(end - page);
-        let address = std::ptr::without_provenance_mut(page * page_bytes);
-        // SAFETY: the kernel writes one byte for each page, and `flags` has room for them.
-        let is_mapped =
-            unsafe { libc::mincore(address, pages * page_bytes, flags.as_mut_ptr()) } == 0;
-        flags[..pages].iter().filter(|&&flag| is_mapped && flag & 1 == 0).count()
-    });
-    absent_pages.sum::<usize>() * page_bytes
+/// Tells which pages are resident. `mincore` would too, but systemd's usual filter kills for it.
+pub(crate) struct PageTable(File);
+
+impl PageTable {
+    pub(crate) fn open() -> Option<Self> {
+        File::open("/proc/self/pagemap").ok().map(Self)
+    }
+
+    /// How many bytes of `range` lie in pages that a write would have to make resident.
+    pub(crate) fn absent_bytes(&self, range: Range<usize>) -> usize {
+        // Present, and mapped only here, unlike the zero page that a read maps.
+        const OWN: u64 = 1 << 63 | 1 << 56;
+        let (page_bytes, mut entries, mut bytes) = (page_bytes(), [[0; 8]; 1024], 0);
+        let pages = range.start / page_bytes..range.end.div_ceil(page_bytes);
+        for first in pages.clone().step_by(entries.len()) {
+            let count = entries.len().min(pages.end - first);
+            if self.0.read_exact_at(entries[..count].as_flattened_mut(), first as u64 * 8).is_err()
+            {
+                break;
+            }
+            for (page, entry) in (first..).zip(&entries[..count]) {
+                if u64::from_ne_bytes(*entry) & OWN != OWN {
+                    bytes +=
+                        range.end.min((page + 1) * page_bytes) - range.start.max(page * page_bytes);
+                }
+            }
+        }
+        bytes
+    }
+}
+
+fn membarrier(command: c_int) -> bool {
+    // SAFETY: no command takes a pointer.
+    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
+}
+
+/// Must come before [`fence_all_threads`]. The first call takes some milliseconds.
+pub(crate) fn allow_fences() -> bool {
+    membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)
 }
 
 /// Has every running thread of the process execute a full fence. False if the kernel refuses.
 pub(crate) fn fence_all_threads() -> bool {
-    // SAFETY: neither command takes a pointer.
-    let run = |command: c_int| unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) } == 0;
-    run(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)
-        && run(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
+    membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
 }
 
 /// The calling thread: its process's id in the high half, and its own in the low.
@@ -56,10 +81,14 @@ pub(crate) fn thread_id() -> u64 {
     u64::from(std::process::id()) << 32 | unsafe { libc::syscall(libc::SYS_gettid) } as u64
 }
 
+pub(crate) fn is_of_this_process(thread_id: u64) -> bool {
+    thread_id >> 32 == u64::from(std::process::id())
+}
+
 /// False for a thread of the parent of a `fork`, since it may be the one that forked.
 pub(crate) fn has_ended(thread_id: u64) -> bool {
     let (process, thread) = ((thread_id >> 32) as u32, thread_id as u32);
-    process == std::process::id()
+    is_of_this_process(thread_id)
         // SAFETY: signal zero sends nothing.
         && unsafe { libc::syscall(libc::SYS_tgkill, process, thread, 0) } != 0
         && std::io::Error::last_os_error().raw_os_error() == Some(libc::ESRCH)

@@ -31,7 +31,7 @@ impl HeapControl for ProcessHeap {
     }
 
     fn untouched_bytes(&self) -> Option<usize> {
-        Some(untouched::bytes())
+        untouched::bytes()
     }
 
     fn release_all(&self) {

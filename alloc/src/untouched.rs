@@ -20,6 +20,7 @@ static BLOCKS: PageMap<AtomicU32, { LEAST_BYTES.ilog2() }> = PageMap::new();
 static LOWEST: AtomicUsize = AtomicUsize::new(usize::MAX);
 static HIGHEST: AtomicUsize = AtomicUsize::new(0);
 
+/// Call it after the block is charged, or a sample would take it for overhead.
 #[inline]
 pub(crate) fn insert(block: *mut u8, size: usize) {
     if size >= LEAST_BYTES
@@ -47,14 +48,17 @@ pub(crate) fn remove(block: *mut u8, size: usize) {
     }
 }
 
-pub(crate) fn bytes() -> usize {
+/// `None` if the kernel does not tell.
+pub(crate) fn bytes() -> Option<usize> {
+    let pages = os::PageTable::open()?;
     let of_block = |(unit, entry): (usize, &AtomicU32)| {
         let listed = Some(entry.load(Relaxed)).filter(|&listed| listed != 0)?;
         let (steps, first_step) = (listed as usize / UNIT_STEPS, listed as usize % UNIT_STEPS);
-        let bytes = os::absent_bytes(unit + first_step * STEP_BYTES, steps * STEP_BYTES);
+        let start = unit + first_step * STEP_BYTES;
+        let bytes = pages.absent_bytes(start..start + steps * STEP_BYTES);
         // A block that was freed meanwhile does not count, and a resident one needs no second look.
         let next = if bytes == 0 { 0 } else { listed };
         entry.compare_exchange(listed, next, Relaxed, Relaxed).ok().map(|_| bytes)
     };
-    BLOCKS.entries(LOWEST.load(Relaxed)..HIGHEST.load(Relaxed) + 1).filter_map(of_block).sum()
+    Some(BLOCKS.entries(LOWEST.load(Relaxed)..HIGHEST.load(Relaxed) + 1).filter_map(of_block).sum())
 }

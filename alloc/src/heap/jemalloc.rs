@@ -1,13 +1,12 @@
 //! jemalloc as a [`Heap`].
 
 use std::alloc::{GlobalAlloc, Layout};
-use std::ffi::{CStr, c_int};
-use std::ptr::null_mut;
+use std::ffi::c_int;
 
 use tikv_jemalloc_ctl::{epoch, raw};
 use tikv_jemalloc_sys as ffi;
 
-use super::{Heap, tcache_budget};
+use super::{Heap, tcache_budget, trigger};
 
 /// The jemalloc that memweir bundles, with no tracking of its own.
 #[derive(Clone, Copy, Debug, Default)]
@@ -30,8 +29,13 @@ fn flags(align: usize, size: usize) -> c_int {
 #[used]
 static CONFIGURATION: &[u8; 10] = b"thp:never\0";
 
+#[inline(always)]
+fn cache_flag(may_cache: bool) -> c_int {
+    if may_cache { 0 } else { ffi::MALLOCX_TCACHE_NONE }
+}
+
 macro_rules! impl_global_alloc {
-    ($heap:ty, $cache_flag:expr) => {
+    ($heap:ty, $may_cache_allocations:expr, $may_cache_frees:expr) => {
         // SAFETY: each call goes to the matching jemalloc function, with flags that secure the alignment.
         // `GlobalAlloc`'s callers never pass a size of zero, which jemalloc leaves undefined.
         unsafe impl GlobalAlloc for $heap {
@@ -39,7 +43,8 @@ macro_rules! impl_global_alloc {
             unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
                 // SAFETY: see above.
                 unsafe {
-                    match flags(layout.align(), layout.size()) | $cache_flag {
+                    match flags(layout.align(), layout.size()) | cache_flag($may_cache_allocations)
+                    {
                         0 => ffi::malloc(layout.size()).cast(),
                         flags => ffi::mallocx(layout.size(), flags).cast(),
                     }
@@ -48,21 +53,23 @@ macro_rules! impl_global_alloc {
 
             #[inline]
             unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-                let flags = flags(layout.align(), layout.size()) | $cache_flag | ffi::MALLOCX_ZERO;
+                let flags = flags(layout.align(), layout.size())
+                    | cache_flag($may_cache_allocations)
+                    | ffi::MALLOCX_ZERO;
                 // SAFETY: see above.
                 unsafe { ffi::mallocx(layout.size(), flags).cast() }
             }
 
             #[inline(always)]
             unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-                let flags = flags(layout.align(), layout.size()) | $cache_flag;
+                let flags = flags(layout.align(), layout.size()) | cache_flag($may_cache_frees);
                 // SAFETY: the block came from jemalloc, with this size and alignment.
                 unsafe { ffi::sdallocx(block.cast(), layout.size(), flags) }
             }
 
             #[inline]
             unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
-                let flags = flags(layout.align(), new_size) | $cache_flag;
+                let flags = flags(layout.align(), new_size) | cache_flag($may_cache_allocations);
                 // SAFETY: the block came from jemalloc.
                 unsafe { ffi::rallocx(block.cast(), new_size, flags).cast() }
             }
@@ -70,17 +77,12 @@ macro_rules! impl_global_alloc {
     };
 }
 
-impl_global_alloc!(Jemalloc, 0);
+impl_global_alloc!(Jemalloc, true, true);
 impl_global_alloc!(
     BudgetedJemalloc,
-    if tcache_budget::may_cache() { 0 } else { ffi::MALLOCX_TCACHE_NONE }
+    tcache_budget::may_cache_allocations(),
+    tcache_budget::may_cache_frees()
 );
-
-/// Runs a control that takes no value. `tikv-jemalloc-ctl` always passes one, which these refuse.
-fn trigger(name: &CStr) {
-    // SAFETY: these controls require exactly these null arguments.
-    unsafe { ffi::mallctl(name.as_ptr(), null_mut(), null_mut(), null_mut(), 0) };
-}
 
 impl Heap for Jemalloc {
     #[inline]
@@ -91,8 +93,7 @@ impl Heap for Jemalloc {
     }
 
     fn purge() {
-        trigger(c"thread.tcache.flush");
-        tcache_budget::leave_if_over();
+        tcache_budget::flush();
         // 4096 is `MALLCTL_ARENAS_ALL`.
         trigger(c"arena.4096.purge");
     }

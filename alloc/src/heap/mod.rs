@@ -93,3 +93,11 @@ pub(crate) fn in_use() -> impl Iterator<Item = &'static Controls> {
     let [other, jemalloc] = IN_USE.each_ref().map(|slot| unsafe { slot.load(Relaxed).as_ref() });
     other.or(jemalloc.is_none().then(controls_of::<System>)).into_iter().chain(jemalloc)
 }
+
+/// Runs a control of jemalloc that takes no value. `tikv-jemalloc-ctl` always passes one, which these refuse.
+#[cfg(feature = "jemalloc")]
+fn trigger(name: &std::ffi::CStr) {
+    use std::ptr::null_mut;
+    // SAFETY: these controls require exactly these null arguments.
+    unsafe { tikv_jemalloc_sys::mallctl(name.as_ptr(), null_mut(), null_mut(), null_mut(), 0) };
+}

@@ -24,6 +24,8 @@ static THREADS: AtomicUsize = AtomicUsize::new(0);
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
+    /// It has not allocated from jemalloc yet.
+    Attached,
     Caching,
     Uncached {
         calls: u8,
@@ -40,50 +42,64 @@ pub(crate) fn set_process_limit(limit_bytes: usize) {
     MOST_THREADS.store(limit_bytes / LIMIT_SHARE / TCACHE_BYTES, Relaxed);
 }
 
-/// For a thread that attaches, and will call [`leave_for_good`].
-pub(crate) fn enlist() {
-    let most = MOST_THREADS.load(Relaxed).saturating_add(1).saturating_mul(CANDIDATES_PER_CACHE);
-    if CANDIDATES
-        .fetch_update(Relaxed, Relaxed, |count| (count < most).then_some(count + 1))
-        .is_ok()
-    {
-        return STATE.set(State::Uncached { calls: 0 });
-    }
-    // SAFETY: no call to jemalloc is under way on this thread. If jemalloc has cleaned the thread up
-    // already, the cache is off, and this does nothing.
-    _ = unsafe { tikv_jemalloc_ctl::thread::tcache_enabled::write(false) };
+/// For a thread that will call [`leave_for_good`].
+pub(crate) fn attach() {
+    STATE.set(State::Attached);
 }
 
 #[inline(always)]
-pub(super) fn may_cache() -> bool {
-    STATE.get() == State::Caching || try_joining()
+pub(super) fn may_cache_frees() -> bool {
+    STATE.get() == State::Caching
+}
+
+/// Only an allocation changes a thread's state. After a mere free jemalloc sets a thread up no further,
+/// since that free may come too late for any cleanup.
+#[inline(always)]
+pub(super) fn may_cache_allocations() -> bool {
+    (may_cache_frees() && THREADS.load(Relaxed) <= MOST_THREADS.load(Relaxed)) || reconsider()
 }
 
 #[inline(never)]
-fn try_joining() -> bool {
-    let State::Uncached { calls } = STATE.get() else { return false };
-    let one_more = |threads: usize| (threads < MOST_THREADS.load(Relaxed)).then_some(threads + 1);
-    let has_joined =
-        calls == CALLS_PER_TRY && THREADS.fetch_update(Relaxed, Relaxed, one_more).is_ok();
-    STATE.set(if has_joined {
-        State::Caching
-    } else {
-        State::Uncached { calls: calls % CALLS_PER_TRY + 1 }
-    });
-    has_joined
+fn reconsider() -> bool {
+    let most = MOST_THREADS.load(Relaxed);
+    let join = |count: &AtomicUsize, most| {
+        count.fetch_update(Relaxed, Relaxed, |count| (count < most).then_some(count + 1)).is_ok()
+    };
+    // No state for the meantime, in case jemalloc calls `malloc`.
+    let state = match STATE.replace(State::Excluded) {
+        State::Attached
+            if join(&CANDIDATES, most.saturating_add(1).saturating_mul(CANDIDATES_PER_CACHE)) =>
+        {
+            State::Uncached { calls: 0 }
+        }
+        State::Attached => {
+            // SAFETY: this is no callback of jemalloc's. After its cleanup of the thread the cache is off
+            // already, and this does nothing.
+            _ = unsafe { tikv_jemalloc_ctl::thread::tcache_enabled::write(false) };
+            State::Excluded
+        }
+        State::Uncached { calls: CALLS_PER_TRY } if join(&THREADS, most) => State::Caching,
+        State::Uncached { calls } => State::Uncached { calls: calls % CALLS_PER_TRY + 1 },
+        State::Caching => {
+            THREADS.fetch_sub(1, Relaxed);
+            flush();
+            State::Uncached { calls: 0 }
+        }
+        State::Excluded => State::Excluded,
+    };
+    STATE.set(state);
+    state == State::Caching
 }
 
-/// For a thread that has just flushed its cache, after the limit was lowered.
-pub(super) fn leave_if_over() {
-    let one_less = |threads: usize| (threads > MOST_THREADS.load(Relaxed)).then(|| threads - 1);
-    if STATE.get() == State::Caching && THREADS.fetch_update(Relaxed, Relaxed, one_less).is_ok() {
-        STATE.set(State::Uncached { calls: 0 });
-    }
+/// Empties the calling thread's cache.
+pub(super) fn flush() {
+    super::trigger(c"thread.tcache.flush");
 }
 
 /// jemalloc flushes the cache of an exiting thread itself.
 pub(crate) fn leave_for_good() {
     let state = STATE.replace(State::Excluded);
     THREADS.fetch_sub(usize::from(state == State::Caching), Relaxed);
-    CANDIDATES.fetch_sub(usize::from(state != State::Excluded), Relaxed);
+    CANDIDATES
+        .fetch_sub(usize::from(matches!(state, State::Caching | State::Uncached { .. })), Relaxed);
 }

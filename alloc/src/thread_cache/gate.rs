@@ -33,10 +33,12 @@ impl Gate {
     /// For the owner alone, which must [`leave`](Self::leave) before it enters again.
     #[inline(always)]
     pub(super) fn enter(&self) -> bool {
+        debug_assert!(!self.is_busy.load(Relaxed));
         self.is_busy.store(true, Relaxed);
         light_fence();
         let is_open = self.state.load(Acquire) == State::Open as u8;
         if !is_open {
+            std::hint::cold_path();
             self.leave();
         }
         is_open

@@ -47,14 +47,28 @@ thread_local! {
     static CACHE: Cell<Option<&'static Cache>> = const { Cell::new(None) };
 }
 
-/// The calling thread's use of its own cache. While it lasts, nothing may call the hook.
+/// The calling thread's use of its own cache. The hook must not enter it a second time.
 struct Entered(&'static Cache);
 
 impl Entered {
     /// `None` if the thread is not attached, or its cache is being or has been taken back.
     #[inline(always)]
     fn try_new() -> Option<Self> {
-        CACHE.get().filter(|cache| cache.gate.enter()).map(Self)
+        let Some(cache) = CACHE.get() else {
+            std::hint::cold_path();
+            return None;
+        };
+        cache.gate.enter().then(|| Self(cache))
+    }
+
+    /// Runs `work`, which calls jemalloc. That may call a hooked `malloc`, which then finds no cache.
+    #[cfg(feature = "jemalloc")]
+    #[inline(always)]
+    fn hidden<R>(&self, work: impl FnOnce() -> R) -> R {
+        CACHE.set(None);
+        let result = work();
+        CACHE.set(Some(self.0));
+        result
     }
 
     /// Also opens a cache that has been taken back.
@@ -133,7 +147,7 @@ pub(crate) fn take_back_all() {
         unsafe { own.empty() };
         own.gate.unlock(State::Emptied);
     }
-    if hook::thread_cached_bytes() < WORTH_TAKING_BYTES {
+    if hook::thread_cached_bytes() < WORTH_TAKING_BYTES || !os::allow_fences() {
         return;
     }
     let locked: Vec<_> = all_caches().filter(|cache| cache.gate.try_lock(State::Open)).collect();
@@ -181,10 +195,7 @@ fn attach_first_time<H: Heap>() {
         return;
     }
     #[cfg(feature = "jemalloc")]
-    if crate::heap::is_jemalloc::<H>() {
-        small::start_heap();
-        crate::heap::tcache_budget::enlist();
-    }
+    crate::heap::tcache_budget::attach();
     let Some(counters) = hook::attach_thread() else { return };
     let reused = all_caches().find(|cache| cache.gate.try_lock(State::Free));
     if let Some(cache) = reused.or_else(|| Cache::create(counters)) {
@@ -198,7 +209,10 @@ fn attach_first_time<H: Heap>() {
 extern "C" fn detach(_: *mut c_void) {
     #[cfg(feature = "jemalloc")]
     crate::heap::tcache_budget::leave_for_good();
-    if let Some(cache) = CACHE.take() {
+    // After a `fork`, the thread that has locked the cache may be in the other process.
+    if let Some(cache) =
+        CACHE.take().filter(|cache| os::is_of_this_process(cache.thread_id.load(Relaxed)))
+    {
         while !cache.try_lock_owned() {
             std::thread::yield_now();
         }

@@ -29,10 +29,11 @@ pub(super) fn break_deadlock(
     let victim = choose(view, others, needed_bytes).and(choose(view, all, needed_bytes));
     let victim = victim.filter(|victim| victim.id != first.task.id);
 
+    // The hopeless tasks' memory may make a victim needless, which the next pass finds out.
+    let first = Some((first, victim)).filter(|_| victim.is_none() || stuck.hopeless.is_empty());
+
     let mut refused = Vec::new();
-    for (waiter, victim) in
-        stuck.hopeless.iter().map(|&waiter| (waiter, None)).chain([(first, victim)])
-    {
+    for (waiter, victim) in stuck.hopeless.iter().map(|&waiter| (waiter, None)).chain(first) {
         let Blocked { ticket, task: asker, shortage, bytes, .. } = waiter;
         let report = |audience| report::describe(view, asker, *bytes, shortage, audience);
         match victim {

@@ -27,7 +27,10 @@ impl Clock {
     fn elapsed(&self, real: Instant) -> (u64, u64) {
         let ceiling = self.ceiling.load(Acquire);
         let real = real.saturating_duration_since(self.started_at).as_nanos() as u64;
-        (real, real.saturating_sub(self.stopped.load(Relaxed)).min(ceiling))
+        // `real` may have been read before a stop that the last beat has allowed for since.
+        let floor =
+            if ceiling == u64::MAX { 0 } else { ceiling - MOST_BETWEEN_BEATS.as_nanos() as u64 };
+        (real, real.saturating_sub(self.stopped.load(Relaxed)).clamp(floor, ceiling))
     }
 
     pub(super) fn at(&self, real: Instant) -> Instant {
@@ -37,7 +40,7 @@ impl Clock {
     /// Only one thread at a time may call it.
     pub(crate) fn beat(&self, real: Instant) {
         let (real, running) = self.elapsed(real);
-        self.stopped.store(real - running, Relaxed);
+        self.stopped.store(real.saturating_sub(running), Relaxed);
         self.ceiling.store(running + MOST_BETWEEN_BEATS.as_nanos() as u64, Release);
     }
 
@@ -59,5 +62,6 @@ mod tests {
         assert_eq!([clock.at(at(200)), clock.at(at(90_000))], [at(200), at(350)]);
         clock.beat(at(90_000));
         assert_eq!((clock.at(at(90_100)), clock.to_real(at(450))), (at(450), at(90_100)));
+        assert_eq!(clock.at(at(200)), at(350));
     }
 }

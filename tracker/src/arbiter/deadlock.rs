@@ -49,7 +49,9 @@ impl<'a> Stuck<'a> {
                     .filter(|task| task.kind != TaskKind::Global && !runnable.contains(&task.id));
                 able.map(|task| task.account.held_bytes()).sum::<usize>()
             });
-            all_bytes.saturating_sub(task.account.held_bytes()) < needed_bytes
+            let own_bytes =
+                if task.kind == TaskKind::Global { 0 } else { task.account.held_bytes() };
+            all_bytes.saturating_sub(own_bytes) < needed_bytes
         });
         Some(Self { first, hopeless: hopeless.map(|(waiter, _)| waiter).collect(), runnable })
     }

@@ -43,7 +43,7 @@ impl Trigger {
 /// Revokes, and cancels one task unless the bytes being freed cover the trigger's excess.
 pub(super) fn run(view: View<'_>, trigger: Trigger, sampled_bytes: usize, effects: &mut Effects) {
     let root = *view.root.account;
-    revoke::ahead_of_need(view, root, trigger.goal_bytes)
+    revoke::ahead_of_need(view, (root, None), trigger.goal_bytes)
         .request("the collector is running", effects);
 
     let unwinding_bytes = view.unwinding_bytes(root);

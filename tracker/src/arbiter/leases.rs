@@ -16,12 +16,20 @@ pub(crate) struct Lessee {
     scope: Arc<Scope>,
     arbiter: Arc<Arbiter>,
     is_listed: AtomicBool,
+    /// A grant that follows a `close` must not overtake another thread's that is still under way.
+    closing: Mutex<()>,
 }
 
 impl Lessee {
     pub(crate) fn new(scope: &Arc<Scope>, arbiter: &Arc<Arbiter>) -> Arc<Self> {
         let (scope, arbiter) = (Arc::clone(scope), Arc::clone(arbiter));
-        Arc::new(Self { lease: Lease::closed(), scope, arbiter, is_listed: AtomicBool::new(false) })
+        Arc::new(Self {
+            lease: Lease::closed(),
+            scope,
+            arbiter,
+            closing: Mutex::new(()),
+            is_listed: AtomicBool::new(false),
+        })
     }
 
     /// Opens the lease, unless a reservation waits for memory.
@@ -40,6 +48,7 @@ impl Lessee {
     }
 
     pub(crate) fn close(&self) {
+        let _closing = self.closing.lock();
         self.lease.close(&self.scope.account);
     }
 

@@ -365,9 +365,11 @@ impl Arbiter {
     #[cold]
     pub(crate) fn refuse(&self, task: &TaskCore, bytes: usize, shortage: Shortage) -> MemoryError {
         self.decide(self.now(), |view, effects| {
-            let revocation = revoke::for_request(view, task, &shortage, Urgency::Needed);
-            if revocation.covers_shortage() {
-                revocation.request("a request was refused", effects);
+            if task.owns(shortage.account) || view.may_scan() {
+                let revocation = revoke::for_request(view, task, &shortage, Urgency::Needed);
+                if revocation.covers_shortage() {
+                    revocation.request("a request was refused", effects);
+                }
             }
             report::refusal(view, task, bytes, &shortage)
         })
@@ -380,8 +382,9 @@ impl Arbiter {
         let excess_bytes = |level| revoke::excess_bytes(&self.root, task, level);
         untracked(|| self.root.caches.release(excess_bytes(*self.root.account)));
         self.decide(self.now(), |view, effects| {
-            for level in task.levels() {
-                revoke::ahead_of_need(view, level, excess_bytes(level))
+            let may_scan = view.may_scan();
+            for level in task.levels().filter(|level| may_scan || task.owns(level)) {
+                revoke::ahead_of_need(view, (level, Some(task)), excess_bytes(level))
                     .request("a limit is nearly full", effects);
             }
         });
@@ -403,9 +406,11 @@ impl Arbiter {
     /// Lists a holder of revocable memory, and returns its id.
     pub(crate) fn add_holder(&self, holder: &Arc<RevocableCore>) -> u64 {
         let id = self.next_id();
-        self.update(|state, _| {
-            state.holders.insert((holder.scope.task.id, id), Arc::clone(holder))
-        });
+        if self.check_not_forked().is_ok() {
+            self.update(|state, _| {
+                state.holders.insert((holder.scope.task.id, id), Arc::clone(holder))
+            });
+        }
         id
     }
 
@@ -417,6 +422,9 @@ impl Arbiter {
     }
 
     pub(crate) fn finish_revocation(&self, holder: &RevocableCore, still_revocable_bytes: usize) {
+        if self.check_not_forked().is_err() {
+            return;
+        }
         // Both under the lock, or a round could see neither the request nor what is left to revoke.
         self.update(|_, _| {
             holder.bytes.store(still_revocable_bytes, SeqCst);

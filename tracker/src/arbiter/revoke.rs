@@ -15,6 +15,9 @@ use crate::task::{RevocableCore, TaskCore, TaskKind};
 
 type Holder = Arc<RevocableCore>;
 
+/// A level, and a task under it. If the level is that task's own, no other's holders are searched.
+type Level<'a> = (&'a Account, Option<&'a TaskCore>);
+
 /// Requests that have been chosen and not yet made.
 #[derive(Default)]
 #[must_use]
@@ -70,7 +73,7 @@ pub(super) fn for_request(
     urgency: Urgency,
 ) -> Revocation {
     let Shortage { account: level, limit_bytes, missing_bytes, is_share, .. } = *shortage;
-    let (mut offers, revoking_bytes) = offers(view, level, Some(asker));
+    let (mut offers, revoking_bytes) = offers(view, (level, Some(asker)), Some(asker));
     let coming_bytes = match urgency {
         Urgency::Stalled => 0,
         _ if asker.owns(level) => revoking_bytes,
@@ -105,17 +108,21 @@ pub(super) fn for_request(
 }
 
 /// Up to `goal_bytes` that no request waits for, from ordinary holders that are worth a spill.
-pub(super) fn ahead_of_need(view: View<'_>, level: &Account, goal_bytes: usize) -> Revocation {
+pub(super) fn ahead_of_need(
+    view: View<'_>,
+    (level, task): Level<'_>,
+    goal_bytes: usize,
+) -> Revocation {
     if goal_bytes == 0 {
         return Revocation::default();
     }
     let least_bytes = policy::worthwhile_bytes(view.root.nominal_limit(level));
-    up_to(view, level, goal_bytes, |offer| offer.bytes >= least_bytes && is_ordinary(offer))
+    up_to(view, (level, task), goal_bytes, |offer| offer.bytes >= least_bytes && is_ordinary(offer))
 }
 
 /// Up to `goal_bytes` from any holder, since even a small spill is better than a cancellation.
 pub(super) fn before_cancelling(view: View<'_>, level: &Account, goal_bytes: usize) -> Revocation {
-    up_to(view, level, goal_bytes, |_| true)
+    up_to(view, (level, None), goal_bytes, |_| true)
 }
 
 /// How far `level` is above its target, if it has passed its pressure threshold.
@@ -138,7 +145,7 @@ fn target_bytes(root: &Root, task: &TaskCore, level: &Account) -> usize {
 
 fn up_to(
     view: View<'_>,
-    level: &Account,
+    level: Level<'_>,
     goal_bytes: usize,
     may_ask: impl Fn(&Offer<Holder>) -> bool,
 ) -> Revocation {
@@ -153,12 +160,12 @@ fn up_to(
 /// What the holders under `level` could free for `asker`, and what they are freeing already.
 fn offers(
     view: View<'_>,
-    level: &Account,
+    (level, task): Level<'_>,
     asker: Option<&TaskCore>,
 ) -> (Vec<Offer<Holder>>, usize) {
     let (mut offers, mut coming_bytes) = (Vec::new(), 0);
     let tasks =
-        asker.filter(|asker| asker.owns(level)).map_or((0, u64::MAX), |asker| (asker.id, asker.id));
+        task.filter(|task| task.owns(level)).map_or((0, u64::MAX), |task| (task.id, task.id));
     for (_, holder) in view.state.holders.range((tasks.0, 0)..=(tasks.1, u64::MAX)) {
         let task = &holder.scope.task;
         if !task.spill || task.is_cancelled() || !task.account.is_within(level) {

@@ -38,7 +38,8 @@ pub(super) fn run_full(
 ) -> Result<(), ReclaimIdleFirst> {
     let root = &arbiter.root;
     loop {
-        state.claims.drain(..).for_each(|account| account.claimed_bytes.store(0, Relaxed));
+        let claims = std::mem::take(&mut state.claims).into_values();
+        claims.for_each(|(account, _)| account.claimed_bytes.store(0, Relaxed));
         arbiter.publish_waiters(state);
         if state.waiters.any_short() {
             claim_frees();
@@ -54,8 +55,12 @@ pub(super) fn run_full(
             arbiter.publish_waiters(state);
             return Ok(());
         };
-        let Shortage { account, missing_bytes, .. } = stuck.first.0.shortage;
-        if !idle_is_reclaimed && root.is(account) {
+        let mut shortages =
+            stuck.hopeless.iter().chain([&stuck.first.0]).map(|waiter| waiter.shortage);
+        if !idle_is_reclaimed
+            && let Some(Shortage { missing_bytes, .. }) =
+                shortages.find(|shortage| root.is(shortage.account))
+        {
             return Err(ReclaimIdleFirst { missing_bytes });
         }
         // The next pass fails the victims' waiters, and finds any other limit that is stuck.
@@ -77,6 +82,7 @@ pub(super) fn run_quick(
     let own = state.waiters.of_task(task.id).map(|(ticket, _)| ticket);
     let own: Vec<u64> = own.take(QUICK_WAITERS_PER_TASK).chain(new).collect();
     let mut round = Round::new(arbiter, state, effects, now, None);
+    task.levels().for_each(|level| round.serve_claimants(level));
     let lines = [Line::Reservation, Line::Minimum, Line::Group];
     // Only a full round stops for idle memory, so `serve` has no error here.
     for line in lines.into_iter().flat_map(|line| task.levels().map(move |level| line(level.id())))
@@ -117,6 +123,8 @@ struct Round<'a> {
     plans: BTreeMap<(u32, Urgency, bool), Plans>,
     /// By account: [`deadlock::Activity`] under each limit that a minimum waits for.
     activity: BTreeMap<u32, deadlock::Activity>,
+    /// It has closed the leases and claimed held-back frees, as it must before it fails a queued task.
+    is_exact: bool,
     blocked: Vec<Blocked>,
 }
 
@@ -128,8 +136,8 @@ impl<'a> Round<'a> {
         now: Instant,
         idle_is_reclaimed: Option<bool>,
     ) -> Self {
-        let (plans, activity, blocked) = Default::default();
-        Self { arbiter, state, effects, now, idle_is_reclaimed, plans, activity, blocked }
+        let (plans, activity, is_exact, blocked) = Default::default();
+        Self { arbiter, state, effects, now, idle_is_reclaimed, plans, activity, is_exact, blocked }
     }
 
     fn view(&self) -> View<'_> {
@@ -138,6 +146,22 @@ impl<'a> Round<'a> {
 
     fn is_quick(&self) -> bool {
         self.idle_is_reclaimed.is_none()
+    }
+
+    /// For a quick round. Each waiter that has a claim under `level` sees only the older ones'.
+    fn serve_claimants(&mut self, level: &Account) {
+        let under_level = (level.id(), 0)..=(level.id(), u64::MAX);
+        let claims: Vec<_> = self.state.claims.extract_if(under_level, |_, _| true).collect();
+        if !claims.is_empty() {
+            level.claimed_bytes.store(0, Relaxed);
+        }
+        for (key @ (_, ticket), claim @ (_, bytes)) in claims {
+            _ = self.serve(ticket);
+            if self.state.waiters.get_mut(ticket).is_some_and(|waiter| waiter.outcome.is_none()) {
+                level.claimed_bytes.fetch_add(bytes, Relaxed);
+                self.state.claims.insert(key, claim);
+            }
+        }
     }
 
     fn serve(&mut self, ticket: u64) -> Result<(), ReclaimIdleFirst> {
@@ -204,7 +228,7 @@ impl<'a> Round<'a> {
                 self.state.registry.start(task);
                 Ok(Decision::Settle(Outcome::Granted(grant)))
             }
-            Err(shortage) => self.queue_for_minimum(ticket, task, bytes, shortage),
+            Err(shortage) => self.queue_for_minimum(ticket, scope, bytes, shortage),
         }
     }
 
@@ -212,28 +236,30 @@ impl<'a> Round<'a> {
     fn queue_for_minimum(
         &mut self,
         ticket: u64,
-        task: &TaskCore,
+        scope: &Scope,
         bytes: usize,
         shortage: Shortage,
     ) -> Result<Decision, ReclaimIdleFirst> {
-        let level = shortage.account;
+        let (task, level) = (&scope.task, shortage.account);
         let wait = Decision::Wait(Some(Line::Minimum(level.id())), "its minimum is not free");
         if self.is_quick() {
             return Ok(wait);
         }
         let since = self.progress_at(ticket, &shortage);
-        let room_is_coming = self.reclaim(task, bytes, &shortage, Urgency::Needed, false)?
-            && !self.view().has_timed_out(since);
+        let room_is_coming =
+            self.reclaim(task, (ticket, bytes), &shortage, Urgency::Needed, false)?
+                && !self.view().has_timed_out(since);
         let view = View { root: &self.arbiter.root, state: self.state, now: self.now };
         let activity =
             self.activity.entry(level.id()).or_insert_with(|| deadlock::activity(view, level));
         if room_is_coming || activity.could_free(view, &shortage) {
             return Ok(wait);
         }
-        // What is pinned has been measured with the leases open, and before idle memory was reclaimed.
-        if self.arbiter.leases.spare_bytes() > 0 {
+        if !std::mem::replace(&mut self.is_exact, true) {
             self.arbiter.leases.close_all();
-            return Ok(wait);
+            claim_frees();
+            self.activity.clear();
+            return self.admit(ticket, scope, bytes);
         }
         self.reclaim_idle_first(&shortage, true)?;
         Ok(self.fail(task, bytes, shortage))
@@ -277,10 +303,11 @@ impl<'a> Round<'a> {
 
         let since = self.progress_at(ticket, &shortage);
         let urgency = if is_optional { Urgency::Optional } else { Urgency::Needed };
-        let room_is_coming = self.reclaim(task, bytes, &shortage, urgency, !is_optional)?;
+        let room_is_coming =
+            self.reclaim(task, (ticket, bytes), &shortage, urgency, !is_optional)?;
         let stalled_for = self.now.saturating_duration_since(since);
         if room_is_coming && !is_optional && stalled_for >= self.state.wait_timeout / 2 {
-            self.reclaim(task, 0, &shortage, Urgency::Stalled, true)?;
+            self.reclaim(task, (ticket, 0), &shortage, Urgency::Stalled, true)?;
         }
         let timed_out = self.view().has_timed_out(since);
         if timed_out || !room_is_coming {
@@ -305,7 +332,7 @@ impl<'a> Round<'a> {
     fn reclaim(
         &mut self,
         task: &TaskCore,
-        bytes: usize,
+        (ticket, bytes): (u64, usize),
         shortage: &Shortage,
         urgency: Urgency,
         revoke_waiting: bool,
@@ -338,7 +365,8 @@ impl<'a> Round<'a> {
         self.plans.insert(key, plans);
         if covered && !shortage.is_share {
             shortage.account.claimed_bytes.fetch_add(bytes, Relaxed);
-            self.state.claims.push(shortage.account);
+            let claim = self.state.claims.entry((shortage.account.id(), ticket));
+            claim.or_insert((shortage.account, 0)).1 += bytes;
         }
         Ok(covered)
     }

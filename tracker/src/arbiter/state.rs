@@ -1,6 +1,6 @@
 //! What the arbiter's lock guards, and the read-only view that decisions and observers get of it.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,8 +12,11 @@ use crate::root::Root;
 use crate::sync::atomic::Ordering::Relaxed;
 use crate::task::{Ended, Registry, RevocableCore, Scope, TaskCore, TaskState};
 
-/// Past so many tasks, waiters and holders together, no handle's call looks at them all.
+/// Past so many tasks, waiters and holders together, only the collector runs full rounds.
 const CROWD: usize = 128;
+
+/// Several times what one task or holder adds to a search for holders.
+const SCAN_SPACING: Duration = Duration::from_nanos(250);
 
 /// Blocks are often dropped just after their task's last handle, so they are waited for this long.
 const ENDED_GRACE: Duration = Duration::from_secs(1);
@@ -26,8 +29,10 @@ pub(super) struct State {
     pub(super) holders: BTreeMap<(u64, u64), Arc<RevocableCore>>,
     pub(super) waiters: Waiters,
     pub(super) pause: Pause,
-    /// Accounts whose `claimed_bytes` the last round set.
-    pub(super) claims: Vec<&'static Account>,
+    /// What the last full round added to `claimed_bytes`, by the account's id and the waiter's ticket.
+    pub(super) claims: BTreeMap<(u32, u64), (&'static Account, usize)>,
+    /// See [`View::may_scan`].
+    scan_at: Cell<Option<Instant>>,
     /// In a crowd, reports share one search for the largest tasks: under which account, when, and their ids.
     pub(super) largest: RefCell<Option<(u32, Instant, Vec<u64>)>>,
 }
@@ -37,8 +42,12 @@ impl State {
         Self { wait_timeout, ..Self::default() }
     }
 
+    fn population(&self) -> usize {
+        self.registry.running.len() + self.waiters.len() + self.holders.len()
+    }
+
     pub(super) fn is_crowded(&self) -> bool {
-        self.registry.running.len() + self.waiters.len() + self.holders.len() > CROWD
+        self.population() > CROWD
     }
 }
 
@@ -63,6 +72,17 @@ impl<'a> View<'a> {
         &self.state.registry
     }
 
+    /// Whether a request that does not wait may search all holders now. In a crowd they take turns, and
+    /// one revocation serves them all.
+    pub(super) fn may_scan(self) -> bool {
+        let is_due =
+            !self.state.is_crowded() || self.state.scan_at.get().is_none_or(|at| self.now >= at);
+        if is_due {
+            self.state.scan_at.set(Some(self.now + SCAN_SPACING * self.state.population() as u32));
+        }
+        is_due
+    }
+
     /// Whether one of `task`'s reservations is waiting.
     pub(super) fn is_waiting(self, task: &TaskCore) -> bool {
         self.state.waiters.of_task(task.id).any(|(_, waiter)| waiter.purpose != Purpose::Admission)
@@ -79,11 +99,14 @@ impl<'a> View<'a> {
             < ENDED_GRACE.min(self.state.wait_timeout)
     }
 
-    /// The accounts that have adopted the blocks of unlisted ended tasks, each with its group's id.
+    /// The accounts that hold the blocks of unlisted ended tasks, each with its group's id.
     pub(crate) fn leftover_accounts(self) -> Vec<(&'static Account, Option<u32>)> {
         let of_groups =
             self.registry().live_groups().map(|group| (*group.leftovers, Some(group.account.id())));
-        of_groups.chain([(*self.root.leftovers, None)]).collect()
+        let unlisted = self.registry().unlisted.iter();
+        let unlisted =
+            unlisted.filter_map(|(account, group_id)| Some((**account.upgrade()?, *group_id)));
+        of_groups.chain(unlisted).chain([(*self.root.leftovers, None)]).collect()
     }
 
     /// What cancelled tasks under `level` are about to free, whether or not they have ended.

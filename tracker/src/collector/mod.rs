@@ -79,7 +79,10 @@ impl Collector {
         }
         if now >= self.upkeep_at {
             self.upkeep_at = now + UPKEEP_INTERVAL;
-            arbiter.update_registry(|registry| registry.forget_ended(usize::MAX));
+            arbiter.update_registry(|registry| {
+                registry.forget_ended(usize::MAX);
+                registry.forget_unlisted();
+            });
             account::trim();
             if let Some(monitor) = &arbiter.root.monitor {
                 monitor.decay(&arbiter.root);

@@ -72,8 +72,29 @@ fn shard_of(account: &Account) -> &'static Shard {
     &HANDLES[account.id() as usize % SHARDS]
 }
 
+/// So that a forked child can open scopes, whatever its parent's other threads were doing.
+#[cfg(not(memweir_loom))]
+fn hold_shards_across_fork() {
+    use std::cell::Cell;
+    use std::mem::ManuallyDrop;
+    use std::sync::{MutexGuard, Once};
+
+    type Guards = Vec<MutexGuard<'static, BTreeMap<u32, Weak<ScopeHandle>>>>;
+    thread_local!(static HELD: Cell<Option<ManuallyDrop<Guards>>> = const { Cell::new(None) });
+    extern "C" fn lock() {
+        HELD.set(Some(ManuallyDrop::new(untracked(|| HANDLES.iter().map(Mutex::lock).collect()))));
+    }
+    extern "C" fn unlock() {
+        drop(HELD.take().map(ManuallyDrop::into_inner));
+    }
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| crate::os::fork::watch(lock, unlock));
+}
+
 impl ScopeHandle {
     fn open(scope: Arc<Scope>, arbiter: &Arc<Arbiter>) -> Arc<Self> {
+        #[cfg(not(memweir_loom))]
+        hold_shards_across_fork();
         arbiter.root.note_bookkeeping();
         let account = **scope.account;
         let (first, (reservations, lessees)) = (Lessee::new(&scope, arbiter), Default::default());

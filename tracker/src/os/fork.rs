@@ -12,7 +12,7 @@ pub(crate) fn generation() -> u32 {
     GENERATION.load(Relaxed)
 }
 
-/// Has a thread that forks call `before`, and then `after` in both processes. Call it once.
+/// Has a thread that forks call `before`, and then `after` in both processes.
 #[cfg(not(memweir_loom))]
 pub(crate) fn watch(before: extern "C" fn(), after: extern "C" fn()) {
     extern "C" fn count() {

@@ -10,7 +10,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Root;
 use super::cache::HeapControl;
@@ -45,6 +45,8 @@ pub(crate) struct ProcessMonitor {
     purging: Mutex<()>,
     /// Held through a sample, so that an older one cannot overwrite a newer.
     sampling: Mutex<Activity>,
+    /// Apart from `sampling`, since the arbiter reads it under its own lock.
+    growth: Mutex<Growth>,
     resident_bytes: AtomicUsize,
     non_task_bytes: AtomicUsize,
     /// The non-task bytes just after the last purge: the part that cannot be reclaimed.
@@ -83,6 +85,7 @@ impl ProcessMonitor {
             heap,
             purging: Mutex::default(),
             sampling: Mutex::default(),
+            growth: Mutex::default(),
             resident_bytes: AtomicUsize::new(0),
             non_task_bytes: AtomicUsize::new(0),
             overhead_bytes: AtomicUsize::new(0),
@@ -129,11 +132,7 @@ impl ProcessMonitor {
 
     /// How the overhead has grown since it was least.
     pub(crate) fn growth(&self) -> Growth {
-        let Activity { baseline, process_bytes, code_bytes, .. } = *self.sampling.lock();
-        let (least_bytes, least_process_bytes) = baseline.unwrap_or_default();
-        let bytes = self.overhead_bytes.load(Relaxed).saturating_sub(code_bytes + least_bytes);
-        let unowned_bytes = process_bytes.saturating_sub(least_process_bytes).min(bytes);
-        Growth { unowned_bytes, other_bytes: bytes - unowned_bytes, ..Growth::default() }
+        *self.growth.lock()
     }
 
     pub(crate) fn resident_bytes(&self) -> usize {
@@ -223,7 +222,9 @@ impl ProcessMonitor {
             let new_bytes = until_sample.saturating_sub(account.bytes_until_sample.load(Relaxed));
             activity.measured_bytes = (resident.bytes + untouched_bytes)
                 .saturating_sub(used_before + new_bytes.max(0) as usize);
-            activity.measure_at = Some(started_at + started_at.elapsed() * MEASURING_SHARE);
+            activity.measure_at = Some(
+                started_at + (started_at.elapsed() * MEASURING_SHARE).min(Duration::from_secs(1)),
+            );
         }
 
         let process_bytes = process_account().flushed_bytes();
@@ -243,6 +244,11 @@ impl ProcessMonitor {
         if purged && activity.baseline.is_none_or(|baseline| now < baseline) {
             activity.baseline = Some(now);
         }
+        let (least_bytes, least_process_bytes) = activity.baseline.unwrap_or(now);
+        let grown_bytes = now.0.saturating_sub(least_bytes);
+        let unowned_bytes = process_bytes.saturating_sub(least_process_bytes).min(grown_bytes);
+        *self.growth.lock() =
+            Growth { unowned_bytes, other_bytes: grown_bytes - unowned_bytes, ..Growth::default() };
         activity.process_bytes = process_bytes;
         self.resident_bytes.store(resident.bytes, Relaxed);
         self.non_task_bytes.store(non_task_bytes, Relaxed);

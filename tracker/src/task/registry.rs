@@ -23,6 +23,8 @@ pub(crate) struct Registry {
     pub(crate) queued: BTreeMap<u64, Arc<TaskCore>>,
     pub(crate) running: BTreeMap<u64, Arc<TaskCore>>,
     pub(crate) ended: VecDeque<Ended>,
+    /// The accounts of other ended tasks that a tracker may still keep open, with their groups' ids.
+    pub(crate) unlisted: Vec<(Weak<AccountPin>, Option<u32>)>,
     pub(crate) groups: Vec<Weak<GroupCore>>,
     /// Of tasks that have a timeout and have not passed it, with their ids.
     pub(crate) deadlines: BTreeSet<(Instant, u64)>,
@@ -102,14 +104,16 @@ impl Registry {
             self.reshare_if_dynamic(group);
         }
         if task.has_heir {
-            return;
+            return self.unlist(&task.account, task.group_id());
         }
         if self.ended.len() >= 2 * LISTED_ENDED_TASKS {
             // The accounts of the others retire, and their group or the root adopts their blocks.
             self.ended
                 .make_contiguous()
                 .sort_by_cached_key(|ended| Reverse(ended.account.held_bytes()));
-            self.ended.truncate(LISTED_ENDED_TASKS);
+            for ended in self.ended.split_off(LISTED_ENDED_TASKS) {
+                self.unlist(&ended.account, ended.group_id);
+            }
         }
         self.ended.push_back(Ended {
             id: task.id,
@@ -120,6 +124,19 @@ impl Registry {
             ended_at: now,
             cancelled_at: task.cancelled_at(),
         });
+    }
+
+    fn unlist(&mut self, account: &Arc<AccountPin>, group_id: Option<u32>) {
+        if self.unlisted.len() == self.unlisted.capacity() {
+            self.forget_unlisted();
+        }
+        self.unlisted.push((Arc::downgrade(account), group_id));
+    }
+
+    pub(crate) fn forget_unlisted(&mut self) {
+        self.unlisted.retain(|(account, _)| account.strong_count() > 0);
+        self.unlisted.shrink_to(2 * self.unlisted.len());
+        self.unlisted.reserve(self.unlisted.len());
     }
 
     /// Looks at up to `count` ended tasks, and forgets those that can never own a byte again.

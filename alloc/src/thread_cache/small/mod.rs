@@ -9,6 +9,7 @@ mod list;
 mod tag;
 
 use std::alloc::GlobalAlloc;
+use std::hint::cold_path;
 use std::ptr::null_mut;
 
 use free_batch::FreeBatch;
@@ -56,24 +57,13 @@ impl SmallBlocks {
     }
 }
 
-/// jemalloc may call `malloc` when a thread first uses it, which must not happen inside a cache.
-pub(super) fn start_heap() {
-    let layout = std::alloc::Layout::new::<u64>();
-    // SAFETY: the layout is not empty, and the block goes straight back.
-    unsafe {
-        let block = std::hint::black_box(BudgetedJemalloc.alloc(layout));
-        if !block.is_null() {
-            BudgetedJemalloc.dealloc(block, layout);
-        }
-    }
-}
-
 impl Class {
     /// Every call in it is a tail call, so that it needs no stack frame.
     #[inline(always)]
     pub(crate) fn alloc(self) -> *mut u8 {
         let take = |cache: Entered| Some((cache.small.lists.of(self).pop()?, cache.counters.get()));
         let Some((block, counters)) = Entered::try_new().and_then(take) else {
+            cold_path();
             return self.alloc_slowly();
         };
         // SAFETY: the list had the block, and so it has a tag.
@@ -124,7 +114,9 @@ impl Class {
         let cache = Entered::try_new().or_else(Entered::try_reopening);
         if self.has_slabs() {
             return match cache {
-                Some(cache) => self.alloc_from_slab(&cache.small.slabs, Some(&cache)),
+                Some(cache) => {
+                    cache.hidden(|| self.alloc_from_slab(&cache.small.slabs, Some(&cache)))
+                }
                 None => self.alloc_from_slab(&HeldSlabs::default(), None),
             };
         }
@@ -212,7 +204,10 @@ impl Class {
     pub(crate) unsafe fn dealloc(self, block: *mut u8) {
         // SAFETY: as for this function, so it has a tag.
         unsafe {
-            let Some(cache) = Entered::try_new() else { return self.dealloc_uncached(block) };
+            let Some(cache) = Entered::try_new() else {
+                cold_path();
+                return self.dealloc_uncached(block);
+            };
             let (list, counters) = (cache.small.lists.of(self), cache.counters.get());
             if list.room() == 0 {
                 return self.dealloc_slowly(block, cache);
@@ -311,7 +306,7 @@ unsafe fn add_to_batch(block: Freed, owner: Owner, cache: Entered) {
 #[inline(never)]
 fn credit_and_flush_batch(cache: Entered, owner: Owner, bytes: usize) {
     cache.counters.get().credit_to_cache(owner, bytes);
-    cache.small.flush_batch(cache.counters.get());
+    cache.hidden(|| cache.small.flush_batch(cache.counters.get()));
 }
 
 fn free_deferred() {

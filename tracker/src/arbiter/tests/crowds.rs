@@ -58,10 +58,14 @@ fn one_round_of_the_collector_spills_for_a_crowd_or_fails_all_of_it() {
     manager.0.arbiter.arbitrate_at(after(0));
     assert!(revocable.request().is_some());
 
+    // The first gets what is freed, though it has claimed that, with no help from the collector.
+    cache.release(10 * M);
     revocable.finish(0);
+    let mut line = line.into_iter();
+    line.next().unwrap().outcome().map(|_room| cache.consume(10 * M)).unwrap();
     let visits = visits_each(&manager, || manager.0.arbiter.arbitrate_at(after(0)));
     assert!(visits <= 4, "{visits}");
-    line.into_iter().for_each(|waiting| assert!(waiting.outcome().is_err()));
+    line.for_each(|waiting| assert!(waiting.outcome().is_err()));
 }
 
 #[test]

@@ -134,12 +134,13 @@ fn tasks_queue_in_order_for_their_minimum_for_as_long_as_its_holder_is_active() 
 fn a_minimum_that_an_idle_task_holds_fails_within_the_timeout_and_lets_a_smaller_one_start() {
     let manager = manager();
     let start = |mib| manager.task(TaskKind::Query, "q").minimum(mib * M).start_async();
-    let cursor = query(&manager, "cursor", 60);
+    let (cursor, stepping) = (query(&manager, "cursor", 60), query(&manager, "stepping", 0));
     let (large, small) = (Waiting::on(start(60)), Waiting::on(start(30)));
     for seconds in 0..=60 {
         assert!(seconds > 50 || !large.is_woken(), "at {seconds} s");
         // Short requests come and go, and could not make the room.
         let _request = query(&manager, "request", 1);
+        (0..10).for_each(|_| drop(stepping.try_reserve(M).unwrap()));
         manager.0.arbiter.arbitrate_at(after(seconds));
     }
     let error = large.outcome().unwrap_err();
@@ -164,6 +165,16 @@ fn nobody_waits_for_more_than_a_second_for_what_ended_tasks_hold() {
         blocks.into_iter().for_each(|owner| crate::hook::credit(owner, bytes));
         assert_eq!(manager.used_bytes(), 0);
     }
+}
+
+#[test]
+fn a_minimum_does_not_queue_for_the_tracker_of_an_ended_task_that_has_an_heir() {
+    let manager = manager();
+    let heir = task(&manager, TaskKind::Global, "cache", 0);
+    let ended =
+        manager.task(TaskKind::Query, "q").leftovers_to(&heir).start().unwrap().tracker("t");
+    ended.consume(80 * M);
+    assert!(at_once(manager.task(TaskKind::Query, "q").minimum(30 * M).start_async()).is_err());
 }
 
 #[test]
