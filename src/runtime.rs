@@ -152,6 +152,9 @@ impl Runtime {
     }
 
     /// Where tasks spill by default. `None` if `spill` is off.
+    ///
+    /// On a host with no usable default directory, it has no [directories](SpillStore::directories)
+    /// until a spill finds one.
     pub fn spill_store(&self) -> Option<&SpillStore> {
         self.0.store.as_ref()
     }
@@ -222,6 +225,8 @@ impl RuntimeBuilder {
     }
 
     /// Checks the settings and the spill directories, and starts the collector and I/O threads.
+    ///
+    /// A directory in `spill_dirs` must be usable now. A default one is needed only when a task spills.
     pub fn build(self) -> Result<Runtime, BuildError> {
         untracked(|| {
             let Self { settings, store } = self;

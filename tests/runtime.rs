@@ -75,6 +75,48 @@ fn a_runtime_with_spill_off_opens_no_store() {
 }
 
 #[test]
+#[cfg(feature = "fault-injection")]
+fn a_host_with_no_default_directory_starts_and_searches_again_when_it_spills() {
+    use memweir::spill::{SpillConfig, SpillFaults, SpillQuota, SpillStore};
+    let (folder, faults) = (tempfile::tempdir().unwrap(), SpillFaults::new());
+    let [absent, file] = ["absent", "file"].map(|name| folder.path().join(name));
+    std::fs::write(&file, "").unwrap();
+    faults.set_default_directories(&[absent.clone(), file]);
+    let config = SpillConfig { allow_ram: true, ..SpillConfig::default() };
+    let store = SpillStore::open_with_faults(config, &faults).unwrap();
+    let runtime = Runtime::builder().budget(8 << 20).spill_store(store).build().unwrap();
+    let store = runtime.spill_store().unwrap();
+    let spill = |store: &SpillStore| {
+        let query = runtime.query("q").spill_store(store.clone()).start().unwrap();
+        let (mut stream, mut block) =
+            (SpillStream::default(), Block::try_with_capacity(3).unwrap());
+        assert!(block.append([b"row"]));
+        let space = query.spill_quota::<SpillQuota>().unwrap().space();
+        stream.append(&space, block)?;
+        futures::executor::block_on(stream.into_reader(&space, 0).next_block())
+            .map(|block| assert_eq!(block.as_deref(), Some(&b"row"[..])))
+    };
+
+    store.wait_idle();
+    assert_eq!((store.directories().len(), store.open_files(), store.created_files()), (0, 0, 0));
+    assert_eq!((store.used_bytes(), store.quota_bytes(), store.is_direct()), (0, 0, false));
+    let message = spill(store).unwrap_err().to_string();
+    assert!(message.contains("absent: missing, "), "{message}");
+    assert!(
+        message.contains("file: not a directory") && message.contains("`spill_dirs`"),
+        "{message}"
+    );
+
+    assert!(runtime.spill_store_in(std::slice::from_ref(&absent)).is_err());
+    spill(&runtime.spill_store_in(&[folder.path().into()]).unwrap()).unwrap();
+
+    std::fs::create_dir(&absent).unwrap();
+    spill(store).unwrap();
+    assert!(store.directories().eq([absent.canonicalize().unwrap()]));
+    assert_eq!(runtime.spill_store_in(&[absent]).unwrap().created_files(), 1);
+}
+
+#[test]
 fn every_store_is_encrypted_unless_the_setting_is_off() {
     let folder = tempfile::tempdir().unwrap();
     let builder = || Runtime::builder().budget(8 << 20).spill_to_ram(true);

@@ -10,10 +10,11 @@ pub struct SpillConfig {
     /// Where to spill. Writes are striped over all of them.
     ///
     /// When empty, the store takes the first that is writable and on disk of: the temporary
-    /// directory, `/var/tmp`, the user's cache directory and the user's home.
+    /// directory, `/var/tmp`, the user's cache directory and the user's home. If none will do, it
+    /// searches again when something spills.
     pub directories: Vec<PathBuf>,
     /// The most bytes on disk at one time, over all queries. `None` means 90% of the free space,
-    /// which is measured when the store opens and again whenever that is used up.
+    /// which is measured again as queries spill.
     pub quota_bytes: Option<u64>,
     /// How to reach the disk.
     pub io: IoChoice,

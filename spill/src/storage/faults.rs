@@ -8,6 +8,7 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
+use std::path::PathBuf;
 use std::sync::{Arc, Condvar, MutexGuard, PoisonError};
 
 use memweir_tracker::{Lock, untracked};
@@ -72,6 +73,7 @@ struct Plan {
     read_faults: HashMap<usize, ForcedResult>,
     disturbance: Option<fastrand::Rng>,
     free_bytes: Option<u64>,
+    default_directories: Option<Vec<PathBuf>>,
     pauses: usize,
     refuses_io_uring: bool,
     refuses_direct_io: bool,
@@ -125,6 +127,11 @@ impl SpillFaults {
         self.edit(|plan| plan.free_bytes = Some(free_bytes));
     }
 
+    /// Replaces the places that a store searches when it is given no directory.
+    pub fn set_default_directories(&self, directories: &[PathBuf]) {
+        self.edit(|plan| plan.default_directories = Some(directories.to_vec()));
+    }
+
     /// Keeps every block that is queued from now on in flight, until the guard is dropped.
     pub fn pause(&self) -> IoPause {
         self.edit(|plan| plan.pauses += 1);
@@ -164,6 +171,10 @@ impl SpillFaults {
 
     pub(super) fn free_bytes(&self) -> Option<u64> {
         self.plan()?.free_bytes
+    }
+
+    pub(super) fn default_directories(&self) -> Option<Vec<PathBuf>> {
+        self.plan()?.default_directories.clone()
     }
 
     pub(super) fn on_write(&self, encoded: &mut [u8]) -> Option<ForcedResult> {

@@ -108,6 +108,42 @@ fn a_full_disk_asks_for_space_and_never_for_a_larger_quota() {
 }
 
 #[test]
+fn the_default_quota_follows_the_free_space_down_and_up() {
+    let (folder, faults) = (folder(), SpillFaults::new());
+    let set_free = |bytes: usize| faults.set_free_bytes(bytes as u64);
+    set_free(1000 * MIB);
+    let store = SpillStore::open_with_faults(config_for(folder.path()), &faults).unwrap();
+    let blocks = [vec![1; MIB]];
+
+    // A query's first block has it measured.
+    set_free(100 * KIB);
+    let error = write(&store.quota(None).space(), &blocks).unwrap_err();
+    assert!(matches!(error, SpillError::DiskFull { .. }), "{error}");
+    set_free(1000 * MIB);
+    let space = store.quota(None).space();
+    let mut held = vec![write(&space, &blocks).unwrap()];
+    assert_eq!(store.quota_bytes(), 900 * MIB as u64);
+
+    // So does a query that goes on writing.
+    set_free(0);
+    let error = (0..20).find_map(|_| write(&space, &blocks).map(|stream| held.push(stream)).err());
+    assert!(matches!(error, Some(SpillError::DiskFull { .. })), "{error:?}");
+}
+
+#[test]
+fn gaps_in_a_spill_file_count_as_free_space() {
+    let (folder, faults) = (folder(), SpillFaults::new());
+    let store = SpillStore::open_with_faults(config_for(folder.path()), &faults).unwrap();
+    let (space, blocks) = (store.quota(None).space(), vec![vec![1; MIB]; 4]);
+    let _kept = write(&space, &blocks[..1]).unwrap();
+    for _freed in [(); 2].map(|()| write(&space, &blocks).unwrap()) {
+        block_on(space.drain(0)).unwrap();
+    }
+    faults.set_free_bytes(0);
+    assert_round_trip(&store.quota(None).space(), &blocks);
+}
+
+#[test]
 fn a_bad_block_at_each_place_in_turn_is_an_error_after_the_good_ones() {
     type Inject = fn(&SpillFaults, usize);
     let faults: [(Inject, &str); 3] = [

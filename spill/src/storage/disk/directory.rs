@@ -30,26 +30,24 @@ pub(crate) struct Directory {
 pub(crate) fn check_directories(
     paths: &[PathBuf],
     allow_ram: bool,
+    faults: &SpillFaults,
 ) -> Result<Vec<Directory>, SpillError> {
     if paths.is_empty() {
-        return Ok(vec![first_fit(&usual_places(), allow_ram)?]);
+        let places = faults.default_directories().unwrap_or_else(usual_places);
+        return Ok(vec![first_fit(&places, allow_ram)?]);
     }
     paths.iter().map(|path| Directory::check(path, allow_ram)).collect()
 }
 
-/// The default quota for `directories`: 90% of their free space and of the `used_bytes` that spill
-/// data has there. Each file system counts once, and with its first figure if it gives none now.
-pub(crate) fn usable_bytes(
-    directories: &[Directory],
-    used_bytes: u64,
-    faults: &SpillFaults,
-) -> u64 {
+/// The default quota for `directories`: 90% of their free space and of the `own_bytes` that spill
+/// files have there. Each file system counts once, and with its first figure if it gives none now.
+pub(crate) fn usable_bytes(directories: &[Directory], own_bytes: u64, faults: &SpillFaults) -> u64 {
     let devices: HashMap<_, _> = directories.iter().map(|d| (d.device, d)).collect();
     let free = devices.into_values().map(|directory| {
         let found = faults.free_bytes().or_else(|| os::free_bytes(&directory.path).ok());
         found.map_or(directory.usable_bytes, usable_part)
     });
-    free.fold(usable_part(used_bytes), u64::saturating_add)
+    free.fold(usable_part(own_bytes), u64::saturating_add)
 }
 
 fn usable_part(free_bytes: u64) -> u64 {

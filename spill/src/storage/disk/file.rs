@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI64, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use memweir_tracker::Lock;
@@ -20,25 +20,31 @@ use crate::storage::SpillError;
 /// count against the process's cgroup and cannot be reclaimed.
 const MAX_UNFLUSHED_BYTES: usize = 8 << 20;
 
-/// What all files of a store share. The counters are only reported, so they need no ordering.
+/// What all files of a store share. The counters guard no other data, so they need no ordering.
 pub(crate) struct Files {
     pub is_direct: bool,
     pub cleaner: Cleaner,
     pub open: AtomicUsize,
     pub created: AtomicU64,
+    /// The disk space of all files under the same total quota. It rises before the file system's
+    /// free space falls, and falls after that has risen, so their sum is never too low.
+    pub allocated_bytes: Arc<AtomicI64>,
 }
 
 pub(crate) struct SpillFile {
     pub files: Arc<Files>,
     pub directory: Directory,
     file: OnceLock<File>,
+    /// Its part of [`Files::allocated_bytes`].
+    allocated_bytes: AtomicI64,
     /// Held to create the file, and for each write that is not direct.
     unflushed_bytes: Lock<usize>,
 }
 
 impl SpillFile {
     pub(super) fn new(files: Arc<Files>, directory: Directory) -> Self {
-        Self { files, directory, file: OnceLock::new(), unflushed_bytes: Lock::new(0) }
+        let (file, allocated_bytes, unflushed_bytes) = Default::default();
+        Self { files, directory, file, allocated_bytes, unflushed_bytes }
     }
 
     /// The file, created if this is its first use. After a failure, the next call tries again.
@@ -67,7 +73,9 @@ impl SpillFile {
 
     /// Allocates `range` ahead of its writes, since writes that extend a file run one at a time.
     pub fn preallocate(&self, range: Range<u64>) {
-        if let Some(file) = self.file.get().filter(|_| !self.directory.in_ram) {
+        let Some(file) = self.file.get() else { return };
+        self.count_allocated((range.end - range.start) as i64);
+        if !self.directory.in_ram {
             os::preallocate(file, range);
         }
     }
@@ -75,8 +83,14 @@ impl SpillFile {
     /// Gives `range` back to the file system.
     pub(super) fn punch_hole(&self, range: Range<u64>) {
         if let Some(file) = self.file.get() {
-            os::punch_hole(file, range);
+            os::punch_hole(file, range.clone());
+            self.count_allocated(-((range.end - range.start) as i64));
         }
+    }
+
+    fn count_allocated(&self, change_bytes: i64) {
+        self.allocated_bytes.fetch_add(change_bytes, Relaxed);
+        self.files.allocated_bytes.fetch_add(change_bytes, Relaxed);
     }
 
     /// Runs `call`. If it is a write that would leave too much dirty, flushes the file first.
@@ -101,9 +115,10 @@ impl SpillFile {
 impl Drop for SpillFile {
     fn drop(&mut self) {
         let Some(file) = self.file.take() else { return };
-        let files = Arc::clone(&self.files);
+        let (files, allocated_bytes) = (Arc::clone(&self.files), *self.allocated_bytes.get_mut());
         self.files.cleaner.close_now(move || {
             drop(file);
+            files.allocated_bytes.fetch_sub(allocated_bytes, Relaxed);
             files.open.fetch_sub(1, Relaxed);
         });
     }

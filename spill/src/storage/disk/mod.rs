@@ -41,7 +41,6 @@ pub(crate) struct Place {
 pub(crate) struct Disk {
     pub files: Arc<Files>,
     pub directories: Vec<Directory>,
-    quota_bytes: u64,
     max_file_bytes: u64,
     state: Lock<State>,
 }
@@ -61,15 +60,16 @@ struct Volume {
 }
 
 impl Disk {
-    pub fn new(files: Files, directories: Vec<Directory>, quota_bytes: u64) -> Self {
+    pub fn new(files: Files, directories: Vec<Directory>) -> Self {
         let max_file_bytes = os::max_file_bytes().min(i64::MAX as u64 / directories.len() as u64);
         let volumes = directories.iter().map(|_| None).collect();
         let state = Lock::new(State { volumes, ..State::default() });
-        Self { files: Arc::new(files), directories, quota_bytes, max_file_bytes, state }
+        Self { files: Arc::new(files), directories, max_file_bytes, state }
     }
 
-    /// Finds room for `bytes`, a positive number of pages.
-    pub fn place(&self, bytes: u64) -> Result<(Address, Place), SpillError> {
+    /// Finds room for `bytes`, a positive number of pages. A new file preallocates no more than its
+    /// share of `quota_bytes`.
+    pub fn place(&self, bytes: u64, quota_bytes: u64) -> Result<(Address, Place), SpillError> {
         let state = &mut *self.state.lock();
         let count = self.directories.len();
         let first = state.current + usize::from(state.striped_bytes >= STRIPE_BYTES);
@@ -81,7 +81,7 @@ impl Disk {
                 if !overfill && live_bytes + bytes > self.directories[index].usable_bytes {
                     continue;
                 }
-                let volume = slot.get_or_insert_with(|| self.new_volume(index));
+                let volume = slot.get_or_insert_with(|| self.new_volume(index, quota_bytes));
                 let Some((offset, growth)) = volume.extents.take(bytes) else { continue };
                 if index != state.current {
                     (state.current, state.striped_bytes) = (index, 0);
@@ -96,9 +96,9 @@ impl Disk {
         Err(SpillError::from_io("write", &self.directories[state.current].path, cause))
     }
 
-    fn new_volume(&self, index: usize) -> Volume {
+    fn new_volume(&self, index: usize, quota_bytes: u64) -> Volume {
         let directory = self.directories[index].clone();
-        let share_bytes = self.quota_bytes / self.directories.len() as u64;
+        let share_bytes = quota_bytes / self.directories.len() as u64;
         Volume {
             extents: Extents::new(share_bytes.min(directory.usable_bytes), self.max_file_bytes),
             file: Arc::new(SpillFile::new(Arc::clone(&self.files), directory)),

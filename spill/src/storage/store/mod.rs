@@ -5,25 +5,26 @@
 
 mod quota;
 mod shared;
+mod site;
+mod total;
 mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use memweir_tracker::{Lock, untracked};
 pub use quota::SpillQuota;
 use shared::Shared;
-use usage::Usage;
+pub(crate) use site::Site;
 
-use super::disk::{self, Disk, Files};
+use super::disk::{self, Directory};
 use super::encoding::Cipher;
 use super::faults::SpillFaults;
-use super::io::Pool;
 use super::{IoMode, SpillConfig, SpillError};
 
-/// The stores that have one [`Shared`], by their directories.
+/// The stores that have one [`Shared`], by their directories. One that has none yet has the empty key.
 type Siblings = Lock<BTreeMap<BTreeSet<Arc<Path>>, Weak<Store>>>;
 
 /// The files and I/O threads that queries spill through. Clones share them.
@@ -49,21 +50,51 @@ type Siblings = Lock<BTreeMap<BTreeSet<Arc<Path>>, Weak<Store>>>;
 pub struct SpillStore(Arc<Store>);
 
 pub(crate) struct Store {
-    pub disk: Arc<Disk>,
+    /// Empty until a default directory is found.
+    site: OnceLock<Site>,
     pub cipher: Cipher,
-    pub pool: Arc<Pool>,
     pub shared: Arc<Shared>,
-    total: Arc<Usage>,
     siblings: Arc<Siblings>,
+}
+
+impl Store {
+    /// `None` while it has no directory, and so no block.
+    pub fn site(&self) -> Option<&Site> {
+        self.site.get()
+    }
+
+    /// Searches the default directories again if it has none.
+    pub fn find_site(&self) -> Result<&Site, SpillError> {
+        self.site().map_or_else(|| untracked(|| self.search_again()), Ok)
+    }
+
+    #[cold]
+    fn search_again(&self) -> Result<&Site, SpillError> {
+        let site = Site::open(&self.shared, check_directories(&self.shared, &[])?)?;
+        let site = self.site.get_or_init(|| site);
+        let mut open = self.siblings.lock();
+        let is_taken = open.get(&site.paths()).is_some_and(|other| other.strong_count() > 0);
+        if !is_taken && let Some(own) = open.remove(&BTreeSet::new()) {
+            open.insert(site.paths(), own);
+        }
+        Ok(site)
+    }
+}
+
+fn check_directories(shared: &Shared, paths: &[PathBuf]) -> Result<Vec<Directory>, SpillError> {
+    disk::check_directories(paths, shared.config.allow_ram, &shared.faults)
 }
 
 impl SpillStore {
     /// Checks the directories, learns which kind of I/O works, and starts the threads. No file
     /// stays open until something spills.
     ///
+    /// If no directory is named and no default one will do, the store opens without one. It searches
+    /// again whenever something spills, which fails with [`SpillError::NoDirectory`] until it finds one.
+    ///
     /// # Errors
     ///
-    /// When a directory is missing, unwritable or in RAM, or the system refuses a descriptor, a
+    /// When a named directory is missing, unwritable or in RAM, or the system refuses a descriptor, a
     /// thread or a random key.
     pub fn open(config: SpillConfig) -> Result<Self, SpillError> {
         untracked(|| Self::start(config, SpillFaults::new()))
@@ -92,27 +123,25 @@ impl SpillStore {
         if let Some(store) = key.and_then(|key| siblings.lock().get(&key)?.upgrade()) {
             return Ok(Self(store));
         }
-        let directories = disk::check_directories(paths, shared.config.allow_ram)?;
+        let site = match check_directories(shared, paths) {
+            Ok(directories) => Some(Site::open(shared, directories)?),
+            Err(error @ SpillError::NoDirectory { .. }) => {
+                tracing::warn!("a task that has to spill will fail: {error}");
+                None
+            }
+            Err(error) => return Err(error),
+        };
         let cipher = Cipher::new(shared.config.encryption)?;
-        let key = directories.iter().map(|directory| Arc::clone(&directory.path)).collect();
+        let key = site.as_ref().map(Site::paths).unwrap_or_default();
         let mut open = siblings.lock();
         if let Some(store) = open.get(&key).and_then(Weak::upgrade) {
             return Ok(Self(store));
         }
-
-        let is_direct =
-            directories.iter().all(|d| d.allows_direct) && !shared.faults.refuses_direct_io();
-        let (pool, total) = (shared.pool(is_direct)?, shared.total(&directories));
-        let (io_mode, quota_bytes) = (pool.mode, total.quota_bytes.load(Relaxed));
-        let cleaner = shared.cleaner.clone();
-        let files = Files { is_direct, cleaner, open: 0.into(), created: 0.into() };
-        let disk = Arc::new(Disk::new(files, directories, quota_bytes));
+        let site = site.map_or_else(OnceLock::new, OnceLock::from);
         let (shared, siblings) = (Arc::clone(shared), Arc::clone(siblings));
-        let store = Arc::new(Store { disk, cipher, pool, shared, total, siblings });
+        let store = Arc::new(Store { site, cipher, shared, siblings });
         open.retain(|_, store| store.strong_count() > 0);
         open.insert(key, Arc::downgrade(&store));
-        drop(open);
-        tracing::debug!(%io_mode, direct = is_direct, quota_bytes, "opened a spill store");
         Ok(Self(store))
     }
 
@@ -136,14 +165,14 @@ impl SpillStore {
         open.filter(|store| !Arc::ptr_eq(store, &self.0)).map(Self).collect()
     }
 
-    /// The kind of I/O that the store settled on when it opened.
+    /// The kind of I/O that the store settled on. It is `Threads` while the store has no directory.
     pub fn io_mode(&self) -> IoMode {
-        self.0.pool.mode
+        self.0.site().map_or(IoMode::Threads, |site| site.pool.mode)
     }
 
     /// Whether I/O bypasses the page cache.
     pub fn is_direct(&self) -> bool {
-        self.0.disk.files.is_direct
+        self.0.site().is_some_and(|site| site.disk.files.is_direct)
     }
 
     /// Whether blocks are encrypted.
@@ -151,38 +180,42 @@ impl SpillStore {
         self.0.cipher.encrypts()
     }
 
-    /// The directories in use, as absolute paths.
+    /// The directories in use, as absolute paths. There are none until a default one is found.
     pub fn directories(&self) -> impl ExactSizeIterator<Item = &Path> {
-        self.0.disk.directories.iter().map(|directory| &*directory.path)
+        let directories = self.0.site().map_or(&[][..], |site| &site.disk.directories);
+        directories.iter().map(|directory| &*directory.path)
     }
 
     /// The file space that blocks hold now in its directories, over all queries.
     pub fn used_bytes(&self) -> u64 {
-        self.0.disk.live_bytes()
+        self.0.site().map_or(0, |site| site.disk.live_bytes())
     }
 
     /// The limit on [`used_bytes`](Self::used_bytes), together with that of its
-    /// [siblings](Self::sibling_in).
+    /// [siblings](Self::sibling_in). The default one is as last measured, and zero with no directory.
     pub fn quota_bytes(&self) -> u64 {
-        self.0.total.quota_bytes.load(Relaxed)
+        let set_bytes = self.0.shared.config.quota_bytes.unwrap_or(0);
+        self.0.site().map_or(set_bytes, |site| site.total.quota_bytes())
     }
 
     /// Spill files open now: one for each directory that holds a block, and any still closing.
     pub fn open_files(&self) -> usize {
-        self.0.disk.files.open.load(Relaxed)
+        self.0.site().map_or(0, |site| site.disk.files.open.load(Relaxed))
     }
 
     /// Spill files created since the store opened.
     pub fn created_files(&self) -> u64 {
-        self.0.disk.files.created.load(Relaxed)
+        self.0.site().map_or(0, |site| site.disk.files.created.load(Relaxed))
     }
 
     /// Blocks until no I/O is queued or in flight, and all space that can go back to the file
     /// system has. For tests and orderly shutdown: it may never return while queries keep
     /// spilling, to this store or to a sibling.
     pub fn wait_idle(&self) {
-        if self.0.shared.check_process().is_ok() {
-            untracked(|| self.0.pool.queue.wait_idle());
+        if self.0.shared.check_process().is_ok()
+            && let Some(site) = self.0.site()
+        {
+            untracked(|| site.pool.queue.wait_idle());
             self.0.shared.cleaner.flush();
         }
     }

@@ -3,13 +3,13 @@
 
 use std::any::Any;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use memweir_tracker::{SpillCounter, SpillTarget, untracked};
 
 use super::usage::Usage;
-use super::{SpillStore, Store};
-use crate::storage::disk::{self, Address, Place};
+use super::{Site, SpillStore, Store};
+use crate::storage::disk::{Address, Place};
 use crate::storage::{QuotaScope, SpillError, SpillStats};
 
 /// One query's share of a [`SpillStore`]. Clones share it.
@@ -19,6 +19,7 @@ pub struct SpillQuota(Arc<Inner>);
 struct Inner {
     store: Arc<Store>,
     usage: Usage,
+    has_spilled: AtomicBool,
     /// Only reported, like `read_bytes`, so they need no ordering.
     written_bytes: AtomicU64,
     read_bytes: AtomicU64,
@@ -42,7 +43,9 @@ impl SpillQuota {
     fn new(store: &SpillStore, limit_bytes: Option<u64>, counter: Option<SpillCounter>) -> Self {
         let usage = Usage::new(QuotaScope::Query, limit_bytes.unwrap_or(u64::MAX));
         let (store, written_bytes, read_bytes) = (Arc::clone(&store.0), 0.into(), 0.into());
-        Self(untracked(|| Arc::new(Inner { store, usage, written_bytes, read_bytes, counter })))
+        let has_spilled = AtomicBool::new(false);
+        let inner = Inner { store, usage, has_spilled, written_bytes, read_bytes, counter };
+        Self(untracked(|| Arc::new(inner)))
     }
 
     /// The file space that the query's blocks hold now.
@@ -74,33 +77,23 @@ impl SpillQuota {
 
     /// Takes both quotas and file space for one block, all or nothing.
     pub(crate) fn acquire(&self, bytes: u64) -> Result<(Address, Place), SpillError> {
-        let Inner { usage, store, .. } = &*self.0;
+        let Inner { usage, store, has_spilled, .. } = &*self.0;
+        let Site { disk, total, .. } = store.find_site()?;
         usage.take(bytes)?;
-        self.take_total(bytes)
-            .and_then(|()| store.disk.place(bytes).inspect_err(|_| store.total.give_back(bytes)))
+        let is_first_block = !has_spilled.swap(true, Relaxed);
+        let place =
+            || disk.place(bytes, total.quota_bytes()).inspect_err(|_| total.give_back(bytes));
+        (total.take(bytes, is_first_block, &disk.directories, &store.shared.faults))
+            .and_then(|()| place())
             .inspect_err(|_| usage.give_back(bytes))
-    }
-
-    /// The default total quota follows the disk's free space, so that is measured again before the
-    /// quota refuses. Space that was freed since the store opened then counts.
-    fn take_total(&self, bytes: u64) -> Result<(), SpillError> {
-        let Store { total, disk, shared, .. } = self.store();
-        let taken = total.take(bytes);
-        if taken.is_ok() || shared.config.quota_bytes.is_some() {
-            return taken;
-        }
-        let used_bytes = total.used_bytes.load(Relaxed);
-        let quota_bytes = disk::usable_bytes(&disk.directories, used_bytes, &shared.faults);
-        total.quota_bytes.store(quota_bytes, Relaxed);
-        let directory = &disk.directories[0].path;
-        total.take(bytes).map_err(|_| SpillError::free_space_used_up(directory, quota_bytes))
     }
 
     /// Undoes [`acquire`](Self::acquire) for each block.
     pub(crate) fn release(&self, blocks: impl IntoIterator<Item = (Address, u64)>) {
+        let Some(Site { disk, total, .. }) = self.0.store.site() else { return };
         let mut sum = 0;
-        self.0.store.disk.release(blocks.into_iter().inspect(|(_, bytes)| sum += bytes));
-        self.0.store.total.give_back(sum);
+        disk.release(blocks.into_iter().inspect(|(_, bytes)| sum += bytes));
+        total.give_back(sum);
         self.0.usage.give_back(sum);
     }
 }

@@ -10,12 +10,12 @@ use std::sync::Arc;
 
 use memweir_tracker::Lock;
 
-use super::usage::Usage;
-use crate::storage::disk::{self, Cleaner, Directory};
+use super::total::TotalQuota;
+use crate::storage::disk::{Cleaner, Directory};
 use crate::storage::encoding::Codec;
 use crate::storage::faults::SpillFaults;
 use crate::storage::io::Pool;
-use crate::storage::{IoMode, QuotaScope, SpillConfig, SpillError};
+use crate::storage::{IoMode, SpillConfig, SpillError};
 
 pub(crate) struct Shared {
     pub config: SpillConfig,
@@ -26,7 +26,7 @@ pub(crate) struct Shared {
     /// By the mode that was tried first.
     pools: Lock<HashMap<IoMode, Arc<Pool>>>,
     /// A default quota is keyed by the devices whose free space it is, and one that was set by none.
-    totals: Lock<HashMap<BTreeSet<u64>, Arc<Usage>>>,
+    totals: Lock<HashMap<BTreeSet<u64>, Arc<TotalQuota>>>,
 }
 
 impl Shared {
@@ -51,13 +51,10 @@ impl Shared {
     }
 
     /// The total quota that a store in `directories` counts against.
-    pub(super) fn total(&self, directories: &[Directory]) -> Arc<Usage> {
+    pub(super) fn total(&self, directories: &[Directory]) -> Arc<TotalQuota> {
         let set_bytes = self.config.quota_bytes;
         let devices = directories.iter().filter(|_| set_bytes.is_none()).map(|d| d.device);
-        Arc::clone(self.totals.lock().entry(devices.collect()).or_insert_with(|| {
-            let bytes =
-                set_bytes.unwrap_or_else(|| disk::usable_bytes(directories, 0, &self.faults));
-            Arc::new(Usage::new(QuotaScope::Total, bytes))
-        }))
+        let new = || Arc::new(TotalQuota::new(set_bytes, directories, &self.faults));
+        Arc::clone(self.totals.lock().entry(devices.collect()).or_insert_with(new))
     }
 }

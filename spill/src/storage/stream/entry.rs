@@ -38,7 +38,8 @@ impl Entry {
         if self.is_empty() {
             return Ok(());
         }
-        let corrupt = |problem| store.disk.corrupt(self.address, problem);
+        let disk = &store.find_site()?.disk;
+        let corrupt = |problem| disk.corrupt(self.address, problem);
         store.cipher.open(nonce, block, self.tag).map_err(corrupt)?;
         block.truncate(self.compressed_bytes());
         if block.len() < self.raw_bytes()

@@ -83,7 +83,7 @@ impl SpillReader {
             store.shared.check_process()?;
             return Poll::Pending;
         };
-        let directory = &store.disk.directories[0].path;
+        let directory = &store.find_site()?.disk.directories[0].path;
         let lost = |why| Err(SpillError::from_io("read", directory, io::Error::other(why)));
         let result = self.hand_out(outcome.unwrap_or_else(lost));
         Poll::Ready(result.map(Some).inspect_err(|error| self.error = Some(error.clone())))
@@ -101,7 +101,9 @@ impl SpillReader {
             let (segment, mut requests) = (self.ahead.0, Vec::new());
             self.segments[segment].space.store().shared.check_process()?;
             let result = self.request_from_segment(waker, &mut requests);
-            untracked(|| self.segments[segment].space.store().pool.queue.push(requests));
+            if let Some(site) = self.segments[segment].space.store().site() {
+                untracked(|| site.pool.queue.push(requests));
+            }
             ready!(result)?;
         }
         Poll::Ready(Ok(()))
@@ -120,7 +122,8 @@ impl SpillReader {
                 let stats = SpillStats { read_blocks: 1, ..SpillStats::default() };
                 untracked(|| self.requested.push(0)(Ok((Block::default(), stats))));
             } else {
-                let place = writer.store().disk.find(entry.address, entry.disk_bytes())?;
+                let place =
+                    writer.store().find_site()?.disk.find(entry.address, entry.disk_bytes())?;
                 let block = Block::try_with_capacity(entry.raw_bytes())?;
                 requests.push(untracked(|| {
                     let on_end = self.requested.push(Block::footprint(block.capacity()));

@@ -115,6 +115,8 @@ impl SpillSpace {
         // An append that fails after encrypting fails the space. So a retry, which has the same
         // nonce, stops here before it can encrypt.
         self.0.state.lock().check()?;
+        let site = store.find_site();
+        let site = site.inspect_err(|error| self.0.state.lock().error = Some(error.clone()))?;
         if block.is_empty() {
             self.0.state.lock().stats.written_blocks += 1;
             return Ok(Entry::default());
@@ -131,7 +133,7 @@ impl SpillSpace {
             let (address, place) = (self.0.quota.acquire(entry.disk_bytes()))
                 .inspect_err(|error| state.error = Some(error.clone()))?;
             entry.address = address;
-            state.files.add(store.disk.split(address).0, entry.disk_bytes(), &place.file);
+            state.files.add(site.disk.split(address).0, entry.disk_bytes(), &place.file);
             state.writing.insert(address, false);
             state.stats.encode_time += encode_time;
             drop(state);
@@ -139,7 +141,7 @@ impl SpillSpace {
             let (space, memory_bytes) = (self.clone(), Block::footprint(block.capacity()));
             self.begin_in_flight(memory_bytes);
             let on_end = move |outcome| space.end_write(entry, memory_bytes, outcome);
-            store.pool.queue.push([Request::new(Direction::Write, place, block, on_end)]);
+            site.pool.queue.push([Request::new(Direction::Write, place, block, on_end)]);
             Ok(entry)
         })
     }
@@ -205,15 +207,16 @@ impl SpillSpace {
             untracked(|| state.waiters.push((until, waker.clone())));
         }
         drop(state);
-        self.store().pool.queue.hurry();
+        self.store().find_site()?.pool.queue.hurry();
         Poll::Pending
     }
 
     /// Gives back the file space of blocks written through this space, as soon as that is safe.
     pub(super) fn release(&self, entries: &[Entry]) {
+        let Some(site) = self.store().site() else { return };
         let mut state = self.0.state.lock();
         let written = entries.iter().filter(|entry| !entry.is_empty()).filter(|entry| {
-            state.files.remove(self.store().disk.split(entry.address).0, entry.disk_bytes());
+            state.files.remove(site.disk.split(entry.address).0, entry.disk_bytes());
             state.writing.get_mut(&entry.address).map(|is_gone| *is_gone = true).is_none()
         });
         self.0.quota.release(written.map(|entry| (entry.address, entry.disk_bytes())));
