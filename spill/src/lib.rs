@@ -22,7 +22,8 @@ mod storage;
 pub mod varint;
 
 pub use driver::{
-    AsyncOperator, Driver, Operator, OperatorContext, Phase, Port, Pull, Revocation, Spillable,
+    AsyncOperator, Driver, Freeing, Operator, OperatorContext, Phase, Port, Pull, Revocation,
+    Spillable,
 };
 pub use error::Error;
 pub use latch::{Latch, LatchGuard};

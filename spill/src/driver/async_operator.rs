@@ -15,6 +15,11 @@ pub trait Spillable: Send + Sync + 'static {
     /// What [`spill`](Self::spill) could free now.
     fn revocable_bytes(&self) -> usize;
 
+    /// [`Operator::is_last_resort`], for state that becomes a last resort as the operator runs.
+    fn is_last_resort(&self) -> bool {
+        false
+    }
+
     /// Frees at least `bytes`, or all that it can, writing through `context`. The driver waits for
     /// the writes that are still in flight afterwards.
     fn spill(
@@ -22,6 +27,30 @@ pub trait Spillable: Send + Sync + 'static {
         context: &OperatorContext,
         bytes: usize,
     ) -> impl Future<Output = Result<(), Error>> + Send;
+}
+
+/// [`Spillable`] as a trait object.
+trait DynSpillable: Send + Sync {
+    fn revocable_bytes(&self) -> usize;
+    fn is_last_resort(&self) -> bool;
+    fn revoke(self: Arc<Self>, context: OperatorContext, bytes: usize) -> Revocation;
+}
+
+impl<S: Spillable> DynSpillable for S {
+    fn revocable_bytes(&self) -> usize {
+        Spillable::revocable_bytes(self)
+    }
+
+    fn is_last_resort(&self) -> bool {
+        Spillable::is_last_resort(self)
+    }
+
+    fn revoke(self: Arc<Self>, context: OperatorContext, bytes: usize) -> Revocation {
+        Box::pin(async move {
+            self.spill(&context, bytes).await?;
+            context.drain(0).await
+        })
+    }
 }
 
 /// What a [`Port`] shares with its operator.
@@ -72,8 +101,7 @@ pub struct AsyncOperator<B> {
     body: Revocation,
     port: Arc<Lock<PortState<B>>>,
     context: OperatorContext,
-    revocable_bytes: Box<dyn Fn() -> usize + Send>,
-    revoke: Box<dyn Fn(usize) -> Revocation + Send>,
+    spillable: Option<Arc<dyn DynSpillable>>,
     minimum_bytes: usize,
     workspace_bytes: usize,
     is_last_resort: bool,
@@ -91,8 +119,7 @@ impl<B> AsyncOperator<B> {
             body,
             port,
             context: context.clone(),
-            revocable_bytes: Box::new(|| 0),
-            revoke: Box::new(|_| Box::pin(std::future::ready(Ok(())))),
+            spillable: None,
             minimum_bytes: 0,
             workspace_bytes: 0,
             is_last_resort: false,
@@ -116,16 +143,7 @@ impl<B> AsyncOperator<B> {
 
     /// Names the state that revocations spill.
     pub fn with_spillable(self, state: Arc<impl Spillable>) -> Self {
-        let (reported, context) = (Arc::clone(&state), self.context.clone());
-        let revoke = move |bytes| -> Revocation {
-            let (state, context) = (Arc::clone(&state), context.clone());
-            Box::pin(async move {
-                state.spill(&context, bytes).await?;
-                context.drain(0).await
-            })
-        };
-        let revocable_bytes = Box::new(move || reported.revocable_bytes());
-        Self { revocable_bytes, revoke: Box::new(revoke), ..self }
+        Self { spillable: Some(state), ..self }
     }
 }
 
@@ -158,15 +176,18 @@ impl<B: Send> Operator<B> for AsyncOperator<B> {
     }
 
     fn revocable_bytes(&self) -> usize {
-        (self.revocable_bytes)()
+        self.spillable.as_ref().map_or(0, |state| state.revocable_bytes())
     }
 
     fn is_last_resort(&self) -> bool {
-        self.is_last_resort
+        self.is_last_resort || self.spillable.as_ref().is_some_and(|state| state.is_last_resort())
     }
 
     fn start_revoke(&mut self, bytes: usize) -> Result<Revocation, Error> {
-        Ok((self.revoke)(bytes))
+        Ok(match &self.spillable {
+            Some(state) => Arc::clone(state).revoke(self.context.clone(), bytes),
+            None => Box::pin(std::future::ready(Ok(()))),
+        })
     }
 }
 

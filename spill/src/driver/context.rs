@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Instant;
 
@@ -44,6 +44,7 @@ struct Inner {
     tracker: MemTracker,
     workspace: MemTracker,
     space: Option<SpillSpace>,
+    forces_spill: bool,
     counters: Counters,
     call: CallState,
 }
@@ -54,19 +55,49 @@ struct Inner {
 struct CallState {
     /// The last `Pending` was a wait that only this task's other drivers, or memory, can end.
     parked: AtomicBool,
+    /// The last `Pending` was a wait for memory, which does not park if the request is optional.
+    waits_for_memory: AtomicBool,
+    /// The sum of its [`Freeing`] guards.
+    freeing_bytes: AtomicUsize,
     revoking: AtomicBool,
     wants_revocation: AtomicBool,
     reservations: AtomicU32,
 }
 
+/// Reports memory as about to be freed, until it is dropped. See [`OperatorContext::freeing`].
+#[derive(Debug)]
+#[must_use = "the bytes count only while this lives"]
+pub struct Freeing<'a> {
+    total_bytes: &'a AtomicUsize,
+    bytes: usize,
+}
+
+impl Drop for Freeing<'_> {
+    fn drop(&mut self) {
+        self.total_bytes.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
 impl OperatorContext {
     /// One more instance of `stage`. [`Driver::add`](crate::Driver::add) makes one for each operator.
     pub fn new(stage: &Stage) -> Self {
+        Self::in_driver(stage, false)
+    }
+
+    pub(super) fn in_driver(stage: &Stage, forces_spill: bool) -> Self {
         stage.add_instance(|instance| {
             let space = stage.spill_quota().map(SpillQuota::space);
             let (tracker, workspace) = (instance.tracker("state"), instance.tracker("workspace"));
             let (counters, call) = (Counters::new(), CallState::default());
-            Self(Arc::new(Inner { instance, tracker, workspace, space, counters, call }))
+            Self(Arc::new(Inner {
+                instance,
+                tracker,
+                workspace,
+                space,
+                forces_spill,
+                counters,
+                call,
+            }))
         })
     }
 
@@ -100,12 +131,29 @@ impl OperatorContext {
         self.0.space.is_some() && self.0.tracker.spill_enabled()
     }
 
-    /// Waits until at most `in_flight_bytes` of its blocks are still being written.
+    /// Whether its driver revokes it after every input batch.
+    pub fn forces_spill(&self) -> bool {
+        self.0.forces_spill
+    }
+
+    /// Reports `bytes` that the operator has taken out of its revocable state to write them to disk.
+    /// The scheduler waits for them, and does not revoke or cancel others in their place.
+    ///
+    /// Take the guard before the next `await`, and drop it once the memory is free or revocable
+    /// again. The bytes do not count while the operator waits for memory, another driver or its
+    /// consumer, so it never waits for itself.
+    pub fn freeing(&self, bytes: usize) -> Freeing<'_> {
+        let total_bytes = &self.0.call.freeing_bytes;
+        total_bytes.fetch_add(bytes, Relaxed);
+        Freeing { total_bytes, bytes }
+    }
+
+    /// Waits until at most `in_flight_bytes` of its blocks are still being written. The rest count
+    /// as [`freeing`](Self::freeing) meanwhile.
     pub async fn drain(&self, in_flight_bytes: usize) -> Result<(), Error> {
-        match &self.0.space {
-            Some(space) => Ok(space.drain(in_flight_bytes).await?),
-            None => Ok(()),
-        }
+        let Some(space) = &self.0.space else { return Ok(()) };
+        let _freeing = self.freeing(space.in_flight_bytes().saturating_sub(in_flight_bytes));
+        Ok(space.drain(in_flight_bytes).await?)
     }
 
     /// Reserves what `estimate` says, waiting if it has to.
@@ -161,7 +209,9 @@ impl OperatorContext {
             if asked.replace(bytes) != Some(bytes) {
                 wait.set(Some(reserve(bytes)));
             }
-            match wait.as_mut().as_pin_mut().map_or(Poll::Pending, |wait| wait.poll(cx)) {
+            let poll = wait.as_mut().as_pin_mut().map_or(Poll::Pending, |wait| wait.poll(cx));
+            self.0.call.waits_for_memory.store(poll.is_pending(), Relaxed);
+            match poll {
                 Poll::Ready(Err(MemoryError::LimitExceeded(_)))
                     if !was_revoked && self.request_revocation(cx) =>
                 {
@@ -269,6 +319,7 @@ impl OperatorContext {
     /// Makes one call of the operator in its tracker, or for a revocation in its workspace.
     pub(super) fn call<R>(&self, is_revocation: bool, call: impl FnOnce() -> R) -> R {
         self.0.call.parked.store(false, Relaxed);
+        self.0.call.waits_for_memory.store(false, Relaxed);
         self.0.call.revoking.store(is_revocation, Relaxed);
         self.0.call.reservations.store(0, Relaxed);
         let start = Instant::now();
@@ -279,6 +330,13 @@ impl OperatorContext {
 
     pub(super) fn is_parked(&self) -> bool {
         self.0.call.parked.load(Relaxed)
+    }
+
+    /// After a call that returned `Pending`: what the operator will free with nobody's help.
+    pub(super) fn freeing_bytes(&self) -> usize {
+        let CallState { waits_for_memory, freeing_bytes, .. } = &self.0.call;
+        let is_stalled = self.is_parked() || waits_for_memory.load(Relaxed);
+        if is_stalled { 0 } else { freeing_bytes.load(Relaxed) }
     }
 }
 

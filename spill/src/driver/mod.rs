@@ -17,7 +17,7 @@ use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 pub use async_operator::{AsyncOperator, Port, Spillable};
-pub use context::{OperatorContext, Phase};
+pub use context::{Freeing, OperatorContext, Phase};
 use memweir_tracker::{Stage, Task, Worker};
 pub use operator::{Operator, Pull, Revocation};
 use slot::{Blocked, Slot};
@@ -104,7 +104,7 @@ impl<B> Driver<B> {
         stage: &Stage,
         make: impl FnOnce(OperatorContext) -> O,
     ) -> &mut Self {
-        let context = OperatorContext::new(stage);
+        let context = OperatorContext::in_driver(stage, self.task.forces_spill());
         let operator = context.tracker().in_scope(|| Box::new(make(context.clone())));
         self.slots.push_back(Slot::new(context, operator));
         self

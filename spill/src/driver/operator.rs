@@ -66,7 +66,8 @@ pub trait Operator<B>: Send {
         0
     }
 
-    /// Whether that memory is a [last resort](memweir_tracker::Revocable::set_last_resort).
+    /// Whether that memory is a [last resort](memweir_tracker::Revocable::set_last_resort). It is
+    /// asked after each call, and the first `true` holds for good.
     fn is_last_resort(&self) -> bool {
         false
     }

@@ -1,5 +1,6 @@
 //! One operator in its driver, with its waiting batch, reservations and revocation.
 
+use std::cell::Cell;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -25,11 +26,15 @@ pub(super) struct Slot<B> {
     pub(super) input: Option<B>,
     operator: Box<dyn Operator<B>>,
     revocable: Revocable,
+    published_freeing_bytes: Cell<usize>,
+    is_last_resort: Cell<bool>,
     workspace: Option<Reservation>,
     minimum: Option<Reservation>,
     pub(super) context: OperatorContext,
     /// Its last pull returned `Pending`.
     is_suspended: bool,
+    /// What it was [freeing](OperatorContext::freeing) when it was suspended.
+    freeing_bytes: usize,
     /// It was revoked because its step asked for more than a whole limit.
     was_revoked: bool,
     /// Under force-spill: it took a batch, and is revoked once it asks for the next.
@@ -47,19 +52,19 @@ impl<B> Slot<B> {
             _ => context.tracker(),
         };
         let revocable = holder.revocable();
-        if operator.is_last_resort() {
-            revocable.set_last_resort();
-        }
         Self {
             revocation: None,
             wait: None,
             input: None,
             operator,
             revocable,
+            published_freeing_bytes: Cell::new(0),
+            is_last_resort: Cell::new(false),
             workspace: None,
             minimum: None,
             context,
             is_suspended: false,
+            freeing_bytes: 0,
             was_revoked: false,
             has_fresh_input: false,
             force_revocation: false,
@@ -75,8 +80,25 @@ impl<B> Slot<B> {
     }
 
     pub(super) fn report_revocable(&self) {
-        if self.revocation.is_none() {
-            self.revocable.set_bytes(self.operator.revocable_bytes());
+        if self.revocation.is_some() {
+            return;
+        }
+        if !self.is_last_resort.get() && self.operator.is_last_resort() {
+            self.is_last_resort.set(true);
+            self.revocable.set_last_resort();
+        }
+        self.publish(self.operator.revocable_bytes(), self.freeing_bytes);
+    }
+
+    /// Bytes that pass between the two figures enter one before they leave the other.
+    fn publish(&self, revocable_bytes: usize, freeing_bytes: usize) {
+        let earlier_bytes = self.published_freeing_bytes.replace(freeing_bytes);
+        if freeing_bytes > earlier_bytes {
+            self.revocable.set_freeing_bytes(freeing_bytes);
+        }
+        self.revocable.set_bytes(revocable_bytes);
+        if freeing_bytes < earlier_bytes {
+            self.revocable.set_freeing_bytes(freeing_bytes);
         }
     }
 
@@ -101,7 +123,7 @@ impl<B> Slot<B> {
         cx: &mut Context<'_>,
     ) -> Poll<Result<Reservation, Error>> {
         let (wait, tracker) = (&mut self.wait, self.context.tracker());
-        self.blocked = Blocked::InTask;
+        (self.blocked, self.freeing_bytes) = (Blocked::InTask, 0);
         let result = ready!(poll_memory(wait, tracker, MemTracker::reserve, bytes, cx));
         let is_too_large = matches!(result, Err(MemoryError::LimitExceeded(_)));
         self.was_revoked = is_too_large && !self.was_revoked && self.context.request_revocation(cx);
@@ -145,6 +167,7 @@ impl<B> Slot<B> {
         };
         let poll = self.context.call(false, || self.operator.poll_pull(cx));
         self.is_suspended = poll.is_pending();
+        self.freeing_bytes = if self.is_suspended { self.context.freeing_bytes() } else { 0 };
         self.blocked = if self.context.is_parked() { Blocked::InTask } else { Blocked::Externally };
         if let Poll::Ready(Ok(Pull::Batch(batch))) = &poll {
             self.context.count_output(rows(batch));
@@ -174,6 +197,9 @@ impl<B> Slot<B> {
             };
             let revocable_bytes = self.operator.revocable_bytes();
             self.context.count(|counts| counts.revocations += u64::from(revocable_bytes > 0));
+            // A revocation may free more than was requested, and the scheduler cannot ask for more
+            // until it ends. So everything counts as freeing, and what is left is offered again.
+            self.publish(0, revocable_bytes.saturating_add(self.freeing_bytes));
             self.revocation = Some(self.context.call(true, || self.operator.start_revoke(bytes))?);
         }
         ready!(self.context.call(true, || {
@@ -181,7 +207,9 @@ impl<B> Slot<B> {
         }))?;
         self.revocation = None;
         self.context.call(true, || self.operator.finish_revoke())?;
+        // In this order, what is left is on offer before it stops counting as freeing.
         self.revocable.finish(self.operator.revocable_bytes());
+        self.report_revocable();
         Poll::Ready(Ok(()))
     }
 }

@@ -94,7 +94,7 @@ impl BacklogReader<'_> {
             let _room = self.context.reserve_in(self.context.workspace(), bytes).await?;
             let segment = &segments.lock()[self.segment];
             let Some(index) = self.next.checked_sub(segment.stream.blocks()) else {
-                self.disk = Some((segment.disk_reader(&self.context, self.buffer_bytes)?, 0));
+                self.disk = Some((segment.disk_reader(0, &self.context, self.buffer_bytes)?, 0));
                 continue;
             };
             let Some(block) = segment.resident.get(index) else { return Ok(None) };

@@ -31,6 +31,8 @@ pub struct Partition {
     /// What the blocks on disk take once they are read back.
     stream_memory_bytes: usize,
     depth: u32,
+    /// The profile counts a partition when it is first read.
+    is_counted: bool,
 }
 
 impl Partition {

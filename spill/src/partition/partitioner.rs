@@ -186,14 +186,20 @@ impl Partitioner {
         Ok(())
     }
 
-    /// Closes the open blocks, and returns every partition by its number. The partitioner is empty
-    /// afterwards. The last blocks of spilled partitions may still be on their way to disk.
-    pub fn finish(&self) -> Result<Vec<Partition>, Error> {
+    /// Closes the open blocks, and starts to write those of spilled partitions. The other
+    /// partitions stay revocable until [`finish`](Self::finish).
+    pub fn flush(&self) -> Result<(), Error> {
         let state = &mut *self.state.lock();
         self.prepare(state);
-        for (index, open) in std::mem::take(&mut state.open).into_iter().enumerate() {
-            self.close(state, index, open)?;
-        }
+        let mut open = std::mem::take(&mut state.open).into_iter().enumerate();
+        open.try_for_each(|(index, open)| self.close(state, index, open))
+    }
+
+    /// Flushes, and returns every partition by its number. The partitioner is empty afterwards. The
+    /// last blocks of spilled partitions may still be on their way to disk.
+    pub fn finish(&self) -> Result<Vec<Partition>, Error> {
+        self.flush()?;
+        let state = &mut *self.state.lock();
         state.resident_bytes = 0;
         Ok(std::mem::take(&mut state.partitions))
     }

@@ -28,10 +28,12 @@ impl Partition {
     ///
     /// Blocks from disk are charged to the operator's workspace. The reader keeps within
     /// `buffer_bytes`, with the block that it last gave out, unless one block is larger than half.
-    pub fn into_reader(self, context: &OperatorContext, buffer_bytes: usize) -> PartitionReader {
-        if !self.is_empty() {
-            context.count(|counts| counts.note_partition(self.rows()));
-        }
+    pub fn into_reader(
+        mut self,
+        context: &OperatorContext,
+        buffer_bytes: usize,
+    ) -> PartitionReader {
+        self.count_once(context);
         PartitionReader {
             context: context.clone(),
             tracker: context.workspace().clone(),
@@ -50,20 +52,39 @@ impl Partition {
         context: &OperatorContext,
         buffer_bytes: usize,
     ) -> Result<PartitionReader, Error> {
+        self.reread_from(0, context, buffer_bytes)
+    }
+
+    /// Like [`reread`](Self::reread), but leaves out the blocks before number `first_block`.
+    pub fn reread_from(
+        &mut self,
+        first_block: usize,
+        context: &OperatorContext,
+        buffer_bytes: usize,
+    ) -> Result<PartitionReader, Error> {
+        self.count_once(context);
         self.spill(context)?;
-        self.disk_reader(context, buffer_bytes)
+        self.disk_reader(first_block, context, buffer_bytes)
+    }
+
+    fn count_once(&mut self, context: &OperatorContext) {
+        if !self.is_empty() && !std::mem::replace(&mut self.is_counted, true) {
+            context.count(|counts| counts.note_partition(self.rows()));
+        }
     }
 
     /// Reads the blocks that are on disk now, and leaves them there.
     pub(super) fn disk_reader(
         &self,
+        first_block: usize,
         context: &OperatorContext,
         buffer_bytes: usize,
     ) -> Result<PartitionReader, Error> {
         let mut reader = Partition::default().into_reader(context, buffer_bytes);
         if self.is_spilled() {
             let read_ahead_blocks = reader.begin(self);
-            reader.disk = Some(self.stream.reader(context.space()?, read_ahead_blocks));
+            reader.disk =
+                Some(self.stream.reader_from(first_block, context.space()?, read_ahead_blocks));
         }
         Ok(reader)
     }

@@ -144,6 +144,8 @@ impl Sorter {
         let mut spare_blocks = room.as_ref().map_or(0, |room| room.bytes() / block_bytes);
         let mut keep_in_memory = room.is_some();
         let (mut run, mut rank) = (Partition::default(), 0);
+        // This counts only at a wait for I/O, which a run that stays in memory never reaches.
+        let _freeing = self.context.freeing(self.revocable_part(&buffer));
         while rank < buffer.rows() {
             // A copy of an oversized record might not fit in the workspace, so its block moves.
             let (block, rows) = if let Some(block) = buffer.take_oversized(rank, block_bytes) {
@@ -151,7 +153,11 @@ impl Sorter {
             } else {
                 if keep_in_memory && spare_blocks == 0 {
                     drop(room);
-                    room = self.context.reserve_or_spill_in(workspace, || block_bytes).await?;
+                    // Nothing could revoke the buffer during a wait, so it is written instead.
+                    room = match self.context.spill_enabled() {
+                        true => workspace.try_reserve_optional(block_bytes)?,
+                        false => Some(self.context.reserve_in(workspace, || block_bytes).await?),
+                    };
                     keep_in_memory = room.is_some();
                 }
                 spare_blocks = spare_blocks.saturating_sub(1);
@@ -185,6 +191,11 @@ impl Sorter {
         Ok(std::mem::take(&mut *self.state.lock()).runs)
     }
 
+    /// The memory of `buffer` that the operator's minimum does not hold.
+    fn revocable_part(&self, buffer: &SortBuffer) -> usize {
+        buffer.allocated_bytes().saturating_sub(Self::minimum_bytes(self.layout))
+    }
+
     fn spill_runs(&self, bytes: usize) -> Result<usize, Error> {
         let state = &mut *self.state.lock();
         let in_memory = state.runs.iter_mut().rev().filter(|run| run.resident_bytes() > 0);
@@ -200,8 +211,7 @@ impl Spillable for Sorter {
             return 0;
         }
         let state = self.state.lock();
-        state.resident_run_bytes
-            + state.buffer.allocated_bytes().saturating_sub(Self::minimum_bytes(self.layout))
+        state.resident_run_bytes + self.revocable_part(&state.buffer)
     }
 
     async fn spill(&self, context: &OperatorContext, bytes: usize) -> Result<(), Error> {

@@ -2,6 +2,7 @@
 
 mod backlog;
 mod driver;
+mod freeing;
 mod hangs;
 mod partitions;
 mod pressure;

@@ -59,11 +59,13 @@ pub(super) fn operator(
     let operator = Operator::new(&context.clone(), async move |port: Port| {
         sink.consume(port, &context).await?;
         sink.finish_table(&merge, [consumed, published], &context).await?;
+        sink.partitioner.flush()?;
+        context.drain(0).await?;
         // Until all are done, only this operator can be asked to spill its partitions.
         context.wait_for(&done.arrive()).await;
         merge.clear();
         queue.merge(sink.partitioner.finish()?);
-        context.drain(0).await
+        Ok(())
     });
     operator.with_spillable(spillable)
 }
@@ -199,6 +201,7 @@ impl Sink {
 
     /// Empties the table into the partitions.
     async fn flush(&self, context: &OperatorContext, keep_memory: bool) -> Outcome {
+        let _freeing = context.freeing(self.revocable_table_bytes());
         let mut table = self.take_table();
         let mut values = Encoded::default();
         for (groups, _) in table.ranges(&self.aggregation.resources) {

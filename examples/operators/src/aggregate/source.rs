@@ -200,6 +200,8 @@ impl Source {
     }
 
     async fn partition_table(&self, table: GroupTable, partitioner: &Partitioner) -> Outcome {
+        let least_bytes = self.aggregation.least_table_bytes();
+        let _freeing = self.context.freeing(table.allocated_bytes().saturating_sub(least_bytes));
         let mut values = Encoded::default();
         for (groups, _) in table.ranges(&self.aggregation.resources) {
             self.context

@@ -22,11 +22,13 @@ pub(super) fn operator(
     let spillable = Arc::clone(&partitioner);
     let operator = Operator::new(&context.clone(), async move |port: Port| {
         partition_input(port, &context, &join, &state, &partitioner).await?;
+        partitioner.flush()?;
+        context.drain(0).await?;
         // Until all are done, only this operator can be asked to spill its partitions.
         context.wait_for(&built.arrive()).await;
         state.end_build(join.join_type);
         state.queue.merge(partitioner.finish()?);
-        context.drain(0).await
+        Ok(())
     });
     operator.with_spillable(spillable)
 }

@@ -45,10 +45,11 @@ impl Flow {
                     (Arc::clone(&codec), Arc::clone(&runs), sorted.guard(), Arc::clone(&sorter));
                 let operator = Operator::new(&context.clone(), async move |port: Port| {
                     make_runs(port, &context, &codec, &sorter).await?;
+                    context.drain(0).await?;
                     // Until all are done, only this operator can be asked to spill its runs.
                     context.wait_for(&guard.arrive()).await;
                     runs.append(sorter.finish().await?);
-                    context.drain(0).await
+                    Ok(())
                 });
                 operator.with_spillable(state)
             }
