@@ -52,6 +52,11 @@ impl Paused {
         self.rest.first().map(|&(hash, ..)| hash)
     }
 
+    /// Which rows are known to have a match so far. Empty unless the join flags probe matches.
+    pub(super) fn into_matched(self) -> Vec<bool> {
+        self.matched
+    }
+
     /// Resumes in the remaining tables. Each row whose table is gone goes to `defer`, with its hash.
     pub(super) fn resume<'a>(
         self,
@@ -158,6 +163,28 @@ impl<'a> Matches<'a> {
 
     pub(super) fn has_more_pairs(&self, join: &BoundJoin) -> bool {
         join.visits_pairs() && self.next < self.found.len()
+    }
+
+    /// The probe row and the build row's place of the next pair to visit.
+    pub(super) fn next_pair(&self, join: &BoundJoin) -> Option<(usize, u32)> {
+        let lookup = self.found.get(self.next).filter(|_| join.visits_pairs())?;
+        Some((lookup.row as usize, lookup.table.follow(lookup.link).0))
+    }
+
+    /// Passes over the leading pairs of `row` whose places `was_visited`. No earlier row may be here.
+    pub(super) fn skip_pairs(&mut self, row: usize, was_visited: impl Fn(u32) -> bool) {
+        let Some(lookup) = self.found.first_mut().filter(|lookup| lookup.row as usize == row)
+        else {
+            return;
+        };
+        while lookup.link != END {
+            let (place, link) = lookup.table.follow(lookup.link);
+            if !was_visited(place) {
+                return;
+            }
+            lookup.link = link;
+        }
+        self.next = 1;
     }
 
     /// Visits the next batch of pairs, and returns those that are part of the result. `columns` are

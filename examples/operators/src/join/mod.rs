@@ -6,9 +6,12 @@
 
 mod bound;
 mod build;
+mod chunks;
 mod matcher;
+mod pass;
 mod probe;
 mod restore;
+mod restored;
 mod side;
 mod spec;
 mod state;
@@ -45,10 +48,12 @@ impl Flow {
     /// can matter, what has yet to run of the left side is skipped. When revoked it writes whole
     /// build partitions, also in mid-probe, and keeps the rest. A partition that does not fit when
     /// it is read back is split again. One that splitting does not shrink, as with one hot key, is
-    /// joined in chunks, each against all of its probe rows. The minimum for each driver is an open
-    /// block for each partition, 32 blocks for a chunk, and a few batches. In chunks, a join that
-    /// can give left rows without a partner takes a bit for each of them besides. The largest row
-    /// is as the [crate's docs](crate#memory) say.
+    /// joined in chunks, each against all of its probe rows. A table that was read back is revoked
+    /// only as a last resort, and the join then resumes at the same pair, in chunks if need be.
+    ///
+    /// The minimum for each driver is an open block for each partition, 32 blocks for a chunk, and a
+    /// few batches. In chunks, a join that can give left rows without a partner takes a bit for each
+    /// of them besides. The largest row is as the [crate's docs](crate#memory) say.
     pub fn join(mut self, mut right: Flow, join: &Join) -> Result<Flow> {
         if join.may_filter_left() {
             for (left_key, right_key) in join.keys[0].iter().zip(&join.keys[1]) {
@@ -87,7 +92,7 @@ impl Flow {
                 }
             }),
         );
-        // The reader of a chunked build side stays open from one chunk to the next.
+        // What was read ahead for a chunk may still be in flight while the chunk is probed.
         let minimum_bytes = join.probe_bytes() + join.least_chunk_bytes() + layout.reader_bytes();
         let workspace_bytes = layout.workspace_bytes() + layout.reader_bytes();
         let latches = [Latch::new(), Latch::new()];

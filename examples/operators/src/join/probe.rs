@@ -6,22 +6,47 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::RecordBatch;
 use arrow::buffer::NullBuffer;
-use memweir::spill::{LatchGuard, OperatorContext, Partitioner, Partitioning, Phase, Record};
+use memweir::spill::{
+    LatchGuard, OperatorContext, Partitioner, Partitioning, Phase, Record, Spillable,
+};
 
 use super::bound::BoundJoin;
 use super::matcher::{Lookup, Matches};
+use super::restored::RestoredTable;
 use super::spec::JoinType;
 use super::state::{JoinState, PinnedTable};
-use super::table::JoinTable;
+use super::table::{JoinTable, Position};
 use super::unpaired::UnpairedRows;
 use crate::error::Outcome;
 use crate::plan::{Operator, Port};
-use crate::rows::{Encoded, batches_of, live_bytes, send_pieces};
+use crate::rows::{Encoded, live_bytes, send_pieces};
 
 pub(super) struct Prober {
     pub(super) port: Port,
     pub(super) context: OperatorContext,
     pub(super) join: Arc<BoundJoin>,
+    pub(super) restored: Arc<RestoredTable>,
+}
+
+/// What a revocation can reach. The shared state has nothing left in memory once a table is restored.
+struct Revocable {
+    state: Arc<JoinState>,
+    restored: Arc<RestoredTable>,
+}
+
+impl Spillable for Revocable {
+    fn revocable_bytes(&self) -> usize {
+        self.state.revocable_bytes() + self.restored.revocable_bytes()
+    }
+
+    fn is_last_resort(&self) -> bool {
+        self.restored.is_last_resort()
+    }
+
+    async fn spill(&self, context: &OperatorContext, bytes: usize) -> Outcome {
+        self.state.spill(context, bytes).await?;
+        self.restored.spill(context, bytes).await
+    }
 }
 
 /// The results of a batch that are sent or spilled after its snapshot of the tables is dropped.
@@ -40,10 +65,12 @@ pub(super) fn operator(
     state: Arc<JoinState>,
     guards: [LatchGuard; 2],
 ) -> Operator {
-    let spillable = Arc::clone(&state);
+    let restored = Arc::new(RestoredTable::default());
+    let spillable =
+        Arc::new(Revocable { state: Arc::clone(&state), restored: Arc::clone(&restored) });
     let operator = Operator::new(&context.clone(), async move |port: Port| {
         let [indexed, probed] = guards;
-        let mut prober = Prober { port, context: context.clone(), join };
+        let mut prober = Prober { port, context: context.clone(), join, restored };
         if !state.wants_probe_side() && !prober.join.join_type.keeps_unmatched_build() {
             return Ok(());
         }
@@ -138,7 +165,7 @@ impl Prober {
         partitioner: &Partitioner,
         keys: &mut Encoded,
     ) -> Outcome<Probed> {
-        let Self { port, context, join } = self;
+        let Self { port, context, join, .. } = self;
         let estimate = 2 * live_bytes(batch.columns()) + join.resources.batch_bytes();
         let mut _room = context.reserve(|| estimate).await?;
         let valid = context.timed(Phase::Serialise, || join.probe.encode_keys(batch, keys))?;
@@ -196,21 +223,16 @@ impl Prober {
     }
 
     /// Sends the rows of `table` that are output unpaired.
-    pub(super) async fn send_unpaired_build(&mut self, table: &JoinTable) -> Outcome {
-        let Self { port, context, join } = self;
-        for is_matched in [false, true] {
-            if !join.join_type.gives_unpaired_build(is_matched) {
-                continue;
-            }
-            let records = table.match_flags().filter(|&(_, flag)| flag == is_matched);
-            for (records, bytes) in batches_of(records.map(|(record, _)| record), &join.resources) {
-                let room = context.reserve(|| 2 * bytes).await?;
-                let columns = context.timed(Phase::Recover, || join.build.decode(&records))?;
-                let unpaired =
-                    UnpairedRows::of_build(join, columns, vec![is_matched; records.len()]);
-                drop(room);
-                unpaired.send(port, join).await?;
-            }
+    async fn send_unpaired_build(&mut self, table: &JoinTable) -> Outcome {
+        let Self { port, context, join, .. } = self;
+        let mut rest = join.join_type.flags_build_matches().then(Position::default);
+        while let Some(from) = rest {
+            let room = context.reserve(|| UnpairedRows::bytes_for(join, table)).await?;
+            let unpaired;
+            (unpaired, rest) = context
+                .timed(Phase::Recover, || UnpairedRows::next_of_build(join, table, 0, from))?;
+            drop(room);
+            unpaired.send(port, join).await?;
         }
         Ok(())
     }

@@ -21,9 +21,17 @@ pub(super) const END: Link = RowChains::END;
 /// Rows hashed, and their buckets prefetched, before any of them is inserted.
 const INSERT_BATCH: usize = 64;
 
+/// Where a record is in a build side that may be cut into several tables.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Position {
+    block: usize,
+    offset: usize,
+}
+
 pub(super) struct JoinTable {
     blocks: Vec<Block>,
     rows: usize,
+    largest_block_bytes: usize,
     /// A place is a block's number above this many bits of offset.
     offset_bits: u32,
     index: HashIndex,
@@ -71,14 +79,15 @@ impl JoinTable {
         blocks: Vec<Block>,
         rows: usize,
     ) -> Result<Self, MemoryError> {
-        let offset_bits = offset_bits(blocks.iter().map(|block| block.len()).max().unwrap_or(0));
+        let largest_block_bytes = blocks.iter().map(|block| block.len()).max().unwrap_or(0);
+        let offset_bits = offset_bits(largest_block_bytes);
         let (mut index, mut chains) = (HashIndex::try_with_capacity(rows)?, RowChains::default());
         let (has_flags, keeps_duplicates) =
             (join.join_type.flags_build_matches(), join.visits_pairs());
 
         let mut has_duplicates = false;
         let mut pending = Vec::with_capacity(INSERT_BATCH);
-        let mut entries = places(&blocks, offset_bits)
+        let mut entries = places(&blocks, offset_bits, Position::default())
             .filter(|(_, record)| !has_flags || record.value[0] != NULL_KEY);
         loop {
             pending.extend(entries.by_ref().take(INSERT_BATCH).map(|(place, record)| {
@@ -116,6 +125,7 @@ impl JoinTable {
         Ok(Self {
             blocks,
             rows,
+            largest_block_bytes,
             offset_bits,
             index,
             chains,
@@ -168,7 +178,7 @@ impl JoinTable {
         self.index.find(hash, |link| self.has_key(link, key)).unwrap_or(END)
     }
 
-    /// The place that a link stands for, and the link after it.
+    /// The place that a link stands for, and the link after it. A key's places come in falling order.
     #[inline(always)]
     pub(super) fn follow(&self, link: Link) -> (u32, Link) {
         self.chains.follow(link)
@@ -192,11 +202,28 @@ impl JoinTable {
         self.matched[place as usize / 128].load(Relaxed) >> (place / 2 % 64) & 1 == 1
     }
 
-    /// The records, each with whether it was matched here or before it was spilled. The join must
-    /// flag build matches.
-    pub(super) fn match_flags(&self) -> impl Iterator<Item = (Record<'_>, bool)> + Send {
-        places(&self.blocks, self.offset_bits)
-            .map(|(place, record)| (record, record.value[0] == MATCHED || self.is_matched(place)))
+    /// The position of `place`, in a table whose first block has the number `first_block`.
+    pub(super) fn position(&self, first_block: usize, place: u32) -> Position {
+        let offset = locate(&self.blocks, self.offset_bits, place).1;
+        Position { block: first_block + (place >> self.offset_bits) as usize, offset }
+    }
+
+    /// No record is longer than this.
+    pub(super) fn largest_block_bytes(&self) -> usize {
+        self.largest_block_bytes
+    }
+
+    /// The places and records at or after `from`, each with whether it was matched here or before it
+    /// was spilled. The join must flag build matches.
+    pub(super) fn match_flags(
+        &self,
+        first_block: usize,
+        from: Position,
+    ) -> impl Iterator<Item = (u32, Record<'_>, bool)> {
+        let from = from.block.checked_sub(first_block).map(|block| Position { block, ..from });
+        places(&self.blocks, self.offset_bits, from.unwrap_or_default()).map(|(place, record)| {
+            (place, record, record.value[0] == MATCHED || self.is_matched(place))
+        })
     }
 
     /// Drops the index, and moves the match flags into the records.
@@ -220,8 +247,13 @@ impl JoinTable {
     }
 }
 
-fn places(blocks: &[Block], offset_bits: u32) -> impl Iterator<Item = (u32, Record<'_>)> + Send {
-    let (mut number, mut records) = (0, blocks.first().map(Block::records));
+fn places(
+    blocks: &[Block],
+    offset_bits: u32,
+    from: Position,
+) -> impl Iterator<Item = (u32, Record<'_>)> {
+    let mut number = from.block;
+    let mut records = blocks.get(number).map(|block| block.records_from(from.offset));
     std::iter::from_fn(move || {
         loop {
             let in_block = records.as_mut()?;

@@ -8,9 +8,10 @@ use arrow::compute::filter;
 
 use super::bound::BoundJoin;
 use super::spec::JoinSide;
+use super::table::{JoinTable, Position};
 use crate::error::{Outcome, Result};
 use crate::plan::Port;
-use crate::rows::{make_batch, send_pieces};
+use crate::rows::{batches_of, make_batch, send_pieces};
 
 /// One side's columns of such rows, and their marks if the join has them.
 pub(super) struct UnpairedRows {
@@ -37,15 +38,33 @@ impl UnpairedRows {
         Ok(Self { side: JoinSide::Left, columns, rows: chosen.true_count() })
     }
 
-    pub(super) fn of_build(
+    /// The most that [`next_of_build`](Self::next_of_build) allocates.
+    pub(super) fn bytes_for(join: &BoundJoin, table: &JoinTable) -> usize {
+        2 * (join.resources.batch_bytes() + table.largest_block_bytes())
+    }
+
+    /// A batch of the build rows that are output unpaired, starting at `from`, and where the next
+    /// batch starts. `first_block` is the number of the table's first block.
+    pub(super) fn next_of_build(
         join: &BoundJoin,
-        mut carried: Vec<ArrayRef>,
-        matched: Vec<bool>,
-    ) -> Self {
-        let rows = matched.len();
-        carried.truncate(join.build.output_count());
-        carried.extend(join.join_type.has_mark().then(|| marks(matched)));
-        Self { side: JoinSide::Right, columns: carried, rows }
+        table: &JoinTable,
+        first_block: usize,
+        from: Position,
+    ) -> Result<(Self, Option<Position>)> {
+        let is_output = [false, true].map(|flag| join.join_type.gives_unpaired_build(flag));
+        let mut chosen =
+            table.match_flags(first_block, from).filter(|&(.., flag)| is_output[usize::from(flag)]);
+        let mut matched = Vec::new();
+        let records = chosen.by_ref().map(|(_, record, flag)| {
+            matched.push(flag);
+            record
+        });
+        let (records, _) = batches_of(records, &join.resources).next().unwrap_or_default();
+        let mut columns = join.build.decode(&records)?;
+        columns.truncate(join.build.output_count());
+        columns.extend(join.join_type.has_mark().then(|| marks(matched)));
+        let rest = chosen.next().map(|(place, ..)| table.position(first_block, place));
+        Ok((Self { side: JoinSide::Right, columns, rows: records.len() }, rest))
     }
 
     /// Sends the rows on with NULL in the other side's columns. Those can be far wider than these,

@@ -17,6 +17,7 @@ mod parquet_read;
 mod parquet_types;
 mod parquet_write;
 mod payload;
+mod restored;
 mod runtime_filter;
 mod skew;
 
