@@ -26,6 +26,28 @@ pub(crate) fn advise_huge_pages(start: NonNull<u8>, size: usize, huge_pages: boo
     unsafe { libc::madvise(start.as_ptr().cast(), size, advice) };
 }
 
+/// Whether the kernel gives this process huge pages without advice. It does not allocate.
+#[cfg(feature = "jemalloc")]
+pub(crate) fn gets_huge_pages_unasked() -> bool {
+    use std::io::Read;
+    let mut mode = [0; 8];
+    let is_read = std::fs::File::open("/sys/kernel/mm/transparent_hugepage/enabled")
+        .is_ok_and(|mut file| file.read_exact(&mut mode).is_ok());
+    is_read && mode == *b"[always]" && prctl(libc::PR_GET_THP_DISABLE, 0) == 0
+}
+
+/// While they are not allowed, advice has no effect either. Child processes inherit the setting.
+#[cfg(feature = "jemalloc")]
+pub(crate) fn allow_huge_pages(allowed: bool) {
+    prctl(libc::PR_SET_THP_DISABLE, (!allowed).into());
+}
+
+#[cfg(feature = "jemalloc")]
+fn prctl(option: c_int, value: usize) -> c_int {
+    // SAFETY: the two options above take no pointer. They require the unused arguments to be zero.
+    unsafe { libc::prctl(option, value, 0_usize, 0_usize, 0_usize) }
+}
+
 /// How many bytes of the pages that a range touches are not resident. Zero if it is not mapped.
 pub(crate) fn absent_bytes(start: usize, size: usize) -> usize {
     let page_bytes = page_bytes();

@@ -16,6 +16,8 @@ impl HeapControl for ProcessHeap {
         ChunkAllocator::global().set_capacity(self.chunk_cache.of(limit_bytes));
         #[cfg(feature = "jemalloc")]
         heap::tcache_budget::set_process_limit(limit_bytes);
+        #[cfg(feature = "jemalloc")]
+        heap::huge_pages::set_process_limit(limit_bytes);
     }
 
     fn cached_bytes(&self) -> usize {

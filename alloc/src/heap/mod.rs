@@ -1,6 +1,8 @@
 //! The heap under the hook. To add one, implement [`Heap`] for it, as `jemalloc.rs` does.
 
 #[cfg(feature = "jemalloc")]
+pub(crate) mod huge_pages;
+#[cfg(feature = "jemalloc")]
 mod jemalloc;
 #[cfg(feature = "jemalloc")]
 pub(crate) mod tcache_budget;
