@@ -105,6 +105,58 @@ fn an_oddly_named_mount_does_not_hide_the_limit() {
 }
 
 #[test]
+fn escaped_names_in_mountinfo_do_not_hide_the_limit() {
+    // The last is a backslash before three digits, which must not be read as a second escape.
+    let names = [
+        ("a b", r"a\040b"),
+        ("a\tb", r"a\011b"),
+        (r"a\x2db", r"a\134x2db"),
+        (r"a\040", r"a\134040"),
+    ];
+    for (name, escaped) in names {
+        let mount =
+            format!("30 20 0:26 /{escaped} /sys/fs/cgroup/{escaped} rw - cgroup2 none rw\n");
+        let file = format!("{name}/my app/memory.max");
+        Tree::new(&format!("0::/{name}/my app\n"), mount)
+            .set(&file, 64 * M)
+            .assert_total(64, Some(&file));
+    }
+}
+
+#[test]
+fn the_short_meminfo_of_gvisor_is_enough() {
+    let meminfo = "MemTotal:        2097152 kB\nMemFree:          524288 kB\n";
+    let tree = Tree::new("", "").file("proc/meminfo", meminfo);
+    assert_eq!(tree.available_mib(), 512);
+    let tree = tree.file("proc/meminfo", format!("{meminfo}MemAvailable:    1048576 kB\n"));
+    tree.assert_total(2048, None);
+    assert_eq!(tree.available_mib(), 1024);
+
+    let tree = tree
+        .file("proc/self/cgroup", "4:memory:/\n")
+        .file("proc/self/mountinfo", v1_mount("/"))
+        .set("memory/memory.limit_in_bytes", 256 * M);
+    tree.assert_total(256, Some("memory/memory.limit_in_bytes"));
+    assert!(SystemMemory::read_under(tree.file("proc/meminfo", "MemFree: 1 kB\n").0).is_err());
+}
+
+#[test]
+fn reclaimable_slab_is_no_pressure() {
+    let stat =
+        format!("slab_reclaimable {}\nslab_unreclaimable {}\nslab {}", 600 * M, 100 * M, 700 * M);
+    let v2 = Tree::new("0::/\n", V2_MOUNT)
+        .set("memory.max", 1000 * M)
+        .set("memory.current", 950 * M)
+        .set("memory.stat", stat);
+    let v1 = Tree::new("4:memory:/\n", v1_mount("/"))
+        .set("memory/memory.limit_in_bytes", 1000 * M)
+        .set("memory/memory.usage_in_bytes", 950 * M)
+        .set("memory/memory.kmem.usage_in_bytes", 600 * M)
+        .set("memory/memory.stat", "total_inactive_file 0");
+    assert_eq!([v2.available_mib(), v1.available_mib()], [650, 650]);
+}
+
+#[test]
 fn clean_page_cache_is_no_pressure() {
     let stat = |names: [&str; 3]| {
         let sizes = [700, 200, 50].map(|mib| mib * M);
