@@ -1,9 +1,9 @@
 //! The only module that names the system's own interfaces.
 
-use std::io;
+use std::{fs, io};
 
-use procfs::ProcResult;
-use procfs::process::{MMapPath, Process};
+use procfs::FromRead;
+use procfs::process::{MMapPath, MemoryMaps};
 use tokio::signal::unix::SignalKind;
 
 /// The signal for a write past the limit on file size.
@@ -13,19 +13,27 @@ pub fn is_out_of_descriptors(error: &io::Error) -> bool {
     error.raw_os_error() == Some(libc::EMFILE)
 }
 
+/// procfs's own readers refuse a file whose name is not UTF-8.
+fn read_lossy(path: &str) -> io::Result<String> {
+    Ok(String::from_utf8_lossy(&fs::read(path)?).into_owned())
+}
+
+/// One size in `/proc/self/status`. procfs's `Status` requires lines that not every kernel has.
+fn status_bytes(name: &str) -> Option<usize> {
+    let status = read_lossy("/proc/self/status").ok()?;
+    let kib = status.lines().find_map(|line| line.strip_prefix(name)?.strip_suffix("kB"))?;
+    Some(kib.trim().parse::<usize>().ok()? << 10)
+}
+
 pub fn peak_resident_bytes() -> Option<usize> {
-    let peak_kib = Process::myself().ok()?.status().ok()?.vmhwm?;
-    Some((peak_kib as usize) << 10)
+    status_bytes("VmHWM:")
 }
 
 /// How much of the program and its libraries is mapped and not resident.
-pub fn unloaded_code_bytes() -> ProcResult<usize> {
-    let process = Process::myself()?;
-    let files = process
-        .maps()?
-        .into_iter()
-        .filter(|map| map.inode != 0 && matches!(map.pathname, MMapPath::Path(_)));
+pub fn unloaded_code_bytes() -> procfs::ProcResult<usize> {
+    let maps = MemoryMaps::from_read(read_lossy("/proc/self/maps")?.as_bytes())?;
+    let files =
+        maps.into_iter().filter(|map| map.inode != 0 && matches!(map.pathname, MMapPath::Path(_)));
     let mapped_bytes: u64 = files.map(|map| map.address.1 - map.address.0).sum();
-    let resident_bytes = process.status()?.rssfile.unwrap_or(0) << 10;
-    Ok(mapped_bytes.saturating_sub(resident_bytes) as usize)
+    Ok((mapped_bytes as usize).saturating_sub(status_bytes("RssFile:").unwrap_or(0)))
 }

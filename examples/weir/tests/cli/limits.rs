@@ -1,5 +1,9 @@
 //! The limit is on the whole process, and holds.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::process::Command;
+
 use arrow::array::AsArray;
 use arrow::datatypes::Int64Type;
 
@@ -68,4 +72,17 @@ fn copies_take_turns_under_one_limit() {
     assert_eq!(first, alone);
     assert_eq!(profile["tasks"].as_array().unwrap().len(), 8);
     assert!((2..8).contains(&profile["most_running_copies"].as_u64().unwrap()), "{profile}");
+}
+
+#[test]
+fn a_program_whose_name_is_not_utf8_measures_itself() {
+    let sandbox = Sandbox::new();
+    sandbox.write("in", &wide_rows(10));
+    let program = sandbox.path("").join(OsStr::from_bytes(b"weir\xff"));
+    std::fs::hard_link(env!("CARGO_BIN_EXE_weir"), &program).unwrap();
+    let mut command = Command::new(program);
+    let output = command.args(["sort", "in", "--by", "id"]).current_dir(sandbox.path("")).output();
+    let (status, stderr) = output.map(|output| (output.status, output.stderr)).unwrap();
+    let stderr = String::from_utf8(stderr).unwrap();
+    assert!(status.success() && stderr.contains(" resident, limit "), "{stderr}");
 }
