@@ -84,7 +84,7 @@ pub async fn run(
         Some(Destination::Screen(schema, rows)) => report::print_rows(&schema, &rows)?,
         None => {}
     }
-    let profile = Profile::new(runtime, elapsed, sizing.threads, most_running, tasks);
+    let profile = Profile::new(runtime, elapsed, sizing, most_running, tasks);
     report::print_profile(&profile);
     profile_file.map_or(Ok(()), |file| file.write(&profile))
 }

@@ -16,6 +16,7 @@ use memweir_operators::Collected;
 use serde::Serialize;
 
 use crate::os;
+use crate::sizing::Sizing;
 
 const LONGEST_CELL_CHARACTERS: usize = 120;
 
@@ -79,6 +80,8 @@ pub struct Profile {
     peak_bytes: usize,
     peak_resident_bytes: Option<usize>,
     limit_bytes: usize,
+    /// What the limit left for tasks when the query was planned.
+    capacity_bytes: usize,
     /// On disk, over all copies.
     spill_written_bytes: u64,
     spill_read_bytes: u64,
@@ -95,7 +98,7 @@ impl Profile {
     pub fn new(
         runtime: &Runtime,
         elapsed: Duration,
-        threads: usize,
+        sizing: Sizing,
         most_running_copies: usize,
         tasks: Vec<TaskProfile>,
     ) -> Self {
@@ -104,13 +107,14 @@ impl Profile {
             peak_bytes: runtime.peak_bytes(),
             peak_resident_bytes: os::peak_resident_bytes(),
             limit_bytes: runtime.limit_bytes(),
+            capacity_bytes: sizing.capacity_bytes,
             spill_written_bytes: tasks.iter().map(|task| task.spill_written_bytes).sum(),
             spill_read_bytes: tasks.iter().map(|task| task.spill_read_bytes).sum(),
             spill_files: store.map_or(0, |store| store.created_files()),
             io_mode: store.map(|store| store.io_mode()),
             direct_io: store.is_some_and(|store| store.is_direct()),
             elapsed_time: elapsed.as_secs_f64(),
-            threads,
+            threads: sizing.threads,
             most_running_copies,
             tasks,
         }

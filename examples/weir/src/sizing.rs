@@ -26,6 +26,8 @@ pub struct Sizing {
     /// Each copy's task minimum, which also decides how many run at once.
     pub minimum_bytes: usize,
     pub threads: usize,
+    /// What the limit leaves for all copies once the query's code is resident.
+    pub capacity_bytes: usize,
 }
 
 /// `minimum_of` gives the minimum of one copy's plan.
@@ -69,7 +71,8 @@ pub fn choose(
             .max(runtime.capacity_bytes() / (running + 1) + (1 << 20))
             .min(share_bytes);
     }
-    Ok(Sizing { resources, minimum_bytes, threads: threads.min(resources.drivers() * running) })
+    let threads = threads.min(resources.drivers() * running);
+    Ok(Sizing { resources, minimum_bytes, threads, capacity_bytes })
 }
 
 /// How many copies run at once: at most `fitting`, and evened out over the rounds.
