@@ -17,10 +17,10 @@ use std::hint::black_box;
 
 use memweir_tracker::hook::{self, Owner};
 
-use crate::heap::{DefaultHeap, Heap, is_jemalloc, note_in_use};
+use crate::heap::{DefaultHeap, Heap, note_in_use};
 use crate::owner_map::{LEAST_BLOCK_BYTES, OWNER_BYTES, OwnerMap};
 #[cfg(feature = "jemalloc")]
-use crate::size_class::Class;
+use crate::{heap::is_jemalloc, size_class::Class};
 use crate::{thread_cache, untouched};
 
 static OWNERS: OwnerMap = OwnerMap::new();

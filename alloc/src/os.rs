@@ -70,6 +70,28 @@ pub(crate) fn allow_fences() -> bool {
     membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)
 }
 
+/// Whether the kernel gives this process huge pages without advice. It does not allocate.
+#[cfg(feature = "jemalloc")]
+pub(crate) fn gets_huge_pages_unasked() -> bool {
+    use std::io::Read;
+    let mut mode = [0; 8];
+    let is_read = std::fs::File::open("/sys/kernel/mm/transparent_hugepage/enabled")
+        .is_ok_and(|mut file| file.read_exact(&mut mode).is_ok());
+    is_read && mode == *b"[always]" && prctl(libc::PR_GET_THP_DISABLE, 0) == 0
+}
+
+/// While they are not allowed, advice has no effect either. Child processes inherit the setting.
+#[cfg(feature = "jemalloc")]
+pub(crate) fn allow_huge_pages(allowed: bool) {
+    prctl(libc::PR_SET_THP_DISABLE, (!allowed).into());
+}
+
+#[cfg(feature = "jemalloc")]
+fn prctl(option: c_int, value: usize) -> c_int {
+    // SAFETY: the two options above take no pointer. They require the unused arguments to be zero.
+    unsafe { libc::prctl(option, value, 0_usize, 0_usize, 0_usize) }
+}
+
 /// Has every running thread of the process execute a full fence. False if the kernel refuses.
 pub(crate) fn fence_all_threads() -> bool {
     membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)

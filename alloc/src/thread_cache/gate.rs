@@ -20,14 +20,21 @@ pub(super) enum State {
     Free,
 }
 
+#[repr(C)]
 pub(super) struct Gate {
     state: AtomicU8,
+    /// Some processors make a load wait for a store to a neighbouring byte.
+    _apart: [u64; 0],
     is_busy: AtomicBool,
 }
 
 impl Gate {
     pub(super) fn locked() -> Self {
-        Self { state: AtomicU8::new(State::Locked as u8), is_busy: AtomicBool::new(false) }
+        Self {
+            state: AtomicU8::new(State::Locked as u8),
+            _apart: [],
+            is_busy: AtomicBool::new(false),
+        }
     }
 
     /// For the owner alone, which must [`leave`](Self::leave) before it enters again.

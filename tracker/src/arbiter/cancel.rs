@@ -55,8 +55,8 @@ pub(super) fn past_limit(
     let (level, revocation) =
         (shortage.account, revoke::for_request(view, task, shortage, Urgency::Needed));
     // Reservations that are not allocated yet use no memory, so they do not count here.
-    let excess_bytes =
-        level.flushed_bytes().saturating_sub(shortage.limit_bytes + revocation.freeing_bytes());
+    let freeing_bytes = revocation.freeing_bytes() + revoke::later_bytes(view, level);
+    let excess_bytes = level.flushed_bytes().saturating_sub(shortage.limit_bytes + freeing_bytes);
     revocation.request("measured use passed a limit", effects);
     if excess_bytes == 0
         || is_dynamic_share(task, shortage)

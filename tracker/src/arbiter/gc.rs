@@ -50,7 +50,8 @@ pub(super) fn run(view: View<'_>, trigger: Trigger, sampled_bytes: usize, effect
     let freed_bytes = sampled_bytes.saturating_sub(root.flushed_bytes());
     let needed_bytes = trigger.excess_bytes.saturating_sub(unwinding_bytes + freed_bytes);
     let revocation = revoke::before_cancelling(view, root, needed_bytes);
-    let needed_bytes = needed_bytes.saturating_sub(revocation.freeing_bytes());
+    let needed_bytes =
+        needed_bytes.saturating_sub(revocation.freeing_bytes() + revoke::later_bytes(view, root));
     revocation.request("the collector is about to cancel", effects);
 
     let candidates = cancel::candidates(view, root, Account::flushed_bytes)

@@ -193,6 +193,18 @@ pub(super) fn own_bytes(view: View<'_>, task: &TaskCore) -> usize {
     holders.map(|(_, holder)| holder.bytes.load(SeqCst)).sum()
 }
 
+/// What holders under `level` that have been asked already could free besides. They can be asked for
+/// it only after they have finished, and until then it must keep a task from being cancelled.
+pub(super) fn later_bytes(view: View<'_>, level: &Account) -> usize {
+    let asked = view.state.holders.values().filter(|holder| {
+        let task = &holder.scope.task;
+        holder.requested_bytes.load(SeqCst) > 0
+            && !task.is_cancelled()
+            && task.account.is_within(level)
+    });
+    asked.map(|holder| holder.bytes.load(SeqCst).saturating_sub(holder.coming_bytes())).sum()
+}
+
 fn is_ordinary(offer: &Offer<Holder>) -> bool {
     !offer.holder.is_last_resort.load(SeqCst)
 }

@@ -1,7 +1,7 @@
 //! Finds the memory cgroups over this process, and reads their limits and use.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use procfs::process::MountInfo;
 use procfs::{FromRead, ProcessCGroups};
@@ -44,7 +44,14 @@ pub(super) struct Cgroups {
     files: &'static Files,
 }
 
-/// What is left under the tightest limit.
+#[derive(Default)]
+pub(super) struct Limits {
+    /// With the file that sets it.
+    pub(super) tightest: Option<(usize, PathBuf)>,
+    pub(super) room: Option<Room>,
+}
+
+/// The least that is left under any limit.
 #[derive(Clone, Copy)]
 pub(super) struct Room {
     /// Once the kernel has dropped all page cache and reclaimable slab.
@@ -59,8 +66,27 @@ fn unescape(path: &str) -> String {
     escapes.iter().fold(path.to_owned(), |path, (escape, text)| path.replace(escape, text))
 }
 
-fn read_number(path: &Path) -> Option<usize> {
-    fs::read_to_string(path).ok()?.trim().parse().ok()
+/// A file that is missing or forbidden sets no limit. Any other failure, such as a lack of descriptors,
+/// must not be taken for that.
+fn read(path: &Path) -> io::Result<String> {
+    use io::ErrorKind::{NotFound, PermissionDenied};
+    match fs::read_to_string(path) {
+        Err(error) if matches!(error.kind(), NotFound | PermissionDenied) => Ok(String::new()),
+        text => text,
+    }
+}
+
+fn read_number(path: &Path) -> io::Result<Option<usize>> {
+    Ok(read(path)?.trim().parse().ok())
+}
+
+/// The sum of the named lines of a `memory.stat`, if it has any of them.
+fn statistic(text: &str, names: &[&str]) -> Option<usize> {
+    let wanted = text
+        .lines()
+        .filter_map(|line| line.split_once(' '))
+        .filter(|(name, _)| names.contains(name));
+    wanted.filter_map(|(_, bytes)| bytes.trim().parse::<usize>().ok()).reduce(usize::saturating_add)
 }
 
 impl Cgroups {
@@ -89,52 +115,49 @@ impl Cgroups {
         Some(Self { folders, files: if v1.is_some() { &V1 } else { &V2 } })
     }
 
-    /// Version 1 also tells of the ancestors that a container's mount does not show.
-    fn hidden_limit(&self, folder: &Path) -> Option<(usize, PathBuf)> {
-        let file = self.folders.last().filter(|&top| top == folder)?.join("memory.stat");
-        let statistics = fs::read_to_string(&file).ok()?;
-        let bytes =
-            statistics.lines().find_map(|line| line.strip_prefix("hierarchical_memory_limit "))?;
-        Some((bytes.trim().parse().ok()?, file))
+    fn limit_in(&self, folder: &Path) -> io::Result<Option<(usize, PathBuf)>> {
+        let mut limits = Vec::new();
+        for file in self.files.limits.iter().map(|name| folder.join(name)) {
+            limits.extend(read_number(&file)?.map(|bytes| (bytes, file)));
+        }
+        // Version 1 also tells of the ancestors that a container's mount does not show.
+        if self.folders.last().is_some_and(|top| top == folder) {
+            let file = folder.join("memory.stat");
+            limits.extend(
+                statistic(&read(&file)?, &["hierarchical_memory_limit"]).map(|bytes| (bytes, file)),
+            );
+        }
+        Ok(limits.into_iter().filter(|&(bytes, _)| bytes < NO_LIMIT_FROM).min())
     }
 
-    fn limit_in(&self, folder: &Path) -> Option<(usize, PathBuf)> {
-        let files = self.files.limits.iter().map(|name| folder.join(name));
-        files
-            .filter_map(|file| Some((read_number(&file)?, file)))
-            .chain(self.hidden_limit(folder))
-            .filter(|&(bytes, _)| bytes < NO_LIMIT_FROM)
-            .min()
-    }
-
-    /// The tightest limit, and the file that sets it.
-    pub(super) fn limit(&self) -> Option<(usize, PathBuf)> {
-        self.folders.iter().filter_map(|folder| self.limit_in(folder)).min()
-    }
-
-    pub(super) fn room(&self) -> Option<Room> {
-        let room_in = |folder: &PathBuf| {
-            let (limit_bytes, _) = self.limit_in(folder)?;
-            let usage_bytes = read_number(&folder.join(self.files.usage))?;
-            let statistics = fs::read_to_string(folder.join("memory.stat")).ok()?;
-            let sum = |names: &[&str]| -> usize {
-                let entries = statistics.lines().filter_map(|line| line.split_once(' '));
-                let wanted = entries.filter(|(name, _)| names.contains(name));
-                wanted.filter_map(|(_, bytes)| bytes.trim().parse::<usize>().ok()).sum()
-            };
-            let kernel_bytes =
-                self.files.kernel_usage.and_then(|name| read_number(&folder.join(name)));
-            let slab_bytes = sum(&["slab_reclaimable"]) + kernel_bytes.unwrap_or(0);
-            let room_without = |cache_bytes: usize| {
-                limit_bytes.saturating_sub(usage_bytes.saturating_sub(cache_bytes + slab_bytes))
-            };
-            let cache_bytes = sum(&self.files.page_cache);
-            let clean_bytes = room_without(cache_bytes.saturating_sub(sum(&self.files.unwritten)));
-            Some(Room { bytes: room_without(cache_bytes), clean_bytes })
+    fn room_in(&self, folder: &Path, limit_bytes: usize) -> io::Result<Option<Room>> {
+        let Some(usage_bytes) = read_number(&folder.join(self.files.usage))? else {
+            return Ok(None);
         };
-        self.folders.iter().filter_map(room_in).reduce(|one, other| Room {
-            bytes: one.bytes.min(other.bytes),
-            clean_bytes: one.clean_bytes.min(other.clean_bytes),
-        })
+        let statistics = read(&folder.join("memory.stat"))?;
+        let sum = |names: &[&str]| statistic(&statistics, names).unwrap_or(0);
+        let kernel_bytes = self.files.kernel_usage.map(|name| read_number(&folder.join(name)));
+        let slab_bytes =
+            sum(&["slab_reclaimable"]) + kernel_bytes.transpose()?.flatten().unwrap_or(0);
+        let room_without = |cache_bytes: usize| {
+            limit_bytes.saturating_sub(usage_bytes.saturating_sub(cache_bytes + slab_bytes))
+        };
+        let cache_bytes = sum(&self.files.page_cache);
+        let clean_bytes = room_without(cache_bytes.saturating_sub(sum(&self.files.unwritten)));
+        Ok((!statistics.is_empty()).then(|| Room { bytes: room_without(cache_bytes), clean_bytes }))
+    }
+
+    pub(super) fn read(&self) -> io::Result<Limits> {
+        let mut all = Limits::default();
+        for folder in &self.folders {
+            let Some(limit) = self.limit_in(folder)? else { continue };
+            let rooms = all.room.into_iter().chain(self.room_in(folder, limit.0)?);
+            all.room = rooms.reduce(|one, other| Room {
+                bytes: one.bytes.min(other.bytes),
+                clean_bytes: one.clean_bytes.min(other.clean_bytes),
+            });
+            all.tightest = all.tightest.into_iter().chain([limit]).min();
+        }
+        Ok(all)
     }
 }

@@ -13,7 +13,7 @@ pub(crate) use resident::Resident;
 use resident::ResidentReader;
 use serde::Serialize;
 
-use self::cgroup::Cgroups;
+use self::cgroup::{Cgroups, Limits};
 use crate::text::Printable;
 
 /// What sets the most memory that this process can get.
@@ -73,13 +73,13 @@ impl Machine {
         let ram_bytes = kib_field(&meminfo, "MemTotal:")
             .ok_or_else(|| io::Error::other("/proc/meminfo has no MemTotal"))?;
         let free = ["MemAvailable:", "MemFree:"].iter().find_map(|name| kib_field(&meminfo, name));
-        let (total_bytes, source) = match cgroups.and_then(Cgroups::limit) {
+        let Limits { tightest, room } = cgroups.map(Cgroups::read).transpose()?.unwrap_or_default();
+        let (total_bytes, source) = match tightest {
             Some((limit_bytes, file)) if limit_bytes < ram_bytes => {
                 (limit_bytes, TotalSource::Cgroup(file))
             }
             _ => (ram_bytes, TotalSource::Ram),
         };
-        let room = cgroups.and_then(Cgroups::room);
         let available_bytes =
             free.unwrap_or(ram_bytes).min(room.map_or(usize::MAX, |room| room.clean_bytes));
         let container_room_bytes =

@@ -100,14 +100,16 @@ impl ProcessMonitor {
 
     /// Reads the machine and the cgroups again, and returns what is available.
     pub(crate) fn read_container(&self) -> usize {
-        let own_bytes = || self.probe.resident().map_or(0, |own| own.bytes - own.code_bytes);
+        let own_bytes = || self.probe.resident().map(|own| own.bytes - own.code_bytes);
         let (before, machine) = (own_bytes(), self.probe.machine());
         let mut container = self.container.lock();
-        let Ok(machine) = machine else { return container.system.total_bytes };
+        let (Ok(machine), Some(own_bytes)) = (machine, before.max(own_bytes())) else {
+            return container.system.total_bytes;
+        };
         let total_bytes = machine.system.total_bytes;
         // The twentieth is for the kernel's own needs, and for others' growth between two readings.
         let ceiling_bytes = machine.container_room_bytes.map_or(usize::MAX, |room_bytes| {
-            (room_bytes + before.max(own_bytes())).saturating_sub(total_bytes / 20)
+            (room_bytes + own_bytes).saturating_sub(total_bytes / 20)
         });
         // Small changes are noise, and each new limit costs a purge.
         if ceiling_bytes.abs_diff(container.ceiling_bytes) > total_bytes / 64 {

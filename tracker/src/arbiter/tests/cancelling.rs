@@ -168,6 +168,17 @@ fn a_checkpoint_asks_for_a_spill_before_it_cancels() {
 }
 
 #[test]
+fn a_holder_that_was_asked_for_little_is_not_cancelled_when_the_limit_falls_further() {
+    let manager = manager();
+    let task = manager.task(TaskKind::Query, "q").limit(50 * M).start().unwrap();
+    task.consume(51 * M);
+    let revocable = offer(&task, 50);
+    assert!(task.checkpoint().is_ok() && revocable.request() == Some(11 * M));
+    task.set_limit(Some(10 * M));
+    assert!(task.checkpoint().is_ok());
+}
+
+#[test]
 fn a_checkpoint_cancels_the_task_that_did_not_reserve_and_not_a_larger_one_that_did() {
     let manager = manager();
     let honest = query(&manager, "honest", 0);
