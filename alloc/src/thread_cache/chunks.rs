@@ -42,7 +42,7 @@ impl Spares {
 #[inline(always)]
 pub(crate) fn take(size: usize) -> Option<(NonNull<u8>, Owner)> {
     let cache = Entered::try_new()?;
-    let (counters, start) = (cache.counters.get(), cache.chunks.swap(size, None)?);
+    let (counters, start) = (cache.counters(), cache.chunks.swap(size, None)?);
     drop(cache);
     // SAFETY: the chunk is ours now, and this long.
     unsafe { unpoison(start.as_ptr(), size) };
@@ -67,9 +67,9 @@ pub(crate) unsafe fn give_back(start: NonNull<u8>, size: usize, owner: Owner) {
     };
     // SAFETY: the chunk is ours, and whoever gets it next unpoisons it.
     unsafe { poison(start.as_ptr(), size) };
-    cache.counters.get().credit_to_cache(owner, size);
+    cache.counters().credit_to_cache(owner, size);
     if let Some(older) = cache.chunks.swap(size, Some(start)) {
-        cache.counters.get().remove_cached(size);
+        cache.counters().remove_cached(size);
         drop(cache);
         // SAFETY: the slot for this size held it.
         unsafe { give_to_core(older, size) };

@@ -45,6 +45,8 @@ thread_local! {
     /// Stays set after `detach`, so that later allocations do not attach again.
     static HAS_ALLOCATED: Cell<bool> = const { Cell::new(false) };
     static CACHE: Cell<Option<&'static Cache>> = const { Cell::new(None) };
+    /// A copy of that cache's, which saves the fast paths a dependent load.
+    static COUNTERS: Cell<Option<ThreadCounters>> = const { Cell::new(None) };
 }
 
 /// The calling thread's use of its own cache. The hook must not enter it a second time.
@@ -69,6 +71,12 @@ impl Entered {
         let result = work();
         CACHE.set(Some(self.0));
         result
+    }
+
+    #[inline(always)]
+    fn counters(&self) -> ThreadCounters {
+        // SAFETY: it is set before the thread has a cache, and never cleared.
+        unsafe { COUNTERS.get().unwrap_unchecked() }
     }
 
     /// Also opens a cache that has been taken back.
@@ -202,6 +210,7 @@ fn attach_first_time<H: Heap>() {
         cache.counters.set(counters);
         cache.thread_id.store(os::thread_id(), Relaxed);
         cache.gate.unlock(State::Open);
+        COUNTERS.set(Some(counters));
         CACHE.set(Some(cache));
     }
 }

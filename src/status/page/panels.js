@@ -79,7 +79,7 @@ function showSpill(report) {
     fact("So far", `${bytes(report.spill_written_bytes)} written, ${bytes(report.spill_read_bytes)} read`),
     fact("I/O mode", `${store.io_mode}, ${store.direct_io ? "direct" : "through the page cache"}`),
     fact("Encryption", store.encrypted ? "on" : "off"),
-    fact("Where", store.directories.map(printable).join(", "))));
+    fact("Where", store.directories.map(printable).join(", ") || "No usable directory yet")));
 }
 
 function showActions(report) {

@@ -17,7 +17,7 @@ mod worker;
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, OnceLock, Weak};
 
 pub use builder::{SpillTarget, TaskBuilder};
@@ -49,6 +49,9 @@ pub(crate) struct ManagerCore {
 pub(crate) struct ScopeHandle {
     pub(crate) scope: Arc<Scope>,
     arbiter: Arc<Arbiter>,
+    /// The scope's and its task's, which `scope` pins. Each step of a pointer shows in a reservation's time.
+    account: &'static Account,
+    task_account: &'static Account,
     /// Serves the first reservations, and never has a lease.
     first: Arc<Lessee>,
     reservations: AtomicUsize,
@@ -96,10 +99,17 @@ impl ScopeHandle {
         #[cfg(not(memweir_loom))]
         hold_shards_across_fork();
         arbiter.root.note_bookkeeping();
-        let account = **scope.account;
+        let (account, task_account) = (**scope.account, **scope.task.account);
         let (first, (reservations, lessees)) = (Lessee::new(&scope, arbiter), Default::default());
-        let handle =
-            Arc::new(Self { scope, arbiter: Arc::clone(arbiter), first, reservations, lessees });
+        let handle = Arc::new(Self {
+            scope,
+            arbiter: Arc::clone(arbiter),
+            account,
+            task_account,
+            first,
+            reservations,
+            lessees,
+        });
         shard_of(account).lock().insert(account.id(), Arc::downgrade(&handle));
         handle
     }
@@ -127,12 +137,14 @@ impl ScopeHandle {
     }
 
     /// How every safe point starts. It brings the figures up to date for a request of `bytes`.
-    #[inline]
+    #[inline(always)]
     fn begin_safe_point(&self, bytes: usize) -> Result<(), MemoryError> {
         flush();
         self.arbiter.check_not_forked()?;
-        self.scope.task.check_cancelled()?;
-        self.scope.task.account.note_activity();
+        if self.task_account.cancelled.load(SeqCst) {
+            self.scope.task.check_cancelled()?;
+        }
+        self.task_account.note_activity();
         self.arbiter.root.sample_if_due(bytes);
         Ok(())
     }
@@ -140,8 +152,7 @@ impl ScopeHandle {
 
 impl Drop for ScopeHandle {
     fn drop(&mut self) {
-        let account = **self.scope.account;
-        untracked(|| shard_of(account).lock().remove(&account.id()));
+        untracked(|| shard_of(self.account).lock().remove(&self.account.id()));
     }
 }
 

@@ -28,17 +28,17 @@ impl Reservation {
     }
 
     /// The paths that need no round. `None` leaves the decision to the arbiter.
-    #[inline]
+    #[inline(always)]
     fn try_quickly(
         handle: &Arc<ScopeHandle>,
         bytes: usize,
         demand: Demand,
     ) -> Result<Option<Self>, MemoryError> {
-        let account = **handle.scope.account;
+        let account = handle.account;
         handle.begin_safe_point(bytes)?;
         let lessee = handle.lessee();
         if demand != Demand::Minimum
-            && account.task().has_ample_room(0)
+            && handle.task_account.has_ample_room(0)
             && let Some(grant) = lessee.lease.take(account, bytes)
         {
             return Ok(Some(Self { lessee: Arc::clone(lessee), grant }));
@@ -48,7 +48,7 @@ impl Reservation {
 
     #[inline(never)]
     fn try_granting(handle: &Arc<ScopeHandle>, bytes: usize, demand: Demand) -> Option<Self> {
-        let account = **handle.scope.account;
+        let account = handle.account;
         if !Lease::can_serve(account) {
             // Allocations may have drawn on spare bytes, which must not come out of the new grant.
             handle
@@ -57,7 +57,7 @@ impl Reservation {
                 .filter_map(|lessee| lessee.get())
                 .for_each(|lessee| lessee.close());
         }
-        if !account.task().has_ample_room(bytes) {
+        if !handle.task_account.has_ample_room(bytes) {
             handle.arbiter.leases.close_all();
             if account.shortage(bytes, demand).is_some() {
                 return None;
@@ -88,8 +88,7 @@ impl Reservation {
         handle: &Arc<ScopeHandle>,
         bytes: usize,
     ) -> Result<Option<Self>, MemoryError> {
-        let (root, account, demand) =
-            (&handle.arbiter.root, **handle.scope.account, Demand::Optional);
+        let (root, account, demand) = (&handle.arbiter.root, handle.account, Demand::Optional);
         match Self::try_quickly(handle, bytes, demand)? {
             None if root.shortage_after_reclaim(account, bytes, demand).is_none() => {
                 Self::try_quickly(handle, bytes, demand)

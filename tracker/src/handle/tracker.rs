@@ -31,7 +31,7 @@ pub struct MemTracker {
 impl MemTracker {
     #[inline]
     fn account(&self) -> &'static Account {
-        **self.handle.scope.account
+        self.handle.account
     }
 
     /// The scope that the calling thread is in, if any.

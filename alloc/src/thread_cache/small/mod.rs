@@ -61,7 +61,7 @@ impl Class {
     /// Every call in it is a tail call, so that it needs no stack frame.
     #[inline(always)]
     pub(crate) fn alloc(self) -> *mut u8 {
-        let take = |cache: Entered| Some((cache.small.lists.of(self).pop()?, cache.counters.get()));
+        let take = |cache: Entered| Some((cache.small.lists.of(self).pop()?, cache.counters()));
         let Some((block, counters)) = Entered::try_new().and_then(take) else {
             cold_path();
             return self.alloc_slowly();
@@ -144,7 +144,7 @@ impl Class {
             tag.write(first, self);
             match cache.filter(|cache| blocks.len() <= cache.small.lists.of(self).room()) {
                 Some(cache) => {
-                    cache.counters.get().add_cached(blocks.len() * self.bytes());
+                    cache.counters().add_cached(blocks.len() * self.bytes());
                     cache.small.lists.of(self).fill(blocks, tag);
                 }
                 None => {
@@ -208,8 +208,9 @@ impl Class {
                 cold_path();
                 return self.dealloc_uncached(block);
             };
-            let (list, counters) = (cache.small.lists.of(self), cache.counters.get());
+            let (list, counters) = (cache.small.lists.of(self), cache.counters());
             if list.room() == 0 {
+                cold_path();
                 return self.dealloc_slowly(block, cache);
             }
             let owner = Tag::read(block, self).owner();
@@ -244,7 +245,7 @@ impl Class {
     #[inline(never)]
     unsafe fn dealloc_by_tag(self, mut block: *mut u8, cache: Entered) {
         let mut class = self;
-        if cache.counters.get().may_defer(free_deferred) {
+        if cache.counters().may_defer(free_deferred) {
             let Some(older) = deferred::exchange(block, self) else { return };
             (block, class) = (older.0.as_ptr(), older.1);
         }
@@ -295,7 +296,7 @@ impl Class {
 /// The caller gives up `block`, which is one block and is poisoned.
 #[inline(always)]
 unsafe fn add_to_batch(block: Freed, owner: Owner, cache: Entered) {
-    let (counters, bytes) = (cache.counters.get(), block.class().bytes());
+    let (counters, bytes) = (cache.counters(), block.class().bytes());
     if cache.small.batch.push(block) {
         return credit_and_flush_batch(cache, owner, bytes);
     }
@@ -305,8 +306,8 @@ unsafe fn add_to_batch(block: Freed, owner: Owner, cache: Entered) {
 
 #[inline(never)]
 fn credit_and_flush_batch(cache: Entered, owner: Owner, bytes: usize) {
-    cache.counters.get().credit_to_cache(owner, bytes);
-    cache.hidden(|| cache.small.flush_batch(cache.counters.get()));
+    cache.counters().credit_to_cache(owner, bytes);
+    cache.hidden(|| cache.small.flush_batch(cache.counters()));
 }
 
 fn free_deferred() {
