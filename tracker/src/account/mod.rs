@@ -51,6 +51,8 @@ const _: () = assert!(Link::is_lock_free());
 
 /// What a request is for, which decides what it may draw on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// A whole word leaves no padding in a `Grant`, whose copying would stall the reservation's fast path.
+#[repr(usize)]
 pub(crate) enum Demand {
     /// An allocation, which draws on the account's reservations and its minimum.
     Allocation,

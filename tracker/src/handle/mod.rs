@@ -142,6 +142,7 @@ impl ScopeHandle {
         flush();
         self.arbiter.check_not_forked()?;
         if self.task_account.cancelled.load(SeqCst) {
+            std::hint::cold_path();
             self.scope.task.check_cancelled()?;
         }
         self.task_account.note_activity();

@@ -43,6 +43,7 @@ impl Reservation {
         {
             return Ok(Some(Self { lessee: Arc::clone(lessee), grant }));
         }
+        std::hint::cold_path();
         Ok(Self::try_granting(handle, bytes, demand))
     }
 
