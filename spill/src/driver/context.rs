@@ -131,6 +131,15 @@ impl OperatorContext {
         self.0.space.is_some() && self.0.tracker.spill_enabled()
     }
 
+    /// Whether a spill that it could do without is safe. With no directory, it would fail the task.
+    pub(crate) fn may_spill_early(&self) -> bool {
+        self.spill_enabled() && !self.lacks_directory()
+    }
+
+    pub(super) fn lacks_directory(&self) -> bool {
+        self.0.space.as_ref().is_some_and(|space| !space.has_directory())
+    }
+
     /// Whether its driver revokes it after every input batch.
     pub fn forces_spill(&self) -> bool {
         self.0.forces_spill
@@ -176,7 +185,7 @@ impl OperatorContext {
 
     /// Reserves memory that the operator could do without by spilling, or gives `None`.
     ///
-    /// In a task that may not spill, it is [`reserve`](Self::reserve).
+    /// In a task that may not spill, or has no directory for it, it is [`reserve`](Self::reserve).
     pub async fn reserve_or_spill(
         &self,
         estimate: impl FnMut() -> usize,
@@ -190,7 +199,7 @@ impl OperatorContext {
         tracker: &MemTracker,
         estimate: impl FnMut() -> usize,
     ) -> Result<Option<Reservation>, Error> {
-        if !self.spill_enabled() {
+        if !self.may_spill_early() {
             return self.reserve_in(tracker, estimate).await.map(Some);
         }
         self.wait_for_memory(estimate, |bytes| tracker.reserve_optional(bytes)).await

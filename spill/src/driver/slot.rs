@@ -83,7 +83,9 @@ impl<B> Slot<B> {
         if self.revocation.is_some() {
             return;
         }
-        if !self.is_last_resort.get() && self.operator.is_last_resort() {
+        if !self.is_last_resort.get()
+            && (self.operator.is_last_resort() || self.context.lacks_directory())
+        {
             self.is_last_resort.set(true);
             self.revocable.set_last_resort();
         }

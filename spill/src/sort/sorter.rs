@@ -114,7 +114,7 @@ impl Sorter {
     fn has_a_run_to_write(&self) -> bool {
         let State { buffer, resident_run_bytes, .. } = &*self.state.lock();
         let least_bytes = (self.run_bytes / 4).max(Self::minimum_bytes(self.layout));
-        self.context.spill_enabled()
+        self.context.may_spill_early()
             && *resident_run_bytes == 0
             && buffer.block_bytes() >= least_bytes
     }

@@ -129,6 +129,23 @@ fn a_run_that_packs_worse_once_sorted_fits_any_limit() {
 }
 
 #[test]
+fn with_no_directory_a_sort_finishes_under_every_limit_that_it_fits_in() {
+    use memweir_spill::{SpillConfig, SpillStore};
+    let (rig, rows) = (Rig::new(64 * MIB), numbered_rows(&mut seeded_rng(), 20_000, 0));
+    rig.faults.set_default_directories(&["/no such folder".into()]);
+    let store = SpillStore::open_with_faults(SpillConfig::default(), &rig.faults).unwrap();
+    let finishes = |limit_bytes, spill| {
+        let builder = rig.manager.task(memweir_tracker::TaskKind::Query, "q").limit(limit_bytes);
+        let task = builder.spill(spill).spill_store(store.clone()).start().unwrap();
+        block_on(sorting(&task, small_layout(), usize::MAX, &rows, &Output::default())).is_ok()
+    };
+    let mut limits =
+        std::iter::successors(Some(MIB / 2), |bytes| Some(bytes + bytes / 20)).take(100);
+    let least_bytes = limits.find(|&bytes| finishes(bytes, false)).unwrap();
+    assert!(least_bytes > MIB / 2 && finishes(least_bytes, true), "{least_bytes}");
+}
+
+#[test]
 fn a_row_above_the_limit_is_a_clear_error() {
     let (rig, output) = (Rig::new(MIB), Output::default());
     let (task, rows) = (rig.task(), Arc::from([(vec![], vec![0; 2 * MIB])]));

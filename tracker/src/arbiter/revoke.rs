@@ -171,18 +171,18 @@ fn offers(
         if !task.spill || task.is_cancelled() || !task.account.is_within(level) {
             continue;
         }
-        let mut bytes = holder.bytes.load(SeqCst);
+        let mut most_bytes = usize::MAX;
         if asker.is_none_or(|asker| asker.id != task.id) && task.account.minimum_bytes() > 0 {
             // What a task frees within its minimum stays held for it.
-            bytes =
-                bytes.min(task.account.held_bytes().saturating_sub(task.account.minimum_bytes()));
+            most_bytes = task.account.held_bytes().saturating_sub(task.account.minimum_bytes());
         }
+        let bytes = holder.bytes.load(SeqCst).min(most_bytes);
         let first_in_line =
             task.kind == TaskKind::Load && asker.is_none() || task.overcommit_bytes() > 0;
         if bytes > 0 && holder.requested_bytes.load(SeqCst) == 0 {
             offers.push(Offer { holder: Arc::clone(holder), bytes, first_in_line });
         }
-        coming_bytes += holder.coming_bytes();
+        coming_bytes += holder.coming_bytes().min(most_bytes);
     }
     (offers, coming_bytes)
 }

@@ -45,6 +45,11 @@ impl Prober {
         let probe_bytes = self.probe_bytes(&build, &probe);
         let block_bytes = Block::footprint(build.largest_block_bytes());
         let reader_bytes = self.join.layout.reader_bytes().max(2 * block_bytes);
+        // Once the whole table is revoked, each probe row needs a flag, which must not cost more.
+        if let Some(room) = whole.as_mut().filter(|_| self.join.join_type.flags_probe_matches()) {
+            room.revocable_bytes =
+                room.revocable_bytes.saturating_sub(probe.rows().div_ceil(8) as usize);
+        }
         let mut probe = ProbeSide::new(probe);
         let mut pieces = vec![Piece {
             build,

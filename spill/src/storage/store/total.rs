@@ -60,9 +60,11 @@ impl TotalQuota {
             return Ok(());
         }
         self.unmeasured_bytes.store(bytes, Relaxed);
-        let allocated_bytes = u64::try_from(self.allocated_bytes.load(Relaxed)).unwrap_or(0);
-        let own_bytes = allocated_bytes.max(self.usage.used_bytes.load(Relaxed));
+        let allocated_bytes = || u64::try_from(self.allocated_bytes.load(Relaxed)).unwrap_or(0);
+        let own_bytes = allocated_bytes().max(self.usage.used_bytes.load(Relaxed));
         let quota_bytes = disk::usable_bytes(directories, own_bytes, faults);
+        // A file that grew meanwhile has lowered the free space, and is not in `own_bytes`.
+        let quota_bytes = quota_bytes + allocated_bytes().saturating_sub(own_bytes) / 10 * 9;
         self.usage.quota_bytes.store(quota_bytes, Relaxed);
         let used_up = |_| SpillError::free_space_used_up(&directories[0].path, quota_bytes);
         self.usage.take(bytes).map_err(used_up)

@@ -70,6 +70,10 @@ impl SpillSpace {
         self.0.in_flight_bytes.load(Ordering::Acquire)
     }
 
+    pub(crate) fn has_directory(&self) -> bool {
+        self.0.quota.store().site().is_some()
+    }
+
     /// Ready once [`in_flight_bytes`](Self::in_flight_bytes) is at most `max_in_flight_bytes`.
     /// With zero, everything is written and its memory freed. Several tasks may wait at once.
     ///
