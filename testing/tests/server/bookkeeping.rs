@@ -91,6 +91,48 @@ fn a_burst_of_live_tasks_stays_under_the_limit_and_its_capacity_returns() {
     });
 }
 
+#[test]
+fn long_labels_and_one_task_s_trackers_stay_under_the_limit() {
+    alone(|| {
+        let runtime = runtime(64);
+        let (first, long) = (capacity_bytes(&runtime), "x".repeat(64 << 10));
+        let leave = |_| runtime.query(long.repeat(8)).start().unwrap().in_scope(|| Box::new(1u8));
+        let _leftovers: Vec<_> = (0..1000).map(leave).collect();
+        assert!(capacity_bytes(&runtime) > first / 20 * 19);
+
+        let live: Vec<_> = (0..2000).map_while(|_| runtime.query(&long).start().ok()).collect();
+        assert!((500..2000).contains(&live.len()));
+        drop(live);
+
+        let (session, innocent) =
+            (runtime.query("session").start().unwrap(), runtime.query("q").start().unwrap());
+        let open = |_| session.checkpoint().ok().map(|()| session.tracker("operator"));
+        let trackers: Vec<_> = (0..300_000).map_while(open).collect();
+        assert!(session.cancellation().is_some() && innocent.cancellation().is_none());
+        drop(trackers);
+        assert_stayed_under(64);
+    });
+}
+
+#[test]
+fn a_chain_of_heirs_is_limited_and_goes_with_its_last_link() {
+    alone(|| {
+        let runtime = runtime(64);
+        let (first, root) = (capacity_bytes(&runtime), runtime.query("root").start().unwrap());
+        let (mut last, mut blocks) = (root.clone(), Vec::with_capacity(400_000));
+        while let Ok(next) = runtime.query("link").leftovers_to(&last).start() {
+            blocks.push(next.in_scope(|| Box::new(1u64)));
+            assert!(blocks.len() < 400_000, "no link was refused");
+            last = next;
+        }
+        drop(last);
+        assert_eq!(root.used_bytes(), 16 * blocks.len());
+        drop(blocks);
+        assert_stayed_under(64);
+        assert!(capacity_bytes(&runtime) > first / 10 * 9);
+    });
+}
+
 /// The resident bytes that one in `odds` of many small blocks keep, once the rest are freed.
 fn pinned_bytes(heap: &impl GlobalAlloc, runtime: &Runtime, seed: u64, odds: u32) -> usize {
     let resident_bytes = || {

@@ -49,6 +49,28 @@ fn a_thousand_idle_threads_leave_three_quarters_of_the_capacity() {
 }
 
 #[test]
+fn a_storm_of_reservations_and_frees_on_200_threads_stays_under_the_limit() {
+    alone(|| {
+        let (runtime, seeds) = (runtime(64), Mutex::new(seeded_rng()));
+        let start = std::sync::Barrier::new(200);
+        let work = || {
+            let (mut rng, mut blocks) = (seeds.lock().unwrap().fork(), Vec::new());
+            let query = runtime.query("storm").start().unwrap();
+            start.wait();
+            for _ in 0..100 {
+                let bytes = 1 << rng.u32(10..22);
+                match query.try_reserve(bytes) {
+                    Ok(_room) => blocks.push(query.in_scope(|| vec![1u8; bytes])),
+                    Err(_) if blocks.is_empty() => {}
+                    Err(_) => drop(blocks.swap_remove(rng.usize(..blocks.len()))),
+                }
+            }
+        };
+        with_idle_threads(200, work, || assert_stayed_under(64));
+    });
+}
+
+#[test]
 fn limits_see_the_frees_of_threads_that_sleep() {
     let runtime = Runtime::builder().budget(256 * MIB).spill(false).build().unwrap();
     let query = runtime.query("results").start().unwrap();

@@ -26,7 +26,7 @@ pub(crate) use pin::AccountPin;
 use reservations::Reservations;
 pub use stack::{Entered, untracked};
 pub(crate) use stack::{current_scope, flush, in_scope, is_admitted_at_once, thread_number};
-pub(crate) use table::{process_account, trim};
+pub(crate) use table::{process_account, retired_bytes, trim};
 pub(crate) use unflushed::{Unflushed, claim_frees};
 
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
@@ -106,6 +106,8 @@ pub(crate) struct Account {
     pub(crate) share_bytes: AtomicUsize,
     /// On a group: its tasks' shares apply above this. Zero for fixed shares.
     pub(crate) shares_above_bytes: AtomicUsize,
+    /// On a task and a root: about what memweir keeps for the scopes under it.
+    pub(crate) bookkeeping_bytes: AtomicUsize,
     /// Its index in the table, which is unique while it is pinned.
     id: AtomicU32,
     /// The id that its blocks carry.
@@ -160,6 +162,7 @@ impl Account {
                 claimed_bytes: AtomicUsize::new(0),
                 share_bytes: AtomicUsize::new(UNLIMITED),
                 shares_above_bytes: AtomicUsize::new(UNLIMITED),
+                bookkeeping_bytes: AtomicUsize::new(0),
                 id: AtomicU32::new(id),
                 owner: AtomicU32::new(id),
                 parent: Link::new(None),
@@ -420,6 +423,10 @@ impl Account {
             bytes -= account.minimum.absorb(bytes);
             draws = true;
             link = account.parent();
+            // Many threads can be granted the same freed and still resident bytes before one allocates.
+            if link.is_none() && bytes > 0 {
+                account.bytes_until_sample.fetch_sub(bytes, Relaxed);
+            }
         }
         fullness
     }

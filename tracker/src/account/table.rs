@@ -7,7 +7,9 @@
 //! it flushes them before it lets go. When the last pin goes, the account's *heir* adopts each of its
 //! ids that still has bytes. So a block that outlives its scope keeps 12 bytes here, and no account.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
+
+use smallvec::{SmallVec, smallvec};
 
 use super::Account;
 use super::slots::{FreeSet, Slots};
@@ -29,6 +31,7 @@ const MOST_ADOPTED_BYTES: usize = 1 << (u64::BITS - INDEX_BITS);
 
 /// Retired accounts looked at for each one opened, so that reuse keeps pace with retirement.
 const SWEEP_STEPS: usize = 4;
+const TRIM_STEPS: usize = 1024;
 
 struct Table {
     fixed: [Account; FIXED as usize],
@@ -40,8 +43,10 @@ struct Table {
 struct Books {
     free_accounts: FreeSet,
     free_owners: FreeSet,
-    /// Accounts whose first pin is gone, and which still have another, or a free on its way.
-    retired: VecDeque<&'static Account>,
+    /// The indexes of accounts whose first pin is gone, and which still have another, or a free on its way.
+    retired: BTreeSet<u32>,
+    /// The index from which the next sweep starts.
+    sweep_from: u32,
     /// By the index of the account that adopted them.
     adopted: BTreeMap<u32, Adopted>,
 }
@@ -55,20 +60,21 @@ struct Adopted {
 
 impl Table {
     constructor! {
-        fn new() -> Self {
-            Self {
-                fixed: [Account::new(PROCESS), Account::new(UNCOUNTED)],
-                accounts: Slots::new(),
-                owners: Slots::new(),
-                books: Mutex::new(Books {
-                    free_accounts: FreeSet::starting_at(FIXED),
-                    free_owners: FreeSet::starting_at(FIXED),
-                    retired: VecDeque::new(),
-                    adopted: BTreeMap::new(),
-                }),
+            fn new() -> Self {
+                Self {
+                    fixed: [Account::new(PROCESS), Account::new(UNCOUNTED)],
+                    accounts: Slots::new(),
+                    owners: Slots::new(),
+                    books: Mutex::new(Books {
+                        free_accounts: FreeSet::starting_at(FIXED),
+                        free_owners: FreeSet::starting_at(FIXED),
+                        retired: BTreeSet::new(),
+    sweep_from: 0,
+                        adopted: BTreeMap::new(),
+                    }),
+                }
             }
         }
-    }
 }
 
 global! {
@@ -135,10 +141,15 @@ pub(super) fn while_locked<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
+/// What accounts take that only a child, or a task that names them as its heir, still keeps.
+pub(crate) fn retired_bytes() -> usize {
+    TABLE.books.lock().retired.len() * size_of::<Account>()
+}
+
 /// Gives back the pages of idle entries. It may allocate, like [`take`].
 pub(crate) fn trim() {
     let books = &mut *TABLE.books.lock();
-    books.sweep(usize::MAX);
+    books.sweep(TRIM_STEPS);
     books.free_dead_owners(|used_bytes, high_bytes| used_bytes <= high_bytes / 2);
     TABLE.accounts.trim(&mut books.free_accounts);
     TABLE.owners.trim(&mut books.free_owners);
@@ -199,12 +210,14 @@ impl Books {
     fn sweep(&mut self, steps: usize) -> bool {
         let taken_before = self.free_accounts.taken;
         for _ in 0..steps.min(self.retired.len()) {
-            if let Some(account) = self.retired.pop_front() {
+            let next = self.retired.range(self.sweep_from..).next().or(self.retired.first());
+            let Some(&index) = next else { break };
+            self.sweep_from = index + 1;
+            if let Some(account) = TABLE.accounts.get(index).filter(|account| !account.is_pinned())
+            {
+                self.retired.remove(&index);
                 self.retire(account);
             }
-        }
-        if self.retired.len() < self.retired.capacity() / 4 {
-            self.retired.shrink_to(self.retired.len() * 2);
         }
         self.free_accounts.taken < taken_before
     }
@@ -223,21 +236,43 @@ impl Books {
         });
     }
 
+    /// Also retires, in turn, each retired account that only this one still pinned.
     fn retire(&mut self, account: &'static Account) {
-        // Pins are read first, because `used` is complete only once there are none.
-        if account.is_pinned() {
-            return self.retired.push_back(account);
+        let mut pending: SmallVec<[_; 4]> = smallvec![(account, None)];
+        while let Some((account, adopter)) = pending.pop() {
+            // Pins are read first, because `used` is complete only once there are none.
+            if account.is_pinned() {
+                self.retired.insert(account.id());
+                continue;
+            }
+            let (adopter, used_bytes) =
+                (adopter.or_else(|| self.adopter_of(account)), account.flushed_bytes());
+            if used_bytes == 0 || (adopter.is_some() && used_bytes < MOST_ADOPTED_BYTES) {
+                self.hand_over(account, adopter);
+            }
+            // Anything that is left belongs to frees that read their id's entry before it changed.
+            if account.used.load(Acquire) != 0 || account.owner() != PROCESS {
+                self.retired.insert(account.id());
+                continue;
+            }
+            for (link, adopter) in [(account.parent(), None), (account.heir.load(), adopter)] {
+                let Some(link) = link else { continue };
+                link.unpin();
+                if !link.is_pinned() && self.retired.remove(&link.id()) {
+                    pending.push((link, adopter.filter(|adopter| adopter.id() != link.id())));
+                }
+            }
+            self.free_accounts.insert(account.id());
         }
-        let (heir, used_bytes) = (account.heir.load(), account.flushed_bytes());
-        if used_bytes == 0 || (heir.is_some() && used_bytes < MOST_ADOPTED_BYTES) {
-            self.hand_over(account, heir);
-        }
-        // Anything that is left belongs to frees that read their id's entry before it changed.
-        if account.used.load(Acquire) != 0 || account.owner() != PROCESS {
-            return self.retired.push_back(account);
-        }
-        [account.parent(), heir].into_iter().flatten().for_each(Account::unpin);
-        self.free_accounts.insert(account.id());
+    }
+
+    /// Its first heir that does not go with it, so that a chain of heirs moves each id only once.
+    fn adopter_of(&self, account: &Account) -> Option<&'static Account> {
+        std::iter::successors(account.heir.load(), |heir| heir.heir.load()).find(|heir| {
+            heir.heir.load().is_none()
+                || heir.pins.load(Acquire) > 1
+                || !self.retired.contains(&heir.id())
+        })
     }
 
     /// Frees the ids of `account` that have no bytes, and has `heir` adopt the others.

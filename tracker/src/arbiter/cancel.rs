@@ -142,7 +142,7 @@ pub(super) fn to_free_memory(
 }
 
 /// For a task whose own request cannot fit.
-fn at_limit(
+pub(super) fn at_limit(
     task: &TaskCore,
     report: impl Fn(Audience) -> LimitReport,
     now: Instant,

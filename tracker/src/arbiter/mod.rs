@@ -52,7 +52,7 @@ use crate::root::{RECLAIM_PASSES, Root};
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crate::sync::atomic::{AtomicBool, AtomicU64};
 use crate::sync::{Mutex, store_load_order};
-use crate::task::{Registry, RevocableCore, Scope, TaskCore, TaskOutcome};
+use crate::task::{Registry, RevocableCore, Scope, TaskCore, TaskKind, TaskOutcome};
 
 pub(crate) struct Arbiter {
     pub(crate) root: Root,
@@ -254,19 +254,32 @@ impl Arbiter {
 
     /// Lists a new task as queued, unless the bookkeeping of all tasks has filled the process.
     pub(crate) fn register(&self, task: &Arc<TaskCore>) -> Result<(), MemoryError> {
-        let (tasks, is_due_first) = self.update_registry(|registry| {
+        let is_due_first = self.update_registry(|registry| {
             registry.queue(task);
-            let is_due_first = registry.deadlines.first().is_some_and(|&(_, id)| id == task.id);
-            (registry.queued.len() + registry.running.len(), is_due_first)
+            registry.deadlines.first().is_some_and(|&(_, id)| id == task.id)
         });
         if is_due_first {
             self.wake_timer();
         }
-        if !self.root.is_full_of(tasks) {
+        if !self.root.is_full_of_tasks() {
             return Ok(());
         }
         let shortage = Shortage::at(&self.root.account);
         Err(self.decide(self.now(), |view, _| report::refusal(view, task, 0, &shortage)))
+    }
+
+    /// Samples if that is due at a safe point of `task`, and cancels it if its trackers have filled the process.
+    #[cold]
+    pub(crate) fn sample_for(&self, task: &TaskCore, bytes: usize) -> Result<(), MemoryError> {
+        self.root.sample_if_due(bytes);
+        if task.kind != TaskKind::Global && self.root.is_full_of_trackers(&task.account) {
+            let shortage = Shortage::at(&self.root.account);
+            self.decide(self.now(), |view, effects| {
+                let report = |audience| report::describe(view, task, 0, &shortage, audience);
+                cancel::at_limit(task, report, view.now, effects);
+            });
+        }
+        task.check_cancelled()
     }
 
     /// Cancels `task` for the host. `if_first` runs before that, unless it is cancelled already.

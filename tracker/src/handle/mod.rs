@@ -98,7 +98,6 @@ impl ScopeHandle {
     fn open(scope: Arc<Scope>, arbiter: &Arc<Arbiter>) -> Arc<Self> {
         #[cfg(not(memweir_loom))]
         hold_shards_across_fork();
-        arbiter.root.note_bookkeeping();
         let (account, task_account) = (**scope.account, **scope.task.account);
         let (first, (reservations, lessees)) = (Lessee::new(&scope, arbiter), Default::default());
         let handle = Arc::new(Self {
@@ -110,8 +109,19 @@ impl ScopeHandle {
             reservations,
             lessees,
         });
+        for account in [task_account, task_account.root()] {
+            account.bookkeeping_bytes.fetch_add(handle.bookkeeping_bytes(), Relaxed);
+        }
+        // Generously, since a host's own state for each task may be outside any scope too.
+        let growth_bytes = 4 * handle.bookkeeping_bytes() as isize;
+        task_account.root().bytes_until_sample.fetch_sub(growth_bytes, Relaxed);
         shard_of(account).lock().insert(account.id(), Arc::downgrade(&handle));
         handle
+    }
+
+    /// About what memweir keeps for the scope, in the process's account.
+    fn bookkeeping_bytes(&self) -> usize {
+        (1 << 10) + self.scope.label.len()
     }
 
     /// Outside a task this takes no lock, since all such threads would share one.
@@ -146,13 +156,19 @@ impl ScopeHandle {
             self.scope.task.check_cancelled()?;
         }
         self.task_account.note_activity();
-        self.arbiter.root.sample_if_due(bytes);
+        let has_many_trackers = self.task_account.bookkeeping_bytes.load(Relaxed) > 1 << 20;
+        if has_many_trackers || self.arbiter.root.account.is_sample_due(bytes) {
+            return self.arbiter.sample_for(&self.scope.task, bytes);
+        }
         Ok(())
     }
 }
 
 impl Drop for ScopeHandle {
     fn drop(&mut self) {
+        for account in [self.task_account, self.task_account.root()] {
+            account.bookkeeping_bytes.fetch_sub(self.bookkeeping_bytes(), Relaxed);
+        }
         untracked(|| shard_of(self.account).lock().remove(&self.account.id()));
     }
 }

@@ -12,7 +12,9 @@ use cache::Caches;
 pub use cache::{Cache, CacheRegistration, HeapControl};
 pub(crate) use monitor::ProcessMonitor;
 
-use crate::account::{Account, AccountPin, Demand, Shortage, UNLIMITED, claim_frees, untracked};
+use crate::account::{
+    Account, AccountPin, Demand, Shortage, UNLIMITED, claim_frees, retired_bytes, untracked,
+};
 use crate::os::{Probe, SystemMemory};
 use crate::settings::{SettingsError, Size, require};
 use crate::sync::Mutex;
@@ -22,9 +24,6 @@ use crate::text::Bytes;
 
 /// How often idle memory is reclaimed in a row, so that a cache that refills cannot stall a request.
 pub(crate) const RECLAIM_PASSES: usize = 16;
-
-/// About what a task or a tracker takes in the process's account.
-const BOOKKEEPING_BYTES: usize = 1 << 10;
 
 pub(crate) struct Root {
     pub(crate) account: AccountPin,
@@ -114,22 +113,26 @@ impl Root {
         self.setting.lock().of(total_bytes).saturating_sub(self.limit_bytes())
     }
 
-    /// Counts a new task or tracker towards the next sample, since its bookkeeping is no task's.
-    pub(crate) fn note_bookkeeping(&self) {
-        self.account.bytes_until_sample.fetch_sub(BOOKKEEPING_BYTES as isize, Relaxed);
+    /// Whether the process is near its limit, and memweir's bookkeeping for all tasks is a real cause.
+    pub(crate) fn is_full_of_tasks(&self) -> bool {
+        self.sample_if_due(0);
+        let bytes = || self.account.bookkeeping_bytes.load(Relaxed) + retired_bytes();
+        self.is_nearly_full() && bytes() > self.limit_bytes() / 32 && self.stays_nearly_full()
     }
 
-    /// Whether `tasks` are so many that their bookkeeping is taking the process to its limit.
-    pub(crate) fn is_full_of(&self, tasks: usize) -> bool {
-        self.sample_if_due(0);
-        let is_full = || {
-            let (monitor, bytes) = (self.monitor.as_ref(), tasks * BOOKKEEPING_BYTES);
-            monitor.is_some_and(|monitor| monitor.is_full_of(bytes, self.limit_bytes()))
-        };
-        is_full() && {
-            self.reclaim_idle(self.limit_bytes() / 16);
-            is_full()
-        }
+    /// The same for the trackers of one task, whose account is `task`.
+    pub(crate) fn is_full_of_trackers(&self, task: &Account) -> bool {
+        let bytes = task.bookkeeping_bytes.load(Relaxed);
+        self.is_nearly_full() && bytes > self.limit_bytes() / 8 && self.stays_nearly_full()
+    }
+
+    fn is_nearly_full(&self) -> bool {
+        self.monitor.as_ref().is_some_and(|monitor| monitor.is_nearly_full(self.limit_bytes()))
+    }
+
+    fn stays_nearly_full(&self) -> bool {
+        self.reclaim_idle(self.limit_bytes() / 16);
+        self.is_nearly_full()
     }
 
     /// The part of every safe point that keeps the root's limit fresh enough for `bytes` more.

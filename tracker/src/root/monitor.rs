@@ -126,10 +126,9 @@ impl ProcessMonitor {
         setting.of(total_bytes).min(total_bytes).min(ceiling_bytes).max(1)
     }
 
-    /// Whether half of the margin is used, with `bytes` as a real part of the cause.
-    pub(super) fn is_full_of(&self, bytes: usize, limit_bytes: usize) -> bool {
-        let margin = margin_bytes(limit_bytes);
-        bytes > margin / 8 && self.resident_bytes() + margin / 2 > limit_bytes
+    /// Whether half of the margin is used.
+    pub(super) fn is_nearly_full(&self, limit_bytes: usize) -> bool {
+        self.resident_bytes() + margin_bytes(limit_bytes) / 2 > limit_bytes
     }
 
     /// How the overhead has grown since it was least.

@@ -171,7 +171,7 @@ pub struct TrackerSnapshot {
 pub struct Leftover {
     /// The id that the task had.
     pub id: u64,
-    /// Its label.
+    /// Its label, cut to 1 KiB.
     pub label: String,
     /// Its kind.
     pub kind: TaskKind,

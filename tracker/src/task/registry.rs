@@ -15,6 +15,8 @@ use crate::sync::atomic::Ordering::Relaxed;
 /// So many ended tasks with the most bytes keep their labels. The list is cut at twice this.
 const LISTED_ENDED_TASKS: usize = 128;
 
+const ENDED_LABEL_BYTES: usize = 1 << 10;
+
 /// Stands for all the others.
 pub(crate) const UNLISTED_LABEL: &str = "other ended tasks";
 
@@ -118,7 +120,7 @@ impl Registry {
         self.ended.push_back(Ended {
             id: task.id,
             kind: task.kind,
-            label: Arc::clone(&task.label),
+            label: task.label[..task.label.floor_char_boundary(ENDED_LABEL_BYTES)].into(),
             account: Arc::clone(&task.account),
             group_id: task.group_id(),
             ended_at: now,
