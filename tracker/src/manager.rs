@@ -64,6 +64,11 @@ impl MemoryManager {
         &self.0.arbiter.root
     }
 
+    /// Runs `work` outside every task. A forked child gets the default, since it has none of the tasks.
+    fn unless_forked<R: Default>(&self, work: impl FnOnce(&Arbiter) -> R) -> R {
+        if self.0.arbiter.is_forked() { R::default() } else { untracked(|| work(&self.0.arbiter)) }
+    }
+
     /// The settings that it was started with.
     pub fn settings(&self) -> &Settings {
         &self.0.settings
@@ -95,6 +100,7 @@ impl MemoryManager {
 
     /// Changes the process limit, or the budget. A lower one acts at the tasks' next safe points.
     pub fn set_limit(&self, limit: impl Into<Size>) -> Result<(), SettingsError> {
+        self.0.check_not_forked()?;
         untracked(|| self.root().set_limit(limit.into()))?;
         self.0.arbiter.limits_changed();
         Ok(())
@@ -122,8 +128,10 @@ impl MemoryManager {
 
     /// Does now what the collector's thread does at its next sample.
     pub fn collect(&self) {
-        let now = self.0.arbiter.now();
-        untracked(|| Collector::new(&self.0.history, now).tick(&self.0.arbiter, now));
+        self.unless_forked(|arbiter| {
+            let now = arbiter.now();
+            Collector::new(&self.0.history, now).tick(arbiter, now);
+        });
     }
 
     /// Reads every figure. Tasks go on meanwhile, so the figures need not add up to the byte.
@@ -137,21 +145,25 @@ impl MemoryManager {
     /// Trackers are read afterwards, and only for those tasks, which makes this much the cheaper
     /// way to watch a few among thousands.
     pub fn snapshot_of(&self, select: impl FnOnce(&mut Vec<TaskSnapshot>)) -> Snapshot {
-        untracked(|| snapshot::read(&self.0.arbiter, &self.0.history, select))
+        self.unless_forked(|arbiter| snapshot::read(arbiter, &self.0.history, select))
     }
 
     /// What the operators of the running task with this id have done so far.
     pub fn operators(&self, task_id: u64) -> Vec<OperatorProfile> {
         let find = |view: View<'_>| view.registry().running.get(&task_id).cloned();
-        let task = self.0.arbiter.inspect(self.0.arbiter.now(), find);
-        untracked(|| task.map_or_else(Vec::new, |task| task.operator_profiles()))
+        self.unless_forked(|arbiter| {
+            let task = arbiter.inspect(arbiter.now(), find);
+            task.map_or_else(Vec::new, |task| task.operator_profiles())
+        })
     }
 
     /// Memory over the last hour, the last things done about it, and the last tasks that ended.
     pub fn history(&self) -> History {
-        // A task can see its cancellation before the arbiter has reported it and released its lock.
-        self.0.arbiter.inspect(self.0.arbiter.now(), |_| ());
-        untracked(|| self.0.history.read())
+        self.unless_forked(|arbiter| {
+            // A task can see its cancellation before the arbiter has reported it and released its lock.
+            arbiter.inspect(arbiter.now(), |_| ());
+            self.0.history.read()
+        })
     }
 }
 

@@ -14,10 +14,10 @@ const LEAST_DRIVER_BYTES: usize = 16 << 20;
 /// A copy that would get less than this waits for another to end.
 const LEAST_COPY_BYTES: usize = 32 << 20;
 
-/// An estimate of the code and stacks that become resident only once the query runs. No query
-/// touches more than half of the code that is not resident yet.
+/// An estimate of the code and stacks that become resident only once the query runs. A query
+/// touches about a fifth of the code that is not resident yet.
 fn start_up_bytes() -> Result<usize> {
-    Ok((os::unloaded_code_bytes()? / 2).max(4 << 20))
+    Ok((os::unloaded_code_bytes()? / 3).max(4 << 20))
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures::FutureExt;
-use memweir::{MemoryError, Runtime};
+use memweir::{MemoryError, Runtime, SettingsError};
 
 use crate::support::*;
 
@@ -36,6 +36,9 @@ fn a_forked_child_is_told_at_once_and_can_build_a_runtime_of_its_own() {
             assert!(matches!(parents.query("c").start(), Err(MemoryError::Forked)));
             assert!(matches!(inherited.reserve_blocking(150 * MIB), Err(MemoryError::Forked)));
             drop(inherited);
+            assert!(matches!(parents.set_limit(128 * MIB), Err(SettingsError::Forked)));
+            parents.collect();
+            assert!(parents.snapshot().tasks.is_empty() && parents.history().samples.is_empty());
             let own = runtime(256);
             let _outside = std::hint::black_box(vec![1u8; 100 * MIB]);
             assert!((100 * MIB..140 * MIB).contains(&capacity_bytes(&own)));

@@ -13,6 +13,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::Account;
 use super::slots::{FreeSet, Slots};
+use crate::os::fork::hold_across_fork;
 use crate::sync::atomic::AtomicU64;
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::sync::{Mutex, constructor, global};
@@ -60,21 +61,21 @@ struct Adopted {
 
 impl Table {
     constructor! {
-            fn new() -> Self {
-                Self {
-                    fixed: [Account::new(PROCESS), Account::new(UNCOUNTED)],
-                    accounts: Slots::new(),
-                    owners: Slots::new(),
-                    books: Mutex::new(Books {
-                        free_accounts: FreeSet::starting_at(FIXED),
-                        free_owners: FreeSet::starting_at(FIXED),
-                        retired: BTreeSet::new(),
-    sweep_from: 0,
-                        adopted: BTreeMap::new(),
-                    }),
-                }
+        fn new() -> Self {
+            Self {
+                fixed: [Account::new(PROCESS), Account::new(UNCOUNTED)],
+                accounts: Slots::new(),
+                owners: Slots::new(),
+                books: Mutex::new(Books {
+                    free_accounts: FreeSet::starting_at(FIXED),
+                    free_owners: FreeSet::starting_at(FIXED),
+                    retired: BTreeSet::new(),
+                    sweep_from: 0,
+                    adopted: BTreeMap::new(),
+                }),
             }
         }
+    }
 }
 
 global! {
@@ -115,8 +116,7 @@ pub(super) fn uncounted_account() -> &'static Account {
 /// An account with an owner id, which `open` prepares. It may allocate, so the caller must be outside
 /// every task.
 pub(super) fn take(open: impl FnOnce(&'static Account)) -> &'static Account {
-    #[cfg(not(memweir_loom))]
-    hold_lock_across_fork();
+    hold_across_fork!(std::sync::MutexGuard<'static, Books>, TABLE.books.lock());
     let mut books = TABLE.books.lock();
     books.sweep(SWEEP_STEPS);
     let (index, account) = TABLE.accounts.take(&mut books.free_accounts);
@@ -158,30 +158,9 @@ pub(crate) fn trim() {
 /// How many ids are taken, once every one that can be reused has been. It may allocate.
 pub(super) fn live_owners() -> usize {
     let mut books = TABLE.books.lock();
-    // Freeing a child unpins its parent, which the next sweep then frees.
     while books.sweep(usize::MAX) {}
     books.free_dead_owners(|_, _| true);
     books.free_owners.taken
-}
-
-/// So that a forked child can open accounts, whatever its parent's other threads were doing.
-#[cfg(not(memweir_loom))]
-fn hold_lock_across_fork() {
-    use std::cell::Cell;
-    use std::mem::ManuallyDrop;
-    use std::sync::{MutexGuard, Once};
-
-    thread_local! {
-        static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, Books>>>> = const { Cell::new(None) };
-    }
-    extern "C" fn lock() {
-        HELD.set(Some(ManuallyDrop::new(TABLE.books.lock())));
-    }
-    extern "C" fn unlock() {
-        drop(HELD.take().map(ManuallyDrop::into_inner));
-    }
-    static ONCE: Once = Once::new();
-    ONCE.call_once(|| crate::os::fork::watch(lock, unlock));
 }
 
 impl Adopted {

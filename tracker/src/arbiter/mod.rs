@@ -111,8 +111,13 @@ impl Arbiter {
 
     /// A forked child has no collector, and may find the lock held for ever.
     #[inline]
+    pub(crate) fn is_forked(&self) -> bool {
+        self.generation != fork::generation()
+    }
+
+    #[inline]
     pub(crate) fn check_not_forked(&self) -> Result<(), MemoryError> {
-        if self.generation == fork::generation() { Ok(()) } else { Err(MemoryError::Forked) }
+        if self.is_forked() { Err(MemoryError::Forked) } else { Ok(()) }
     }
 
     /// Runs `change` under the lock and outside any task's scope, then carries out its effects.
@@ -186,7 +191,7 @@ impl Arbiter {
     /// Runs a round after something has changed for `task`, which may have a `new` waiter.
     #[inline(never)]
     pub(crate) fn arbitrate_for(&self, task: &TaskCore, new: Option<u64>) {
-        if self.check_not_forked().is_err() {
+        if self.is_forked() {
             return;
         }
         let now = self.now();
@@ -290,7 +295,7 @@ impl Arbiter {
         why: String,
         if_first: impl FnOnce(),
     ) {
-        if self.check_not_forked().is_err() {
+        if self.is_forked() {
             return;
         }
         // Every cancellation is made under this lock, so none can come after the check.
@@ -346,7 +351,7 @@ impl Arbiter {
 
     /// Takes a waiter out of the line, and releases a grant that it never collected.
     pub(crate) fn abandon(&self, task: &TaskCore, ticket: u64) {
-        if self.check_not_forked().is_err() {
+        if self.is_forked() {
             return;
         }
         if let Some(waiter) = self.update(|state, _| state.waiters.remove(ticket))
@@ -419,7 +424,7 @@ impl Arbiter {
     /// Lists a holder of revocable memory, and returns its id.
     pub(crate) fn add_holder(&self, holder: &Arc<RevocableCore>) -> u64 {
         let id = self.next_id();
-        if self.check_not_forked().is_ok() {
+        if !self.is_forked() {
             self.update(|state, _| {
                 state.holders.insert((holder.scope.task.id, id), Arc::clone(holder))
             });
@@ -428,14 +433,14 @@ impl Arbiter {
     }
 
     pub(crate) fn remove_holder(&self, task: &TaskCore, id: u64) {
-        if self.check_not_forked().is_ok() {
+        if !self.is_forked() {
             self.update(|state, _| state.holders.remove(&(task.id, id)));
             self.notify(task);
         }
     }
 
     pub(crate) fn finish_revocation(&self, holder: &RevocableCore, still_revocable_bytes: usize) {
-        if self.check_not_forked().is_err() {
+        if self.is_forked() {
             return;
         }
         // Both under the lock, or a round could see neither the request nor what is left to revoke.

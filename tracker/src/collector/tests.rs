@@ -14,12 +14,13 @@ use crate::{
     Task, TaskKind, TotalSource,
 };
 
-/// Its resident memory is what tasks use, plus `other_bytes` and `dirty_bytes`.
+/// Its resident memory is what tasks use, plus `code_bytes`, `other_bytes` and `dirty_bytes`.
 struct Machine {
     total_bytes: AtomicUsize,
     /// Set in a container: what else it holds.
     neighbour_bytes: OnceLock<AtomicUsize>,
     root: OnceLock<&'static Account>,
+    code_bytes: AtomicUsize,
     other_bytes: AtomicUsize,
     /// The heap's unused pages, which a purge gives back.
     dirty_bytes: AtomicUsize,
@@ -41,7 +42,8 @@ impl Probe for Arc<Machine> {
     fn resident(&self) -> Option<Resident> {
         let used_bytes = self.root.get().map_or(0, |root| root.flushed_bytes());
         let bytes = used_bytes + self.other_bytes.load(SeqCst) + self.dirty_bytes.load(SeqCst);
-        Some(Resident { bytes, code_bytes: 0 })
+        let code_bytes = self.code_bytes.load(SeqCst);
+        Some(Resident { bytes: bytes + code_bytes, code_bytes })
     }
 }
 
@@ -76,6 +78,7 @@ impl Process {
             total_bytes: total_bytes.into(),
             neighbour_bytes: OnceLock::new(),
             root: OnceLock::new(),
+            code_bytes: 0.into(),
             other_bytes: 0.into(),
             dirty_bytes: 0.into(),
             available_bytes: total_bytes.into(),
@@ -118,6 +121,18 @@ fn tasks_get_the_limit_less_a_margin_and_what_no_tracker_sees() {
     assert!(error.to_string().ends_with("raise `memory_limit`"));
     assert_eq!(process.manager.capacity_bytes(), 1200 * M);
     assert_eq!(process.manager.limit_needed_for(1200 * M), 1600 * M);
+}
+
+#[test]
+fn code_that_becomes_resident_adds_to_the_overhead_with_or_without_a_purge() {
+    let mut process = Process::new();
+    process.machine.other_bytes.store(300 * M, SeqCst);
+    process.manager.0.arbiter.root.reclaim_idle(0);
+    process.machine.code_bytes.store(200 * M, SeqCst);
+    process.tick();
+    assert_eq!(process.manager.capacity_bytes(), 1000 * M);
+    process.manager.0.arbiter.root.reclaim_idle(0);
+    assert_eq!(process.manager.capacity_bytes(), 1000 * M);
 }
 
 #[test]

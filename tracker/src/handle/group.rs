@@ -22,6 +22,7 @@ impl WorkloadGroup {
         name: &str,
         settings: GroupSettings,
     ) -> Result<Self, SettingsError> {
+        manager.check_not_forked()?;
         let root = &manager.arbiter.root;
         settings.validate(root.limit_bytes())?;
         let core = untracked(|| {
@@ -63,6 +64,7 @@ impl WorkloadGroup {
 
     /// Changes its limit. A lower one acts at its tasks' next safe points.
     pub fn set_limit(&self, limit: impl Into<Size>) -> Result<(), SettingsError> {
+        self.manager.check_not_forked()?;
         let limit = limit.into();
         {
             let mut settings = self.core.settings.lock();

@@ -34,7 +34,8 @@ use crate::account::{Account, current_scope, flush, thread_number, untracked};
 use crate::arbiter::{Arbiter, Lessee};
 use crate::error::MemoryError;
 use crate::history::Recorder;
-use crate::settings::Settings;
+use crate::os::fork::hold_across_fork;
+use crate::settings::{Settings, SettingsError};
 use crate::sync::{Mutex, filled, global};
 use crate::task::Scope;
 
@@ -43,6 +44,12 @@ pub(crate) struct ManagerCore {
     pub(crate) arbiter: Arc<Arbiter>,
     pub(crate) history: Arc<Recorder>,
     pub(crate) settings: Settings,
+}
+
+impl ManagerCore {
+    pub(crate) fn check_not_forked(&self) -> Result<(), SettingsError> {
+        if self.arbiter.is_forked() { Err(SettingsError::Forked) } else { Ok(()) }
+    }
 }
 
 /// A scope with its arbiter.
@@ -64,7 +71,8 @@ const UNLEASED_RESERVATIONS: usize = if cfg!(memweir_loom) { 1 } else { 4 };
 const LESSEES: usize = if cfg!(memweir_loom) { 1 } else { 4 };
 const SHARDS: usize = if cfg!(memweir_loom) { 1 } else { 64 };
 
-type Shard = Mutex<BTreeMap<u32, Weak<ScopeHandle>>>;
+type Handles = BTreeMap<u32, Weak<ScopeHandle>>;
+type Shard = Mutex<Handles>;
 
 global! {
     // By account, for a safe point that knows only its thread's scope.
@@ -75,29 +83,12 @@ fn shard_of(account: &Account) -> &'static Shard {
     &HANDLES[account.id() as usize % SHARDS]
 }
 
-/// So that a forked child can open scopes, whatever its parent's other threads were doing.
-#[cfg(not(memweir_loom))]
-fn hold_shards_across_fork() {
-    use std::cell::Cell;
-    use std::mem::ManuallyDrop;
-    use std::sync::{MutexGuard, Once};
-
-    type Guards = Vec<MutexGuard<'static, BTreeMap<u32, Weak<ScopeHandle>>>>;
-    thread_local!(static HELD: Cell<Option<ManuallyDrop<Guards>>> = const { Cell::new(None) });
-    extern "C" fn lock() {
-        HELD.set(Some(ManuallyDrop::new(untracked(|| HANDLES.iter().map(Mutex::lock).collect()))));
-    }
-    extern "C" fn unlock() {
-        drop(HELD.take().map(ManuallyDrop::into_inner));
-    }
-    static ONCE: Once = Once::new();
-    ONCE.call_once(|| crate::os::fork::watch(lock, unlock));
-}
-
 impl ScopeHandle {
     fn open(scope: Arc<Scope>, arbiter: &Arc<Arbiter>) -> Arc<Self> {
-        #[cfg(not(memweir_loom))]
-        hold_shards_across_fork();
+        hold_across_fork!(
+            Vec<std::sync::MutexGuard<'static, Handles>>,
+            untracked(|| HANDLES.iter().map(Mutex::lock).collect())
+        );
         let (account, task_account) = (**scope.account, **scope.task.account);
         let (first, (reservations, lessees)) = (Lessee::new(&scope, arbiter), Default::default());
         let handle = Arc::new(Self {

@@ -25,7 +25,7 @@ impl Drop for Running {
         // Released while the task is listed, or a round could take its bytes for pinned for ever.
         self.minimum = None;
         let (task, ManagerCore { arbiter, history, .. }) = (&self.task, &*self.manager);
-        if arbiter.check_not_forked().is_err() {
+        if arbiter.is_forked() {
             return;
         }
         let (leftover_bytes, now) = (task.account.used_bytes(), arbiter.now());

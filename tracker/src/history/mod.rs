@@ -32,7 +32,7 @@ const KEPT_ENDED_TASKS: usize = 100;
 const LONGEST_TEXT_BYTES: usize = 1024;
 
 /// The recent past of one runtime. Times count from its start, and serialise as seconds.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct History {
     /// When this was read.

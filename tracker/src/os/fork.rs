@@ -12,6 +12,29 @@ pub(crate) fn generation() -> u32 {
     GENERATION.load(Relaxed)
 }
 
+/// From its first use on, has a thread that forks hold the `$guard` that `$lock` gives. The child can
+/// then take that lock, whatever its parent's other threads were doing.
+macro_rules! hold_across_fork {
+    ($guard:ty, $lock:expr) => {
+        #[cfg(not(memweir_loom))]
+        {
+            use std::cell::Cell;
+            use std::mem::ManuallyDrop;
+
+            thread_local!(static HELD: Cell<Option<ManuallyDrop<$guard>>> = const { Cell::new(None) });
+            extern "C" fn lock() {
+                HELD.set(Some(ManuallyDrop::new($lock)));
+            }
+            extern "C" fn unlock() {
+                drop(HELD.take().map(ManuallyDrop::into_inner));
+            }
+            static ONCE: std::sync::Once = std::sync::Once::new();
+            ONCE.call_once(|| $crate::os::fork::watch(lock, unlock));
+        }
+    };
+}
+pub(crate) use hold_across_fork;
+
 /// Has a thread that forks call `before`, and then `after` in both processes.
 #[cfg(not(memweir_loom))]
 pub(crate) fn watch(before: extern "C" fn(), after: extern "C" fn()) {

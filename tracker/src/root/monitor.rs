@@ -49,7 +49,7 @@ pub(crate) struct ProcessMonitor {
     growth: Mutex<Growth>,
     resident_bytes: AtomicUsize,
     non_task_bytes: AtomicUsize,
-    /// The non-task bytes just after the last purge: the part that cannot be reclaimed.
+    /// The part of the non-task bytes that a purge would not give back.
     overhead_bytes: AtomicUsize,
 }
 
@@ -62,7 +62,8 @@ struct Container {
 #[derive(Default)]
 struct Activity {
     code_bytes: usize,
-    process_bytes: usize,
+    /// The overhead beyond code and the process account: stacks, relocated data and the heap's own.
+    other_bytes: usize,
     /// The non-task bytes when untouched blocks were last measured, and when that is next due.
     measured_bytes: usize,
     measure_at: Option<Instant>,
@@ -234,13 +235,10 @@ impl ProcessMonitor {
         let non_task_bytes = (resident.bytes.saturating_sub(used_bytes))
             .max(known_bytes + cached_bytes)
             .max(activity.measured_bytes);
-        // What the process has freed stays resident for a while, but a purge would give it back.
-        let freed_bytes = activity.process_bytes.saturating_sub(process_bytes);
-        let overhead_bytes = match purged {
-            true => non_task_bytes,
-            false => (self.overhead_bytes.load(Relaxed).saturating_sub(freed_bytes))
-                .clamp(known_bytes, non_task_bytes),
-        };
+        // Only a purge tells growth from idle pages, so between two this figure can only fall.
+        let most_other_bytes = if purged { usize::MAX } else { activity.other_bytes };
+        activity.other_bytes = most_other_bytes.min(non_task_bytes - known_bytes);
+        let overhead_bytes = known_bytes + activity.other_bytes;
         let now = (overhead_bytes - resident.code_bytes, process_bytes);
         if purged && activity.baseline.is_none_or(|baseline| now < baseline) {
             activity.baseline = Some(now);
@@ -250,7 +248,6 @@ impl ProcessMonitor {
         let unowned_bytes = process_bytes.saturating_sub(least_process_bytes).min(grown_bytes);
         *self.growth.lock() =
             Growth { unowned_bytes, other_bytes: grown_bytes - unowned_bytes, ..Growth::default() };
-        activity.process_bytes = process_bytes;
         self.resident_bytes.store(resident.bytes, Relaxed);
         self.non_task_bytes.store(non_task_bytes, Relaxed);
         self.overhead_bytes.store(overhead_bytes, Relaxed);

@@ -114,6 +114,11 @@ pub enum SettingsError {
     /// The kernel's figures could not be read, or the collector's thread could not be started.
     #[error("cannot watch this process's memory: {0}")]
     System(#[source] std::io::Error),
+    /// The runtime is the parent process's.
+    #[error(
+        "this process was forked after its runtime was built; build a new runtime in the child"
+    )]
+    Forked,
 }
 
 /// Refuses `setting` unless `holds`.

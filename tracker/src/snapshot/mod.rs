@@ -16,7 +16,7 @@ use crate::task::{TaskKind, TaskState};
 use crate::text::seconds;
 
 /// The memory of one runtime. It displays as a table, and serialises.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Snapshot {
     /// The process limit, or the budget.

@@ -109,6 +109,23 @@ fn steps_within_a_lease_take_no_lock_and_write_no_shared_counter_while_a_task_is
 }
 
 #[test]
+fn steps_that_keep_what_they_allocate_take_no_lock_while_a_task_is_queued() {
+    let manager = manager();
+    let start = |mib| manager.task(TaskKind::Query, "q").minimum(mib * M).start_async();
+    let (_holder, running) = (at_once(start(50)).unwrap(), query(&manager, "running", 0));
+    let (_queued, tracker) = (Waiting::on(start(60)), running.tracker("operator"));
+    let updates_after = |steps| {
+        for _ in 0..steps {
+            let _room = at_once(tracker.reserve(64 << 10)).unwrap();
+            tracker.consume(10 << 10);
+        }
+        manager.0.arbiter.updates.load(Relaxed)
+    };
+    assert_eq!(updates_after(10), updates_after(1000));
+    assert_eq!(running.used_bytes(), 10_100 << 10);
+}
+
+#[test]
 fn leases_change_no_figure_and_no_decision() {
     // The same script runs on one scope, which gets a lease, and on a model that has none.
     let mut rng = memweir_testing::seeded_rng();
