@@ -249,7 +249,7 @@ impl FilterBuilder {
     /// Moves the listed keys to a filter of `bytes`, unless another driver has done so.
     async fn start_filling(&self, bytes: usize) -> Outcome {
         // Nothing would revoke it in a task that may not spill.
-        let room = match self.context.spill_enabled() {
+        let room = match self.context.may_spill_early() {
             true => self.context.reserve_or_spill(|| bytes).await?,
             false => None,
         };

@@ -132,7 +132,7 @@ impl OperatorContext {
     }
 
     /// Whether a spill that it could do without is safe. With no directory, it would fail the task.
-    pub(crate) fn may_spill_early(&self) -> bool {
+    pub fn may_spill_early(&self) -> bool {
         self.spill_enabled() && !self.lacks_directory()
     }
 

@@ -108,7 +108,7 @@ impl Merger {
             waiting.iter().rev().map(block_bytes).collect()
         };
         let (fan_in, blocks, room) = self.reserve_buffers(&sizes).await?;
-        let uses_workspace = room.is_none() && self.context.spill_enabled();
+        let uses_workspace = room.is_none() && self.context.may_spill_early();
         let tracker = if uses_workspace { self.context.workspace() } else { &self.buffers };
 
         let state = &mut *self.state.lock();
@@ -143,7 +143,7 @@ impl Merger {
         sizes: &[usize],
     ) -> Result<(usize, usize, Option<Reservation>), Error> {
         let Self { context, buffers, layout, .. } = self;
-        if !context.spill_enabled() {
+        if !context.may_spill_early() {
             return Ok((sizes.len(), 1, None));
         }
         let is_huge = |bytes: &&usize| **bytes > layout.block_bytes();

@@ -154,7 +154,7 @@ impl Sorter {
                 if keep_in_memory && spare_blocks == 0 {
                     drop(room);
                     // Nothing could revoke the buffer during a wait, so it is written instead.
-                    room = match self.context.spill_enabled() {
+                    room = match self.context.may_spill_early() {
                         true => workspace.try_reserve_optional(block_bytes)?,
                         false => Some(self.context.reserve_in(workspace, || block_bytes).await?),
                     };

@@ -104,12 +104,21 @@ fn long_labels_and_one_task_s_trackers_stay_under_the_limit() {
         assert!((500..2000).contains(&live.len()));
         drop(live);
 
-        let (session, innocent) =
-            (runtime.query("session").start().unwrap(), runtime.query("q").start().unwrap());
+        let innocent = runtime.query("q").start().unwrap();
+        let room = innocent.try_reserve(20 * MIB).unwrap();
+        let _rows = innocent.in_scope(|| black_box(vec![1u8; 20 * MIB]));
+        drop(room);
+        let session = runtime.query("session").start().unwrap();
         let open = |_| session.checkpoint().ok().map(|()| session.tracker("operator"));
         let trackers: Vec<_> = (0..300_000).map_while(open).collect();
         assert!(session.cancellation().is_some() && innocent.cancellation().is_none());
-        drop(trackers);
+        drop((trackers, session));
+
+        // A task keeps its stages for its profile, whoever holds their handles.
+        let session = runtime.query("session").start().unwrap();
+        let open = |_| session.checkpoint().ok().map(|()| drop(session.stage("operator")));
+        assert!((0..300_000).map_while(open).count() < 300_000);
+        assert!(innocent.cancellation().is_none());
         assert_stayed_under(64);
     });
 }
@@ -120,7 +129,7 @@ fn a_chain_of_heirs_is_limited_and_goes_with_its_last_link() {
         let runtime = runtime(64);
         let (first, root) = (capacity_bytes(&runtime), runtime.query("root").start().unwrap());
         let (mut last, mut blocks) = (root.clone(), Vec::with_capacity(400_000));
-        while let Ok(next) = runtime.query("link").leftovers_to(&last).start() {
+        while let Ok(next) = runtime.query("link").leftovers_to(&last.tracker("t")).start() {
             blocks.push(next.in_scope(|| Box::new(1u64)));
             assert!(blocks.len() < 400_000, "no link was refused");
             last = next;

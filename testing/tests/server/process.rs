@@ -4,7 +4,8 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures::FutureExt;
-use memweir::{MemoryError, Runtime, SettingsError};
+use memweir::error::SettingsError;
+use memweir::{MemoryError, Runtime};
 
 use crate::support::*;
 

@@ -95,6 +95,8 @@ pub(crate) struct Account {
     unreserved: AtomicUsize,
     /// On a root: growth that may pass before resident memory is sampled again.
     pub(crate) bytes_until_sample: AtomicIsize,
+    /// On a root: everything that was ever allocated, wrapping.
+    pub(crate) allocated_bytes: AtomicUsize,
 
     peak: AtomicIsize,
     pub(crate) limit_bytes: AtomicUsize,
@@ -156,6 +158,7 @@ impl Account {
                 first_thread_guards: AtomicUsize::new(0),
                 unreserved: AtomicUsize::new(0),
                 bytes_until_sample: AtomicIsize::new(isize::MAX),
+                allocated_bytes: AtomicUsize::new(0),
                 peak: AtomicIsize::new(0),
                 limit_bytes: AtomicUsize::new(UNLIMITED),
                 pressure_bytes: AtomicUsize::new(UNLIMITED),
@@ -339,6 +342,7 @@ impl Account {
                 }
                 if link.is_none() {
                     account.bytes_until_sample.fetch_sub(bytes, Relaxed);
+                    account.allocated_bytes.fetch_add(bytes as usize, Relaxed);
                 }
             }
         }

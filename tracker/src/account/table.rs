@@ -218,6 +218,7 @@ impl Books {
     /// Also retires, in turn, each retired account that only this one still pinned.
     fn retire(&mut self, account: &'static Account) {
         let mut pending: SmallVec<[_; 4]> = smallvec![(account, None)];
+        let first = account.id();
         while let Some((account, adopter)) = pending.pop() {
             // Pins are read first, because `used` is complete only once there are none.
             if account.is_pinned() {
@@ -232,6 +233,10 @@ impl Books {
             // Anything that is left belongs to frees that read their id's entry before it changed.
             if account.used.load(Acquire) != 0 || account.owner() != PROCESS {
                 self.retired.insert(account.id());
+                if account.id() != first {
+                    // The rest of a chain may wait for it, so the next sweep starts here.
+                    self.sweep_from = account.id();
+                }
                 continue;
             }
             for (link, adopter) in [(account.parent(), None), (account.heir.load(), adopter)] {
@@ -247,11 +252,18 @@ impl Books {
 
     /// Its first heir that does not go with it, so that a chain of heirs moves each id only once.
     fn adopter_of(&self, account: &Account) -> Option<&'static Account> {
-        std::iter::successors(account.heir.load(), |heir| heir.heir.load()).find(|heir| {
+        let mut links =
+            std::iter::successors(Some((account, account.heir.load()?)), |&(_, heir)| {
+                Some((heir, heir.heir.load()?))
+            });
+        let stays = |(previous, heir): &(&Account, &Account)| {
+            // A tracker pins the account above it twice, as its parent and as its heir.
+            let is_parent = previous.parent().is_some_and(|parent| std::ptr::eq(parent, *heir));
             heir.heir.load().is_none()
-                || heir.pins.load(Acquire) > 1
+                || heir.pins.load(Acquire) > 1 + usize::from(is_parent)
                 || !self.retired.contains(&heir.id())
-        })
+        };
+        links.find(stays).map(|(_, heir)| heir)
     }
 
     /// Frees the ids of `account` that have no bytes, and has `heir` adopt the others.

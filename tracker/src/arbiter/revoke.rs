@@ -164,6 +164,8 @@ fn offers(
     asker: Option<&TaskCore>,
 ) -> (Vec<Offer<Holder>>, usize) {
     let (mut offers, mut coming_bytes) = (Vec::new(), 0);
+    // A task's holders are neighbours, and share what it can free.
+    let (mut last_id, mut most_bytes) = (0, 0);
     let tasks =
         task.filter(|task| task.owns(level)).map_or((0, u64::MAX), |task| (task.id, task.id));
     for (_, holder) in view.state.holders.range((tasks.0, 0)..=(tasks.1, u64::MAX)) {
@@ -171,10 +173,13 @@ fn offers(
         if !task.spill || task.is_cancelled() || !task.account.is_within(level) {
             continue;
         }
-        let mut most_bytes = usize::MAX;
-        if asker.is_none_or(|asker| asker.id != task.id) && task.account.minimum_bytes() > 0 {
+        if std::mem::replace(&mut last_id, task.id) != task.id {
+            let minimum_bytes = task.account.minimum_bytes();
             // What a task frees within its minimum stays held for it.
-            most_bytes = task.account.held_bytes().saturating_sub(task.account.minimum_bytes());
+            most_bytes = match asker.is_none_or(|asker| asker.id != task.id) && minimum_bytes > 0 {
+                true => task.account.held_bytes().saturating_sub(minimum_bytes),
+                false => usize::MAX,
+            };
         }
         let bytes = holder.bytes.load(SeqCst).min(most_bytes);
         let first_in_line =
@@ -182,7 +187,8 @@ fn offers(
         if bytes > 0 && holder.requested_bytes.load(SeqCst) == 0 {
             offers.push(Offer { holder: Arc::clone(holder), bytes, first_in_line });
         }
-        coming_bytes += holder.coming_bytes().min(most_bytes);
+        let own_bytes = holder.coming_bytes().min(most_bytes);
+        (coming_bytes, most_bytes) = (coming_bytes + own_bytes, most_bytes - own_bytes);
     }
     (offers, coming_bytes)
 }

@@ -100,19 +100,8 @@ impl ScopeHandle {
             reservations,
             lessees,
         });
-        for account in [task_account, task_account.root()] {
-            account.bookkeeping_bytes.fetch_add(handle.bookkeeping_bytes(), Relaxed);
-        }
-        // Generously, since a host's own state for each task may be outside any scope too.
-        let growth_bytes = 4 * handle.bookkeeping_bytes() as isize;
-        task_account.root().bytes_until_sample.fetch_sub(growth_bytes, Relaxed);
         shard_of(account).lock().insert(account.id(), Arc::downgrade(&handle));
         handle
-    }
-
-    /// About what memweir keeps for the scope, in the process's account.
-    fn bookkeeping_bytes(&self) -> usize {
-        (1 << 10) + self.scope.label.len()
     }
 
     /// Outside a task this takes no lock, since all such threads would share one.
@@ -157,9 +146,6 @@ impl ScopeHandle {
 
 impl Drop for ScopeHandle {
     fn drop(&mut self) {
-        for account in [self.task_account, self.task_account.root()] {
-            account.bookkeeping_bytes.fetch_sub(self.bookkeeping_bytes(), Relaxed);
-        }
         untracked(|| shard_of(self.account).lock().remove(&self.account.id()));
     }
 }

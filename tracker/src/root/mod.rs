@@ -11,6 +11,7 @@ use std::sync::Arc;
 use cache::Caches;
 pub use cache::{Cache, CacheRegistration, HeapControl};
 pub(crate) use monitor::ProcessMonitor;
+use monitor::margin_bytes;
 
 use crate::account::{
     Account, AccountPin, Demand, Shortage, UNLIMITED, claim_frees, retired_bytes, untracked,
@@ -116,23 +117,28 @@ impl Root {
     /// Whether the process is near its limit, and memweir's bookkeeping for all tasks is a real cause.
     pub(crate) fn is_full_of_tasks(&self) -> bool {
         self.sample_if_due(0);
+        let limit_bytes = self.limit_bytes();
         let bytes = || self.account.bookkeeping_bytes.load(Relaxed) + retired_bytes();
-        self.is_nearly_full() && bytes() > self.limit_bytes() / 32 && self.stays_nearly_full()
+        self.stays(|monitor| {
+            monitor.is_nearly_full(limit_bytes) && bytes() > margin_bytes(limit_bytes) / 2
+        })
     }
 
-    /// The same for the trackers of one task, whose account is `task`.
+    /// The same for the trackers of one task, whose account is `task`. It holds as soon as tasks are
+    /// short of memory, or another would be cancelled first.
     pub(crate) fn is_full_of_trackers(&self, task: &Account) -> bool {
-        let bytes = task.bookkeeping_bytes.load(Relaxed);
-        self.is_nearly_full() && bytes > self.limit_bytes() / 8 && self.stays_nearly_full()
+        let limit_bytes = self.limit_bytes();
+        let is_short = || self.account.committed_bytes() > self.account.limit();
+        task.bookkeeping_bytes.load(Relaxed) > limit_bytes / 8
+            && self.stays(|monitor| monitor.is_nearly_full(limit_bytes) || is_short())
     }
 
-    fn is_nearly_full(&self) -> bool {
-        self.monitor.as_ref().is_some_and(|monitor| monitor.is_nearly_full(self.limit_bytes()))
-    }
-
-    fn stays_nearly_full(&self) -> bool {
-        self.reclaim_idle(self.limit_bytes() / 16);
-        self.is_nearly_full()
+    /// Whether `is_full` holds for the process, also once idle memory has been reclaimed.
+    fn stays(&self, is_full: impl Fn(&ProcessMonitor) -> bool) -> bool {
+        self.monitor.as_ref().filter(|monitor| is_full(monitor)).is_some_and(|monitor| {
+            self.reclaim_idle(self.limit_bytes() / 16);
+            is_full(monitor)
+        })
     }
 
     /// The part of every safe point that keeps the root's limit fresh enough for `bytes` more.

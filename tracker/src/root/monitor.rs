@@ -32,7 +32,7 @@ const MARGIN_SHARE: usize = 16;
 const MARGIN_BYTES: std::ops::RangeInclusive<usize> = 2 << 20..=256 << 20;
 
 /// Covers what can become resident between two samples.
-fn margin_bytes(limit_bytes: usize) -> usize {
+pub(super) fn margin_bytes(limit_bytes: usize) -> usize {
     (limit_bytes / MARGIN_SHARE).clamp(*MARGIN_BYTES.start(), *MARGIN_BYTES.end())
 }
 
@@ -209,7 +209,7 @@ impl ProcessMonitor {
     fn update(&self, root: &Root, purged: bool) -> usize {
         let account = *root.account;
         let mut activity = self.sampling.lock();
-        let until_sample = account.bytes_until_sample.load(Relaxed);
+        let allocated_before = account.allocated_bytes.load(Relaxed);
         let used_before = account.flushed_bytes();
         let last = Resident { bytes: self.resident_bytes(), code_bytes: activity.code_bytes };
         let resident = self.probe.resident().unwrap_or(last);
@@ -221,9 +221,9 @@ impl ProcessMonitor {
                 self.heap.as_ref().and_then(|heap| heap.untouched_bytes())
         {
             // What tasks allocated meanwhile may be in either figure.
-            let new_bytes = until_sample.saturating_sub(account.bytes_until_sample.load(Relaxed));
+            let new_bytes = account.allocated_bytes.load(Relaxed).wrapping_sub(allocated_before);
             activity.measured_bytes = (resident.bytes + untouched_bytes)
-                .saturating_sub(used_before + new_bytes.max(0) as usize);
+                .saturating_sub(used_before.saturating_add(new_bytes));
             activity.measure_at = Some(
                 started_at + (started_at.elapsed() * MEASURING_SHARE).min(Duration::from_secs(1)),
             );

@@ -35,7 +35,7 @@ impl Flow {
             let (codec, runs) = (Arc::clone(&codec), Arc::clone(&runs));
             move |context| {
                 // A run that stays in memory is held twice while it is sorted.
-                let share = if context.spill_enabled() { 1 } else { 8 };
+                let share = if context.may_spill_early() { 1 } else { 8 };
                 let sorter = Arc::new(Sorter::new(
                     &context,
                     layout,
