@@ -41,6 +41,11 @@ mod nodes;
 
 mod exec;
 
+mod batches;
+mod scan;
+mod sink;
+mod union;
+
 mod session;
 
 mod execution;

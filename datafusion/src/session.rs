@@ -40,7 +40,6 @@ pub(crate) struct PlanningLimits {
     pub(crate) ceiling_bytes: usize,
     /// memweir's operators can run and spill.
     pub(crate) replaces_nodes: bool,
-    pub(crate) forces_spill: bool,
     pub(crate) has_pool_limit: bool,
 }
 
@@ -68,11 +67,9 @@ impl Session {
             && group.as_ref().is_none_or(WorkloadGroup::spill_enabled)
             && matches!(location, SpillLocation::Runtime | SpillLocation::Store(_))
             && pool_bytes(environment).is_none_or(|bytes| bytes >= LEAST_POOL_BYTES);
-        let (ceiling_bytes, forces_spill) =
-            (self.ceiling_bytes(environment), runtime.forces_spill());
+        let ceiling_bytes = self.ceiling_bytes(environment);
         let has_pool_limit = pool_bytes(environment).is_some();
-        *self.limits.lock() =
-            PlanningLimits { ceiling_bytes, replaces_nodes, forces_spill, has_pool_limit };
+        *self.limits.lock() = PlanningLimits { ceiling_bytes, replaces_nodes, has_pool_limit };
     }
 
     fn query_limit_bytes(&self, environment: &RuntimeEnv) -> Option<usize> {

@@ -4,20 +4,20 @@
 //! executes only the fragment's top node. Its [`Placement`] says whether one set of drivers serves
 //! all partitions, or each has its own.
 
-mod aggregate;
+pub(crate) mod aggregate;
 mod compile;
 mod dynamic_filter;
 mod float;
-mod join;
+pub(crate) mod join;
 mod metrics;
 mod relation;
-mod sort;
-mod stateless;
+pub(crate) mod sort;
+pub(crate) mod stateless;
+pub(crate) mod window;
 
 use std::fmt;
 use std::sync::Arc;
 
-pub(crate) use aggregate::Aggregation;
 use compile::{Compiler, Inputs};
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::tree_node::TreeNodeRecursion;
@@ -29,12 +29,9 @@ use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, PhysicalExpr, PlanProperties,
 };
-pub(crate) use join::HashJoin;
 use memweir::Lock;
 use memweir_operators::{Resources, RuntimeFilter, Section};
 use relation::Relation;
-pub(crate) use sort::Sort;
-pub(crate) use stateless::{Filter, Projection};
 
 use crate::Node;
 use crate::query::{NodeId, Query, RunningFragment};

@@ -13,7 +13,13 @@ use super::{ChildColumn, Expr, Inputs, Operation};
 use crate::error::to_datafusion;
 
 #[derive(Debug)]
-pub(crate) struct Sort(pub(crate) LexOrdering);
+pub(crate) struct Sort(LexOrdering);
+
+impl Sort {
+    pub(crate) fn by(order: &LexOrdering) -> Self {
+        Self(order.clone())
+    }
+}
 
 impl fmt::Display for Sort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

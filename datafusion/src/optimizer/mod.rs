@@ -4,6 +4,7 @@
 //! last one replaces nodes by memweir's, wraps the others in trackers, and puts a `QueryExec` on
 //! top.
 
+mod candidate;
 mod order;
 mod partitions;
 mod planner;
@@ -29,7 +30,8 @@ use crate::exec::{self, MemweirExec};
 use crate::execution::QueryExec;
 use crate::nodes::TrackedExec;
 use crate::query::{NodeId, Sizing};
-use crate::session::{PlanningLimits, Session};
+use crate::session::Session;
+use crate::{batches, scan, sink, union};
 
 /// Puts the two rules around those of `state`, in place of any earlier pair, and wraps `planner`.
 pub(crate) fn add_to(
@@ -55,15 +57,18 @@ impl PhysicalOptimizerRule for LastRule {
     fn optimize(&self, plan: Node, options: &ConfigOptions) -> Result<Node> {
         let asks_for_order = OrderRequest::is_in(options);
         let required = Requirements { order: asks_for_order, ..Requirements::PARTITIONS };
-        let rewrite =
-            |limits| unwrap_all(Replacer::new(limits, asks_for_order).rewrite(&plan, required)?);
+        let rewrite = |replaces_nodes| {
+            bound(unwrap_all(
+                Replacer { replaces_nodes, asks_for_order }.rewrite(&plan, required)?,
+            )?)
+        };
         let limits = self.0.limits();
-        let mut plan = rewrite(limits)?;
+        let mut plan = rewrite(limits.replaces_nodes)?;
         // A pool that was sized for DataFusion's operators may be too small for memweir's buffers.
         if limits.has_pool_limit {
             let sizing = Sizing::choose(&plan, options, limits.ceiling_bytes, exec::minimum_bytes)?;
             if sizing.minimum_bytes() > limits.ceiling_bytes {
-                plan = rewrite(PlanningLimits { replaces_nodes: false, ..limits })?;
+                plan = rewrite(false)?;
             }
         }
         // Line 1 of `EXPLAIN` is the `QueryExec`.
@@ -92,6 +97,12 @@ fn unwrap_all(plan: Node) -> Result<Node> {
     Ok(unwrapped?.data)
 }
 
+/// Bounds the bytes that DataFusion's remaining nodes hold.
+fn bound(plan: Node) -> Result<Node> {
+    let steps = [scan::bound, sink::bound, union::bound, batches::bound];
+    steps.into_iter().try_fold(plan, |plan, step| step(plan))
+}
+
 /// Labels each node by its line in `EXPLAIN`, and wraps DataFusion's nodes in trackers.
 fn track(node: &Node, last_line: &mut usize) -> Result<Node> {
     *last_line += 1;
@@ -101,7 +112,7 @@ fn track(node: &Node, last_line: &mut usize) -> Result<Node> {
     if let Some(ours) = node.downcast_ref::<MemweirExec>() {
         return Ok(Arc::new(ours.rebuilt(children, id)));
     }
-    let node = match replace::must_stay(node) {
+    let node = match candidate::must_stay(node) {
         true => Arc::clone(node),
         false => replace_children_if_necessary(Arc::clone(node), children)?,
     };

@@ -1,6 +1,10 @@
 //! DataFusion with memweir, against stock DataFusion with no limit.
 
+mod aggregates;
 mod answers;
+mod batches;
+mod cursors;
+mod joins;
 mod lifecycle;
 mod partitions;
 mod plans;
@@ -8,12 +12,16 @@ mod pool;
 mod query_file;
 mod query_folders;
 mod results;
+mod scans;
 mod session;
+mod sorts;
 mod spill_files;
 mod support;
 mod tables;
 mod tpch;
 mod tpch_queries;
+mod windows;
+mod writes;
 
 #[global_allocator]
 static ALLOC: memweir::TrackingAllocator = memweir::TrackingAllocator::new();

@@ -50,7 +50,7 @@
 
 #![forbid(unsafe_code)]
 
-mod aggregate;
+pub mod aggregate;
 mod coalesce;
 mod collect;
 mod cte;
@@ -69,7 +69,7 @@ mod set_operation;
 pub mod sizing;
 mod sort;
 mod top_n;
-mod window;
+pub mod window;
 
 #[cfg(test)]
 mod tests;

@@ -20,6 +20,7 @@ mod payload;
 mod restored;
 mod runtime_filter;
 mod skew;
+mod window;
 
 #[global_allocator]
 static ALLOC: memweir::TrackingAllocator = memweir::TrackingAllocator::new();

@@ -1,0 +1,1 @@
+//! DataFusion's windows on memweir's.
