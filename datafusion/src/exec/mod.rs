@@ -7,8 +7,8 @@
 pub(crate) mod aggregate;
 mod compile;
 mod dynamic_filter;
-mod float;
 pub(crate) mod join;
+mod keys;
 mod metrics;
 mod relation;
 pub(crate) mod sort;

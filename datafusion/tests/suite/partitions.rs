@@ -284,14 +284,13 @@ async fn a_partition_runs_after_another_was_dropped_unfinished() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn executions_that_would_share_a_threshold_do_not_overlap() {
+async fn executions_of_a_top_k_overlap_without_sharing_a_threshold() {
     let session = Rig::new(256 * MIB).session(2);
     let plan =
         plan(&session, "SELECT value % 1000 FROM range(100000) ORDER BY 1 DESC LIMIT 2").await;
-    let first = plan.execute(0, session.task_ctx()).unwrap();
-    let error = plan.execute(0, session.task_ctx()).err().unwrap();
-    assert!(error.to_string().contains("running already"), "{error}");
-    assert_eq!(drain(first).await, ["999|"; 2]);
+    for stream in [(); 2].map(|()| plan.execute(0, session.task_ctx()).unwrap()) {
+        assert_eq!(drain(stream).await, ["999|"; 2]);
+    }
     assert_eq!(alone(&session, &plan, 0).await, ["999|"; 2]);
 }
 

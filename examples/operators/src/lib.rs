@@ -33,9 +33,9 @@
 //!
 //! # Keys and payload
 //!
-//! A key may be an integer, a float, a decimal, a boolean, a date, a time, a timestamp, a duration,
-//! or a string or binary in any layout. Any Arrow type travels as payload. Dictionary and run-end
-//! columns are expanded to their values where they enter a plan, also inside nested types.
+//! Any Arrow type is a key, and travels as payload. Lists, structs and maps compare element by element,
+//! and NULLs inside them are equal. A month equals thirty days, and a day 24 hours. Dictionary and
+//! run-end columns are expanded to their values where they enter a plan, also inside nested types.
 //!
 //! # Memory
 //!
@@ -68,7 +68,6 @@ mod section;
 mod set_operation;
 pub mod sizing;
 mod sort;
-mod top_n;
 pub mod window;
 
 #[cfg(test)]
@@ -81,7 +80,7 @@ pub use join::{BuildSide, Join, JoinSide, JoinType};
 pub use parquet::{ParquetOutput, ParquetTable};
 pub use plan::{Flow, Plan};
 pub use resources::Resources;
-pub use rows::SortKey;
+pub use rows::{SortKey, expanded_type, map_leaves};
 pub use runtime_filter::RuntimeFilter;
 pub use section::Section;
 pub use window::WindowFunction;

@@ -92,7 +92,7 @@ impl Boundaries {
     fn find(&self, batch: &RecordBatch, last: &mut Option<Vec<u8>>) -> Result<Vec<bool>> {
         let (columns, mut keys) = (pick(batch.columns(), &self.columns), Encoded::default());
         self.codec.encode(
-            &columns.iter().map(canonical).collect::<Vec<_>>(),
+            &columns.iter().map(canonical).collect::<Result<Vec<_>>>()?,
             batch.num_rows(),
             &mut keys,
         )?;

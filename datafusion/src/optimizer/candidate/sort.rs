@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 
@@ -12,11 +13,12 @@ use crate::optimizer::partitions::partitions;
 
 pub(super) fn candidate(node: &Node) -> Option<Candidate<'_>> {
     let sort = whole_sort(node)?;
+    let (fetch, dynamic_filter) = (node.fetch(), sort.dynamic_expressions_produced().pop());
     Some(Candidate {
-        operation: Arc::new(Sort::by(sort.expr())),
+        operation: Arc::new(Sort::first(sort.expr(), fetch, dynamic_filter)),
         inputs: vec![sort.input()],
         order: Order::By(sort.expr()),
-        fetch: node.fetch(),
+        fetch: None,
         is_partition_wise: true,
     })
 }

@@ -11,7 +11,7 @@ use super::states::States;
 use crate::error::Result;
 use crate::names::with_unique_names;
 use crate::resources::Resources;
-use crate::rows::{Encoded, RowCodec, canonical, make_batch, pick, require_key_type};
+use crate::rows::{Encoded, RowCodec, canonical, make_batch, pick};
 
 /// One function, the column that it reads, and the name of its result.
 pub(crate) struct AggregateCall {
@@ -52,7 +52,6 @@ impl BoundAggregation {
         resources: Resources,
     ) -> Result<Self> {
         let key_fields = pick(input.fields(), &key_columns);
-        key_fields.iter().try_for_each(|field| require_key_type(field))?;
         let fields: Vec<_> =
             key_fields.iter().cloned().chain(calls.iter().map(AggregateCall::field)).collect();
         let mut functions: Vec<_> =
@@ -107,8 +106,11 @@ impl BoundAggregation {
     }
 
     pub(super) fn encode_keys(&self, batch: &RecordBatch, out: &mut Encoded) -> Result<()> {
-        let columns: Vec<ArrayRef> =
-            self.key_columns.iter().map(|&index| canonical(batch.column(index))).collect();
+        let columns: Vec<ArrayRef> = self
+            .key_columns
+            .iter()
+            .map(|&index| canonical(batch.column(index)))
+            .collect::<Result<_>>()?;
         self.keys.encode(&columns, if columns.is_empty() { 0 } else { batch.num_rows() }, out)
     }
 

@@ -8,7 +8,9 @@ use arrow::datatypes::{DataType, Field, FieldRef, SchemaRef};
 use memweir::spill::Record;
 
 use crate::error::Result;
-use crate::rows::{Encoded, Placement, RowCodec, canonical, cast_exactly, is_bytes, pick};
+use crate::rows::{
+    Encoded, Placement, RowCodec, canonical, cast_exactly, is_bytes, is_exact_key, pick,
+};
 
 /// A value of the flag byte, which starts a build record's value if the join flags build matches:
 /// the row has a match.
@@ -65,7 +67,7 @@ impl Side {
         let key_of = |column: usize| {
             let field = schema.field(column);
             let may_be_lost = null_keys == NullKeys::Kept && field.is_nullable();
-            let is_exact = !(field.data_type().is_floating() || may_be_lost);
+            let is_exact = is_exact_key(field.data_type()) && !may_be_lost;
             key_columns.iter().zip(&key_types).position(|(&key, key_type)| {
                 key == column && is_exact && key_type == field.data_type()
             })
@@ -98,7 +100,7 @@ impl Side {
         let (mut columns, mut valid) = (Vec::new(), None);
         for (&index, key_type) in self.key_columns.iter().zip(&self.key_types) {
             valid = NullBuffer::union(valid.as_ref(), batch.column(index).logical_nulls().as_ref());
-            columns.push(canonical(&cast_exactly(batch.column(index), key_type)?));
+            columns.push(canonical(&cast_exactly(batch.column(index), key_type)?)?);
         }
         self.keys.encode(&columns, batch.num_rows(), out)?;
         Ok(valid.filter(|valid| valid.null_count() > 0 && self.null_keys != NullKeys::Match))

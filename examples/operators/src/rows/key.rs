@@ -1,42 +1,77 @@
-//! Which types can be keys, and what makes two keys equal.
+//! What makes two keys equal.
 
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray};
 use arrow::datatypes::DataType::{self, *};
-use arrow::datatypes::{ArrowPrimitiveType, Field, Float16Type, Float32Type, Float64Type};
+use arrow::datatypes::{
+    ArrowPrimitiveType, Field, Float16Type, Float32Type, Float64Type, IntervalDayTime,
+    IntervalDayTimeType, IntervalMonthDayNano, IntervalMonthDayNanoType, IntervalUnit,
+};
 
 use super::is_bytes;
-use crate::error::{OperatorError, Result, unsupported};
+use super::nested::{has_leaf, map_leaves};
+use crate::error::{OperatorError, Result};
 
-pub(crate) fn require_key_type(field: &Field) -> Result<()> {
-    match field.data_type() {
-        // Engines disagree on whether one month equals thirty days.
-        Interval(_) => Err(unsupported(field, "a key")),
-        Null | Boolean | FixedSizeBinary(_) => Ok(()),
-        data_type if data_type.is_primitive() || is_bytes(data_type) => Ok(()),
-        _ => Err(unsupported(field, "a key")),
+const DAY_MILLISECONDS: i64 = 86_400_000;
+const DAY_NANOSECONDS: i128 = DAY_MILLISECONDS as i128 * 1_000_000;
+const MONTH_NANOSECONDS: i128 = 30 * DAY_NANOSECONDS;
+
+/// Whether equal values are the same value, so that a column can be rebuilt from its [`canonical`] form.
+pub(crate) fn is_exact_key(data_type: &DataType) -> bool {
+    !has_leaf(data_type, &|leaf| {
+        leaf.is_floating()
+            || matches!(leaf, Interval(IntervalUnit::DayTime | IntervalUnit::MonthDayNano))
+    })
+}
+
+/// Gives equal values equal bits. There is one zero, and one NaN, which sorts above every number.
+/// Intervals are carried into their largest units.
+pub(crate) fn canonical(column: &ArrayRef) -> Result<ArrayRef> {
+    match is_exact_key(column.data_type()) {
+        true => Ok(Arc::clone(column)),
+        false => Ok(map_leaves(column, &mut canonical_leaf)?),
     }
 }
 
-/// Gives equal floats equal bits: one zero, and one NaN, which sorts above every number.
-pub(crate) fn canonical(column: &ArrayRef) -> ArrayRef {
+fn canonical_leaf(column: &ArrayRef) -> ArrayRef {
+    macro_rules! each {
+        ($type:ty, $canonical:expr) => {
+            Arc::new(column.as_primitive::<$type>().unary::<_, $type>($canonical))
+        };
+    }
     macro_rules! floats {
         ($type:ty) => {{
             type Float = <$type as ArrowPrimitiveType>::Native;
             // `NAN` promises no sign, so the bits are spelled out: all but the sign set.
             let nan = Float::from_bits(!Float::to_bits(-Float::default()));
-            let canonical =
-                |value: Float| if value.is_nan() { nan } else { value + Float::default() };
-            Arc::new(column.as_primitive::<$type>().unary::<_, $type>(canonical))
+            each!($type, |value| if value.is_nan() { nan } else { value + Float::default() })
         }};
     }
     match column.data_type() {
         Float16 => floats!(Float16Type),
         Float32 => floats!(Float32Type),
         Float64 => floats!(Float64Type),
+        Interval(IntervalUnit::DayTime) => each!(IntervalDayTimeType, |value| {
+            let total = i64::from(value.days) * DAY_MILLISECONDS + i64::from(value.milliseconds);
+            let (days, rest) = carry(total.into(), DAY_MILLISECONDS.into());
+            IntervalDayTime::new(days, rest as i32)
+        }),
+        Interval(IntervalUnit::MonthDayNano) => each!(IntervalMonthDayNanoType, |value| {
+            let days = 30 * i128::from(value.months) + i128::from(value.days);
+            let (months, rest) =
+                carry(days * DAY_NANOSECONDS + i128::from(value.nanoseconds), MONTH_NANOSECONDS);
+            let (days, rest) = carry(rest, DAY_NANOSECONDS);
+            IntervalMonthDayNano::new(months, days, rest as i64)
+        }),
         _ => Arc::clone(column),
     }
+}
+
+/// As many whole `unit`s of `total` as 32 bits hold, and the rest.
+fn carry(total: i128, unit: i128) -> (i32, i128) {
+    let units = total.div_euclid(unit).clamp(i32::MIN.into(), i32::MAX.into());
+    (units as i32, total - units * unit)
 }
 
 /// The digits before and after the point that an exact number can have.
@@ -57,8 +92,6 @@ fn digits(data_type: &DataType) -> Option<(i32, i32)> {
 
 /// The type that holds every value of both, so that they can be compared.
 pub(crate) fn common_type(left: &Field, right: &Field) -> Result<DataType> {
-    require_key_type(left)?;
-    require_key_type(right)?;
     let is_text = |data_type: &DataType| matches!(data_type, Utf8 | LargeUtf8 | Utf8View);
     let is_binary = |data_type: &DataType| {
         is_bytes(data_type) && !is_text(data_type) || matches!(data_type, FixedSizeBinary(_))
@@ -93,6 +126,8 @@ pub(crate) fn common_type(left: &Field, right: &Field) -> Result<DataType> {
                 unit => Time64(unit),
             })
         }
+        (Interval(_), Interval(_)) => Some(Interval(IntervalUnit::MonthDayNano)),
+        (left, right) if left.is_nested() && right.is_nested() => common_nested(left, right),
         (Duration(left), Duration(right)) => Some(Duration(*left.max(right))),
         // Timestamps with zones are instants, and comparable. One with and one without are not.
         (Timestamp(left, left_zone), Timestamp(right, right_zone))
@@ -106,4 +141,30 @@ pub(crate) fn common_type(left: &Field, right: &Field) -> Result<DataType> {
         names: [left, right].map(|field| field.name().clone()),
         types: [left, right].map(|field| field.data_type().clone()),
     })
+}
+
+/// Lists of any layout compare, and structs by the order of their fields.
+fn common_nested(left: &DataType, right: &DataType) -> Option<DataType> {
+    let child = |left: &Field, right: &Field| {
+        let is_nullable = left.is_nullable() || right.is_nullable();
+        Some(Arc::new(Field::new(left.name(), common_type(left, right).ok()?, is_nullable)))
+    };
+    let item = |list: &DataType| match list {
+        List(item)
+        | LargeList(item)
+        | ListView(item)
+        | LargeListView(item)
+        | FixedSizeList(item, _) => Some(Arc::clone(item)),
+        _ => None,
+    };
+    match (left, right) {
+        (Struct(left), Struct(right)) if left.len() == right.len() => left
+            .iter()
+            .zip(right)
+            .map(|(left, right)| child(left, right))
+            .collect::<Option<_>>()
+            .map(Struct),
+        (Map(left, _), Map(right, _)) => Some(Map(child(left, right)?, false)),
+        _ => Some(LargeList(child(&*item(left)?, &*item(right)?)?)),
+    }
 }

@@ -4,20 +4,22 @@ mod codec;
 mod column;
 mod encoded;
 mod key;
+mod nested;
 mod size;
 mod sort_key;
 
 use std::mem::discriminant;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, UInt32Array, make_array};
-use arrow::compute::{CastOptions, cast_with_options, take};
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, make_array};
+use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, FieldRef, SchemaRef};
 use arrow::error::ArrowError;
 pub(crate) use codec::RowCodec;
 pub(crate) use column::{build_bytes, build_fixed, fixed_values, for_each_value, is_bytes};
 pub(crate) use encoded::{Encoded, read_varint};
-pub(crate) use key::{canonical, common_type, require_key_type};
+pub(crate) use key::{canonical, common_type, is_exact_key};
+pub use nested::{expanded_type, map_leaves};
 pub(crate) use size::{
     batches_of, live_bytes, null_row_bytes, pieces, send_pieces, send_records, widest_row_bytes,
 };
@@ -58,8 +60,7 @@ pub(crate) fn cast_children(
     to: &DataType,
     cast: fn(&ArrayRef, &DataType) -> Result<ArrayRef, ArrowError>,
 ) -> Result<ArrayRef, ArrowError> {
-    let data =
-        take(column, &UInt32Array::from_iter_values(0..column.len() as u32), None)?.to_data();
+    let data = nested::compacted(column)?.to_data();
     let mut child_types = Vec::new();
     map_children(&Arc::new(Field::new("", to.clone(), true)), &mut |child| {
         child_types.push(child.data_type().clone());

@@ -8,7 +8,7 @@ use arrow::datatypes::SchemaRef;
 use arrow::row::{RowConverter, Rows, SortField};
 use memweir::spill::Record;
 
-use super::{Encoded, Placement, RowCodec, canonical, make_batch, pick, require_key_type};
+use super::{Encoded, Placement, RowCodec, canonical, is_exact_key, make_batch, pick};
 use crate::error::{OperatorError, Result, column_index};
 
 /// One column of a sort order.
@@ -51,7 +51,6 @@ impl SortCodec {
         let (mut key_columns, mut sort_fields) = (Vec::new(), Vec::new());
         for &SortKey { ref column, descending, nulls_first } in order {
             let index = column_index(schema, column)?;
-            require_key_type(schema.field(index))?;
             let data_type = schema.field(index).data_type().clone();
             key_columns.push(index);
             sort_fields.push(SortField::new_with_options(
@@ -63,7 +62,7 @@ impl SortCodec {
         let key_of = |column| {
             key_columns
                 .iter()
-                .position(|&key| key == column && !schema.field(key).data_type().is_floating())
+                .position(|&key| key == column && is_exact_key(schema.field(key).data_type()))
         };
         let placement = Placement::new(0..schema.fields().len(), key_of);
         let values = RowCodec::new(&pick(schema.fields(), &placement.value_columns), 0)?;
@@ -77,8 +76,11 @@ impl SortCodec {
     }
 
     pub(crate) fn encode_keys(&self, batch: &RecordBatch) -> Result<Rows> {
-        let columns: Vec<ArrayRef> =
-            self.key_columns.iter().map(|&index| canonical(batch.column(index))).collect();
+        let columns: Vec<ArrayRef> = self
+            .key_columns
+            .iter()
+            .map(|&index| canonical(batch.column(index)))
+            .collect::<Result<_>>()?;
         Ok(self.keys.convert_columns(&columns)?)
     }
 
@@ -88,6 +90,11 @@ impl SortCodec {
             batch.num_rows(),
             out,
         )
+    }
+
+    /// The first column of `key`, in its canonical form.
+    pub(crate) fn decode_first_key(&self, key: &[u8]) -> Result<ArrayRef> {
+        Ok(self.keys.convert_rows([self.keys.parser().parse(key)])?.swap_remove(0))
     }
 
     pub(crate) fn decode(&self, records: &[Record<'_>]) -> Result<RecordBatch> {

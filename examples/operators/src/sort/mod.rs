@@ -1,6 +1,7 @@
 //! External sort.
 
 mod channel;
+mod top_n;
 
 use std::sync::Arc;
 
@@ -25,6 +26,11 @@ impl Flow {
     /// The minimum is a few blocks and batches for each driver. The largest row must fit twice in
     /// the merge, besides what the [crate's docs](crate#memory) say.
     pub fn sort(self, order: &[SortKey]) -> Result<Flow> {
+        self.sort_first(order, usize::MAX)
+    }
+
+    /// Ends the merge after `count` rows.
+    fn sort_first(self, order: &[SortKey], count: usize) -> Result<Flow> {
         let (schema, resources) = (Arc::clone(&self.schema), self.resources());
         let codec = Arc::new(SortCodec::new(&schema, order)?);
         let (runs, sorted) = (Arc::new(PartitionQueue::new(1)), Latch::new());
@@ -79,14 +85,15 @@ impl Flow {
             let started = started.guard();
             Operator::new(&context.clone(), async move |mut port: Port| {
                 started.arrive();
+                let mut wanted = count;
                 loop {
                     let mut group = receiver.recv(&context).await;
                     for block in group.blocks.drain(..) {
                         let decode = |records: &[Record<'_>]| codec.decode(records);
-                        send_records(&mut port, &context, &resources, block.records(), decode)
-                            .await?;
+                        let records = block.records().take(wanted).inspect(|_| wanted -= 1);
+                        send_records(&mut port, &context, &resources, records, decode).await?;
                     }
-                    if group.is_last {
+                    if group.is_last || wanted == 0 {
                         return Ok(());
                     }
                 }

@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, new_null_array};
+use arrow::array::{
+    ArrayRef, FixedSizeListArray, IntervalMonthDayNanoArray, ListArray, RecordBatch, StructArray,
+    new_null_array,
+};
 use arrow::compute::cast;
 use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::TimeUnit::*;
-use arrow::datatypes::{Field, IntervalUnit};
+use arrow::datatypes::{Field, Float64Type, IntervalMonthDayNano, IntervalUnit};
 
 use super::data::*;
 use super::harness::*;
@@ -29,6 +32,16 @@ fn typed(numbers: &[Option<i64>], data_type: &DataType) -> ArrayRef {
         RunEndEncoded(_, values) => typed(numbers, values.data_type()),
         Date32 | Time32(_) => cast(&plain, &Int32).unwrap(),
         Date64 => typed(numbers, &Date32),
+        Interval(IntervalUnit::YearMonth) => cast(&plain, &Int32).unwrap(),
+        Interval(_) => typed(numbers, &Duration(Second)),
+        List(item) | LargeList(item) | FixedSizeList(item, _) => {
+            let items = typed(numbers, item.data_type());
+            Arc::new(FixedSizeListArray::new(Arc::clone(item), 1, items, plain.nulls().cloned()))
+        }
+        Struct(fields) => {
+            let columns = fields.iter().map(|field| typed(numbers, field.data_type())).collect();
+            Arc::new(StructArray::new(fields.clone(), columns, plain.nulls().cloned()))
+        }
         _ => plain,
     };
     cast(&source, data_type).unwrap()
@@ -75,7 +88,7 @@ fn check_key(data_type: DataType) {
     assert!(sorted.rows.iter().eq(expected.iter().map(|(_, row)| row)));
     assert!(groups.spilled() && joined.spilled() && sorted.spilled());
 
-    if !matches!(data_type, Null | Decimal256(..)) {
+    if !matches!(data_type, Null | Decimal256(..) | Interval(_)) && !data_type.is_nested() {
         let extremes = [Aggregate::Max("key".into()), Aggregate::Min("key".into())];
         let mut values =
             expected.iter().map(|(_, row)| row[1].clone()).filter(|value| *value != Value::Null);
@@ -150,6 +163,7 @@ fn join_keys_of_different_types_match_by_value() {
         (Utf8, Utf8View),
         (LargeUtf8, dictionary(Utf8)),
         (BinaryView, FixedSizeBinary(14)),
+        (DataType::new_list(Int32, true), DataType::new_large_list(Int64, true)),
         (Date32, Date64),
         (Time32(Second), Time64(Microsecond)),
         (Duration(Second), Duration(Nanosecond)),
@@ -191,16 +205,51 @@ fn integers_with_the_same_bits_and_different_signs_do_not_match() {
 }
 
 #[test]
-fn other_types_are_refused_as_keys() {
+fn lists_structs_and_intervals_are_keys() {
+    let field = |data_type| Arc::new(Field::new("item", data_type, true));
+    let pair = Struct([field(Float64), Arc::new(Field::new("name", Utf8, true))].into());
+    [
+        List(field(Int32)),
+        LargeList(field(dictionary(Utf8))),
+        FixedSizeList(field(Float32), 1),
+        List(field(pair.clone())),
+        pair,
+        Interval(IntervalUnit::YearMonth),
+        Interval(IntervalUnit::MonthDayNano),
+    ]
+    .into_iter()
+    .for_each(check_key);
+}
+
+#[test]
+fn equal_values_in_other_forms_are_one_key_and_keep_their_forms() {
+    let lists = [0.0, f64::NAN, -0.0, -f64::NAN].map(|value| Some([None, Some(value)]));
+    let lists = ListArray::from_iter_primitive::<Float64Type, _, _>(lists);
+    let (hour, most) = (3_600_000_000_000, i32::MAX);
+    let intervals =
+        [(1, 0, 0), (most, most, 24 * hour), (0, 31, -24 * hour), (most, most - 1, 48 * hour)];
+    let intervals =
+        IntervalMonthDayNanoArray::from_iter_values(intervals.map(
+            |(months, days, nanoseconds)| IntervalMonthDayNano::new(months, days, nanoseconds),
+        ));
+    for key in [Arc::new(lists) as ArrayRef, Arc::new(intervals)] {
+        let table = batch([("id", ints(0..4)), ("key", key)]);
+        let groups = FORCED.run(|plan| {
+            input(plan, &table)
+                .aggregate(&["key"], &[Aggregate::Max("id".into())])?
+                .select(&["max_id"])
+        });
+        groups.assert_rows(&[vec![Value::Int(2)], vec![Value::Int(3)]]);
+        let order = ["key", "id"].map(SortKey::ascending);
+        let sorted = FORCED.run(|plan| input(plan, &table).sort(&order));
+        assert_eq!(sorted.rows, [0, 2, 1, 3].map(|row| rows_of(&table).remove(row)));
+    }
+}
+
+#[test]
+fn keys_that_cannot_be_compared_are_refused() {
     let plan = TIGHT.plan();
     let flow = |data_type: &DataType| input(&plan, &batch([("key", new_null_array(data_type, 1))]));
-    for data_type in [DataType::new_list(Int32, true), Interval(IntervalUnit::MonthDayNano)] {
-        for refused in
-            [flow(&data_type).distinct(), flow(&data_type).sort(&[SortKey::ascending("key")])]
-        {
-            assert!(matches!(refused, Err(OperatorError::UnsupportedType { .. })));
-        }
-    }
     let refused = flow(&Int32).join(flow(&Utf8), &Join::new(JoinType::Inner, &[("key", "key")]));
     assert!(matches!(refused, Err(OperatorError::IncomparableTypes { .. })));
 }

@@ -66,12 +66,9 @@ fn tiny_runs_of_awkward_values_merge_in_passes_in_every_direction() {
 #[test]
 fn top_n_agrees_with_the_oracle() {
     let rng = &mut seeded_rng();
-    for count in [0, 1, 7, 200, 5000].repeat(2) {
+    for count in [0, 1, 7, 200, 1100, 5000].repeat(2) {
         let (table, order) = (any_table(rng, 1500, 30), some_order(rng, 2));
-        let mut setup = Setup::random(rng);
-        // The rows that it keeps are not part of its minimum.
-        setup.spare_bytes += count * 1024;
-        let run = setup.run(|plan| input(plan, &table).top_n(&keys(&order), count));
+        let run = Setup::random(rng).run(|plan| input(plan, &table).top_n(&keys(&order), count));
         let mut expected = rows_of(&table);
         let ids: Vec<Row> = run.rows.iter().map(|row| oracle::key(row, &[ID])).collect();
         let by_id = oracle::groups(&expected, &[ID]);
@@ -85,6 +82,23 @@ fn top_n_agrees_with_the_oracle() {
                 .zip(&expected)
                 .all(|(row, best)| compare_rows(row, best, &order).is_eq())
         );
+    }
+}
+
+#[test]
+fn top_n_sorts_few_rows_and_finishes_when_its_own_do_not_fit() {
+    let mut ids = Vec::from_iter(0..40_000);
+    seeded_rng().shuffle(&mut ids);
+    let notes = texts(ids.iter().map(|id| Some(format!("{id:0200}"))));
+    let table = batch([("id", ints(ids)), ("note", notes)]);
+    for (count, most_sorted) in [(10, 400), (2000, 12_000), (30_000, 40_000)] {
+        let order = [SortKey::ascending("note")];
+        // The list of so many small blocks is not part of the minimum.
+        let setup = Setup { spare_bytes: 512 << 10, ..TIGHT };
+        let run = setup.run(|plan| input(plan, &table).top_n(&order, count)?.select(&["id"]));
+        assert!(run.rows.iter().cloned().eq((0..count).map(|id| vec![Value::Int(id as _)])));
+        assert!(run.stage("sort").input_rows <= most_sorted, "{:?}", run.stage("sort"));
+        assert!(count < 30_000 || run.spilled());
     }
 }
 
