@@ -1,46 +1,86 @@
-//! The aggregations that memweir runs.
+//! The aggregations that memweir runs: all whose state grows with their input.
 
 use std::sync::Arc;
 
+use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::aggregates::order::GroupClusteringMode;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
+use datafusion::physical_plan::repartition::RepartitionExec;
+use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 
-use super::{Candidate, Order, under_exchange};
+use super::{Candidate, Order};
 use crate::Node;
-use crate::exec::aggregate::Aggregation;
+use crate::exec::aggregate::{Aggregation, has_bounded_states};
+
+/// A top-K of this many groups of fixed width takes about 1 MiB.
+const MOST_TOP_GROUPS: usize = 10_000;
 
 pub(super) fn candidate(node: &Node) -> Option<Candidate<'_>> {
     let last = node.downcast_ref::<AggregateExec>()?;
-    let first = first_stage(last)?;
-    let aggregation = Aggregation::of(first)?;
-    let grows = aggregation.counts_distinct() || !first.group_expr().is_empty();
-    grows.then(|| Candidate {
+    let (first, has_exchange) = first_stage(last)?;
+    if is_bounded(first, last) {
+        return None;
+    }
+    // memweir's aggregation needs no sorted input, and sorts for the functions that do.
+    let sort = whole_sort(first.input());
+    let aggregation = Aggregation::of(first, last, sort.map(SortExec::expr)).ok()?;
+    Some(Candidate {
         operation: Arc::new(aggregation),
-        inputs: vec![first.input()],
+        inputs: vec![sort.map_or(first.input(), SortExec::input)],
         order: Order::Any,
         fetch: None,
-        is_partition_wise: under_exchange(last.input()).is_none() || std::ptr::eq(first, last),
+        is_partition_wise: !has_exchange,
     })
 }
 
-/// The first stage of the aggregation that ends in `last`, if both stages hold all their groups.
-fn first_stage(last: &AggregateExec) -> Option<&AggregateExec> {
-    let first = match last.mode() {
-        AggregateMode::Single | AggregateMode::SinglePartitioned => last,
-        AggregateMode::Final | AggregateMode::FinalPartitioned => {
-            let below =
-                std::iter::successors(Some(last.input()), |node| under_exchange(node)).last()?;
-            below.downcast_ref::<AggregateExec>().filter(|first| {
-                *first.mode() == AggregateMode::Partial
-                    && first.aggr_expr() == last.aggr_expr()
-                    && first.group_expr().as_final() == *last.group_expr()
-            })?
-        }
+fn whole_sort(node: &Node) -> Option<&SortExec> {
+    node.downcast_ref::<SortExec>().filter(|sort| sort.fetch().is_none())
+}
+
+/// The first stage of the aggregation that ends in `last`, and whether rows change partitions
+/// between the two.
+fn first_stage(last: &AggregateExec) -> Option<(&AggregateExec, bool)> {
+    match last.mode() {
+        AggregateMode::Single | AggregateMode::SinglePartitioned => return Some((last, false)),
+        AggregateMode::Final | AggregateMode::FinalPartitioned => {}
         _ => return None,
+    }
+    let (mut below, mut has_exchange) = (last.input(), false);
+    while below.fetch().is_none() {
+        if below.is::<RepartitionExec>()
+            || below.is::<CoalescePartitionsExec>()
+            || below.is::<SortPreservingMergeExec>()
+        {
+            has_exchange = true;
+        } else if !below.is::<SortExec>() {
+            break;
+        }
+        below = below.children()[0];
+    }
+    let first = below.downcast_ref::<AggregateExec>()?;
+    // The optimizer adapts a function with `ORDER BY` to its input in the first stage alone.
+    let mut functions = first.aggr_expr().iter().zip(last.aggr_expr());
+    let is_pair = *first.mode() == AggregateMode::Partial
+        && first.group_expr().as_final() == *last.group_expr()
+        && first.aggr_expr().len() == last.aggr_expr().len()
+        && functions.all(|(first, last)| first == last || !first.order_bys().is_empty());
+    is_pair.then_some((first, has_exchange))
+}
+
+/// Whether both stages hold a bounded number of groups, each of a bounded size.
+fn is_bounded(first: &AggregateExec, last: &AggregateExec) -> bool {
+    let has_few_groups = |stage: &AggregateExec| match stage.limit_options() {
+        Some(top) if top.descending.is_some() => {
+            top.limit <= MOST_TOP_GROUPS
+                && stage.schema().fields().iter().all(|field| field.data_type().is_primitive())
+        }
+        // Sorted input leaves it the groups of one batch.
+        _ => {
+            stage.group_expr().is_true_no_grouping()
+                || *stage.group_clustering_mode() == GroupClusteringMode::Full
+        }
     };
-    let holds_all = |stage: &AggregateExec| {
-        stage.limit_options().is_none()
-            && *stage.group_clustering_mode() == GroupClusteringMode::None
-    };
-    (holds_all(first) && holds_all(last)).then_some(first)
+    has_few_groups(first) && has_few_groups(last) && has_bounded_states(first)
 }

@@ -7,11 +7,12 @@ use arrow::datatypes::{Field, FieldRef, Metadata, Schema, SchemaRef};
 use memweir::spill::SpillLayout;
 
 use super::accumulator::{Accumulator, extreme};
+use super::keys::GroupKeys;
 use super::states::States;
 use crate::error::Result;
 use crate::names::with_unique_names;
 use crate::resources::Resources;
-use crate::rows::{Encoded, RowCodec, canonical, make_batch, pick, require_key_type};
+use crate::rows::{Encoded, make_batch, pick, require_key_type};
 
 /// One function, the column that it reads, and the name of its result.
 pub(crate) struct AggregateCall {
@@ -33,7 +34,7 @@ impl AggregateCall {
 
 pub(super) struct BoundAggregation {
     pub(super) key_columns: Vec<usize>,
-    keys: RowCodec,
+    keys: GroupKeys,
     /// The float keys. A canonical zero or NaN may not occur in the input, so a hidden `max`, after
     /// the other functions, keeps an input value for each.
     float_keys: Vec<usize>,
@@ -64,7 +65,7 @@ impl BoundAggregation {
             functions.push((extreme(&key_fields[key], true, true)?, Some(key_columns[key])));
         }
         Ok(Self {
-            keys: RowCodec::new(&key_fields, 0)?,
+            keys: GroupKeys::new(input, key_columns.clone())?,
             layout: if key_columns.is_empty() {
                 resources.layout(1024, 1)
             } else {
@@ -107,9 +108,11 @@ impl BoundAggregation {
     }
 
     pub(super) fn encode_keys(&self, batch: &RecordBatch, out: &mut Encoded) -> Result<()> {
-        let columns: Vec<ArrayRef> =
-            self.key_columns.iter().map(|&index| canonical(batch.column(index))).collect();
-        self.keys.encode(&columns, if columns.is_empty() { 0 } else { batch.num_rows() }, out)
+        // With no keys there is nothing to look up.
+        match self.keys.is_empty() {
+            true => self.keys.encode(&batch.slice(0, 0), out),
+            false => self.keys.encode(batch, out),
+        }
     }
 
     pub(super) fn output(&self, keys: &[&[u8]], mut results: Vec<ArrayRef>) -> Result<RecordBatch> {

@@ -1,11 +1,16 @@
-//! Hash aggregation in two phases, and the forms of it that take several stages.
+//! Aggregation: by hash for the built-in [`Aggregate`]s, and by sorting for any [`AggregateFunction`].
 
 pub(crate) mod accumulator;
 mod bound;
 mod distinct;
+mod function;
+mod grouping_sets;
+mod keys;
+mod limit;
 mod merge;
 mod sink;
 mod sketch;
+mod sorted;
 mod source;
 mod states;
 mod streaming;
@@ -17,6 +22,7 @@ use accumulator::{Accumulator, Count, FromStates, SumAs, ToStates, extreme, sum}
 use arrow::datatypes::Schema;
 pub(crate) use bound::AggregateCall;
 use bound::BoundAggregation;
+pub use function::{AggregateFunction, FunctionCall, GroupsAccumulator, InputRows, Percentile};
 use memweir::spill::{Latch, Merger, PartitionQueue, Sorter};
 pub(crate) use states::States;
 

@@ -1,5 +1,7 @@
 //! Aggregation and the set operations against the oracle.
 
+mod functions;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;

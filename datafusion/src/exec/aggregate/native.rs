@@ -1,13 +1,12 @@
-//! Both stages of an `AggregateExec` on memweir's aggregation, with DataFusion's result types.
+//! The functions that memweir's hash aggregation has of its own, with DataFusion's result types.
 
-use std::fmt;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray};
 use datafusion::arrow::compute::{is_null, nullif};
 use datafusion::arrow::datatypes::{
     DECIMAL128_MAX_PRECISION, DataType, Decimal128Type, Decimal256Type, DecimalType, Field,
-    Int64Type, Schema, SchemaRef, UInt64Type,
+    Int64Type, Schema, UInt64Type,
 };
 use datafusion::common::{Result, exec_datafusion_err};
 use datafusion::functions_aggregate::average::Avg;
@@ -15,23 +14,17 @@ use datafusion::functions_aggregate::count::Count;
 use datafusion::functions_aggregate::min_max::{Max, Min};
 use datafusion::functions_aggregate::sum::Sum;
 use datafusion::logical_expr::EmitTo;
-use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::expressions::Literal;
 use datafusion::physical_plan::udaf::AggregateFunctionExpr;
 use memweir_operators::Aggregate;
 
-use super::relation::{ColumnMap, Evaluated, Relation, Term, cast_exactly, flow_name, place_in};
-use super::{ChildColumn, Expr, Inputs, Operation, list};
+use super::{Grouping, Results};
 use crate::error::to_datafusion;
+use crate::exec::Expr;
+use crate::exec::relation::{Relation, Term, cast_exactly, place_in};
 
 #[derive(Debug)]
-pub(crate) struct Aggregation {
-    keys: Vec<Expr>,
-    measures: Vec<Measure>,
-}
-
-#[derive(Debug)]
-struct Measure {
+pub(super) struct Measure {
     kind: Kind,
     function: Arc<AggregateFunctionExpr>,
     argument: Expr,
@@ -52,27 +45,51 @@ enum Kind {
     DecimalAverage,
 }
 
-impl Aggregation {
-    /// `first` is the stage that reads the input rows. `None` if memweir lacks one of its
-    /// functions.
-    pub(crate) fn of(first: &AggregateExec) -> Option<Self> {
-        let schema = first.input().schema();
-        let measures = first.aggr_expr().iter().zip(first.filter_expr());
-        Some(Self {
-            keys: first.group_expr().is_single().then(|| first.group_expr().input_exprs())?,
-            measures: measures
-                .map(|(function, filter)| Measure::of(function, filter.clone(), &schema))
-                .collect::<Option<_>>()?,
-        })
+/// Groups `input`, and computes `measures`.
+pub(super) fn aggregate(
+    input: Relation,
+    grouping: &Grouping,
+    measures: &[Measure],
+) -> Result<Results> {
+    let mut terms = grouping.terms(input.schema())?;
+    let key_count = terms.len();
+    for measure in measures {
+        terms.extend(measure.input(input.schema())?);
     }
+    let evaluated = input.evaluate(terms);
+    let mut arguments = evaluated.columns[key_count..].iter();
+    // Measures share equal functions: an average can reuse a sum and a count.
+    let (mut functions, mut columns) = (Vec::new(), Vec::new());
+    for measure in measures {
+        let argument = (measure.kind != Kind::CountRows).then(|| arguments.next()).flatten();
+        let own = measure.functions(argument.map(|&at| evaluated.flow.schema().field(at)));
+        let column = |function| grouping.width() + place_in(&mut functions, function);
+        columns.push(own.into_iter().map(column).collect::<Vec<_>>());
+    }
+    let flow = grouping.apply(evaluated, |flow, keys| match grouping.limit {
+        Some(limit) if functions.is_empty() => flow.distinct_at_least(keys, limit),
+        _ => flow.aggregate(keys, &functions),
+    });
+    let flow = flow.map_err(to_datafusion)?;
+    let outputs = measures.iter().zip(&columns);
+    let terms = outputs.map(|(measure, own)| measure.output(own, flow.schema())).collect();
+    Ok(Results { flow, terms })
+}
 
-    pub(crate) fn counts_distinct(&self) -> bool {
-        self.measures.iter().any(|measure| measure.kind == Kind::CountDistinct)
+/// Whether memweir's `min` and `max` take this type.
+fn has_extremes(data_type: &DataType) -> bool {
+    use DataType::*;
+    match data_type {
+        Dictionary(_, values) => !values.is_floating() && has_extremes(values),
+        Interval(_) | Decimal256(..) | Float16 => false,
+        Boolean => true,
+        other => other.is_primitive() || other.is_string() || other.is_binary(),
     }
 }
 
 impl Measure {
-    fn of(
+    /// `None` if memweir lacks the function.
+    pub(super) fn of(
         function: &Arc<AggregateFunctionExpr>,
         filter: Option<Expr>,
         input: &Schema,
@@ -88,8 +105,8 @@ impl Measure {
             (_, true) if udf.is::<Count>() => Kind::CountDistinct,
             _ if udf.is::<Count>() && is_constant && filter.is_none() => Kind::CountRows,
             _ if udf.is::<Count>() => Kind::Count,
-            _ if udf.is::<Min>() => Kind::Min,
-            _ if udf.is::<Max>() => Kind::Max,
+            (values, _) if udf.is::<Min>() && has_extremes(&values) => Kind::Min,
+            (values, _) if udf.is::<Max>() && has_extremes(&values) => Kind::Max,
             (Int64 | UInt64 | Float64 | Decimal128(..), false) if udf.is::<Sum>() => Kind::Sum,
             (Float64, false) if udf.is::<Avg>() => Kind::FloatAverage,
             (Decimal128(..), false)
@@ -187,68 +204,4 @@ fn average(
     let groups: Vec<usize> = (0..sums.len()).collect();
     accumulator.merge_batch(&states.collect::<Result<Vec<_>, _>>()?, &groups, groups.len())?;
     accumulator.evaluate(EmitTo::All)
-}
-
-impl fmt::Display for Aggregation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let functions = list(self.measures.iter().map(|measure| measure.function.name()));
-        write!(f, "gby={}, aggr={functions}", list(&self.keys))
-    }
-}
-
-impl Operation for Aggregation {
-    fn name(&self) -> &'static str {
-        "MemweirAggregateExec"
-    }
-
-    fn expressions(&self) -> Vec<Expr> {
-        let measures = self.measures.iter();
-        let read = measures.flat_map(|measure| measure.filter.iter().chain([&measure.argument]));
-        self.keys.iter().chain(read).cloned().collect()
-    }
-
-    fn pushdown_columns(&self, column: usize) -> Vec<ChildColumn> {
-        Vec::from_iter(self.keys.get(column).and_then(|key| ChildColumn::of(0, key)))
-    }
-
-    fn aggregates(&self) -> bool {
-        true
-    }
-
-    fn compile(&self, inputs: &Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {
-        let (input, mut terms) = (inputs.read(0, Vec::new())?, Vec::new());
-        for key in &self.keys {
-            terms.push(Term::of(key, input.schema())?.for_equality()?);
-        }
-        for measure in &self.measures {
-            terms.extend(measure.input(input.schema())?);
-        }
-        let evaluated = input.evaluate(terms);
-        let names = evaluated.names();
-        let keys: Vec<&str> = names[..self.keys.len()].iter().map(String::as_str).collect();
-        let mut arguments = evaluated.columns[keys.len()..].iter();
-        // Measures share equal functions: an average can reuse a sum and a count.
-        let (mut functions, mut columns) = (Vec::new(), Vec::new());
-        for measure in &self.measures {
-            let argument = (measure.kind != Kind::CountRows).then(|| arguments.next()).flatten();
-            let own = measure.functions(argument.map(|&at| evaluated.flow.schema().field(at)));
-            let column = |function| keys.len() + place_in(&mut functions, function);
-            columns.push(own.into_iter().map(column).collect::<Vec<_>>());
-        }
-        let flow = evaluated.flow.aggregate(&keys, &functions).map_err(to_datafusion)?;
-
-        // A key can be listed twice, so make the names unique.
-        let fields = flow.schema().fields().iter().enumerate();
-        let unique: Vec<String> = fields.map(|(at, field)| flow_name(field.name(), at)).collect();
-        let flow = flow.rename(&unique.iter().map(String::as_str).collect::<Vec<_>>());
-        let flow = flow.map_err(to_datafusion)?;
-        let results = Arc::clone(flow.schema());
-        let keys = (0..keys.len())
-            .map(|at| Term::column(at, &results).decode_floats(schema.field(at).data_type()));
-        let measures =
-            self.measures.iter().zip(&columns).map(|(measure, own)| measure.output(own, &results));
-        let relation = Relation::new(flow, &results, ColumnMap::of_all(&results).columns)?;
-        let Evaluated { flow, columns } = relation.evaluate(keys.chain(measures).collect());
-        Relation::new(flow, schema, columns)
-    }
 }

@@ -1,0 +1,171 @@
+//! Any of DataFusion's aggregate functions, as one of memweir's.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::ArrayRef;
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Schema};
+use datafusion::arrow::error::ArrowError;
+use datafusion::common::{Result, ScalarValue};
+use datafusion::functions_aggregate::percentile_cont::percentile_cont_udaf;
+use datafusion::logical_expr::{EmitTo, GroupsAccumulator};
+use datafusion::physical_expr::GroupsAccumulatorAdapter;
+use datafusion::physical_expr::aggregate::AggregateExprBuilder;
+use datafusion::physical_plan::expressions::{Column, Literal, lit};
+use datafusion::physical_plan::udaf::AggregateFunctionExpr;
+use memweir_operators::aggregate::{self, AggregateFunction, Percentile};
+
+use crate::error::to_arrow;
+use crate::exec::Expr;
+use crate::exec::relation::cast_exactly;
+
+/// What DataFusion gives the accumulators of `function`: its arguments, and then its sort keys.
+pub(super) fn arguments_of(function: &AggregateFunctionExpr) -> Vec<Expr> {
+    let sort_keys = function.order_bys().iter().map(|key| Arc::clone(&key.expr));
+    function.expressions().into_iter().chain(sort_keys).collect()
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Bridge {
+    function: Arc<AggregateFunctionExpr>,
+    arguments: Vec<Argument>,
+    state_types: Option<Vec<DataType>>,
+    /// The position among its sorted values, if it is an exact percentile.
+    fraction: Option<f64>,
+    /// Without keys, DataFusion runs a function's `Accumulator` even if it has one for groups.
+    pub(super) has_keys: bool,
+}
+
+#[derive(Clone, Debug)]
+enum Argument {
+    /// It is not stored with the rows.
+    Constant(ScalarValue),
+    Column(DataType),
+}
+
+impl Bridge {
+    /// Also returns the arguments that it must be given.
+    pub(super) fn new(
+        function: Arc<AggregateFunctionExpr>,
+        input: &Schema,
+        state_types: Option<Vec<DataType>>,
+        fraction: Option<f64>,
+    ) -> Result<(Self, Vec<Expr>)> {
+        let (mut arguments, mut columns) = (Vec::new(), Vec::new());
+        for expr in arguments_of(&function) {
+            // A percentile's values must be a column.
+            let may_be_constant = fraction.is_none() || !arguments.is_empty();
+            match expr.downcast_ref::<Literal>().filter(|_| may_be_constant) {
+                Some(constant) => arguments.push(Argument::Constant(constant.value().clone())),
+                None => {
+                    arguments.push(Argument::Column(expr.data_type(input)?));
+                    columns.push(expr);
+                }
+            }
+        }
+        Ok((Self { function, arguments, state_types, fraction, has_keys: true }, columns))
+    }
+
+    fn groups_accumulator(&self) -> Result<Box<dyn GroupsAccumulator>> {
+        if self.has_keys && self.function.groups_accumulator_supported() {
+            return self.function.create_groups_accumulator();
+        }
+        let function = Arc::clone(&self.function);
+        Ok(Box::new(GroupsAccumulatorAdapter::new(move || function.create_accumulator())))
+    }
+}
+
+impl AggregateFunction for Bridge {
+    fn field(&self) -> FieldRef {
+        self.function.field()
+    }
+
+    fn accumulator(&self) -> Result<Box<dyn aggregate::GroupsAccumulator>, ArrowError> {
+        let inner = self.groups_accumulator().map_err(to_arrow)?;
+        Ok(Box::new(Accumulator { inner, bridge: self.clone(), group_count: 0 }))
+    }
+
+    fn state_types(&self) -> Option<Vec<DataType>> {
+        self.state_types.clone()
+    }
+
+    fn as_percentile(&self) -> Option<&dyn Percentile> {
+        self.fraction.map(|_| self as _)
+    }
+}
+
+impl Percentile for Bridge {
+    fn fraction(&self) -> Result<f64, ArrowError> {
+        Ok(self.fraction.unwrap_or(f64::NAN))
+    }
+
+    /// Among two values, the percentile `weight` lies that far from the first to the second. So
+    /// DataFusion's own accumulator interpolates, and rounds as it would have.
+    fn interpolate(&self, neighbours: &ArrayRef, weight: f64) -> Result<ArrayRef, ArrowError> {
+        let interpolate = || {
+            let schema =
+                Schema::new(vec![Field::new("value", neighbours.data_type().clone(), true)]);
+            let arguments = vec![Arc::new(Column::new("value", 0)), lit(weight)];
+            let function = AggregateExprBuilder::new(percentile_cont_udaf(), arguments);
+            let function = function.schema(Arc::new(schema)).alias(self.function.name()).build()?;
+            let mut accumulator = function.create_accumulator()?;
+            accumulator.update_batch(std::slice::from_ref(neighbours))?;
+            accumulator.evaluate()?.to_array()
+        };
+        interpolate().map_err(to_arrow)
+    }
+}
+
+struct Accumulator {
+    inner: Box<dyn GroupsAccumulator>,
+    bridge: Bridge,
+    group_count: usize,
+}
+
+/// Brings back the dictionaries that a flow has expanded.
+fn restored(column: &ArrayRef, original: &DataType) -> Result<ArrayRef> {
+    match column.data_type() == original {
+        true => Ok(Arc::clone(column)),
+        false => cast_exactly(column, original),
+    }
+}
+
+impl aggregate::GroupsAccumulator for Accumulator {
+    fn update(
+        &mut self,
+        columns: &[ArrayRef],
+        groups: &[usize],
+        group_count: usize,
+    ) -> Result<(), ArrowError> {
+        let mut columns = columns.iter();
+        let arguments = self.bridge.arguments.iter().filter_map(|argument| match argument {
+            Argument::Constant(value) => Some(value.to_array_of_size(groups.len())),
+            Argument::Column(original) => columns.next().map(|column| restored(column, original)),
+        });
+        let arguments = arguments.collect::<Result<Vec<_>>>().map_err(to_arrow)?;
+        self.group_count = group_count;
+        self.inner.update_batch(&arguments, groups, None, group_count).map_err(to_arrow)
+    }
+
+    fn finish(mut self: Box<Self>) -> Result<ArrayRef, ArrowError> {
+        self.inner.evaluate(EmitTo::All).map_err(to_arrow)
+    }
+
+    fn take_states(&mut self, count: usize) -> Result<Vec<ArrayRef>, ArrowError> {
+        self.group_count -= count;
+        let taken = if self.group_count == 0 { EmitTo::All } else { EmitTo::First(count) };
+        self.inner.state(taken).map_err(to_arrow)
+    }
+
+    fn merge(
+        &mut self,
+        states: &[ArrayRef],
+        groups: &[usize],
+        group_count: usize,
+    ) -> Result<(), ArrowError> {
+        let states = states.iter().zip(self.bridge.state_types.iter().flatten());
+        let states = states.map(|(state, original)| restored(state, original));
+        let states = states.collect::<Result<Vec<_>>>().map_err(to_arrow)?;
+        self.group_count = group_count;
+        self.inner.merge_batch(&states, groups, group_count).map_err(to_arrow)
+    }
+}
