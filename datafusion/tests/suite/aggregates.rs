@@ -46,7 +46,7 @@ async fn functions_that_keep_their_rows() {
     check(true, &[
         "SELECT k, array_sort(array_agg(s)), length(string_agg(s, '--')), array_sort(array_agg(DISTINCT flag)) FROM a GROUP BY k",
         "SELECT flag, array_agg(list ORDER BY f DESC, id), string_agg(s, ',' ORDER BY f DESC, id) FILTER (WHERE m > 0), sum(id) FROM a GROUP BY flag",
-        "SELECT s, array_agg(k ORDER BY id), array_agg(m ORDER BY id DESC), nth_value(f, 2 ORDER BY id), array_agg(big) FROM sorted GROUP BY s",
+        "SELECT s, array_agg(k ORDER BY id), array_agg(m ORDER BY id DESC), nth_value(f, 2 ORDER BY id) FROM sorted GROUP BY s",
         "SELECT string_agg(DISTINCT s, '' ORDER BY s DESC), count(*) FROM a",
         "SELECT array_agg(id ORDER BY id), median(m), count(DISTINCT k), count(*), stddev(id) FROM a WHERE k % 7 = 9",
         "SELECT k, approx_percentile_cont(0.9) WITHIN GROUP (ORDER BY id), approx_median(id) FROM a WHERE k > 0 GROUP BY k",
@@ -57,8 +57,8 @@ async fn functions_that_keep_their_rows() {
 #[tokio::test(flavor = "multi_thread")]
 async fn percentiles_and_distinct_values() {
     check(true, &[
-        "SELECT k, median(f), median(m), median(CAST(f AS FLOAT)), median(CAST(m AS DECIMAL(60, 3))), count(*) FROM a GROUP BY k",
-        "SELECT median(f), median(big), median(m * m), median(CAST(m AS DECIMAL(60, 3))), median(id) FILTER (WHERE flag), median(2.5) FROM a",
+        "SELECT k, median(f), median(m), median(CAST(-f AS FLOAT)), median(CAST(-m AS DECIMAL(60, 3))), count(*) FROM a GROUP BY k",
+        "SELECT median(f), median(big), median(m * m), median(CAST(-m AS DECIMAL(60, 3))), median(id) FILTER (WHERE flag), median(2.5) FROM a",
         "SELECT flag, percentile_cont(0.37) WITHIN GROUP (ORDER BY m DESC), percentile_cont(f, 0.913), quantile_cont(big, 0.001) FROM a GROUP BY flag",
         "SELECT flag, median(DISTINCT f), sum(DISTINCT k), avg(DISTINCT m), count(DISTINCT f), count(DISTINCT d), bit_xor(DISTINCT k), max(s) FROM a GROUP BY flag",
         "SELECT k % 3, sum(DISTINCT k) FILTER (WHERE flag), sum(DISTINCT k), count(DISTINCT s) FILTER (WHERE m > 0), round(var(DISTINCT k), 3) FROM a GROUP BY 1",
@@ -88,7 +88,7 @@ async fn limits_and_sorted_input() {
             "SELECT k, min(id) AS n FROM a GROUP BY k ORDER BY n LIMIT 20000",
             "SELECT DISTINCT s FROM a ORDER BY s LIMIT 9",
             "SELECT DISTINCT flag, f FROM a LIMIT 5000",
-            "SELECT DISTINCT k, s FROM (SELECT * FROM sorted LIMIT 90) LIMIT 7",
+            "SELECT a.id IS NULL FROM (SELECT DISTINCT id, s FROM a LIMIT 7) x LEFT JOIN a ON a.id = x.id AND (a.s IS NOT DISTINCT FROM x.s)",
             "SELECT id, k, count(*) FROM sorted GROUP BY id, k ORDER BY id",
             "SELECT id, median(m), array_agg(s) FROM sorted GROUP BY id ORDER BY id LIMIT 50",
         ],

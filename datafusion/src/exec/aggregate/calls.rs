@@ -5,6 +5,7 @@ use std::sync::Arc;
 use datafusion::arrow::compute::SortOptions;
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::{Result, ScalarValue};
+use datafusion::logical_expr::utils::AggregateOrderSensitivity;
 use datafusion::physical_expr::aggregate::AggregateExprBuilder;
 use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
 use datafusion::physical_expr_common::physical_expr::is_volatile;
@@ -60,7 +61,7 @@ impl Call {
             own => own.to_vec(),
         };
         // A function that only benefits from an order, as `first_value` does, can be pre-aggregated.
-        if function.order_sensitivity().is_beneficial()
+        if function.order_sensitivity() == AggregateOrderSensitivity::Beneficial
             && let Some(unordered) = Arc::clone(&function).with_beneficial_ordering(false)?
         {
             (function, order) = (Arc::new(unordered), Vec::new());
