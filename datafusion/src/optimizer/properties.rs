@@ -37,7 +37,6 @@ pub(super) struct Requirements {
 impl Requirements {
     pub(super) const NONE: Self =
         Self { order: false, partitioning: false, stable_partitions: false };
-    pub(super) const ORDER: Self = Self { order: true, ..Self::NONE };
     pub(super) const PARTITIONS: Self =
         Self { order: false, partitioning: true, stable_partitions: true };
 
@@ -103,7 +102,7 @@ pub(super) fn for_replacement(
     ))
 }
 
-/// The properties of a memweir node that replaces the single partition of `old` in the same order.
+/// The properties of a memweir node that replaces each partition of `old` in the same order.
 pub(super) fn in_same_order(old: &Node) -> Arc<PlanProperties> {
     run_by_drivers(PlanProperties::clone(old.properties()))
 }
@@ -124,11 +123,12 @@ pub(super) fn enforce(
     let was = old.output_partitioning();
     // A repartition keeps the order if it has one input partition, as after a sort.
     let repartition = |new, partitioning| {
+        let splits_batches = !matches!(partitioning, Partitioning::RoundRobinBatch(_));
         let exchange = RepartitionExec::try_new(new, partitioning)?;
         // The exchange coalesces batches by row count, however long the rows are. A batch size of 1
         // turns that off.
-        let is_uncoalesced =
-            required.stable_partitions && partitions(old) <= MOST_UNCOALESCED_PARTITIONS;
+        let is_uncoalesced = !splits_batches
+            || required.stable_partitions && partitions(old) <= MOST_UNCOALESCED_PARTITIONS;
         if is_uncoalesced { exchange.with_batch_size(1) } else { Ok(exchange) }.map(Arc::new)
     };
     let new: Node = match was {
@@ -144,7 +144,8 @@ pub(super) fn enforce(
     Ok((!required.order || keeps_order(old, &new)?).then_some(new))
 }
 
-fn keeps_order(old: &Node, new: &Node) -> Result<bool> {
+/// Whether `new` has every order that `old` has.
+pub(super) fn keeps_order(old: &Node, new: &Node) -> Result<bool> {
     let (was, is) = (old.equivalence_properties(), new.equivalence_properties());
     for ordering in was.oeq_class().iter() {
         if !is.ordering_satisfy(ordering.clone())? {

@@ -9,7 +9,9 @@ use datafusion::physical_plan::limit::{GlobalLimitExec, LocalLimitExec};
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 
-use super::candidate::{Candidate, Order, must_stay, under_exchange};
+use super::candidate::{
+    Candidate, Order, as_ranking_filter, in_window_order, must_stay, under_exchange,
+};
 use super::partitions::{can_be_rehashed, partitions, with_hash_keys, with_stable_partitions};
 use super::properties::{self, Requirements};
 use crate::Node;
@@ -37,6 +39,11 @@ impl Replacer {
             ..required
         };
         if self.replaces_nodes
+            && let Some(replacement) = self.reorder_window(node, required)?
+        {
+            return Ok(replacement);
+        }
+        if self.replaces_nodes
             && let Some(candidate) = Candidate::of(node, required, self.asks_for_order)
         {
             if required.stable_partitions
@@ -55,6 +62,27 @@ impl Replacer {
         if required.stable_partitions { with_stable_partitions(kept) } else { Ok(kept) }
     }
 
+    /// Rewrites a window, or a merge of its partitions, by way of an equivalent plan of DataFusion's
+    /// nodes that suits memweir's window better. `None` if there is no such plan.
+    fn reorder_window(&self, old: &Node, required: Requirements) -> Result<Option<Node>> {
+        if let Some(filter) = as_ranking_filter(old)? {
+            return self.rewrite(&filter, required).map(Some);
+        }
+        let may_combine = !required.stable_partitions || can_be_rehashed(old);
+        let Some(plan) = in_window_order(old, may_combine, required.order)? else {
+            return Ok(None);
+        };
+        if partitions(&plan) == partitions(old) {
+            return self.rewrite(&plan, required).map(Some);
+        }
+        let enforce = |new| properties::enforce(old, new, Placement::Combined, required);
+        // Try the plan as it is first, so that no part of it is rewritten twice.
+        if enforce(Arc::clone(&plan))?.is_none() {
+            return Ok(None);
+        }
+        enforce(self.rewrite(&plan, Requirements { order: required.order, ..Requirements::NONE })?)
+    }
+
     /// `None` if the candidate cannot replace `old`.
     fn replace(
         &self,
@@ -63,6 +91,9 @@ impl Replacer {
         required: Requirements,
     ) -> Result<Option<Node>> {
         let placement = match required.stable_partitions && !can_be_rehashed(old) {
+            _ if matches!(candidate.order, Order::OfInputs) && partitions(old) > 1 => {
+                Placement::PartitionWise
+            }
             false => Placement::Combined,
             true if candidate.is_partition_wise => Placement::PartitionWise,
             true => Placement::First,
@@ -72,8 +103,10 @@ impl Replacer {
         if candidate.assemble(old, unchanged, placement, required)?.is_none() {
             return Ok(None);
         }
+        let needs_order =
+            required.order || old.required_input_ordering().iter().any(Option::is_some);
         let inputs = candidate.inputs.iter().map(|input| match candidate.order {
-            Order::OfInputs => self.rewrite(input, Requirements::ORDER),
+            Order::OfInputs => self.stream(input, placement, needs_order),
             _ if placement != Placement::PartitionWise => self.input(input, Placement::Combined),
             _ if partitions(input) > 1 => self.input(input, placement),
             _ => {
@@ -99,29 +132,53 @@ impl Replacer {
                 Ok(below)
             };
         }
-        let operation: Arc<dyn Operation> =
-            match (node.downcast_ref::<FilterExec>(), node.downcast_ref::<ProjectionExec>()) {
-                (Some(filter), _) if filter.fetch().is_none() => Arc::new(Filter::from(filter)),
-                (_, Some(projection)) => Arc::new(Projection::from(projection)),
-                _ if placement == Placement::Combined => {
-                    return self.rewrite(node, Requirements::NONE);
-                }
-                _ => return self.rewrite(node, Requirements::PARTITIONS),
-            };
-        let below = self.input(node.children()[0], placement)?;
-        if below.is::<MemweirExec>() {
-            let fused = MemweirExec::new(
-                operation,
-                vec![Arc::clone(&below)],
-                placement,
-                properties::for_replacement(node, placement, None),
-            );
-            if fused.can_run() {
-                return Ok(Arc::new(fused));
+        match (stateless(node), placement) {
+            (Some(operation), _) => {
+                fuse(node, operation, self.input(node.children()[0], placement)?, placement)
             }
+            (None, Placement::Combined) => self.rewrite(node, Requirements::NONE),
+            (None, _) => self.rewrite(node, Requirements::PARTITIONS),
         }
-        replace_children_if_necessary(Arc::clone(node), vec![below])
     }
+
+    /// Rewrites an input of a memweir node that reads each of its partitions as one stream.
+    fn stream(&self, node: &Node, placement: Placement, order: bool) -> Result<Node> {
+        match (stateless(node), placement) {
+            (Some(operation), _) => {
+                fuse(node, operation, self.stream(node.children()[0], placement, order)?, placement)
+            }
+            (None, Placement::Combined) => {
+                self.rewrite(node, Requirements { order, ..Requirements::NONE })
+            }
+            (None, _) => self.rewrite(node, Requirements { order, ..Requirements::PARTITIONS }),
+        }
+    }
+}
+
+/// The operation of `node`, if it is a filter or a projection that can run in a fragment.
+fn stateless(node: &Node) -> Option<Arc<dyn Operation>> {
+    match (node.downcast_ref::<FilterExec>(), node.downcast_ref::<ProjectionExec>()) {
+        (Some(filter), _) if filter.fetch().is_none() => Some(Arc::new(Filter::from(filter))),
+        (_, Some(projection)) => Some(Arc::new(Projection::from(projection))),
+        _ => None,
+    }
+}
+
+/// `node` over `below`. It joins the fragment, if `below` is the top of one.
+fn fuse(
+    node: &Node,
+    operation: Arc<dyn Operation>,
+    below: Node,
+    placement: Placement,
+) -> Result<Node> {
+    if below.is::<MemweirExec>() {
+        let properties = properties::for_replacement(node, placement, None);
+        let fused = MemweirExec::new(operation, vec![Arc::clone(&below)], placement, properties);
+        if fused.can_run() {
+            return Ok(Arc::new(fused));
+        }
+    }
+    replace_children_if_necessary(Arc::clone(node), vec![below])
 }
 
 impl Candidate<'_> {

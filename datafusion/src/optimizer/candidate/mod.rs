@@ -14,6 +14,7 @@ use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 pub(super) use join::must_stay;
+pub(super) use window::{as_ranking_filter, in_window_order};
 
 use super::properties::Requirements;
 use crate::Node;
@@ -35,14 +36,14 @@ pub(super) enum Order<'a> {
     Any,
     By(&'a LexOrdering),
     /// The order that the old node derives from its inputs, even if its output lacks the sort
-    /// columns.
+    /// columns. Several partitions each keep their own.
     OfInputs,
 }
 
 impl<'a> Candidate<'a> {
     /// With `asks_for_order`, the plan may rely on an order by columns that it has projected away.
     pub(super) fn of(node: &'a Node, required: Requirements, asks_for_order: bool) -> Option<Self> {
-        // memweir's operators give nothing before the end of their input.
+        // memweir's operators may give nothing before the end of their input.
         if node.boundedness().is_unbounded() {
             return None;
         }

@@ -11,6 +11,9 @@ use super::results::Results;
 use crate::error::{OperatorError, Outcome, Result};
 use crate::rows::live_bytes;
 
+const MISCOUNT: OperatorError =
+    OperatorError::InvalidPlan("a window function must give one result for each row");
+
 pub(super) struct CustomPass {
     arguments: Vec<usize>,
     row_bytes: usize,
@@ -24,6 +27,8 @@ pub(super) struct CustomPass {
     held: VecDeque<(usize, usize)>,
     held_rows: usize,
     held_bytes: usize,
+    /// The rows that the evaluator has yet to give results for.
+    owed_rows: usize,
     /// Results that have not been given out.
     ready: Option<ArrayRef>,
 }
@@ -45,6 +50,7 @@ impl CustomPass {
             held: VecDeque::new(),
             held_rows: 0,
             held_bytes: 0,
+            owed_rows: 0,
             ready: None,
         })
     }
@@ -78,9 +84,7 @@ impl CustomPass {
         let ends_partition = self.is_open && marks.first().is_none_or(|&mark| mark == PARTITION);
         let piece = match marks {
             _ if ends_partition => None,
-            [] => {
-                return Err(OperatorError::InvalidPlan("a window function gave too few rows").into());
-            }
+            [] => return Err(MISCOUNT.into()),
             [_, rest @ ..] => {
                 let rows = 1 + rest.iter().take_while(|&&mark| mark != PARTITION).count();
                 let slice = |&at: &usize| chunk.arguments[at].slice(chunk.index(self.row), rows);
@@ -89,7 +93,7 @@ impl CustomPass {
                 self.held.push_back((rows, bytes));
                 (self.held_rows, self.held_bytes) =
                     (self.held_rows + rows, self.held_bytes + bytes);
-                self.row += rows as u64;
+                (self.row, self.owed_rows) = (self.row + rows as u64, self.owed_rows + rows);
                 Some((arguments, rows))
             }
         };
@@ -101,6 +105,8 @@ impl CustomPass {
             Some((arguments, rows)) => self.evaluator.push(arguments, rows)?,
             None => self.evaluator.finish()?,
         };
+        let owed_rows = self.owed_rows.checked_sub(results.as_ref().map_or(0, |it| it.len()));
+        self.owed_rows = owed_rows.filter(|&rows| self.is_open || rows == 0).ok_or(MISCOUNT)?;
         let kept_rows = self.evaluator.held_rows();
         while let Some(&(rows, bytes)) = self.held.front()
             && self.held_rows - rows >= kept_rows
