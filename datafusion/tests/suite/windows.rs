@@ -106,7 +106,7 @@ fn random_frame(rng: &mut Rng, units: &str, offsets: &[&str]) -> String {
 const COUNTS: [&str; 4] = ["1", "3", "70", "400"];
 
 /// Functions whose results do not depend on the order of peers.
-const OF_SETS: [&str; 16] = [
+const OF_SETS: [&str; 17] = [
     "rank()",
     "dense_rank()",
     "percent_rank()",
@@ -121,6 +121,7 @@ const OF_SETS: [&str; 16] = [
     "max(k) FILTER (WHERE flag)",
     "sum(m) FILTER (WHERE k > 99)",
     "count(DISTINCT k)",
+    "count(DISTINCT s) FILTER (WHERE flag)",
     "own_sum(id)",
     "own_whole_sum(id)",
 ];
@@ -176,10 +177,9 @@ fn random_query(rng: &mut Rng) -> String {
 #[tokio::test(flavor = "multi_thread")]
 async fn any_function_over_any_frame_gives_datafusions_rows() {
     let rng = &mut seeded_rng();
-    let rounds = std::env::var("WINDOW_ROUNDS").map_or(10, |it| it.parse().unwrap());
     for (rig, partitions) in [(Rig::forced(), 3), (Rig::forced(), 1), (Rig::new(256 * MIB), 2)] {
         let sessions = sessions(&rig, partitions, rng);
-        for _ in 0..rounds {
+        for _ in 0..10 {
             set(&sessions[0], &format!("execution.batch_size = {}", rng.usize(5..150))).await;
             check(&sessions, &random_query(rng)).await;
         }
@@ -191,6 +191,9 @@ async fn any_function_over_any_frame_gives_datafusions_rows() {
 async fn windows_among_other_nodes_give_datafusions_rows() {
     let queries = [
         "SELECT id, count(*) OVER (), median(k) OVER (), lag(d) OVER (ORDER BY id) FROM a",
+        "SELECT id, count(DISTINCT f) OVER w, count(DISTINCT d) FILTER (WHERE k > 99) OVER w, \
+         count(DISTINCT k) OVER (PARTITION BY k), count(DISTINCT s) OVER (), count(DISTINCT k) OVER () \
+         FROM a WINDOW w AS (PARTITION BY flag ORDER BY k)",
         "SELECT count(*) OVER () FROM (SELECT k FROM a GROUP BY k)",
         "SELECT value, row_number() OVER (), lag(value) OVER () FROM range(900)",
         "SELECT row_number() OVER (), s FROM (SELECT s FROM a ORDER BY big, id LIMIT 300)",
@@ -290,6 +293,7 @@ async fn a_partition_and_its_results_can_be_larger_than_memory() {
     set(&sessions[0], "execution.batch_size = 100").await;
     for function in [
         "max(text) OVER ()",
+        "'' || count(DISTINCT text) OVER (ORDER BY value)",
         "lead(text, 11000) OVER (ORDER BY value)",
         "min(lpad(value || '', 5, '0') || text) OVER (ORDER BY value ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING)",
         "text || cume_dist() OVER (ORDER BY value)",
@@ -310,7 +314,8 @@ async fn a_function_that_holds_more_than_fits_is_refused_within_the_limit() {
     set(&session, "execution.batch_size = 100").await;
     let over_long_rows =
         |function| format!("SELECT max(w) FROM (SELECT {function} w FROM {LONG_ROWS})");
-    for function in ["own_rest(octet_length(text)) OVER ()", "count(DISTINCT text) OVER ()"] {
+    for function in ["own_rest(octet_length(text)) OVER ()", "cardinality(array_agg(text) OVER ())"]
+    {
         let error = rows(&session, &over_long_rows(function)).await.unwrap_err();
         assert!(matches!(error.find_root(), DataFusionError::ResourcesExhausted(_)), "{error}");
     }

@@ -2,6 +2,7 @@
 
 mod accumulator;
 mod call;
+mod distinct;
 mod evaluator;
 mod frame;
 
@@ -59,13 +60,20 @@ impl Operation for Window {
         for functions in self.functions.chunk_by(|one, next| one.order_by() == next.order_by()) {
             let width = relation.schema().fields().len() + functions.len();
             let output = Arc::new(schema.project(&Vec::from_iter(0..width))?);
-            relation = append(relation, partition_by, functions, &output)?;
+            let mut plain = Vec::new();
+            for function in functions {
+                let (input, function) = distinct::without_set(relation, partition_by, function)?;
+                relation = input;
+                plain.push(function);
+            }
+            relation = append(relation, partition_by, &plain, &output)?;
         }
         Ok(relation)
     }
 }
 
-/// Appends the results of `functions`, which have one `ORDER BY`. `schema` is the output's.
+/// Appends the results of `functions`, which have one `ORDER BY`. `schema` is the output's, and
+/// may lack the input's last columns.
 fn append(
     input: Relation,
     partition_by: &[Expr],
@@ -73,7 +81,7 @@ fn append(
     schema: &SchemaRef,
 ) -> Result<Relation> {
     let (input_schema, order_by) = (Arc::clone(input.schema()), functions[0].order_by());
-    let width = input_schema.fields().len();
+    let width = schema.fields().len() - functions.len();
     let calls = functions.iter().map(|function| Call::of(function, &input_schema));
     let calls = calls.collect::<Result<Vec<_>>>()?;
 
