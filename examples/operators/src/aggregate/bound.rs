@@ -12,7 +12,7 @@ use super::states::States;
 use crate::error::Result;
 use crate::names::with_unique_names;
 use crate::resources::Resources;
-use crate::rows::{Encoded, make_batch, pick, require_key_type};
+use crate::rows::{Encoded, make_batch, pick};
 
 /// One function, the column that it reads, and the name of its result.
 pub(crate) struct AggregateCall {

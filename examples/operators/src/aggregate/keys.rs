@@ -23,7 +23,8 @@ impl GroupKeys {
     }
 
     pub(super) fn encode(&self, batch: &RecordBatch, out: &mut Encoded) -> Result<()> {
-        let columns: Vec<_> = self.columns.iter().map(|&at| canonical(batch.column(at))).collect();
+        let columns: Vec<_> =
+            self.columns.iter().map(|&at| canonical(batch.column(at))).collect::<Result<_>>()?;
         self.codec.encode(&columns, batch.num_rows(), out)
     }
 

@@ -70,7 +70,7 @@ fn canonical_leaf(column: &ArrayRef) -> ArrayRef {
 
 /// As many whole `unit`s of `total` as 32 bits hold, and the rest.
 fn carry(total: i128, unit: i128) -> (i32, i128) {
-    let units = total.div_euclid(unit).clamp(i32::MIN.into(), i32::MAX.into());
+    let units = (total / unit).clamp(i32::MIN.into(), i32::MAX.into());
     (units as i32, total - units * unit)
 }
 

@@ -1,1 +1,0 @@
-//! DataFusion's windows on memweir's.
