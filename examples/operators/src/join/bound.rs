@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, BooleanArray};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch};
+use arrow::buffer::NullBuffer;
 use arrow::compute::prep_null_mask_filter;
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use memweir::spill::SpillLayout;
 
 use super::side::{NullKeys, Side};
 use super::spec::{Join, JoinSide, JoinType, Predicate};
-use crate::error::{OperatorError, Result, column_index, column_indices};
+use crate::error::{OperatorError, Result, column_index, column_indices, unsupported};
 use crate::resources::Resources;
 use crate::rows::{common_type, make_batch, null_row_bytes, nullable, pick};
 
@@ -18,6 +19,8 @@ pub(super) struct BoundJoin {
     pub(super) probe: Side,
     pub(super) build: Side,
     pub(super) condition: Option<Condition>,
+    /// The left column that must be true for a row to match.
+    guard: Option<usize>,
     pub(super) schema: SchemaRef,
     pub(super) resources: Resources,
     pub(super) layout: SpillLayout,
@@ -57,13 +60,14 @@ impl BoundJoin {
         let join_type = join.join_type;
         let (left_keys, right_keys) =
             (column_indices(left, &join.keys[0])?, column_indices(right, &join.keys[1])?);
-        if left_keys.is_empty() {
-            return Err(OperatorError::InvalidPlan("a join needs at least one key"));
+        let guard = join.guard.as_ref().map(|name| column_index(left, name)).transpose()?;
+        if let Some(guard) = guard.filter(|&at| *left.field(at).data_type() != DataType::Boolean) {
+            return Err(unsupported(left.field(guard), "a join's guard"));
         }
         if join_type == JoinType::NotIn {
-            if left_keys.len() > 1 {
+            if left_keys.len() != 1 {
                 return Err(OperatorError::InvalidPlan("a NOT IN join takes one key"));
-            } else if join.condition.is_some() || join.nulls_match {
+            } else if join.condition.is_some() || guard.is_some() || join.nulls_match {
                 return Err(OperatorError::InvalidPlan("a NOT IN join has its own condition"));
             }
         }
@@ -112,11 +116,19 @@ impl BoundJoin {
             )?
             .with_output_count(right_outputs),
             condition,
+            guard,
             schema: Arc::new(Schema::new(fields)),
             resources,
             layout: resources.join_layout(),
             padded_rows,
         })
+    }
+
+    /// Which rows of a probe batch pass the guard, if there is one.
+    pub(super) fn guarded_rows(&self, batch: &RecordBatch) -> Option<NullBuffer> {
+        let guard = batch.column(self.guard?).as_boolean();
+        let is_true = guard.nulls().map(|valid| valid.inner() & guard.values());
+        Some(NullBuffer::new(is_true.unwrap_or_else(|| guard.values().clone())))
     }
 
     /// Whether a probe row must visit every build row of its key, and not just find one.

@@ -1,13 +1,15 @@
-//! Hybrid hash join.
+//! Hybrid hash join, and a nested-loop join for when there are no keys.
 //!
 //! The build side is partitioned by hash, and as many partitions as fit stay in memory. Probe rows
 //! of those are joined at once. The others follow their partitions to disk, and the pairs are
 //! joined afterwards.
 
+mod all_pairs;
 mod bound;
 mod build;
 mod chunks;
 mod matcher;
+mod nested_loop;
 mod pass;
 mod probe;
 mod restore;
@@ -16,6 +18,7 @@ mod side;
 mod spec;
 mod state;
 mod table;
+mod tiles;
 mod unpaired;
 
 use std::sync::Arc;
@@ -54,6 +57,10 @@ impl Flow {
     /// The minimum for each driver is an open block for each partition, 32 blocks for a chunk, and a
     /// few batches. In chunks, a join that can give left rows without a partner takes a bit for each
     /// of them besides. The largest row is as the [crate's docs](crate#memory) say.
+    ///
+    /// With no keys it is a block nested-loop join. The right rows are written once when revoked,
+    /// and read once for each chunk of left rows. Its minimum is a few blocks and batches for each
+    /// driver. One that can give right rows without a partner takes a bit for each of them besides.
     pub fn join(mut self, mut right: Flow, join: &Join) -> Result<Flow> {
         if join.may_filter_left() {
             for (left_key, right_key) in join.keys[0].iter().zip(&join.keys[1]) {
@@ -74,10 +81,13 @@ impl Flow {
     /// [`join`](Self::join) with a right side whose place in the plan is fixed already. It adds no
     /// [runtime filter](Self::apply_runtime_filter), so the caller can apply one nearer to the scan.
     pub fn probe(self, right: BuildSide, join: &Join) -> Result<Flow> {
-        let BuildSide { flow: right, pipeline } = right;
-        self.require_plan(&right.plan)?;
+        self.require_plan(&right.flow.plan)?;
         let resources = self.resources();
-        let join = Arc::new(BoundJoin::new(&self.schema, &right.schema, join, resources)?);
+        let bound = BoundJoin::new(&self.schema, &right.flow.schema, join, resources)?;
+        if join.keys[0].is_empty() {
+            return Ok(nested_loop::add(self, right, bound));
+        }
+        let (BuildSide { flow: right, pipeline }, join) = (right, Arc::new(bound));
         let (partitions, left_unwanted) = (join.layout.partitions(), Latch::new());
         let state = Arc::new(JoinState::new(partitions, self.drivers(), left_unwanted.guard()));
         self.stop_upstream_on(&left_unwanted);

@@ -169,6 +169,7 @@ impl Prober {
         let estimate = 2 * live_bytes(batch.columns()) + join.resources.batch_bytes();
         let mut _room = context.reserve(|| estimate).await?;
         let valid = context.timed(Phase::Serialise, || join.probe.encode_keys(batch, keys))?;
+        let valid = NullBuffer::union(valid.as_ref(), join.guarded_rows(batch).as_ref());
 
         let partitioning = partitioner.partitioning();
         let (mut tables, mut pin) = (state.snapshot(), None);

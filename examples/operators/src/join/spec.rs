@@ -110,17 +110,20 @@ pub struct Join {
     pub(super) keys: [Vec<String>; 2],
     pub(super) columns: Option<[Vec<String>; 2]>,
     pub(super) condition: Option<(Vec<(JoinSide, String)>, Predicate)>,
+    pub(super) guard: Option<String>,
     pub(super) nulls_match: bool,
 }
 
 impl Join {
-    /// Joins where each left column equals the right column that it is paired with.
+    /// Joins where each left column equals the right column that it is paired with. With no keys,
+    /// every left row is paired with every right row.
     pub fn new(join_type: JoinType, on: &[(impl AsRef<str>, impl AsRef<str>)]) -> Self {
         let (left, right) = on
             .iter()
             .map(|(left, right)| (left.as_ref().to_owned(), right.as_ref().to_owned()))
             .unzip();
-        Self { join_type, keys: [left, right], columns: None, condition: None, nulls_match: false }
+        let (columns, condition, guard, nulls_match) = Default::default();
+        Self { join_type, keys: [left, right], columns, condition, guard, nulls_match }
     }
 
     /// Gives only these columns of each side, so that no others are stored or spilled.
@@ -138,6 +141,12 @@ impl Join {
     ) -> Self {
         let columns = columns.iter().map(|&(side, name)| (side, name.to_owned())).collect();
         Self { condition: Some((columns, Arc::new(predicate))), ..self }
+    }
+
+    /// Gives a left row no match unless its boolean `column` is true. Unlike a
+    /// [condition](Self::provided), that is decided before any of its pairs is made.
+    pub fn guarded_by(self, column: &str) -> Self {
+        Self { guard: Some(column.to_owned()), ..self }
     }
 
     /// Lets a NULL in a key equal a NULL, as `IS NOT DISTINCT FROM` does.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, BooleanArray, new_null_array};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::filter;
+use memweir::spill::Record;
 
 use super::bound::BoundJoin;
 use super::spec::JoinSide;
@@ -60,11 +61,20 @@ impl UnpairedRows {
             record
         });
         let (records, _) = batches_of(records, &join.resources).next().unwrap_or_default();
-        let mut columns = join.build.decode(&records)?;
+        let rest = chosen.next().map(|(place, ..)| table.position(first_block, place));
+        Ok((Self::of_build(join, &records, matched)?, rest))
+    }
+
+    /// Build rows that are all output unpaired, with their match flags.
+    pub(super) fn of_build(
+        join: &BoundJoin,
+        records: &[Record<'_>],
+        matched: Vec<bool>,
+    ) -> Result<Self> {
+        let mut columns = join.build.decode(records)?;
         columns.truncate(join.build.output_count());
         columns.extend(join.join_type.has_mark().then(|| marks(matched)));
-        let rest = chosen.next().map(|(place, ..)| table.position(first_block, place));
-        Ok((Self { side: JoinSide::Right, columns, rows: records.len() }, rest))
+        Ok(Self { side: JoinSide::Right, columns, rows: records.len() })
     }
 
     /// Sends the rows on with NULL in the other side's columns. Those can be far wider than these,

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::{BooleanArray, RecordBatch};
+use arrow::array::{BooleanArray, Int64Array, RecordBatch};
+use arrow::compute::kernels::cmp::lt;
+use arrow::datatypes::{DataType, Field};
 use memweir::{Lock, untracked};
 use memweir_testing::seeded_rng;
 
@@ -62,7 +64,7 @@ fn check_condition(
     let columns =
         [(JoinSide::Right, "id"), (JoinSide::Left, "id"), (JoinSide::Left, name(compared))];
     let join = Join::new(join_type, &[(name(key), name(key))]).provided(&columns, |pairs| {
-        let is_below = arrow::compute::kernels::cmp::lt(pairs.column(1), pairs.column(0))?;
+        let is_below = lt(pairs.column(1), pairs.column(0))?;
         // A NULL over a set bit, which must count as false.
         Ok(BooleanArray::new(is_below.values().clone(), pairs.column(2).logical_nulls()))
     });
@@ -107,14 +109,74 @@ fn a_condition_holds_across_the_chunks_of_a_hot_key() {
 }
 
 #[test]
+fn every_type_joins_without_keys_or_under_a_guard() {
+    let rng = &mut seeded_rng();
+    let types = JOIN_TYPES.into_iter().filter(|&join_type| join_type != JoinType::NotIn);
+    for (join_type, case) in types.flat_map(|kind| (0..4).map(move |case| (kind, case))) {
+        let (has_condition, has_guard, keys) =
+            (case > 0, rng.bool(), &[1][..usize::from(case == 3)]);
+        // Some rows are longer than a batch, and some sides are empty.
+        let mut side = |most_rows| {
+            let (most_rows, note_bytes) =
+                [(1, 9), (6, 12_000), (most_rows, 9), (most_rows, 200)][rng.usize(..4)];
+            keyed(rng.usize(..=most_rows), note_bytes, |id| (id % 5 > 0).then_some(id % 7))
+        };
+        let (left, right) = (side(40), side(300));
+        let (left, right) = if rng.bool() { (left, right) } else { (right, left) };
+        println!("{join_type:?}, case {case}, guard: {has_guard}");
+
+        let names = left.schema_ref().fields().iter().map(|field| field.name().as_str());
+        let names: Vec<_> = names.collect();
+        let mut join =
+            Join::new(join_type, &[("key", "key")][..keys.len()]).keeping(&names, &names);
+        if has_condition {
+            let columns =
+                [(JoinSide::Right, "key"), (JoinSide::Left, "note"), (JoinSide::Left, "id")];
+            join = join.provided(&columns, |pairs| lt(pairs.column(2), pairs.column(0)));
+        }
+        let join = if has_guard { join.guarded_by("guard") } else { join };
+        let setup = Setup::random(rng);
+        let setup = Setup { spare_bytes: setup.spare_bytes + (512 << 10), ..setup };
+        let run = setup.run(|plan| {
+            let mut fields = left.schema().fields().to_vec();
+            fields.push(Field::new("guard", DataType::Boolean, true).into());
+            let guarded = input(plan, &left).map("guard", fields, |batch| {
+                let guard = lt(batch.column(1), &Int64Array::new_scalar(4))?;
+                Ok([batch.columns(), &[Arc::new(guard)]].concat())
+            });
+            guarded.join(input(plan, &right), &join)
+        });
+        let is_below = |one: &Value, other: &Value| matches!((one, other), (Value::Int(one), Value::Int(other)) if one < other);
+        let condition = |left: &Row, right: &Row| {
+            (!has_guard || is_below(&left[1], &Value::Int(4)))
+                && (!has_condition || is_below(&left[ID], &right[1]))
+        };
+        let [left, right] = [&left, &right].map(rows_of);
+        run.assert_rows(&oracle::join_where(&left, &right, 3, keys, join_type, condition));
+    }
+}
+
+#[test]
+fn a_join_without_keys_finishes_in_its_minimum() {
+    let (few, many) = (keyed(20, 300, Some), keyed(2000, 300, |id| Some(id - 1990)));
+    let columns = [(JoinSide::Left, "key"), (JoinSide::Right, "key")];
+    let join = Join::new(JoinType::Full, &[("", ""); 0]).provided(&columns, |pairs| {
+        arrow::compute::kernels::cmp::eq(pairs.column(0), pairs.column(1))
+    });
+    for (left, right, spills) in [(&few, &many, true), (&many, &few, false)] {
+        let run = TIGHT.run(|plan| input(plan, left).join(input(plan, right), &join));
+        run.assert_rows(&oracle::join(&rows_of(left), &rows_of(right), 3, &[1], JoinType::Full));
+        assert!(run.spilled() || !spills);
+    }
+}
+
+#[test]
 fn a_condition_may_read_columns_that_the_result_lacks() {
     let table = keyed(400, 9, |id| Some(id / 2));
     let columns = [(JoinSide::Left, "id"), (JoinSide::Right, "id")];
     let join = Join::new(JoinType::Left, &[("key", "key")])
         .keeping(&["key"], &["key"])
-        .provided(&columns, |pairs| {
-            arrow::compute::kernels::cmp::lt(pairs.column(0), pairs.column(1))
-        });
+        .provided(&columns, |pairs| lt(pairs.column(0), pairs.column(1)));
     let run = FORCED.run(|plan| input(plan, &table).join(input(plan, &table), &join));
     let row = |id: i128| {
         vec![Value::Int(id / 2), if id % 2 == 0 { Value::Int(id / 2) } else { Value::Null }]
@@ -242,7 +304,7 @@ fn operators_that_share_a_pipeline_revoke_each_other() {
 fn a_right_side_with_no_key_skips_the_left_side_where_that_cannot_matter() {
     let rng = &mut seeded_rng();
     let left = batch([("key", ints([1, 2, 3]))]);
-    let nulls = batch([("key", Arc::new(arrow::array::Int64Array::new_null(2)))]);
+    let nulls = batch([("key", Arc::new(Int64Array::new_null(2)))]);
     for (join_type, right) in
         JOIN_TYPES.into_iter().flat_map(|kind| [0, 2].map(|rows| (kind, nulls.slice(0, rows))))
     {
