@@ -10,18 +10,19 @@ use datafusion::common::{Result, exec_err};
 use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::materialized_cte::MaterializedCteExec;
 use datafusion::physical_plan::recursive_query::RecursiveQueryExec;
-use datafusion::physical_plan::scalar_subquery::ScalarSubqueryExec;
 
 use crate::Node;
 use crate::exec::MemweirExec;
+use crate::exec::recursion::Recursion;
+use crate::nodes::clear_results;
 
 /// A copy that has not run. Shared state is reset unless another execution may be using it.
 pub(super) fn fresh(plan: &Node, overlaps_others: bool) -> Result<Node> {
     let copy = Arc::clone(plan).transform_up(|node| {
         if overlaps_others {
             refuse_overlap(&node)?;
-        } else if let Some(subqueries) = node.downcast_ref::<ScalarSubqueryExec>() {
-            subqueries.results().clear();
+        } else {
+            clear_results(&node);
         }
         let is_in_use = overlaps_others && node.is::<MaterializedCteExec>();
         if is_in_use { Ok(node) } else { node.reset_state() }.map(Transformed::yes)
@@ -34,6 +35,7 @@ pub(super) fn fresh(plan: &Node, overlaps_others: bool) -> Result<Node> {
 fn refuse_overlap(node: &Node) -> Result<()> {
     let is_join = node.is::<HashJoinExec>() || node.is::<MemweirExec>();
     if node.is::<RecursiveQueryExec>()
+        || node.is::<Recursion>()
         || !is_join && !node.dynamic_expressions_produced().is_empty()
     {
         return exec_err!(

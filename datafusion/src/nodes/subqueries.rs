@@ -14,6 +14,13 @@ use datafusion::physical_plan::scalar_subquery::{ScalarSubqueryExec, ScalarSubqu
 use super::pass_through::PassThrough;
 use crate::Node;
 
+/// Empties the shared slots of `node`, if it has any, so that it evaluates its subqueries again.
+pub(crate) fn clear_results(node: &Node) {
+    if let Some(subqueries) = node.downcast_ref::<ScalarSubqueryExec>() {
+        subqueries.results().clear();
+    }
+}
+
 /// A copy of `node` that evaluates into its own slots.
 pub(super) fn with_private_results(node: &ScalarSubqueryExec) -> Node {
     let links = node.subqueries().iter().enumerate().map(|(own, link)| ScalarSubqueryLink {

@@ -1,21 +1,36 @@
-//! The joins that memweir runs.
+//! The joins and recursions that memweir runs.
 
 use std::sync::Arc;
 
+use datafusion::common::Result;
 use datafusion::physical_plan::ExecutionPlanProperties;
-use datafusion::physical_plan::joins::HashJoinExec;
+use datafusion::physical_plan::joins::{
+    AsOfJoinExec, HashJoinExec, PiecewiseMergeJoinExec, SortMergeJoinExec,
+};
 use datafusion::physical_plan::recursive_query::RecursiveQueryExec;
+use datafusion::physical_plan::sorts::sort::SortExec;
 
 use super::{Candidate, Order};
 use crate::Node;
-use crate::exec::join::HashJoin;
+use crate::exec::join::Join;
+use crate::exec::recursion::Recursion;
+use crate::nodes::AsOfJoin;
 use crate::optimizer::partitions::{needs_all_partitions, partitions};
 use crate::optimizer::properties::Requirements;
 
 /// Whether the nodes under `node` must stay as they are.
 pub(crate) fn must_stay(node: &Node) -> bool {
-    // Each round of a recursion executes its plan anew, and would add to the query's operators.
-    node.is::<RecursiveQueryExec>() || node.downcast_ref().is_some_and(HashJoin::is_prepared)
+    // DataFusion's recursion cannot find its work table under a tracker.
+    node.is::<RecursiveQueryExec>()
+        || node.downcast_ref::<HashJoinExec>().is_some_and(Join::is_prepared)
+}
+
+/// A node with the same inputs, requirements and properties as `node`, whose state is bounded.
+pub(crate) fn substitute(node: &Node) -> Result<Option<Node>> {
+    match node.downcast_ref() {
+        Some(recursion) => Ok(Recursion::of(recursion)?.map(|ours| Arc::new(ours) as Node)),
+        None => node.is::<AsOfJoinExec>().then(|| AsOfJoin::in_place_of(node)).transpose(),
+    }
 }
 
 pub(super) fn candidate(
@@ -23,16 +38,25 @@ pub(super) fn candidate(
     required: Requirements,
     asks_for_order: bool,
 ) -> Option<Candidate<'_>> {
-    let join = node.downcast_ref::<HashJoinExec>()?;
+    let join = Join::of(node)?;
     // Several partitions are merged by visible columns, so only a single one can have a hidden order.
     let is_whole = partitions(node) == 1 && node.maintains_input_order().contains(&true);
     let has_order = node.output_ordering().is_some() || asks_for_order;
     let keeps_order = required.order && has_order && is_whole;
+    let is_merge = node.is::<SortMergeJoinExec>() || node.is::<PiecewiseMergeJoinExec>();
+    let inputs = node.children().into_iter();
     Some(Candidate {
-        operation: Arc::new(HashJoin::of(join, keeps_order)?),
-        inputs: node.children(),
+        operation: Arc::new(join.keeping_order(keeps_order)),
+        inputs: inputs.map(|it| if is_merge && !keeps_order { unsorted(it) } else { it }).collect(),
         order: if keeps_order { Order::OfInputs } else { Order::Any },
         fetch: node.fetch(),
         is_partition_wise: !needs_all_partitions(node),
     })
+}
+
+/// `node` without a sort that only a merge join needs.
+fn unsorted(node: &Node) -> &Node {
+    let only_orders =
+        |sort: &&SortExec| sort.fetch().is_none() && partitions(sort.input()) == partitions(node);
+    node.downcast_ref().filter(only_orders).map_or(node, SortExec::input)
 }
