@@ -18,7 +18,6 @@ use arrow::datatypes::Schema;
 pub(crate) use bound::AggregateCall;
 use bound::BoundAggregation;
 use memweir::spill::{Latch, Merger, PartitionQueue, Sorter};
-pub(crate) use states::States;
 
 use crate::error::{OperatorError, Result, column_index, column_indices};
 use crate::plan::{Flow, Operator, Port, Step};
