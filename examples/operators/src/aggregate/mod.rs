@@ -24,7 +24,6 @@ pub(crate) use bound::AggregateCall;
 use bound::BoundAggregation;
 pub use function::{AggregateFunction, FunctionCall, GroupsAccumulator, InputRows, Percentile};
 use memweir::spill::{Latch, Merger, PartitionQueue, Sorter};
-pub(crate) use states::States;
 
 use crate::error::{OperatorError, Result, column_index, column_indices};
 use crate::plan::{Flow, Operator, Port, Step};
