@@ -75,6 +75,11 @@ impl Latch {
         Poll::Pending
     }
 
+    /// Drops the waker of a future that has ended, since the latch may stay closed for long.
+    pub(crate) fn forget(&self, waker: &Waker) {
+        self.0.lock().wakers.retain(|known| !known.will_wake(waker));
+    }
+
     fn count_down(&self) {
         let mut state = self.0.lock();
         state.guards -= 1;

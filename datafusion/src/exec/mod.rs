@@ -10,6 +10,7 @@ mod dynamic_filter;
 mod float;
 pub(crate) mod join;
 mod metrics;
+pub(crate) mod recursion;
 mod relation;
 pub(crate) mod sort;
 pub(crate) mod stateless;

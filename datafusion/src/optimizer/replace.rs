@@ -9,7 +9,7 @@ use datafusion::physical_plan::limit::{GlobalLimitExec, LocalLimitExec};
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 
-use super::candidate::{Candidate, Order, must_stay, under_exchange};
+use super::candidate::{Candidate, Order, must_stay, substitute, under_exchange};
 use super::partitions::{can_be_rehashed, partitions, with_hash_keys, with_stable_partitions};
 use super::properties::{self, Requirements};
 use crate::Node;
@@ -26,6 +26,11 @@ pub(super) struct Replacer {
 
 impl Replacer {
     pub(super) fn rewrite(&self, node: &Node, required: Requirements) -> Result<Node> {
+        if self.replaces_nodes
+            && let Some(ours) = substitute(node)?
+        {
+            return self.rewrite(&ours, required);
+        }
         if must_stay(node) {
             return Ok(Arc::clone(node));
         }

@@ -179,6 +179,11 @@ impl Query {
         })?
     }
 
+    /// Lets go of the fragment of a node that will not be executed again.
+    pub(crate) fn forget_fragment(&self, node: &NodeId) {
+        drop(self.while_live(|live| live.fragments.remove(&node.key)));
+    }
+
     /// Bounds how many partitions of a partition-wise `node` start at once, to as many as the
     /// query's minimum covers.
     pub(crate) fn start_permits(&self, node: &NodeId) -> Result<Arc<Semaphore>> {

@@ -165,17 +165,8 @@ async fn nodes_that_cannot_be_run_exactly_stay() {
         ("HashJoinExec", "SELECT a.id, b.id FROM a JOIN b ON a.list = b.list"),
         (
             "HashJoinExec",
-            "SELECT id FROM a WHERE flag OR k NOT IN (SELECT k FROM b WHERE id > 290)",
-        ),
-        (
-            "HashJoinExec",
             "SELECT b.id, x.n FROM b JOIN (SELECT k, arrow_cast(s, 'Dictionary(Int8, Utf8)') AS n FROM a \
           WHERE id < 50 LIMIT 99) x USING (k)",
-        ),
-        (
-            "HashJoinExec",
-            "WITH RECURSIVE r AS (SELECT CAST(0 AS BIGINT) AS n UNION ALL \
-          SELECT n + 1 FROM r JOIN b ON n = id WHERE n < 9) SELECT * FROM r",
         ),
     ];
     for (name, sql) in queries {

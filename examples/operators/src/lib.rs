@@ -81,7 +81,7 @@ pub use join::{BuildSide, Join, JoinSide, JoinType};
 pub use parquet::{ParquetOutput, ParquetTable};
 pub use plan::{Flow, Plan};
 pub use resources::Resources;
-pub use rows::SortKey;
+pub use rows::{SortKey, row_bytes};
 pub use runtime_filter::RuntimeFilter;
 pub use section::Section;
 pub use window::WindowFunction;

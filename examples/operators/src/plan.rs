@@ -52,7 +52,7 @@ impl Step {
     fn stage(&self, task: &Task) -> Stage {
         match self.section.get() {
             Some(Some(section)) => section.add_stage(task, &self.label),
-            _ => task.stage(&self.label),
+            _ => task.repeated_stage(&self.label),
         }
     }
 

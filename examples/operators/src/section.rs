@@ -26,7 +26,7 @@ impl Section {
     }
 
     pub(crate) fn add_stage(&self, task: &Task, label: &str) -> Stage {
-        let stage = task.stage(format!("{}: {label}", self.label));
+        let stage = task.repeated_stage(format!("{}: {label}", self.label));
         self.stages.lock().push(stage.clone());
         stage
     }

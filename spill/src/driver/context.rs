@@ -354,4 +354,8 @@ impl Profiled for OperatorContext {
         self.0.counters.add_to(profile);
         profile.spill += self.0.space.as_ref().map(SpillSpace::stats).unwrap_or_default();
     }
+
+    fn has_ended(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
+    }
 }

@@ -279,6 +279,7 @@ impl<B> Future for Driver<B> {
         let waker = self.worker.as_ref().map(|worker| worker.resume(cx.waker()));
         let cx = &mut Context::from_waker(waker.as_ref().unwrap_or(cx.waker()));
         let result = ready!(self.run(cx)).map_err(|error| error.fail(&self.task));
+        self.stops.iter().for_each(|stop| stop.forget(cx.waker()));
         self.release();
         Poll::Ready(result)
     }

@@ -13,7 +13,7 @@ use crate::task::StageCore;
 /// One operator of a [`Task`](crate::Task): the tracker and the profile that its instances share.
 #[derive(Clone)]
 pub struct Stage {
-    core: Arc<StageCore>,
+    pub(super) core: Arc<StageCore>,
     tracker: MemTracker,
     spill_share: SpillShare,
 }
@@ -22,7 +22,8 @@ impl Stage {
     pub(super) fn new(tracker: MemTracker, spill_share: SpillShare) -> Self {
         untracked(|| {
             let scope = Arc::clone(&tracker.handle.scope);
-            let core = Arc::new(StageCore { scope, instances: Lock::default() });
+            let (instances, ended) = (Lock::default(), Lock::default());
+            let core = Arc::new(StageCore { scope, instances, ended });
             core.scope.task.stages.lock().push(Arc::clone(&core));
             Self { core, tracker, spill_share }
         })
@@ -34,7 +35,13 @@ impl Stage {
     pub fn add_instance<I: Profiled + Clone>(&self, make: impl FnOnce(MemTracker) -> I) -> I {
         untracked(|| {
             let mut instances = self.core.instances.lock();
-            let instance = make(self.tracker.tracker(format!("driver {}", instances.len())));
+            let mut ended = self.core.ended.lock();
+            for instance in instances.extract_if(.., |instance| instance.has_ended()) {
+                ended.drivers += 1;
+                instance.add_to(&mut ended);
+            }
+            let number = ended.drivers + instances.len();
+            let instance = make(self.tracker.tracker(format!("driver {number}")));
             instances.push(Box::new(instance.clone()));
             instance
         })

@@ -97,6 +97,14 @@ impl Task {
         Stage::new(self.tracker(label), self.running.spill_share.clone())
     }
 
+    /// [`stage`](Self::stage) for an operator that may run any number of times, as in a recursive query.
+    /// It continues the profile of an ended stage of the same label, so that those do not accumulate.
+    pub fn repeated_stage(&self, label: impl AsRef<str>) -> Stage {
+        let stage = self.stage(label);
+        untracked(|| stage.core.succeed_ended());
+        stage
+    }
+
     /// What the task and its operators have done so far.
     pub fn profile(&self) -> TaskProfile {
         let spilled = self.spill_counter().totals();

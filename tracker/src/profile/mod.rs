@@ -16,6 +16,11 @@ pub trait Profiled: Send + Sync + 'static {
     /// Adds what it has done so far to its operator's profile. It runs under its stage's lock, so it
     /// must not add an instance or read a profile.
     fn add_to(&self, profile: &mut OperatorProfile);
+
+    /// Whether it will count no more. Its stage may then keep its figures, and drop it.
+    fn has_ended(&self) -> bool {
+        false
+    }
 }
 
 /// One operator, summed over the drivers that run it. It displays as a tree, and its times

@@ -13,7 +13,7 @@ use datafusion::physical_expr::LexOrdering;
 use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
-pub(super) use join::must_stay;
+pub(super) use join::{must_stay, substitute};
 
 use super::properties::Requirements;
 use crate::Node;

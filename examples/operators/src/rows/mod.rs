@@ -18,6 +18,7 @@ pub(crate) use codec::RowCodec;
 pub(crate) use column::{build_bytes, build_fixed, fixed_values, for_each_value, is_bytes};
 pub(crate) use encoded::{Encoded, read_varint};
 pub(crate) use key::{canonical, common_type, require_key_type};
+pub use size::row_bytes;
 pub(crate) use size::{
     batches_of, live_bytes, null_row_bytes, pieces, send_pieces, send_records, widest_row_bytes,
 };

@@ -110,6 +110,16 @@ pub(crate) fn live_bytes(columns: &[ArrayRef]) -> usize {
     columns.iter().map(|column| range_bytes(column, 0..column.len())).sum()
 }
 
+/// What a copy of each of the `rows` of `columns` takes, however much they share now.
+pub fn row_bytes(columns: &[ArrayRef], rows: usize) -> Vec<usize> {
+    let width = |column: &ArrayRef| column.data_type().primitive_width();
+    let mut bytes = vec![columns.iter().filter_map(width).sum(); rows];
+    for column in columns.iter().filter(|column| width(column).is_none()) {
+        (0..rows).for_each(|row| bytes[row] += range_bytes(column, row..row + 1));
+    }
+    bytes
+}
+
 /// What a row takes that is NULL in all of `fields`.
 pub(crate) fn null_row_bytes(fields: &[FieldRef]) -> usize {
     fields.iter().map(|field| range_bytes(&new_null_array(field.data_type(), 1), 0..1)).sum()

@@ -70,7 +70,8 @@ impl SpillSpace {
         self.0.in_flight_bytes.load(Ordering::Acquire)
     }
 
-    pub(crate) fn has_directory(&self) -> bool {
+    /// Whether there is a directory to write to.
+    pub fn has_directory(&self) -> bool {
         self.0.quota.store().site().is_some()
     }
 
