@@ -10,6 +10,7 @@ mod dynamic_filter;
 pub(crate) mod join;
 mod keys;
 mod metrics;
+pub(crate) mod recursion;
 mod relation;
 pub(crate) mod sort;
 pub(crate) mod stateless;
