@@ -1,5 +1,7 @@
 //! Filters and projections that lie between memweir's nodes, and so run in their drivers.
 
+pub(crate) mod expansion;
+
 use std::fmt;
 use std::sync::Arc;
 
@@ -26,6 +28,17 @@ pub(super) fn predicate(
         as_boolean_array(&values).cloned()
     };
     move |batch| test(batch).map_err(to_arrow)
+}
+
+impl Relation {
+    /// Cuts batches by the sizes that the arguments of `exprs` ask for, if they ask for any.
+    pub(super) fn cut_for(self, exprs: &[Expr]) -> Result<Self> {
+        let Some(known) = expansion::known_bytes(exprs, self.schema()) else { return Ok(self) };
+        let (flow, map) = self.into_parts();
+        let ColumnMap { schema, columns } = map.clone();
+        let flow = flow.cut_by(Arc::new(move |batch| known(&map.apply(batch).ok()?)));
+        Self::new(flow, &schema, columns)
+    }
 }
 
 #[derive(Debug)]

@@ -8,12 +8,15 @@ use arrow::compute::filter_record_batch;
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use arrow::error::ArrowError;
 
+use crate::batches::{KnownBytes, Slicer};
 use crate::error::{OperatorError, Result, column_indices};
 use crate::plan::{Flow, Operator, Port, Step};
 use crate::rows::{live_bytes, make_batch, send_pieces};
 
 impl Flow {
     /// Replaces each batch by the columns that `compute` makes of it, which must match `fields`.
+    ///
+    /// `compute` sees each row once, in slices that a [`Slicer`] sizes by what it allocates.
     pub fn map(
         self,
         label: &str,
@@ -22,21 +25,28 @@ impl Flow {
     ) -> Flow {
         let schema = Arc::new(Schema::new(fields));
         let output = Arc::clone(&schema);
-        let mapped = self.transform(label, schema, move |batch| {
-            Ok(vec![make_batch(&output, compute(batch)?, batch.num_rows())?])
+        let mapped = self.transform_slices(label, schema, None, move |batch| {
+            make_batch(&output, compute(batch)?, batch.num_rows())
         });
         mapped.expand_encodings()
     }
 
-    /// Keeps the rows for which `predicate` is true.
+    /// Keeps the rows for which `predicate` is true. It gets slices, as in [`map`](Self::map).
     pub fn filter(
         self,
         predicate: impl Fn(&RecordBatch) -> Result<BooleanArray, ArrowError> + Send + Sync + 'static,
     ) -> Flow {
         let schema = Arc::clone(&self.schema);
-        self.transform("filter", schema, move |batch| {
-            Ok(vec![filter_record_batch(batch, &predicate(batch)?)?])
+        self.transform_slices("filter", schema, None, move |batch| {
+            Ok(filter_record_batch(batch, &predicate(batch)?)?)
         })
+    }
+
+    /// Cuts batches by the bytes that a later operator is known to take for each row. A row whose
+    /// bytes cannot be reserved fails the query here, before they are allocated.
+    pub fn cut_by(self, known_bytes: KnownBytes) -> Flow {
+        let schema = Arc::clone(&self.schema);
+        self.transform_slices("cut", schema, Some(known_bytes), |batch| Ok(batch.clone()))
     }
 
     /// Shows each batch to `look`, and passes it on. Drivers call it side by side. The last one to
@@ -91,6 +101,37 @@ impl Flow {
         Ok(self.transform("select", schema, move |batch| Ok(vec![batch.project(&indices)?])))
     }
 
+    /// For a `transform` that may allocate any multiple of its input.
+    fn transform_slices(
+        self,
+        label: &str,
+        schema: SchemaRef,
+        known_bytes: Option<KnownBytes>,
+        transform: impl Fn(&RecordBatch) -> Result<RecordBatch> + Send + Sync + 'static,
+    ) -> Flow {
+        let (resources, transform) = (self.resources(), Arc::new(transform));
+        let minimum_bytes = 2 * resources.batch_bytes();
+        let step = Step::new(label, minimum_bytes, 0, move |context| {
+            let transform = Arc::clone(&transform);
+            let mut slicer = Slicer::new(minimum_bytes, known_bytes.clone());
+            Operator::new(&context.clone(), async move |mut port: Port| {
+                while let Some(batch) = port.recv().await {
+                    slicer.start(batch);
+                    while let Some(slice) = slicer.next_slice(context.tracker()) {
+                        let room = context.reserve(|| slice.bytes).await?;
+                        let compute = async { transform(&slice.batch) };
+                        let output = slicer.measure(&slice, context.tracker(), compute).await?;
+                        drop((room, slice));
+                        send_pieces(&mut port, output, &resources).await;
+                    }
+                }
+                Ok(())
+            })
+        });
+        self.then(schema, step)
+    }
+
+    /// For a `transform` that allocates about as much as its input.
     pub(crate) fn transform(
         self,
         label: &str,
