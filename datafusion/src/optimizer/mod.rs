@@ -41,6 +41,7 @@ pub(crate) fn add_to(
 ) -> SessionStateBuilder {
     let rules = &mut state.physical_optimizers().get_or_insert_default().rules;
     rules.retain(|rule| ![FirstRule::NAME, LastRule::NAME].contains(&rule.name()));
+    rules.iter_mut().for_each(batches::restrain_pushdown);
     rules.insert(0, Arc::new(FirstRule));
     rules.push(Arc::new(LastRule(Arc::clone(&session))));
     state.with_query_planner(Arc::new(ObservingPlanner { session, planner }))
@@ -57,12 +58,11 @@ impl PhysicalOptimizerRule for LastRule {
     fn optimize(&self, plan: Node, options: &ConfigOptions) -> Result<Node> {
         let asks_for_order = OrderRequest::is_in(options);
         let required = Requirements { order: asks_for_order, ..Requirements::PARTITIONS };
-        let rewrite = |replaces_nodes| {
-            bound(unwrap_all(
-                Replacer { replaces_nodes, asks_for_order }.rewrite(&plan, required)?,
-            )?)
-        };
         let limits = self.0.limits();
+        let rewrite = |replaces_nodes| {
+            let plan = Replacer { replaces_nodes, asks_for_order }.rewrite(&plan, required)?;
+            bound(unwrap_all(plan)?, replaces_nodes, limits.ceiling_bytes)
+        };
         let mut plan = rewrite(limits.replaces_nodes)?;
         // A pool that was sized for DataFusion's operators may be too small for memweir's buffers.
         if limits.has_pool_limit {
@@ -98,9 +98,11 @@ fn unwrap_all(plan: Node) -> Result<Node> {
 }
 
 /// Bounds the bytes that DataFusion's remaining nodes hold.
-fn bound(plan: Node) -> Result<Node> {
-    let steps = [scan::bound, sink::bound, union::bound, batches::bound];
-    steps.into_iter().try_fold(plan, |plan, step| step(plan))
+fn bound(plan: Node, replaces_nodes: bool, ceiling_bytes: usize) -> Result<Node> {
+    let plan = scan::bound(plan)?;
+    let plan = sink::bound(plan, replaces_nodes)?;
+    let plan = union::bound(plan)?;
+    batches::bound(plan, ceiling_bytes)
 }
 
 /// Labels each node by its line in `EXPLAIN`, and wraps DataFusion's nodes in trackers.
