@@ -10,7 +10,7 @@ use datafusion::datasource::sink::{DataSink, DataSinkExec};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricsSet};
 
-use super::budget::Budget;
+use super::budget::{Budget, Needs};
 use super::text::TextSink;
 
 pub(super) struct Format {
@@ -51,6 +51,14 @@ impl Format {
             }
         };
         Some(Self { config: text.config.clone(), writer: Writer::Text(Box::new(text)) })
+    }
+
+    pub(super) fn needs(&self) -> Needs {
+        match &self.writer {
+            #[cfg(feature = "parquet")]
+            Writer::Parquet(parquet) => parquet.needs(),
+            Writer::Text(text) => text.needs(),
+        }
     }
 
     pub(super) async fn write(

@@ -122,22 +122,27 @@ impl BoundedSink {
             head.push(batch);
         }
         let is_small = head_bytes <= SMALL_INPUT_BYTES;
-        let budget = Budget::reserve(&self.format.config, context, is_small).await?;
+        let budget =
+            Budget::reserve(&self.format.config, self.format.needs(), context, is_small).await?;
 
         let (sender, batches) = async_channel::bounded(1);
         let feed = async {
             let (sender, mut input) = (sender, stream::iter(head).map(Ok).chain(input));
+            let mut room = None;
             while let Some(batch) = input.try_next().await? {
                 // An empty batch starts a file too.
                 let empty = (batch.num_rows() == 0).then(|| batch.clone());
                 for piece in cut(&batch, usize::MAX, budget.batch_bytes()).chain(empty) {
+                    drop(room.take());
+                    room = budget.reserve_for(&piece).await?;
                     // If the sink has stopped, it has the error.
                     if sender.send(Ok(piece)).await.is_err() {
-                        return Ok(());
+                        return Ok(None);
                     }
                 }
             }
-            Ok(())
+            // The sink has yet to write the last row.
+            Ok(room)
         };
         let batches = Box::pin(RecordBatchStreamAdapter::new(schema, batches));
         let write = self.format.write(batches, &budget, context, &self.metrics);

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
+use datafusion::arrow::datatypes::DataType;
 use datafusion::common::config::{MaxRowGroupBytes, ParquetOptions, TableParquetOptions};
+use datafusion::common::parquet_config::DFParquetStatistics;
 use datafusion::common::{Result, internal_err};
 use datafusion::datasource::file_format::FileFormat;
 use datafusion::datasource::file_format::parquet::{ParquetFormat, ParquetSink};
@@ -14,11 +16,16 @@ use datafusion::physical_expr::LexRequirement;
 use datafusion::physical_plan::empty::EmptyExec;
 use datafusion::physical_plan::metrics::MetricsSet;
 
-use super::budget::Budget;
+use super::budget::{Budget, Needs};
 
-/// An empty dictionary's hash table takes most of this.
-const DICTIONARY_BYTES: usize = 96 << 10;
-const LEAST_PAGE_BYTES: usize = 4 << 10;
+/// What a column needs to compress pages while its row group is open. It keeps its codec's context
+/// from its first page on, and zstd's takes 16 times a page, up to 1.3 MiB.
+const PAGED_COLUMN_BYTES: usize = 768 << 10;
+
+/// What a column needs for a dictionary, whose hash table takes 72 KiB when it is empty.
+const DICTIONARY_COLUMN_BYTES: usize = 160 << 10;
+
+const LEAST_COLUMN_BYTES: usize = 32 << 10;
 
 pub(super) struct Parquet {
     pub(super) config: FileSinkConfig,
@@ -33,6 +40,17 @@ impl Parquet {
         let config = FileSinkConfig { insert_op: InsertOp::Append, ..sink.config().clone() };
         let (options, order) = (sink.parquet_options().clone(), node.sort_order().clone());
         Some(Self { config, options, order })
+    }
+
+    pub(super) fn needs(&self) -> Needs {
+        let least_bytes = (2 << 20) + self.columns() * LEAST_COLUMN_BYTES;
+        Needs { share: 5, least_bytes, compressor_bytes: 0 }
+    }
+
+    /// A nested column counts once for each of its leaves.
+    fn columns(&self) -> usize {
+        let fields = self.config.output_schema.fields().iter();
+        fields.map(|field| leaves(field.data_type())).sum::<usize>().max(1)
     }
 
     /// Returns the number of rows, and the sink's metrics.
@@ -57,7 +75,7 @@ impl Parquet {
     }
 
     /// Half of a file's bytes are for its row group, which is copied as it ends, and half for its
-    /// columns' encoders. No setting is raised.
+    /// columns' encoders.
     fn fit(&self, options: &mut ParquetOptions, budget: &Budget) -> Result<()> {
         let row_group_bytes = (budget.file_bytes / 4).max(1);
         let asked_bytes = options.max_row_group_bytes.as_ref().map_or(usize::MAX, |it| it.get());
@@ -72,14 +90,28 @@ impl Parquet {
         options.allow_single_file_parallelism &=
             row_bytes.is_some_and(|bytes| bytes.saturating_mul(rows) <= budget.file_bytes / 2);
 
-        // A column's zstd context takes up to 16 times its page, and a dictionary 4 times its size.
-        let column_bytes = budget.file_bytes / 2 / budget.columns;
+        let column_bytes = budget.file_bytes / 2 / self.columns();
         let lower = |setting: &mut usize, most: usize| *setting = most.min(*setting);
-        lower(&mut options.data_pagesize_limit, (column_bytes / 16).max(LEAST_PAGE_BYTES));
-        lower(&mut options.dictionary_page_size_limit, (column_bytes / 8).max(LEAST_PAGE_BYTES));
-        lower(&mut options.data_page_row_count_limit, (column_bytes / 32).max(1024));
-        if column_bytes < DICTIONARY_BYTES {
-            options.dictionary_enabled = Some(false);
+        if column_bytes >= PAGED_COLUMN_BYTES {
+            lower(&mut options.data_pagesize_limit, column_bytes / 16);
+            lower(&mut options.dictionary_page_size_limit, column_bytes / 8);
+            lower(&mut options.data_page_row_count_limit, column_bytes / 32);
+        } else {
+            // With one page for each column chunk, columns are compressed one at a time as the row
+            // group ends. A page index would add nothing, and stay in memory until the file ends.
+            options.data_pagesize_limit = options.data_pagesize_limit.max(1 << 20);
+            if matches!(options.statistics_enabled, None | Some(DFParquetStatistics::Page)) {
+                options.statistics_enabled = Some(DFParquetStatistics::Chunk);
+            }
+            // A row group's bytes are those of its encoding. A buffered value takes 8 more with a
+            // dictionary, and its level takes 2, both in vectors that double.
+            let has_dictionary = column_bytes >= DICTIONARY_COLUMN_BYTES;
+            let value_bytes = if has_dictionary { 20 } else { 4 };
+            lower(&mut options.max_row_group_size, (column_bytes / value_bytes).max(1024));
+            options.data_page_row_count_limit = options.max_row_group_size + 1;
+            if !has_dictionary {
+                options.dictionary_enabled = Some(false);
+            }
         }
         // A Bloom filter takes up to two bytes for each value that it expects.
         if options.bloom_filter_on_write && options.bloom_filter_ndv.is_none() {
@@ -88,5 +120,17 @@ impl Parquet {
                 (values < options.max_row_group_size).then_some(values as u64);
         }
         Ok(())
+    }
+}
+
+fn leaves(data_type: &DataType) -> usize {
+    use DataType::*;
+    match data_type {
+        List(item) | LargeList(item) | ListView(item) | LargeListView(item) => {
+            leaves(item.data_type())
+        }
+        FixedSizeList(item, _) | Map(item, _) => leaves(item.data_type()),
+        Struct(fields) => fields.iter().map(|field| leaves(field.data_type())).sum(),
+        _ => 1,
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::parsers::CompressionTypeVariant;
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{DataFusionError, Result};
 use datafusion::datasource::file_format::file_compression_type::FileCompressionType;
@@ -20,6 +21,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc::Receiver;
 
+use super::budget::Needs;
+
 /// How many batches of a file are serialized at once.
 const SERIALIZERS: usize = 4;
 
@@ -28,6 +31,20 @@ pub(super) struct TextSink {
     pub(super) serializer: Arc<dyn BatchSerializer>,
     pub(super) compression: FileCompressionType,
     pub(super) compression_level: Option<u32>,
+}
+
+impl TextSink {
+    pub(super) fn needs(&self) -> Needs {
+        // At each codec's default level.
+        let compressor_mib = match self.compression.get_variant() {
+            CompressionTypeVariant::UNCOMPRESSED => 0,
+            CompressionTypeVariant::GZIP => 1,
+            CompressionTypeVariant::ZSTD => 4,
+            CompressionTypeVariant::BZIP2 => 8,
+            CompressionTypeVariant::XZ => 94,
+        };
+        Needs { share: 12, least_bytes: 512 << 10, compressor_bytes: compressor_mib << 20 }
+    }
 }
 
 impl fmt::Debug for TextSink {

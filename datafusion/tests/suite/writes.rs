@@ -83,7 +83,7 @@ async fn long_rows_hold_the_limit() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_wide_table_holds_the_limit() {
     let columns: Vec<_> = (0..400).map(|at| format!("value + {at} c{at}")).collect();
-    check(&[&format!("COPY (SELECT {} FROM range(300)) TO '@/t.parquet'", columns.join(", "))])
+    check(&[&format!("COPY (SELECT {} FROM range(3000)) TO '@/t.parquet'", columns.join(", "))])
         .await;
 }
 
