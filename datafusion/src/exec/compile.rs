@@ -41,7 +41,11 @@ impl Inputs<'_> {
     /// in the order of these calls.
     pub(super) fn read(&self, child: usize, own: Vec<PushedFilter>) -> Result<Relation> {
         let filters = [&self.filters[child][..], &own].concat();
-        self.compiler.child(&self.node.children[child], filters)
+        let input = self.compiler.child(&self.node.children[child], filters)?;
+        match self.node.children.len() {
+            1 => input.cut_for(&self.node.operation.expressions()),
+            _ => Ok(input),
+        }
     }
 
     pub(super) fn reads_all_partitions(&self, child: usize) -> bool {

@@ -153,7 +153,7 @@ fn may_vary_batches(node: &Node) -> Result<bool> {
         has_dynamic_filter |= expr.exists(|part| Ok(part.is::<DynamicFilterPhysicalExpr>()))?;
         Ok(TreeNodeRecursion::Continue)
     })?;
-    Ok(!is_deterministic || has_dynamic_filter)
+    Ok(!is_deterministic || has_dynamic_filter || crate::batches::resizes(node))
 }
 
 /// `new` with as many partitions as `old`.
