@@ -5,7 +5,7 @@ mod column;
 mod encoded;
 mod key;
 mod nested;
-mod size;
+pub(crate) mod size;
 mod sort_key;
 
 use std::mem::discriminant;
