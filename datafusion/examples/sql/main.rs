@@ -60,8 +60,9 @@ async fn run(args: Args) -> Result<()> {
     if let Some(limit) = args.memory_limit {
         builder = builder.memory_limit(limit);
     }
-    let (runtime, job, start) =
+    let (runtime, mut job, start) =
         (builder.build()?, Job::open(&args.data, &args.query)?, Instant::now());
+    job.runtime = Some(runtime.clone());
 
     let sessions = (0..args.sessions).map(|number| {
         let memory = SessionMemory::new(&runtime).label(args.query.to_string_lossy());

@@ -118,7 +118,8 @@ impl SessionMemory {
         let is_private = Arc::strong_count(old) == 1 && Arc::strong_count(&old.disk_manager) == 1;
         let (locator, disk_manager) =
             SpillLocator::new(&self.0.runtime, &old.disk_manager, is_private);
-        let object_store_registry = ReservingRegistry::around(&old.object_store_registry);
+        let object_store_registry =
+            ReservingRegistry::around(&old.object_store_registry, &self.0.runtime);
         (locator, RuntimeEnv { disk_manager, object_store_registry, ..RuntimeEnv::clone(old) })
     }
 }

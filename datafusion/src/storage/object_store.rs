@@ -1,5 +1,5 @@
-//! Wraps each object store, so that a scan reserves the byte ranges that it fetches (for Parquet, a
-//! whole row group), and a query that waits for the store does not count as deadlocked.
+//! Wraps each object store, so that a scan reserves the byte ranges that it fetches, no Parquet footer
+//! is decoded that cannot fit, and a query that waits for the store does not count as deadlocked.
 
 use std::fmt;
 use std::fs::File;
@@ -18,19 +18,27 @@ use datafusion::object_store::{
 };
 use futures::FutureExt;
 use futures::stream::BoxStream;
-use memweir::{MemTracker, carry_scope};
+use memweir::limits::Reservation;
+use memweir::{MemTracker, Runtime, carry_scope};
+use memweir_operators::parquet::{decoded_footer_bytes, footer_range};
 use url::Url;
 
 use crate::tracer::busy_worker;
 
+/// A shorter footer takes a few MiB at most once it is decoded.
+const LONG_FOOTER_BYTES: usize = 256 << 10;
+
 type Store = Arc<dyn ObjectStore>;
 
 #[derive(Debug)]
-pub(crate) struct ReservingRegistry(Arc<dyn ObjectStoreRegistry>);
+pub(crate) struct ReservingRegistry(Arc<dyn ObjectStoreRegistry>, Runtime);
 
 impl ReservingRegistry {
-    pub(crate) fn around(registry: &Arc<dyn ObjectStoreRegistry>) -> Arc<dyn ObjectStoreRegistry> {
-        Arc::new(Self(Arc::clone(registry)))
+    pub(crate) fn around(
+        registry: &Arc<dyn ObjectStoreRegistry>,
+        runtime: &Runtime,
+    ) -> Arc<dyn ObjectStoreRegistry> {
+        Arc::new(Self(Arc::clone(registry), runtime.clone()))
     }
 }
 
@@ -45,7 +53,11 @@ impl ObjectStoreRegistry for ReservingRegistry {
 
     fn get_store(&self, url: &Url) -> datafusion::common::Result<Store> {
         let store = self.0.get_store(url)?;
-        Ok(Arc::new(ReservingStore { store, is_local: url.scheme() == "file" }))
+        Ok(Arc::new(ReservingStore {
+            store,
+            is_local: url.scheme() == "file",
+            runtime: self.1.clone(),
+        }))
     }
 }
 
@@ -53,6 +65,7 @@ impl ObjectStoreRegistry for ReservingRegistry {
 struct ReservingStore {
     store: Store,
     is_local: bool,
+    runtime: Runtime,
 }
 
 impl fmt::Display for ReservingStore {
@@ -96,9 +109,8 @@ impl MultipartUpload for Upload {
     }
 }
 
-#[async_trait]
-impl ObjectStore for ReservingStore {
-    async fn get_ranges(&self, location: &Path, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+impl ReservingStore {
+    async fn fetch(&self, location: &Path, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
         let Some(tracker) = MemTracker::current() else {
             return self.store.get_ranges(location, ranges).await;
         };
@@ -124,6 +136,59 @@ impl ObjectStore for ReservingStore {
             return tokio::task::spawn_blocking(carry_scope(read_all)).await.map_err(failure)?;
         }
         self.store.get_ranges(location, ranges).await
+    }
+
+    /// If `end` is the end of a Parquet file, its footer is decoded next, all at once. In a query that
+    /// is reserved for as long as `end` lives. A planner has no query, so it starts one to make the room.
+    async fn make_room_for_footer(
+        &self,
+        file: &Path,
+        end: &mut Bytes,
+        file_bytes: u64,
+    ) -> Result<()> {
+        let Some(footer) = footer_range(end, file_bytes) else { return Ok(()) };
+        let footer_bytes = (footer.end - footer.start) as usize;
+        let (mut start_bytes, mut decoded_bytes) = (LONG_FOOTER_BYTES / 4, None);
+        while decoded_bytes.is_none() && LONG_FOOTER_BYTES.max(start_bytes) < footer_bytes {
+            start_bytes = footer_bytes.min(4 * start_bytes);
+            let start = footer.start..footer.start + start_bytes as u64;
+            let start = self.fetch(file, std::slice::from_ref(&start)).await?;
+            decoded_bytes =
+                start.first().and_then(|start| decoded_footer_bytes(start, footer_bytes));
+        }
+        let Some(bytes) = decoded_bytes.map(|bytes| bytes.saturating_add(footer_bytes)) else {
+            return Ok(());
+        };
+        if let Some(tracker) = MemTracker::current() {
+            let _room = tracker.reserve(bytes).await.map_err(failure)?;
+            *end = Bytes::from_owner(Reserved { bytes: end.clone(), _room });
+            return Ok(());
+        }
+        let task = self.runtime.query(format!("decoding the footer of {file}")).start_async();
+        let task = task.await.map_err(failure)?;
+        task.reserve(bytes).await.map(drop).map_err(failure)
+    }
+}
+
+struct Reserved {
+    bytes: Bytes,
+    _room: Reservation,
+}
+
+impl AsRef<[u8]> for Reserved {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+#[async_trait]
+impl ObjectStore for ReservingStore {
+    async fn get_ranges(&self, location: &Path, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let mut contents = self.fetch(location, ranges).await?;
+        if let ([range], [end]) = (ranges, &mut contents[..]) {
+            self.make_room_for_footer(location, end, range.end).await?;
+        }
+        Ok(contents)
     }
 
     async fn get_opts(&self, location: &Path, options: GetOptions) -> Result<GetResult> {

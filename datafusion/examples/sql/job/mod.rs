@@ -1,5 +1,4 @@
-//! Reads the query, registers the tables that it names, and delivers its result. Nothing here knows
-//! of memory limits.
+//! Reads the query, registers the tables that it names, and delivers its result.
 
 mod footers;
 pub mod os;
@@ -23,8 +22,8 @@ use datafusion::prelude::SessionContext;
 use datafusion::sql::parser::{DFParser, Statement};
 use datafusion::sql::sqlparser::ast::Statement as Sql;
 use futures::TryStreamExt;
-use memweir::Bytes;
 use memweir::error::Printable;
+use memweir::{Bytes, Runtime};
 use memweir_operators::ParquetTable;
 use memweir_operators::parquet::ParquetWriter;
 
@@ -37,6 +36,8 @@ pub struct Job {
     /// One query, and any statements around it, such as those that make a view and drop it.
     statements: Vec<Statement>,
     tables: BTreeMap<String, PathBuf>,
+    /// Where the writer of the result reserves memory for a long row.
+    pub runtime: Option<Runtime>,
 }
 
 #[derive(Clone, Copy)]
@@ -65,7 +66,7 @@ impl Job {
 
         let tables =
             list_tables(data).with_context(|| format!("cannot read {}", data.display()))?;
-        Ok(Self { statements, tables })
+        Ok(Self { statements, tables, runtime: None })
     }
 
     /// Returns how many rows the result has.
@@ -83,7 +84,9 @@ impl Job {
             let batches =
                 context.execute_logical_plan(plan.clone()).await?.execute_stream().await?;
             match (gives_result(statement), output) {
-                (true, Output::File(path)) => rows = write(batches, plan, path).await?,
+                (true, Output::File(path)) => {
+                    rows = write(batches, plan, path, self.runtime.as_ref()).await?
+                }
                 (true, Output::Print) => rows = print(batches).await?,
                 _ => batches.try_for_each(async |_| Ok(())).await?,
             }
@@ -134,11 +137,20 @@ async fn write(
     mut batches: SendableRecordBatchStream,
     plan: LogicalPlan,
     path: &Path,
+    runtime: Option<&Runtime>,
 ) -> Result<usize> {
     let schema = table::describe(plan, &batches.schema())?;
     let mut writer = ParquetWriter::create(path, &schema, ROW_GROUP_BYTES)?;
     while let Some(batch) = batches.try_next().await? {
-        writer.write(&batch)?;
+        // Ordinary rows are written outside any task, and count as the process's overhead.
+        let bytes = writer.bytes_to_write(&batch);
+        let Some(runtime) = runtime.filter(|_| bytes > ROW_GROUP_BYTES) else {
+            writer.write(&batch)?;
+            continue;
+        };
+        let task = runtime.query("writing a long row").start_async().await?;
+        let _room = task.reserve(bytes).await?;
+        task.in_scope(|| writer.write(&batch))?;
     }
     Ok(writer.commit()? as usize)
 }

@@ -28,6 +28,10 @@ use memweir_operators::{OperatorError, ParquetTable, parquet};
 
 use super::footers::RewrittenFooters;
 
+/// A plan keeps about 300 bytes of statistics for each column of each file, outside any query. A
+/// larger table goes without them, and is pruned by its row groups alone.
+const MOST_COLUMN_STATISTICS: usize = 1 << 15;
+
 #[derive(Debug)]
 pub struct GroupScan {
     pub table: ParquetTable,
@@ -92,10 +96,11 @@ impl GroupScan {
     /// Adds the file's statistics and sort order, for the planner.
     async fn analyze(&self, state: &dyn Session, file: PartitionedFile) -> Result<PartitionedFile> {
         let stored = self.schema.file_schema();
-        let mut statistics = Statistics::new_unknown(stored);
-        if !state.config().collect_statistics() {
-            return Ok(file.with_statistics(Arc::new(statistics)));
+        let columns = self.files().files().len() * self.positions.len();
+        if !state.config().collect_statistics() || columns > MOST_COLUMN_STATISTICS {
+            return Ok(file);
         }
+        let mut statistics = Statistics::new_unknown(stored);
         let plain: Vec<_> = (0..stored.fields().len())
             .filter(|&position| !self.files().is_overridden(position))
             .collect();

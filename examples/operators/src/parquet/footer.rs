@@ -1,6 +1,8 @@
 //! Reads a file's footer, and chooses types in which its columns decode without loss.
 
 use std::collections::HashMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, IntervalUnit, Schema, SchemaRef, TimeUnit};
@@ -8,15 +10,16 @@ use parquet::arrow::parquet_to_arrow_schema;
 use parquet::basic::{ConvertedType, Type as PhysicalType};
 use parquet::errors::Result as ParquetResult;
 use parquet::file::metadata::{
-    ParquetMetaData, ParquetMetaDataOptions, ParquetMetaDataReader, ParquetStatisticsPolicy,
+    ColumnChunkMetaData, ParquetMetaData, ParquetMetaDataOptions, ParquetStatisticsPolicy,
 };
 use parquet::file::reader::{ChunkReader, Length};
 use parquet::schema::types::{SchemaDescriptor, Type};
 
 use super::convert::{PACKED_INTERVAL, as_views};
+use super::footer_parts::FooterParts;
 use super::input::Input;
 use super::logical::{self, Node};
-use super::{cannot_read, hint, pages};
+use super::{cannot_read, hint};
 use crate::error::Result;
 use crate::map::expanded;
 use crate::names::with_unique_names;
@@ -24,8 +27,11 @@ use crate::names::with_unique_names;
 pub(super) const ENCRYPTED_MAGIC: &[u8] = b"PARE";
 
 pub(super) struct Footer {
-    pub(super) metadata: ParquetMetaData,
-    pub(super) decoding: Decoding,
+    pub(super) input: Input,
+    parts: FooterParts,
+    /// The first of its parts.
+    pub(super) first: Arc<ParquetMetaData>,
+    pub(super) decoding: Arc<Decoding>,
     /// The schema that the file would have as a table of its own.
     pub(super) schema: Schema,
 }
@@ -59,16 +65,29 @@ impl Footer {
             .with_column_stats_policy(statistics)
             .with_size_stats_policy(ParquetStatisticsPolicy::SkipAll)
             .with_encoding_stats_policy(ParquetStatisticsPolicy::SkipAll);
+        let parts = input.decode(|| FooterParts::find(input, options))?;
         let (hints, footer) = input.decode(|| {
-            load(input, options.clone()).map(|footer| (hint::read(footer.file_metadata()), footer))
+            parts.decode(0).map(|footer| (hint::read(footer.file_metadata()), footer))
         })?;
         let hints = hints.map_err(|problem| cannot_read(input.path(), problem))?;
-        input.decode(|| Self::interpret(input, options, footer, &hints, in_nanoseconds))
+        input.decode(|| Self::interpret(input, parts, footer, &hints, in_nanoseconds))
+    }
+
+    /// The footer with some of its row groups, or `None` past the last such part.
+    pub(super) fn part(&self, number: usize) -> Option<Result<Arc<ParquetMetaData>>> {
+        (number < self.parts.count()).then(|| match number {
+            0 => Ok(Arc::clone(&self.first)),
+            _ => self.input.decode(|| self.parts.decode(number)).map(Arc::new),
+        })
+    }
+
+    pub(super) fn parts(&self) -> impl Iterator<Item = Result<Arc<ParquetMetaData>>> {
+        (0..).map_while(|number| self.part(number))
     }
 
     fn interpret(
         input: &Input,
-        options: ParquetMetaDataOptions,
+        mut parts: FooterParts,
         mut footer: ParquetMetaData,
         hints: &Schema,
         in_nanoseconds: &[usize],
@@ -101,31 +120,46 @@ impl Footer {
         if is_rewritten {
             let root = Type::group_type_builder(stated.name()).with_fields(types).build()?;
             drop(footer);
-            footer =
-                load(input, options.with_schema(Arc::new(SchemaDescriptor::new(Arc::new(root)))))?;
+            parts.options.set_schema(Arc::new(SchemaDescriptor::new(Arc::new(root))));
+            footer = parts.decode(0)?;
         }
         let chunks = footer.row_groups().iter().take(1).flat_map(|group| group.columns());
         let encrypted = chunks
             .enumerate()
-            .filter(|(_, chunk)| pages::is_encrypted(input.file(), chunk))
+            .filter(|(_, chunk)| is_encrypted(input.file(), chunk))
             .map(|(leaf, _)| stated.get_column_root_idx(leaf))
             .collect();
         Ok(Self {
-            metadata: footer,
-            decoding: Decoding {
+            input: input.clone(),
+            parts,
+            first: Arc::new(footer),
+            decoding: Arc::new(Decoding {
                 schema: Arc::new(Schema::new(decoded)),
                 overridden,
                 encrypted,
                 in_nanoseconds: in_nanoseconds.to_vec(),
                 is_rewritten,
-            },
+            }),
             schema: Schema::new_with_metadata(fields, inferred.metadata),
         })
     }
 }
 
-fn load(input: &Input, options: ParquetMetaDataOptions) -> ParquetResult<ParquetMetaData> {
-    ParquetMetaDataReader::new().with_metadata_options(Some(options)).parse_and_finish(input)
+/// A plaintext footer marks an encrypted column only in fields that the Parquet library skips. But
+/// an encrypted chunk is a chain of modules, each a length and that many bytes, that ends exactly
+/// where the chunk does.
+fn is_encrypted(file: &File, column: &ColumnChunkMetaData) -> bool {
+    const NONCE_BYTES: u64 = 12;
+    let (start, bytes) = column.byte_range();
+    let (mut offset, end) = (start, start.saturating_add(bytes));
+    while offset < end {
+        let mut length = [0; 4];
+        match file.read_exact_at(&mut length, offset).map(|()| u32::from_le_bytes(length).into()) {
+            Ok(module_bytes @ NONCE_BYTES..) => offset += 4 + module_bytes,
+            _ => return false,
+        }
+    }
+    bytes > 0 && offset == end
 }
 
 /// One column, from its Parquet type to its field in the table.

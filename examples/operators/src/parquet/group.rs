@@ -4,13 +4,16 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use arrow::datatypes::{FieldRef, SchemaRef};
+use arrow::datatypes::{DataType, FieldRef, SchemaRef};
+use memweir::Lock;
 use parquet::file::metadata::{ParquetMetaData, ParquetStatisticsPolicy};
+use parquet::schema::types::SchemaDescriptor;
 
+use super::cannot_read;
 use super::footer::{Decoding, Footer};
 use super::input::Input;
+use super::pages::{Strings, Survey, in_turn};
 use super::unite::{conflict, unite};
-use super::{cannot_read, pages};
 use crate::error::Result;
 
 /// Files of a [`ParquetTable`](super::ParquetTable) that store the same columns in the same types.
@@ -24,9 +27,9 @@ pub struct FileGroup {
     pub(super) fields: Vec<FieldRef>,
     /// Maps a column's number in the table to its position.
     pub(super) positions: HashMap<usize, usize>,
-    /// By position: the bytes that decoding holds throughout, and the extra bytes while it loads a
-    /// page.
-    pub(super) decoding_bytes: Vec<(usize, usize)>,
+    /// What [`decoder_bytes`](Self::decoder_bytes) has found, since a plan is built many times.
+    known_bytes: Lock<HashMap<Vec<usize>, usize>>,
+    /// The largest part of a footer, decoded.
     pub(super) footer_bytes: usize,
     pub(super) row_groups: usize,
     pub(super) rows: u64,
@@ -37,7 +40,7 @@ impl FileGroup {
         Self {
             files: Vec::new(),
             decoding,
-            decoding_bytes: vec![(0, 0); fields.len()],
+            known_bytes: Lock::default(),
             fields,
             positions: HashMap::new(),
             footer_bytes: 0,
@@ -49,7 +52,7 @@ impl FileGroup {
     pub(super) fn add(
         &mut self,
         input: &Input,
-        footer: &ParquetMetaData,
+        footer: &Footer,
         fields: &[FieldRef],
     ) -> Result<()> {
         self.files.push(input.path().to_owned());
@@ -57,35 +60,68 @@ impl FileGroup {
             *known = unite(known, field)
                 .ok_or_else(|| conflict((input.path(), field), (&self.files[0], known)))?;
         }
-        input.decode(|| self.measure(input, footer))
+        let mut rows = 0_i64;
+        for part in footer.parts() {
+            let part = part?;
+            self.footer_bytes = self.footer_bytes.max(part.memory_size());
+            self.row_groups += part.num_row_groups();
+            rows = part
+                .row_groups()
+                .iter()
+                .map(|group| group.num_rows())
+                .fold(rows, i64::saturating_add);
+        }
+        self.rows += input.decode(|| match footer.first.file_metadata().num_rows() {
+            // Some writers leave the file's own count at zero.
+            stated if stated != 0 && stated != rows => {
+                Err("its row groups do not add up to its row count")
+            }
+            _ => u64::try_from(rows).map_err(|_| "its row count is negative"),
+        })?;
+        Ok(())
     }
 
-    fn measure(&mut self, input: &Input, footer: &ParquetMetaData) -> Result<(), &'static str> {
-        let leaves = footer.file_metadata().schema_descr();
-        self.footer_bytes = self.footer_bytes.max(footer.memory_size());
-        self.row_groups += footer.num_row_groups();
-        let rows: i64 = footer.row_groups().iter().map(|group| group.num_rows()).sum();
-        // Some writers leave the file's own count at zero.
-        if ![0, rows].contains(&footer.file_metadata().num_rows()) {
-            return Err("its row groups do not add up to its row count");
+    /// The leaf columns at these `positions`, and how their strings are decoded.
+    pub(super) fn leaves(
+        &self,
+        schema: &SchemaDescriptor,
+        positions: &[usize],
+    ) -> Vec<(usize, Strings)> {
+        let leaf = |leaf| {
+            let position = schema.get_column_root_idx(leaf);
+            positions.binary_search(&position).ok()?;
+            Some(match self.schema().field(position).data_type() {
+                DataType::Utf8View | DataType::BinaryView => (leaf, Strings::Views),
+                _ => (leaf, Strings::Copies),
+            })
+        };
+        (0..schema.num_columns()).filter_map(leaf).collect()
+    }
+
+    /// The most that a decoder holds for the columns at `positions`, which are in order. It reads the
+    /// header of each of their pages, because any may be the largest.
+    pub(super) fn decoder_bytes(&self, positions: &[usize]) -> Result<usize> {
+        if let Some(&bytes) = self.known_bytes.lock().get(positions) {
+            return Ok(bytes);
         }
-        self.rows += u64::try_from(rows).map_err(|_| "its row count is negative")?;
-        let mut sizes = vec![(0, 0); self.fields.len()];
-        for leaf in 0..leaves.num_columns() {
-            let position = leaves.get_column_root_idx(leaf);
-            let chunks = footer.row_groups().iter().map(|group| group.column(leaf));
-            if let Some(largest) = chunks.max_by_key(|chunk| chunk.uncompressed_size())
-                && !self.decoding.encrypted.contains(&position)
-            {
-                let (held_bytes, transient_bytes) = pages::decoding_bytes(input.file(), largest);
-                sizes[position] =
-                    (sizes[position].0 + held_bytes, transient_bytes.max(sizes[position].1));
+        let mut most_bytes = 0;
+        for path in &self.files {
+            let input = Input::open(path)?;
+            let footer = self.read_footer(&input, ParquetStatisticsPolicy::SkipAll)?;
+            let leaves = self.leaves(footer.first.file_metadata().schema_descr(), positions);
+            for part in footer.parts() {
+                for group in part?.row_groups().iter().filter(|group| group.num_rows() > 0) {
+                    let sizes = leaves.iter().map(|&(leaf, strings)| {
+                        let survey = Survey::of_whole(group.column(leaf), strings);
+                        input.survey(survey.headers_only()).map(|chunk| chunk.decoder_bytes())
+                    });
+                    let sizes = input.decode(|| sizes.collect::<Result<Vec<_>, _>>())?;
+                    most_bytes = in_turn(sizes.into_iter()).max(most_bytes);
+                }
             }
         }
-        for (known, size) in self.decoding_bytes.iter_mut().zip(sizes) {
-            *known = (known.0.max(size.0), known.1.max(size.1));
-        }
-        Ok(())
+        self.known_bytes.lock().insert(positions.to_vec(), most_bytes);
+        Ok(most_bytes)
     }
 
     /// At least one, in the order of their names.
@@ -130,18 +166,26 @@ impl FileGroup {
 
     /// Reads the footer of one of its files.
     pub fn footer(&self, file: &Path) -> Result<ParquetMetaData> {
-        self.read_footer(&Input::open(file)?, ParquetStatisticsPolicy::KeepAll)
+        let footer = self.read_footer(&Input::open(file)?, ParquetStatisticsPolicy::KeepAll)?;
+        let mut groups = Vec::new();
+        for part in footer.parts() {
+            for group in part?.row_groups() {
+                let numbered = group.clone().into_builder().set_ordinal(groups.len() as i32);
+                groups.push(footer.input.decode(|| numbered.build())?);
+            }
+        }
+        Ok(ParquetMetaData::new(footer.first.file_metadata().clone(), groups))
     }
 
     pub(super) fn read_footer(
         &self,
         input: &Input,
         statistics: ParquetStatisticsPolicy,
-    ) -> Result<ParquetMetaData> {
+    ) -> Result<Footer> {
         let footer = Footer::read(input, statistics, &self.decoding.in_nanoseconds)?;
-        if footer.decoding != *self.decoding {
+        if footer.decoding != self.decoding {
             return Err(cannot_read(input.path(), "it changed while it was being read"));
         }
-        Ok(footer.metadata)
+        Ok(footer)
     }
 }

@@ -6,6 +6,7 @@
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, BufReader, Read};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
@@ -16,6 +17,7 @@ use parquet::errors::{ParquetError, Result as ParquetResult};
 use parquet::file::reader::{ChunkReader, Length};
 
 use super::cannot_read;
+use super::pages::{ChunkPages, Survey};
 use crate::error::Result;
 use crate::os::explain;
 
@@ -43,6 +45,17 @@ impl Input {
 
     pub(super) fn file(&self) -> &File {
         &self.0.file
+    }
+
+    pub(super) fn read(&self, range: Range<u64>) -> ParquetResult<Bytes> {
+        self.get_bytes(range.start, (range.end - range.start) as usize)
+    }
+
+    pub(super) fn survey(&self, mut survey: Survey) -> ParquetResult<ChunkPages> {
+        while let Some(request) = survey.request() {
+            survey.push(self.read(request.range)?)?;
+        }
+        Ok(survey.finish())
     }
 
     /// Runs the decoder, which panics on some kinds of damage, and names the file if it fails.

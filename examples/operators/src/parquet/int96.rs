@@ -29,7 +29,7 @@ pub(super) fn footer_with_units(input: &Input) -> Result<Footer> {
 /// The columns that `footer` decodes in microseconds and that have finer digits. Finding out takes
 /// a scan of them, except in Spark's files, which never have any.
 fn finer_columns(input: &Input, footer: &Footer) -> Result<Vec<usize>> {
-    let file = footer.metadata.file_metadata();
+    let file = footer.first.file_metadata();
     let mut keys = file.key_value_metadata().into_iter().flatten();
     if keys.any(|entry| entry.key.starts_with("org.apache.spark.")) {
         return Ok(Vec::new());
@@ -44,8 +44,11 @@ fn finer_columns(input: &Input, footer: &Footer) -> Result<Vec<usize>> {
                 && leaves.column(leaf).physical_type() == PhysicalType::INT96
         });
         for leaf in own {
-            for group in footer.metadata.row_groups() {
-                input.decode(|| found.add(input, group.column(leaf), group.num_rows() as usize))?;
+            for part in footer.parts() {
+                for group in part?.row_groups() {
+                    let rows = group.num_rows() as usize;
+                    input.decode(|| found.add(input, group.column(leaf), rows))?;
+                }
             }
         }
         if found.has_nanoseconds && found.is_out_of_range {

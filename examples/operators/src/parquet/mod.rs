@@ -5,22 +5,24 @@
 //! the field is written.
 //!
 //! An engine with a scan of its own reads the same table through [`ParquetTable::groups`] and
-//! [`convert()`], and writes with a [`ParquetWriter`].
+//! [`convert()`], sizes its batches by [`pages`], and writes with a [`ParquetWriter`].
 
 mod convert;
 mod files;
 mod footer;
+mod footer_parts;
 mod group;
 mod hint;
 mod input;
 mod int96;
 mod logical;
 mod metadata;
-mod pages;
+pub mod pages;
 mod partial;
 mod partitions;
 mod scan;
 mod table;
+mod thrift;
 mod unite;
 mod write;
 mod writer;
@@ -29,6 +31,7 @@ use std::fmt::Display;
 use std::path::Path;
 
 pub use convert::convert;
+pub use footer_parts::{decoded_footer_bytes, footer_range};
 pub use group::FileGroup;
 pub use table::ParquetTable;
 pub use write::ParquetOutput;

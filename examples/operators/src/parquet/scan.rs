@@ -10,35 +10,39 @@ use memweir::Lock;
 use memweir::spill::OperatorContext;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
-    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelectionPolicy,
+    RowSelector,
 };
-use parquet::file::metadata::ParquetStatisticsPolicy;
+use parquet::errors::Result as ParquetResult;
+use parquet::file::metadata::{ParquetMetaData, ParquetStatisticsPolicy, RowGroupMetaData};
 
 use super::convert::{as_views, convert};
+use super::footer::Footer;
 use super::input::Input;
+use super::pages::{Piece, PieceLimits, RowGroupPages, Strings, Survey};
 use super::{FileGroup, ParquetTable, cannot_read};
 use crate::error::{Outcome, Result, column_indices};
 use crate::plan::{Flow, Operator, Plan, Port, Step};
 use crate::resources::Resources;
 use crate::rows::{live_bytes, make_batch, null_row_bytes, pieces, send_pieces};
 
+const MISCOUNTED: &str = "a row group has more or fewer rows than it says";
+
 impl Plan {
     /// Starts a flow from these columns of `table`, in no order.
     ///
     /// Each driver decodes one row group at a time, page by page, so a row group's size does not
-    /// matter. Its minimum is a page and the dictionary of each column, and a few batches. A page
-    /// is the least that Parquet can decode, so the largest must fit, and with it the largest row.
+    /// matter. Batches are sized by the [pages](super::pages) that they come from. A page is the
+    /// least that Parquet can decode, so the minimum is each column's dictionary and its largest
+    /// pages, and a few batches. Finding those reads the header of every page, once for a table.
     pub fn scan(&self, table: &ParquetTable, columns: &[impl AsRef<str>]) -> Result<Flow> {
         let columns = column_indices(table.schema(), columns)?;
         let schema = Arc::new(table.schema().project(&columns)?);
         let (mut page_bytes, mut footer_bytes, mut row_groups) = (0, 0, 0);
         for group in table.groups() {
-            let positions = columns.iter().filter_map(|&column| group.position(column));
-            positions.clone().try_for_each(|position| group.check_readable(position))?;
-            let sizes = positions.map(|position| group.decoding_bytes[position]);
-            let bytes = sizes.clone().map(|size| size.0).sum::<usize>()
-                + sizes.map(|size| size.1).max().unwrap_or(0);
-            page_bytes = bytes.max(page_bytes);
+            let positions = positions(group, &columns);
+            positions.iter().try_for_each(|&position| group.check_readable(position))?;
+            page_bytes = group.decoder_bytes(&positions)?.max(page_bytes);
             footer_bytes = group.footer_bytes.max(footer_bytes);
             row_groups += group.row_groups;
         }
@@ -68,6 +72,15 @@ impl Plan {
     }
 }
 
+/// The positions in `group` of those of the table's `columns` that it stores, in order.
+fn positions(group: &FileGroup, columns: &[usize]) -> Vec<usize> {
+    let mut positions: Vec<_> =
+        columns.iter().filter_map(|&column| group.position(column)).collect();
+    positions.sort_unstable();
+    positions.dedup();
+    positions
+}
+
 struct Scan {
     table: ParquetTable,
     /// The number in the table of each column of `schema`.
@@ -81,14 +94,17 @@ struct Scan {
 struct Cursor {
     group: usize,
     next_file: usize,
+    footer: Option<Footer>,
+    next_part: usize,
     current: Option<Arc<OpenFile>>,
     next_row_group: usize,
 }
 
+/// A file with one part of its footer.
 struct OpenFile {
     input: Input,
     footer: ArrowReaderMetadata,
-    projection: ProjectionMask,
+    leaves: Vec<(usize, Strings)>,
     /// For each column of the scan.
     sources: Vec<Source>,
     /// What a row takes besides its decoded values: constants, and values in wider types.
@@ -100,6 +116,22 @@ enum Source {
     Decoded(usize),
     /// An array of one row, with the value of every row.
     Constant(ArrayRef),
+}
+
+impl OpenFile {
+    /// The pages of `group`, and its number of rows. The scan's minimum covers what this allocates.
+    fn survey(&self, group: &RowGroupMetaData) -> Result<(RowGroupPages, usize)> {
+        let Self { input, leaves, .. } = self;
+        let rows = input.decode(|| usize::try_from(group.num_rows()))?;
+        let chunks = leaves.iter().filter(|_| rows > 0);
+        let chunks = chunks
+            .map(|&(leaf, strings)| input.survey(Survey::of_whole(group.column(leaf), strings)));
+        let chunks = input.decode(|| chunks.collect::<ParquetResult<Vec<_>>>())?;
+        input.decode(|| match chunks.iter().all(|chunk| chunk.rows() == rows) {
+            true => Ok((RowGroupPages { chunks }, rows)),
+            false => Err(MISCOUNTED),
+        })
+    }
 }
 
 impl Scan {
@@ -116,9 +148,19 @@ impl Scan {
             }
             (cursor.current, cursor.next_row_group) = (None, 0);
             let Some(group) = self.table.groups().get(cursor.group) else { return Ok(None) };
+            if let Some(footer) = &cursor.footer
+                && let Some(part) = footer.part(cursor.next_part)
+            {
+                cursor.current = Some(Arc::new(self.open(group, footer.input.clone(), part?)?));
+                cursor.next_part += 1;
+                continue;
+            }
+            (cursor.footer, cursor.next_part) = (None, 0);
             match group.files().get(cursor.next_file) {
                 Some(path) => {
-                    cursor.current = Some(Arc::new(self.open(group, path)?));
+                    let input = Input::open(path)?;
+                    cursor.footer =
+                        Some(group.read_footer(&input, ParquetStatisticsPolicy::SkipAll)?);
                     cursor.next_file += 1;
                 }
                 None => (cursor.group, cursor.next_file) = (cursor.group + 1, 0),
@@ -126,16 +168,16 @@ impl Scan {
         }
     }
 
-    fn open(&self, group: &FileGroup, path: &Path) -> Result<OpenFile> {
-        let input = Input::open(path)?;
-        let footer = Arc::new(group.read_footer(&input, ParquetStatisticsPolicy::SkipAll)?);
+    fn open(
+        &self,
+        group: &FileGroup,
+        input: Input,
+        footer: Arc<ParquetMetaData>,
+    ) -> Result<OpenFile> {
         let options = ArrowReaderOptions::new().with_schema(Arc::clone(group.schema()));
         let footer = input.decode(|| ArrowReaderMetadata::try_new(footer, options))?;
 
-        let mut positions: Vec<_> =
-            self.columns.iter().filter_map(|&column| group.position(column)).collect();
-        positions.sort_unstable();
-        positions.dedup();
+        let positions = positions(group, &self.columns);
         let (mut sources, mut added_row_bytes) = (Vec::new(), 0);
         for (&column, field) in self.columns.iter().zip(self.schema.fields()) {
             sources.push(match group.position(column) {
@@ -146,14 +188,14 @@ impl Scan {
                     Source::Decoded(positions.partition_point(|&other| other < position))
                 }
                 None => {
-                    let value = self.table.constant(path, field)?;
+                    let value = self.table.constant(input.path(), field)?;
                     added_row_bytes += live_bytes(std::slice::from_ref(&value));
                     Source::Constant(value)
                 }
             });
         }
-        let projection = ProjectionMask::roots(footer.parquet_schema(), positions);
-        Ok(OpenFile { input, footer, projection, sources, added_row_bytes })
+        let leaves = group.leaves(footer.parquet_schema(), &positions);
+        Ok(OpenFile { input, footer, leaves, sources, added_row_bytes })
     }
 
     async fn read(
@@ -163,31 +205,46 @@ impl Scan {
         file: &OpenFile,
         row_group: usize,
     ) -> Outcome {
-        let OpenFile { input, footer, projection, .. } = file;
-        let group = footer.metadata().row_group(row_group);
-        let chunks =
-            group.columns().iter().enumerate().filter(|(leaf, _)| projection.leaf_included(*leaf));
-        // A decoded value takes up to 16 bytes, however well it was encoded.
-        let decoded_bytes = chunks
-            .map(|(_, chunk)| chunk.uncompressed_size().max(chunk.num_values().saturating_mul(16)));
-        let row_bytes = decoded_bytes.fold(0, i64::saturating_add) / group.num_rows().max(1);
-        let row_bytes = row_bytes.max(0) as usize + file.added_row_bytes;
-        let batch_rows =
-            (self.resources.batch_bytes() / row_bytes.max(1)).clamp(1, self.resources.batch_rows());
+        let (pages, rows) = file.survey(file.footer.metadata().row_group(row_group))?;
+        let batch_bytes = self.resources.batch_bytes();
+        let batch_rows = self.resources.batch_rows().min(batch_bytes / file.added_row_bytes.max(1));
+        let limits = PieceLimits { batch_rows, batch_bytes, stored_bytes: usize::MAX };
+        for piece in pages.pieces(0..rows, limits) {
+            self.read_piece(port, context, file, row_group, &pages, piece).await?;
+        }
+        Ok(())
+    }
 
+    async fn read_piece(
+        &self,
+        port: &mut Port,
+        context: &OperatorContext,
+        file: &OpenFile,
+        row_group: usize,
+        pages: &RowGroupPages,
+        Piece { rows, batch_rows }: Piece,
+    ) -> Outcome {
+        let OpenFile { input, footer, leaves, .. } = file;
+        let leaves = leaves.iter().map(|&(leaf, _)| leaf);
+        let selection = vec![RowSelector::skip(rows.start), RowSelector::select(rows.len())];
         let builder =
             ParquetRecordBatchReaderBuilder::new_with_metadata(input.clone(), footer.clone())
                 .with_row_groups(vec![row_group])
-                .with_projection(projection.clone())
+                .with_projection(ProjectionMask::leaves(footer.parquet_schema(), leaves))
+                .with_row_selection(selection.into())
+                .with_row_selection_policy(RowSelectionPolicy::Selectors)
                 .with_batch_size(batch_rows);
         let mut reader = input.decode(|| builder.build())?;
-        let mut rows = 0;
-        loop {
-            let room = context.reserve(|| row_bytes.saturating_mul(batch_rows)).await?;
-            let Some(batch) = input.decode(|| reader.next().transpose())? else { break };
-            let batch = self.arrange(file, &batch)?;
+        for start in rows.clone().step_by(batch_rows) {
+            let wanted = start..rows.end.min(start + batch_rows);
+            let bytes = pages.bytes_to_decode(wanted.clone(), start == rows.start);
+            let room = context
+                .reserve(|| bytes.saturating_add(file.added_row_bytes * wanted.len()))
+                .await?;
+            let batch = input.decode(|| reader.next().transpose())?;
+            let batch = batch.filter(|batch| batch.num_rows() == wanted.len());
+            let batch = self.arrange(file, &input.decode(|| batch.ok_or(MISCOUNTED))?)?;
             drop(room);
-            rows += batch.num_rows() as i64;
             for piece in pieces(&batch, &self.resources) {
                 let copies = piece.schema_ref().fields() != self.schema.fields();
                 let room = context
@@ -197,13 +254,6 @@ impl Scan {
                 drop(room);
                 send_pieces(port, piece, &self.resources).await;
             }
-        }
-        if rows != group.num_rows() {
-            let problem = format_args!(
-                "it is damaged: a row group has {rows} rows, not {}",
-                group.num_rows()
-            );
-            return Err(cannot_read(input.path(), problem).into());
         }
         Ok(())
     }

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 
-use super::footer::Footer;
 use super::group::FileGroup;
 use super::input::Input;
 use super::metadata::distribute;
@@ -39,16 +38,17 @@ impl ParquetTable {
         let mut metadata = None;
         for path in files::list(&root)? {
             let input = Input::open(&path)?;
-            let Footer { metadata: footer, decoding, schema } = int96::footer_with_units(&input)?;
-            let schema = distribute(schema);
+            let footer = int96::footer_with_units(&input)?;
+            let schema = distribute(footer.schema.clone());
             metadata = Some(shared_metadata(
                 metadata.as_ref().unwrap_or(&schema.metadata),
                 &schema.metadata,
             ));
-            let index = *by_decoding.entry(Arc::new(decoding)).or_insert_with_key(|decoding| {
-                groups.push(FileGroup::new(Arc::clone(decoding), schema.fields().to_vec()));
-                groups.len() - 1
-            });
+            let index =
+                *by_decoding.entry(Arc::clone(&footer.decoding)).or_insert_with_key(|decoding| {
+                    groups.push(FileGroup::new(Arc::clone(decoding), schema.fields().to_vec()));
+                    groups.len() - 1
+                });
             groups[index].add(&input, &footer, schema.fields())?;
         }
         let mut fields = unite_groups(&mut groups)?;

@@ -10,24 +10,17 @@ use memweir::Lock;
 use memweir::spill::OperatorContext;
 use parquet::arrow::arrow_writer::{ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves};
 use parquet::errors::ParquetError;
-use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 
 use super::cannot_write;
 use super::partial::PartialFile;
-use super::writer::Format;
+use super::writer::{COLUMN_BYTES, Format, LEAST_CHUNK_BYTES};
 use crate::error::{Outcome, Result};
 use crate::plan::{Flow, Operator, Port, Step};
 use crate::rows::live_bytes;
 
 const LARGEST_ROW_GROUP_BYTES: usize = 64 << 20;
 const LARGEST_ROW_GROUP_ROWS: usize = 1 << 20;
-
-/// Each column chunk's metadata stays in memory until the end, so chunks must not be tiny.
-const LEAST_CHUNK_BYTES: usize = 16 << 10;
-
-/// What an encoder holds for a column, however few values it has seen.
-const COLUMN_BYTES: usize = 128 << 10;
 
 /// A file that is being written, and has no name yet. Dropping it leaves nothing behind.
 pub struct ParquetOutput {
@@ -59,14 +52,7 @@ impl Flow {
         let row_group_bytes = (resources.driver_bytes() / 8)
             .max(columns * LEAST_CHUNK_BYTES)
             .clamp(resources.scratch_bytes(), LARGEST_ROW_GROUP_BYTES);
-        let page_bytes = (row_group_bytes / (8 * columns.max(1))).clamp(8 << 10, 1 << 20);
-        let properties = WriterProperties::builder()
-            .set_data_page_size_limit(page_bytes)
-            .set_dictionary_page_size_limit(page_bytes)
-            // Indexes of pages would stay in memory until the end, and grow with the file.
-            .set_statistics_enabled(EnabledStatistics::Chunk)
-            .set_offset_index_disabled(true);
-        let (writer, partial) = format.create(properties)?;
+        let (writer, partial) = format.create(format.properties(row_group_bytes))?;
         let (file, encoders) =
             writer.into_serialized_writer().map_err(|error| format.failed(error))?;
         let sink =

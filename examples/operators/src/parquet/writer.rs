@@ -13,7 +13,7 @@ use parquet::arrow::{ArrowSchemaConverter, ArrowWriter, add_encoded_arrow_schema
 use parquet::basic::{Compression, ConvertedType};
 use parquet::errors::ParquetError;
 use parquet::file::metadata::KeyValue;
-use parquet::file::properties::{WriterProperties, WriterPropertiesBuilder};
+use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterPropertiesBuilder};
 use parquet::schema::types::{SchemaDescriptor, Type, TypePtr};
 
 use super::convert::{PACKED_INTERVAL, convert};
@@ -24,7 +24,18 @@ use crate::error::{OperatorError, Result};
 use crate::map::expanded;
 use crate::names::with_unique_names;
 use crate::os::explain;
-use crate::rows::make_batch;
+use crate::rows::size::cut;
+use crate::rows::{make_batch, widest_row_bytes};
+
+/// Each column chunk's metadata stays in memory until the end, so chunks must not be tiny.
+pub(super) const LEAST_CHUNK_BYTES: usize = 16 << 10;
+
+/// What an encoder with a dictionary holds for a column, however few values it has seen.
+pub(super) const COLUMN_BYTES: usize = 128 << 10;
+
+/// How often an encoder holds a value at worst: converted, in its dictionary or its page, in a page
+/// that is compressed, and as the least and the greatest of its page and of its chunk.
+const VALUE_COPIES: usize = 7;
 
 /// Writes batches from one thread to a file, as [`write_parquet`](crate::Flow::write_parquet) does
 /// for a flow. Until [`commit`](Self::commit), a file at its path stays as it is.
@@ -32,21 +43,37 @@ pub struct ParquetWriter {
     format: Format,
     writer: ArrowWriter<File>,
     partial: PartialFile,
+    /// The most that is encoded before the size of the row group is checked.
+    slice_bytes: usize,
 }
 
 impl ParquetWriter {
-    /// It holds a whole row group in memory, and ends one at about `row_group_bytes`.
+    /// It holds a whole row group in memory, and ends one at about `row_group_bytes`, or 16 KiB for
+    /// each column if that is more. The footer takes about 1 KiB for each column of each row group.
     pub fn create(path: impl AsRef<Path>, schema: &Schema, row_group_bytes: usize) -> Result<Self> {
         let format = Format::new(path.as_ref(), schema)?;
-        let properties =
-            WriterProperties::builder().set_max_row_group_bytes(Some(row_group_bytes.max(1)));
+        let columns = format.parquet.num_columns().max(1);
+        let row_group_bytes = row_group_bytes.max(columns * LEAST_CHUNK_BYTES);
+        let properties = format
+            .properties(row_group_bytes)
+            .set_max_row_group_bytes(Some(row_group_bytes))
+            .set_dictionary_enabled(columns * COLUMN_BYTES <= 2 * row_group_bytes);
         let (writer, partial) = format.create(properties)?;
-        Ok(Self { format, writer, partial })
+        Ok(Self { format, writer, partial, slice_bytes: row_group_bytes / 8 })
+    }
+
+    /// What [`write`](Self::write) takes besides the row group, because of the batch's longest row.
+    pub fn bytes_to_write(&self, batch: &RecordBatch) -> usize {
+        VALUE_COPIES * widest_row_bytes(batch.columns())
     }
 
     /// Appends rows. A value that Parquet cannot hold exactly is an error that names its column.
     pub fn write(&mut self, batch: &RecordBatch) -> Result<()> {
-        self.writer.write(&self.format.store(batch)?).map_err(|error| self.format.failed(error))
+        for slice in cut(batch, usize::MAX / 2, self.slice_bytes) {
+            let slice = self.format.store(&slice)?;
+            self.writer.write(&slice).map_err(|error| self.format.failed(error))?;
+        }
+        Ok(())
     }
 
     /// Finishes the file, flushes it to disk and gives it its name. Returns its number of rows.
@@ -99,6 +126,18 @@ impl Format {
                 root.map_err(|error| cannot_write(path, error))?,
             )),
         })
+    }
+
+    /// Settings with which the encoders hold little besides a row group.
+    pub(super) fn properties(&self, row_group_bytes: usize) -> WriterPropertiesBuilder {
+        let columns = self.parquet.num_columns().max(1);
+        let page_bytes = (row_group_bytes / (8 * columns)).clamp(8 << 10, 1 << 20);
+        WriterProperties::builder()
+            .set_data_page_size_limit(page_bytes)
+            .set_dictionary_page_size_limit(page_bytes)
+            // Indexes of pages would stay in memory until the end, and grow with the file.
+            .set_statistics_enabled(EnabledStatistics::Chunk)
+            .set_offset_index_disabled(true)
     }
 
     pub(super) fn create(
