@@ -51,6 +51,7 @@
 #![forbid(unsafe_code)]
 
 pub mod aggregate;
+pub mod batches;
 mod coalesce;
 mod collect;
 mod cte;

@@ -4,7 +4,7 @@ mod codec;
 mod column;
 mod encoded;
 mod key;
-mod size;
+pub(crate) mod size;
 mod sort_key;
 
 use std::mem::discriminant;

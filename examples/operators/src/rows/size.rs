@@ -21,7 +21,7 @@ use crate::resources::Resources;
 const ELEMENT_BYTES: usize = 12;
 
 /// The bytes of `rows` of a column. It looks at no other rows, however much they share.
-fn range_bytes(column: &dyn Array, rows: Range<usize>) -> usize {
+pub fn range_bytes(column: &dyn Array, rows: Range<usize>) -> usize {
     fn span<O: OffsetSizeTrait>(offsets: &[O], rows: &Range<usize>) -> Range<usize> {
         offsets[rows.start].as_usize()..offsets[rows.end].as_usize()
     }
@@ -106,7 +106,8 @@ fn run_bytes<R: RunEndIndexType>(runs: &RunArray<R>, rows: Range<usize>) -> usiz
         .sum()
 }
 
-pub(crate) fn live_bytes(columns: &[ArrayRef]) -> usize {
+/// The bytes that `columns` take once they are copied.
+pub fn live_bytes(columns: &[ArrayRef]) -> usize {
     columns.iter().map(|column| range_bytes(column, 0..column.len())).sum()
 }
 
@@ -131,28 +132,50 @@ pub(crate) fn widest_row_bytes(columns: &[ArrayRef]) -> usize {
     columns.iter().map(widest).sum()
 }
 
-/// Slices of `batch`, in order, that are each one row or within a batch's rows and bytes.
+/// A number of rows up to `most_rows` whose bytes are within `most_bytes`, or else one row, and those
+/// bytes. `bytes_of` gives the bytes of the first so many rows.
+pub fn fit_rows(
+    most_rows: usize,
+    most_bytes: usize,
+    mut bytes_of: impl FnMut(usize) -> usize,
+) -> (usize, usize) {
+    let mut rows = most_rows;
+    loop {
+        let bytes = bytes_of(rows);
+        if bytes <= most_bytes || rows <= 1 {
+            return (rows, bytes);
+        }
+        // One long row further on says little about those before it, so no step is over 16-fold.
+        rows = rows.div_ceil(bytes.div_ceil(most_bytes.max(1)).min(16));
+    }
+}
+
+/// Slices of `batch`, in order, that are each one row or within `most_rows` and `most_bytes`.
+pub fn cut(
+    batch: &RecordBatch,
+    most_rows: usize,
+    most_bytes: usize,
+) -> impl Iterator<Item = RecordBatch> + Send + use<> {
+    let (batch, mut start, mut guess) = (batch.clone(), 0, most_rows.max(1));
+    std::iter::from_fn(move || {
+        let (rows, _) = fit_rows(guess.min(batch.num_rows() - start), most_bytes, |rows| {
+            batch.columns().iter().map(|column| range_bytes(column, start..start + rows)).sum()
+        });
+        let piece = (rows > 0).then(|| match rows == batch.num_rows() {
+            true => batch.clone(),
+            false => batch.slice(start, rows),
+        })?;
+        (start, guess) = (start + rows, (2 * rows).min(most_rows.max(1)));
+        Some(piece)
+    })
+}
+
+/// `batch`, [`cut`] to the rows and bytes of a plan's batches.
 pub(crate) fn pieces(
     batch: &RecordBatch,
     resources: &Resources,
 ) -> impl Iterator<Item = RecordBatch> + Send + use<> {
-    let (batch, most_rows, most_bytes) =
-        (batch.clone(), resources.batch_rows(), resources.batch_bytes());
-    let (mut start, mut guess) = (0, most_rows);
-    std::iter::from_fn(move || {
-        let mut rows = guess.min(batch.num_rows() - start);
-        while rows > 0 {
-            let piece =
-                if rows == batch.num_rows() { batch.clone() } else { batch.slice(start, rows) };
-            let bytes = live_bytes(piece.columns());
-            if bytes <= most_bytes || rows == 1 {
-                (start, guess) = (start + rows, (2 * rows).min(most_rows));
-                return Some(piece);
-            }
-            rows = rows.div_ceil(bytes.div_ceil(most_bytes));
-        }
-        None
-    })
+    cut(batch, resources.batch_rows(), resources.batch_bytes())
 }
 
 /// Sends `batch` on in [`pieces`], because the next operator's minimum allows for no more.

@@ -13,6 +13,7 @@ mod oracle;
 mod order;
 mod parquet_folders;
 mod parquet_metadata;
+mod parquet_pages;
 mod parquet_read;
 mod parquet_types;
 mod parquet_write;
