@@ -399,6 +399,24 @@ impl Account {
         self.add_committed(-unspent, demand);
     }
 
+    /// Gives the unspent part of the minimum to the accounts above, and returns its size. To the
+    /// minimum this is an allocation, so its grant may end at any time. The caller holds a pin.
+    pub(crate) fn withdraw_minimum(&'static self) -> usize {
+        let bytes = self.minimum.unspent_bytes();
+        self.add_committed(-self.minimum.absorb(bytes as isize), Demand::Minimum);
+        bytes
+    }
+
+    /// Undoes a withdrawal of `bytes`, without checking any limit. The caller holds a pin.
+    pub(crate) fn restore_minimum(&'static self, bytes: usize) {
+        self.add_committed(-self.minimum.absorb(-(bytes as isize)), Demand::Minimum);
+    }
+
+    /// What [`restore_minimum`](Self::restore_minimum) would take of the accounts above.
+    pub(crate) fn bytes_to_restore_minimum(&self, bytes: usize) -> usize {
+        self.minimum.refill_bytes(bytes)
+    }
+
     #[inline]
     fn reservations(&self, demand: Demand) -> &Reservations {
         if demand == Demand::Minimum { &self.minimum } else { &self.reserved }

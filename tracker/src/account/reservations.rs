@@ -99,6 +99,13 @@ impl Reservations {
         if bytes > 0 { drawn } else { drawn + self.trim() }
     }
 
+    /// How much a free of `bytes` would add to the unspent part.
+    pub(super) fn refill_bytes(&self, bytes: usize) -> usize {
+        let balance = self.balance.load(Relaxed);
+        ((balance + bytes as isize).min(self.granted.load(Relaxed)) - balance.max(0)).max(0)
+            as usize
+    }
+
     /// Cuts the balance down to the grants. A refill and a release each write one of the two
     /// and then read the other, so at least one of them sees an excess.
     #[inline]

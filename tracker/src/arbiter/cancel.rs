@@ -23,7 +23,7 @@ pub(super) fn break_deadlock(
 ) -> Vec<(u64, MemoryError)> {
     let (first, needed_bytes) = stuck.first;
     let all = candidates(view, first.shortage.account, Account::held_bytes)
-        .filter(|candidate| !stuck.runnable.contains(&candidate.id));
+        .filter(|candidate| !stuck.spared.contains(&candidate.id));
     // The asker fails instead if cancelling all the others would not make enough room.
     let others = all.clone().filter(|candidate| candidate.id != first.task.id);
     let victim = choose(view, others, needed_bytes).and(choose(view, all, needed_bytes));

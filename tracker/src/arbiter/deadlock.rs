@@ -27,15 +27,15 @@ pub(super) struct Stuck<'a> {
     pub(super) first: (&'a Blocked, usize),
     /// Those of the rest that no other task's end could help.
     pub(super) hopeless: Vec<&'a Blocked>,
-    /// Tasks that are expected to free their memory anyway, so cancelling one gains nothing.
-    pub(super) runnable: BTreeSet<u64>,
+    /// Tasks that are not cancelled for these: those that will free their memory anyway, and idle ones.
+    pub(super) spared: BTreeSet<u64>,
 }
 
 impl<'a> Stuck<'a> {
     fn of(
         view: View<'_>,
         mut waiters: impl Iterator<Item = (&'a Blocked, usize)>,
-        runnable: BTreeSet<u64>,
+        spared: BTreeSet<u64>,
     ) -> Option<Self> {
         let first = waiters.next()?;
         let mut freeable = BTreeMap::new();
@@ -46,14 +46,14 @@ impl<'a> Stuck<'a> {
             let all_bytes = *freeable.entry(shortage.account.id()).or_insert_with(|| {
                 let tasks = view.registry().running_within(shortage.account);
                 let able = tasks
-                    .filter(|task| task.kind != TaskKind::Global && !runnable.contains(&task.id));
+                    .filter(|task| task.kind != TaskKind::Global && !spared.contains(&task.id));
                 able.map(|task| task.account.held_bytes()).sum::<usize>()
             });
             let own_bytes =
                 if task.kind == TaskKind::Global { 0 } else { task.account.held_bytes() };
             all_bytes.saturating_sub(own_bytes) < needed_bytes
         });
-        Some(Self { first, hopeless: hopeless.map(|(waiter, _)| waiter).collect(), runnable })
+        Some(Self { first, hopeless: hopeless.map(|(waiter, _)| waiter).collect(), spared })
     }
 }
 
@@ -66,8 +66,10 @@ pub(super) struct Activity {
     slack_bytes: usize,
 }
 
-/// A task is idle once it has neither allocated nor passed a safe point for most of `wait_timeout`.
-pub(super) fn activity(view: View<'_>, level: &Account) -> Activity {
+/// A task is not active once it has neither allocated nor passed a safe point for most of
+/// `wait_timeout`, or is abandoned. A request that can shrink has a `grace`, after which it waits for
+/// no idle task, and it waits for no leftovers at all.
+pub(super) fn activity(view: View<'_>, level: &Account, grace: Option<Duration>) -> Activity {
     let step = view.state.wait_timeout / 16;
     let is_active = |task: &&Arc<TaskCore>| {
         let mut active_at = task.active_at.lock();
@@ -75,12 +77,15 @@ pub(super) fn activity(view: View<'_>, level: &Account) -> Activity {
         if quiet_for >= step && task.account.is_active.swap(false, SeqCst) {
             (*active_at, quiet_for) = (view.now, Duration::ZERO);
         }
-        task.kind != TaskKind::Global && quiet_for <= step * 14
+        let is_idle =
+            grace.map_or_else(|| view.is_abandoned(task), |it| view.is_idle_for(task, it));
+        task.kind != TaskKind::Global && quiet_for <= step * 14 && !is_idle
     };
     let running =
         view.registry().running_within(level).map(|task| (**task.account, is_active(&task)));
+    let ended = view.registry().ended.iter();
     let ended =
-        view.registry().ended.iter().map(|ended| (**ended.account, view.is_still_freeing(ended)));
+        ended.map(|ended| (**ended.account, grace.is_none() && view.is_still_freeing(ended)));
     let leftovers = view.leftover_accounts().into_iter().map(|(account, _)| (account, false));
     let (mut pinned_bytes, mut slack_bytes) = (0, 0usize);
     // Only pinned bytes are added up, since active tasks' change while they are read.
@@ -136,7 +141,11 @@ fn find_timed_out<'a>(view: View<'_>, blocked: &'a [Blocked]) -> Option<Stuck<'a
 
 fn find_deadlocked<'a>(view: View<'_>, blocked: &'a [Blocked]) -> Option<Stuck<'a>> {
     // Blocked tasks are found before bytes are read, since only their bytes stay as they are.
-    let mut tasks = usages(view, blocked, &blocked_tasks(view, blocked));
+    let running = view.registry().running.values();
+    let mut abandoned: BTreeSet<_> =
+        running.filter(|task| view.is_abandoned(task)).map(|task| task.id).collect();
+    blocked.iter().for_each(|waiter| _ = abandoned.remove(&waiter.task.id));
+    let mut tasks = usages(view, blocked, &(&blocked_tasks(view, blocked) | &abandoned));
 
     // Part of the process's overhead is runnable tasks' unused pages, which go when those tasks end.
     let runnable = view.registry().running.values().filter(|task| tasks[&task.id].is_runnable);
@@ -156,8 +165,9 @@ fn find_deadlocked<'a>(view: View<'_>, blocked: &'a [Blocked]) -> Option<Stuck<'
     });
     let stuck = policy::find_deadlock(&mut tasks, &waits.collect::<Vec<_>>());
     stuck.first()?;
-    let runnable = tasks.iter().filter(|(_, task)| task.is_runnable).map(|(&id, _)| id).collect();
-    Stuck::of(view, stuck.into_iter().map(|(index, bytes)| (&blocked[index], bytes)), runnable)
+    let runnable = tasks.iter().filter(|(_, task)| task.is_runnable).map(|(&id, _)| id);
+    let spared = runnable.chain(abandoned).collect();
+    Stuck::of(view, stuck.into_iter().map(|(index, bytes)| (&blocked[index], bytes)), spared)
 }
 
 fn usages(
@@ -174,7 +184,7 @@ fn usages(
     let askers = blocked.iter().map(|waiter| &waiter.task);
     let live = view.registry().running.values().chain(askers).map(|task| {
         let is_runnable = match task.cancelled_at() {
-            Some(at) => !view.has_timed_out(at),
+            Some(at) => !view.has_timed_out(at) && !view.is_abandoned(task),
             // A global object does not end, so nobody waits for it to.
             None if task.kind == TaskKind::Global && !view.is_waiting(task) => false,
             None => !blocked_tasks.contains(&task.id),
@@ -192,8 +202,11 @@ fn usages(
 
 /// The tasks that have a blocked waiter, and no worker, waiter or revocation that can go on.
 fn blocked_tasks(view: View<'_>, blocked: &[Blocked]) -> BTreeSet<u64> {
-    let all_parked =
-        |task: &TaskCore| task.live_workers().iter().all(|worker| worker.is_parked(view.now));
+    let all_parked = |task: &TaskCore| {
+        let workers = task.live_workers();
+        !view.awaits_input(task, &workers)
+            && workers.iter().all(|worker| worker.is_parked(view.now))
+    };
     let tasks = blocked.iter().map(|waiter| &waiter.task);
     let mut ids: BTreeSet<_> = tasks.filter(|task| all_parked(task)).map(|task| task.id).collect();
 

@@ -1,8 +1,8 @@
 //! Decides what happens to requests that do not fit.
 //!
-//! The reclaim steps, in order: reclaim idle memory ([`Root::reclaim_idle`]), revoke ([`revoke`]),
-//! wait for running tasks ([`deadlock`] says whether that can end), and cancel ([`cancel`]). A
-//! [`round`] takes each waiter through them.
+//! The reclaim steps, in order: borrow the minimums of idle tasks ([`borrow`]), reclaim idle memory
+//! ([`Root::reclaim_idle`]), revoke ([`revoke`]), wait for running tasks ([`deadlock`] says whether
+//! that can end), and cancel ([`cancel`]). A [`round`] takes each waiter through them.
 //!
 //! The [`State`] is private and behind one lock. Decisions read it through a [`View`], and make their
 //! choices in the pure functions of [`policy`]. Wake-ups and events are [`Effects`], which are
@@ -12,12 +12,15 @@
 //! that ends a reservation while another reservation waits. A plain `free` cannot, because the allocator
 //! hook takes no lock, so the collector also runs a round every few milliseconds while anyone waits.
 
+mod borrow;
 mod cancel;
 mod clock;
 mod deadlock;
 mod effects;
 mod gc;
+mod idle;
 mod leases;
+mod loans;
 mod pause;
 mod policy;
 mod report;
@@ -419,6 +422,19 @@ impl Arbiter {
             });
             self.notify(&scope.task);
         }
+    }
+
+    pub(crate) fn room_bytes(&self, task: &TaskCore) -> usize {
+        if self.is_forked() { 0 } else { self.inspect(self.now(), |view| view.room_bytes(task)) }
+    }
+
+    /// Gives `task` back the minimums that it has lent, or returns what it must reserve first.
+    pub(crate) fn recall_minimum(
+        &self,
+        task: &TaskCore,
+        reserved_bytes: usize,
+    ) -> Result<(), usize> {
+        self.update(|state, _| state.loans.recall(task, reserved_bytes))
     }
 
     /// Lists a holder of revocable memory, and returns its id.

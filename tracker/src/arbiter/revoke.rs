@@ -125,6 +125,12 @@ pub(super) fn before_cancelling(view: View<'_>, level: &Account, goal_bytes: usi
     up_to(view, (level, None), goal_bytes, |_| true)
 }
 
+/// All that the holders of `task` could free, within its minimum too.
+pub(super) fn all_of(view: View<'_>, task: &TaskCore) -> Revocation {
+    let (offers, _) = offers(view, (&task.account, Some(task)), Some(task));
+    Revocation { asks: policy::choose_revocations(offers, usize::MAX), ..Revocation::default() }
+}
+
 /// How far `level` is above its target, if it has passed its pressure threshold.
 pub(super) fn excess_bytes(root: &Root, task: &TaskCore, level: &Account) -> usize {
     let committed_bytes = level.committed_bytes();
@@ -195,8 +201,7 @@ fn offers(
 
 /// What `task`'s own holders could free.
 pub(super) fn own_bytes(view: View<'_>, task: &TaskCore) -> usize {
-    let holders = view.state.holders.range((task.id, 0)..=(task.id, u64::MAX));
-    holders.map(|(_, holder)| holder.bytes.load(SeqCst)).sum()
+    view.holders_of(task).map(|holder| holder.bytes.load(SeqCst)).sum()
 }
 
 /// What holders under `level` that have been asked already could free besides. They can be asked for

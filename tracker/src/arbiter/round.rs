@@ -6,10 +6,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use super::borrow::{self, Lenders};
 use super::deadlock::{self, Blocked};
 use super::effects::Effects;
+use super::idle::SHORT_GRACE;
 use super::revoke::Urgency;
 use super::state::{State, View};
 use super::waiters::{Line, Outcome, Purpose};
@@ -37,6 +39,7 @@ pub(super) fn run_full(
     idle_is_reclaimed: bool,
 ) -> Result<(), ReclaimIdleFirst> {
     let root = &arbiter.root;
+    state.loans.forget_ended(&state.registry);
     loop {
         let claims = std::mem::take(&mut state.claims).into_values();
         claims.for_each(|(account, _)| account.claimed_bytes.store(0, Relaxed));
@@ -121,8 +124,10 @@ struct Round<'a> {
     /// `None` in a quick round.
     idle_is_reclaimed: Option<bool>,
     plans: BTreeMap<(u32, Urgency, bool), Plans>,
-    /// By account: [`deadlock::Activity`] under each limit that a minimum waits for.
-    activity: BTreeMap<u32, deadlock::Activity>,
+    /// By account and grace: [`deadlock::Activity`] under each limit that a minimum waits for.
+    activity: BTreeMap<(u32, Option<Duration>), deadlock::Activity>,
+    /// Found when a request first does not fit.
+    lenders: Option<Lenders>,
     /// It has closed the leases and claimed held-back frees, as it must before it fails a queued task.
     is_exact: bool,
     blocked: Vec<Blocked>,
@@ -136,8 +141,19 @@ impl<'a> Round<'a> {
         now: Instant,
         idle_is_reclaimed: Option<bool>,
     ) -> Self {
-        let (plans, activity, is_exact, blocked) = Default::default();
-        Self { arbiter, state, effects, now, idle_is_reclaimed, plans, activity, is_exact, blocked }
+        let (plans, activity, lenders, is_exact, blocked) = Default::default();
+        Self {
+            arbiter,
+            state,
+            effects,
+            now,
+            idle_is_reclaimed,
+            plans,
+            activity,
+            lenders,
+            is_exact,
+            blocked,
+        }
     }
 
     fn view(&self) -> View<'_> {
@@ -199,15 +215,24 @@ impl<'a> Round<'a> {
         if let Some(shortage) = self.never_fits(task, bytes) {
             return Ok(self.fail(task, bytes, shortage));
         }
-        let is_behind = |line: &Line| waiters.is_anyone_before(ticket, *line);
+        // Those ahead of a nested task may be waiting for its outer task to end.
+        let is_behind = |line: &Line| !task.is_nested && waiters.is_anyone_before(ticket, *line);
         if task.group_id().map(Line::Group).as_ref().is_some_and(is_behind)
-            || !registry.has_slot_for(task)
+            || !task.is_nested && !registry.has_slot_for(task)
         {
             return Ok(Decision::Wait(None, "its group has no free slot"));
         }
         let line = task.levels().map(|level| Line::Minimum(level.id())).find(is_behind);
         if bytes > 0 && line.is_some() {
             return Ok(Decision::Wait(line, "an older task waits for its minimum"));
+        }
+        if bytes > 0
+            && !task.is_nested
+            && let Some(owed) =
+                borrow::repay_before((&self.arbiter.root, self.state, self.now), task)
+        {
+            let line = Line::Minimum(owed.account.id());
+            return Ok(Decision::Wait(Some(line), "a running task waits for its minimum"));
         }
         let try_grant = || match bytes {
             // A task without a minimum starts however full the limits are.
@@ -245,14 +270,24 @@ impl<'a> Round<'a> {
         if self.is_quick() {
             return Ok(wait);
         }
+        let grace = match self.lenders().is_empty() {
+            true => SHORT_GRACE,
+            false => self.view().admission_grace(level),
+        };
+        if self.borrow(task, &shortage, Urgency::Needed, grace) {
+            return self.admit(ticket, scope, bytes);
+        }
         let since = self.progress_at(ticket, &shortage);
         let room_is_coming =
             self.reclaim(task, (ticket, bytes), &shortage, Urgency::Needed, false)?
                 && !self.view().has_timed_out(since);
         let view = View { root: &self.arbiter.root, state: self.state, now: self.now };
-        let activity =
-            self.activity.entry(level.id()).or_insert_with(|| deadlock::activity(view, level));
-        if room_is_coming || activity.could_free(view, &shortage) {
+        let least_bytes = task.least_minimum_bytes.filter(|&least_bytes| least_bytes < bytes);
+        let grace = least_bytes.and(Some(grace));
+        let activity = self.activity.entry((level.id(), grace));
+        let activity = activity.or_insert_with(|| deadlock::activity(view, level, grace));
+        let is_cut_at_once = task.is_nested && least_bytes.is_some();
+        if !is_cut_at_once && (room_is_coming || activity.could_free(view, &shortage)) {
             return Ok(wait);
         }
         if !std::mem::replace(&mut self.is_exact, true) {
@@ -262,6 +297,12 @@ impl<'a> Round<'a> {
             return self.admit(ticket, scope, bytes);
         }
         self.reclaim_idle_first(&shortage, true)?;
+        if let (Some(least_bytes), Some(waiter)) = (least_bytes, self.state.waiters.get_mut(ticket))
+        {
+            let half_bytes = least_bytes.max(bytes / 2);
+            waiter.bytes = half_bytes;
+            return self.admit(ticket, scope, half_bytes);
+        }
         Ok(self.fail(task, bytes, shortage))
     }
 
@@ -301,8 +342,11 @@ impl<'a> Round<'a> {
             return Ok(wait);
         }
 
-        let since = self.progress_at(ticket, &shortage);
         let urgency = if is_optional { Urgency::Optional } else { Urgency::Needed };
+        if self.borrow(task, &shortage, urgency, SHORT_GRACE) {
+            return self.reserve(ticket, scope, bytes, demand);
+        }
+        let since = self.progress_at(ticket, &shortage);
         let room_is_coming =
             self.reclaim(task, (ticket, bytes), &shortage, urgency, !is_optional)?;
         let stalled_for = self.now.saturating_duration_since(since);
@@ -314,10 +358,38 @@ impl<'a> Round<'a> {
             if is_optional {
                 return Ok(declined);
             }
-            let task = Arc::clone(task);
-            self.blocked.push(Blocked { ticket, task, bytes, shortage, timed_out });
+            // Work ahead of a consumer can wait for it to come back.
+            if timed_out || !self.view().is_unread(task) {
+                let task = Arc::clone(task);
+                self.blocked.push(Blocked { ticket, task, bytes, shortage, timed_out });
+            }
         }
         Ok(wait)
+    }
+
+    fn lenders(&mut self) -> &mut Lenders {
+        let view = View { root: &self.arbiter.root, state: self.state, now: self.now };
+        self.lenders.get_or_insert_with(|| Lenders::find(view))
+    }
+
+    /// The first reclaim step. Says whether it freed anything, so that the request may fit now.
+    fn borrow(
+        &mut self,
+        task: &TaskCore,
+        shortage: &Shortage,
+        urgency: Urgency,
+        grace: Duration,
+    ) -> bool {
+        self.lenders();
+        let Self { arbiter, state, effects, now, lenders, .. } = self;
+        lenders.as_mut().is_some_and(|lenders| {
+            lenders.borrow(
+                (&arbiter.root, state, *now),
+                (task, shortage),
+                (urgency, grace),
+                effects,
+            )
+        })
     }
 
     /// When the waiter last came closer to fitting.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::loans::Loans;
 use super::pause::Pause;
 use super::waiters::{Purpose, Waiters};
 use crate::account::Account;
@@ -29,6 +30,7 @@ pub(super) struct State {
     pub(super) holders: BTreeMap<(u64, u64), Arc<RevocableCore>>,
     pub(super) waiters: Waiters,
     pub(super) pause: Pause,
+    pub(super) loans: Loans,
     /// What the last full round added to `claimed_bytes`, by the account's id and the waiter's ticket.
     pub(super) claims: BTreeMap<(u32, u64), (&'static Account, usize)>,
     /// See [`View::may_scan`].
@@ -83,6 +85,13 @@ impl<'a> View<'a> {
         is_due
     }
 
+    pub(super) fn holders_of(
+        self,
+        task: &TaskCore,
+    ) -> impl Iterator<Item = &'a Arc<RevocableCore>> + use<'a> {
+        self.state.holders.range((task.id, 0)..=(task.id, u64::MAX)).map(|(_, holder)| holder)
+    }
+
     /// Whether one of `task`'s reservations is waiting.
     pub(super) fn is_waiting(self, task: &TaskCore) -> bool {
         self.state.waiters.of_task(task.id).any(|(_, waiter)| waiter.purpose != Purpose::Admission)
@@ -112,7 +121,9 @@ impl<'a> View<'a> {
     /// What cancelled tasks under `level` are about to free, whether or not they have ended.
     pub(super) fn unwinding_bytes(self, level: &Account) -> usize {
         let Registry { running, ended, .. } = self.registry();
-        let running = running.values().map(|task| (task.cancelled_at(), &task.account));
+        let running =
+            running.values().filter(|task| task.is_cancelled() && !self.is_abandoned(task));
+        let running = running.map(|task| (task.cancelled_at(), &task.account));
         let ended = ended.iter().filter(|ended| self.is_still_freeing(ended));
         let ended = ended.map(|ended| (ended.cancelled_at, &ended.account));
         let unwinding = running.chain(ended).filter(|(cancelled_at, account)| {

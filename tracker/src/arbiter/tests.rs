@@ -2,6 +2,7 @@
 
 mod cancelling;
 mod crowds;
+mod idling;
 mod labels;
 mod reclaiming;
 mod waiting;

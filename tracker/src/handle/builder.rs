@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ use crate::account::{AccountPin, UNLIMITED, untracked};
 use crate::arbiter::Purpose;
 use crate::error::MemoryError;
 use crate::sync::Mutex;
-use crate::sync::atomic::{AtomicU64, AtomicUsize};
+use crate::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use crate::task::{Scope, SpillCounter, TaskCore, TaskKind};
 
 /// Storage that a task's operators spill to. memweir's `SpillStore` implements it.
@@ -36,6 +37,7 @@ pub struct TaskBuilder {
     label: Arc<str>,
     limit_bytes: usize,
     minimum_bytes: usize,
+    least_minimum_bytes: Option<usize>,
     group: Option<WorkloadGroup>,
     slots: usize,
     timeout: Option<Duration>,
@@ -55,6 +57,7 @@ impl TaskBuilder {
             label: untracked(|| label.into()),
             limit_bytes: UNLIMITED,
             minimum_bytes: 0,
+            least_minimum_bytes: None,
             group: None,
             slots: 1,
             timeout: None,
@@ -74,7 +77,19 @@ impl TaskBuilder {
 
     /// Memory that is held for the task until it ends. It queues until that much is free.
     pub fn minimum(self, minimum_bytes: usize) -> Self {
-        Self { minimum_bytes, ..self }
+        Self { minimum_bytes, least_minimum_bytes: None, ..self }
+    }
+
+    /// A [`minimum`](Self::minimum) for a task that the host may leave open and unread, such as a cursor.
+    ///
+    /// The task queues for the end of the range. That is halved, down to its start, while only idle
+    /// tasks and leftovers are in the way. While the task is [idle](MemTracker::consumer) itself, others
+    /// may take its minimum and those of its trackers. Call [`Task::recall_minimum`] before it goes on.
+    ///
+    /// If it starts in the scope of another such task of its group, as when a table runs a query, it
+    /// waits for no turn and no slot, and its minimum is cut to what is free.
+    pub fn flexible_minimum(self, bytes: RangeInclusive<usize>) -> Self {
+        Self { minimum_bytes: *bytes.end(), least_minimum_bytes: Some(*bytes.start()), ..self }
     }
 
     /// Runs the task in a workload group, and so under the runtime that made the group.
@@ -136,20 +151,26 @@ impl TaskBuilder {
     pub async fn start_async(self) -> Result<Task, MemoryError> {
         let minimum_bytes = self.minimum_bytes;
         self.manager.arbiter.check_not_forked()?;
-        let (handle, mut running) = untracked(|| self.open());
+        let starter = self.least_minimum_bytes.and_then(|_| ScopeHandle::current());
+        let (handle, mut running) = untracked(|| self.open(starter.as_deref()));
+        drop(starter);
         handle.arbiter.register(&running.task)?;
         running.minimum = Some(Reserve::new(&handle, minimum_bytes, Purpose::Admission).await?);
         let running = untracked(|| Arc::new(running));
         Ok(Task { tracker: MemTracker { handle, _running: Some(Arc::clone(&running)) }, running })
     }
 
-    fn open(self) -> (Arc<ScopeHandle>, Running) {
+    fn open(self, starter: Option<&ScopeHandle>) -> (Arc<ScopeHandle>, Running) {
         let ManagerCore { arbiter, history, settings } = &*self.manager;
         let group = self.group.map(|group| group.core);
         let (parent, leftovers) = match &group {
             Some(group) => (&group.account, &group.leftovers),
             None => (&arbiter.root.account, &arbiter.root.leftovers),
         };
+        let is_nested = starter.map(|starter| &starter.scope.task).is_some_and(|outer| {
+            outer.is_flexible()
+                && outer.group_id() == group.as_ref().map(|group| group.account.id())
+        });
         let heir = self.heir.as_deref().unwrap_or(leftovers);
         let (account, now) = (Arc::new(AccountPin::open(Some(parent), Some(heir))), arbiter.now());
         // A load flushes and does not spill, so only its own switch can forbid that.
@@ -170,6 +191,9 @@ impl TaskBuilder {
             force_spill: self.force_spill && spill,
             overcommit: self.overcommit,
             has_heir: self.heir.is_some(),
+            least_minimum_bytes: self.least_minimum_bytes,
+            is_nested,
+            has_lent: AtomicBool::new(false),
             submitted_at: now,
             active_at: Mutex::new(now),
             timeout: self.timeout,

@@ -6,12 +6,14 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::reservation::Reservation;
 use super::running::Running;
 use super::stage::Stage;
 use super::tracker::MemTracker;
 use crate::account::{UNLIMITED, untracked};
 use crate::error::MemoryError;
 use crate::profile::TaskProfile;
+use crate::sync::atomic::Ordering::SeqCst;
 use crate::task::{SpillCounter, TaskKind, TaskOutcome};
 
 /// A query, a load, a compaction or a global object: a scope that may have a limit, and can be
@@ -46,6 +48,39 @@ impl Task {
         let arbiter = &self.running.manager.arbiter;
         self.running.task.set_limit(limit_bytes.unwrap_or(UNLIMITED), arbiter.root.limit_bytes());
         arbiter.arbitrate_for(&self.running.task, None);
+    }
+
+    /// The minimum that the task started with. A flexible one may be less than it asked for.
+    pub fn minimum_bytes(&self) -> usize {
+        self.running.task.account.minimum_bytes()
+    }
+
+    /// The most that the task could hold if every other task that is not idle ended. Size buffers by it.
+    pub fn room_bytes(&self) -> usize {
+        let Running { task, manager, .. } = &*self.running;
+        manager.arbiter.room_bytes(task)
+    }
+
+    /// Whether [`recall_minimum`](Self::recall_minimum) has anything to do. Ask within a worker's poll.
+    pub fn has_lent_minimum(&self) -> bool {
+        self.running.task.has_lent.load(SeqCst)
+    }
+
+    /// Takes back what others took of a [flexible minimum](crate::TaskBuilder::flexible_minimum).
+    ///
+    /// It waits for the minimums of the task's trackers like [`reserve`](MemTracker::reserve). The
+    /// task's own comes back if it fits, or else at a later call. Make one call at a time.
+    pub async fn recall_minimum(&self) -> Result<(), MemoryError> {
+        let Running { task, manager, .. } = &*self.running;
+        manager.arbiter.check_not_forked()?;
+        let mut room = None;
+        while let Err(bytes) =
+            manager.arbiter.recall_minimum(task, room.as_ref().map_or(0, Reservation::bytes))
+        {
+            drop(room.take());
+            room = Some(self.reserve(bytes).await?);
+        }
+        Ok(())
     }
 
     /// How long the task's reservations have waited, added up. Time in the queue is included.

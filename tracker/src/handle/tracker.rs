@@ -11,6 +11,7 @@ use super::{ScopeHandle, block_on};
 use crate::account::{self, Account, Demand, Entered, untracked};
 use crate::arbiter::Purpose;
 use crate::error::MemoryError;
+use crate::task::Role;
 
 /// Marks a hot spot of a task, such as one operator's hash table.
 ///
@@ -172,7 +173,25 @@ impl MemTracker {
 
     /// Declares one of several threads of work in this scope's task. See [`Worker`].
     pub fn worker(&self) -> Worker {
-        Worker::new(&self.handle)
+        Worker::new(&self.handle, Role::Scheduled)
+    }
+
+    /// A worker for a stream of the task's output, which the host [polls](Worker::poll) when it likes.
+    ///
+    /// A task with a [flexible minimum](crate::TaskBuilder::flexible_minimum) is idle while none of
+    /// its consumers is asking for output and none of its other workers runs. After two seconds of
+    /// that, no other task waits for it to end.
+    pub fn consumer(&self) -> Worker {
+        Worker::new(&self.handle, Role::Consumer)
+    }
+
+    /// A worker for a stream from outside the task, which another worker [polls](Worker::poll) in
+    /// this scope.
+    ///
+    /// While the stream is pending and no reservation waits in this scope, the task is not stuck,
+    /// however long that takes. It is idle if none of its other workers runs.
+    pub fn input(&self) -> Worker {
+        Worker::new(&self.handle, Role::Input(Arc::downgrade(&self.handle.scope)))
     }
 
     /// Registers memory of this scope that its owner can give back on request.

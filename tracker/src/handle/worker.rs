@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker};
 use super::ScopeHandle;
 use crate::account::untracked;
 use crate::arbiter::Arbiter;
-use crate::task::{TaskCore, WorkerCore, push_weak};
+use crate::task::{Role, TaskCore, WorkerCore, push_weak};
 
 /// One thread of work in a task. The driver makes its own; a host that has no driver needs one for
 /// each thread or future of a task that has several.
@@ -21,9 +21,9 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub(super) fn new(handle: &Arc<ScopeHandle>) -> Self {
+    pub(super) fn new(handle: &Arc<ScopeHandle>, role: Role) -> Self {
         untracked(|| {
-            let core = Arc::new(WorkerCore::new());
+            let core = Arc::new(WorkerCore::new(role, handle.arbiter.now()));
             push_weak(&mut handle.scope.task.workers.lock(), &core);
             Self {
                 core,
@@ -65,6 +65,8 @@ impl Worker {
         let outcome = poll(&mut Context::from_waker(&self.resume(cx.waker())));
         if outcome.is_pending() {
             self.idle();
+        } else if !self.core.is_scheduled() {
+            self.core.leave(self.arbiter.now());
         }
         outcome
     }

@@ -23,14 +23,14 @@ pub(crate) use scope::Scope;
 pub use spill_counter::SpillCounter;
 pub(crate) use spill_counter::SpillTotals;
 pub(crate) use stage::StageCore;
-pub(crate) use worker::WorkerCore;
+pub(crate) use worker::{IDLE_GRACE, Role, WorkerCore};
 
 use crate::account::{Account, AccountPin, UNLIMITED};
 use crate::error::{CancelReason, Cancellation, MemoryError};
 use crate::profile::OperatorProfile;
 use crate::sync::Mutex;
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
-use crate::sync::atomic::{AtomicU64, AtomicUsize};
+use crate::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 pub(crate) struct TaskCore {
     /// A lower id is an older task.
@@ -45,6 +45,12 @@ pub(crate) struct TaskCore {
     pub(crate) overcommit: bool,
     /// The host has named the scope that adopts its leftovers.
     pub(crate) has_heir: bool,
+    /// Set if its minimum is flexible: the least that it may be cut to.
+    pub(crate) least_minimum_bytes: Option<usize>,
+    /// It was started in the scope of a task of its group, which may be waiting for it.
+    pub(crate) is_nested: bool,
+    /// It may have lent some of its minimums, and must recall them before it goes on.
+    pub(crate) has_lent: AtomicBool,
     pub(crate) submitted_at: Instant,
     /// When the arbiter last found its account active.
     pub(crate) active_at: Mutex<Instant>,
@@ -84,6 +90,10 @@ impl TaskCore {
         let group_bytes = self.group.as_ref().map_or(UNLIMITED, |group| group.account.limit());
         self.account
             .fit_batch_to(self.limit_bytes.load(Relaxed).min(group_bytes).min(root_limit_bytes));
+    }
+
+    pub(crate) fn is_flexible(&self) -> bool {
+        self.least_minimum_bytes.is_some()
     }
 
     /// Whether `account` is the task's own.
