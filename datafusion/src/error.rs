@@ -53,12 +53,18 @@ fn find_wrapped<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a Wrapped> 
 }
 
 /// A plain `ResourcesExhausted` if any cause of `error` is a lack of memory, and else `error`.
-pub(crate) fn surface_exhaustion(error: DataFusionError) -> DataFusionError {
+/// `exhausted` makes it of one of memweir's errors.
+pub(crate) fn surface_exhaustion(
+    error: DataFusionError,
+    exhausted: impl Fn(&MemoryError) -> DataFusionError,
+) -> DataFusionError {
     let first: &(dyn StdError + 'static) = &error;
     let mut causes = std::iter::successors(Some(first), |&cause| cause.source());
-    let message = causes.find_map(|cause| match cause.downcast_ref() {
-        Some(DataFusionError::ResourcesExhausted(message)) => Some(message.clone()),
-        _ => cause.downcast_ref::<MemoryError>().map(MemoryError::to_string),
+    let exhaustion = causes.find_map(|cause| match cause.downcast_ref() {
+        Some(DataFusionError::ResourcesExhausted(message)) => {
+            Some(DataFusionError::ResourcesExhausted(message.clone()))
+        }
+        _ => cause.downcast_ref::<MemoryError>().map(&exhausted),
     });
-    message.map_or(error, DataFusionError::ResourcesExhausted)
+    exhaustion.unwrap_or(error)
 }

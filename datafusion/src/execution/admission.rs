@@ -1,16 +1,20 @@
 //! Starts a query once its minimum is free, and records how it ends.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
+use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::TaskContext;
 use futures::future::{BoxFuture, Shared};
 use futures::{FutureExt, TryFutureExt};
-use memweir::Lock;
 use memweir::history::TaskOutcome;
+use memweir::{Lock, Worker};
 
-use crate::error::{surface_exhaustion, to_datafusion};
-use crate::query::{IsExclusive, Query, Sizing};
+use crate::error::surface_exhaustion;
+use crate::exec::MemweirExec;
+use crate::nodes::TrackedExec;
+use crate::query::{Holders, IsExclusive, Query, Sizing};
 use crate::session::{Session, advice};
 use crate::{Node, exec};
 
@@ -24,20 +28,42 @@ pub(super) fn admit(
     host: Arc<TaskContext>,
     is_exclusive: IsExclusive,
 ) -> Admission {
-    let admission = async move {
+    let mut admission = Box::pin(async move {
         let location = session.locator.location_of(&host.runtime_env().disk_manager);
         let task = session.describe_query(&host, &location);
         let ceiling_bytes = session.ceiling_bytes(&host.runtime_env());
         let options = host.session_config().options();
-        let sizing = Sizing::choose(&plan, options, ceiling_bytes, exec::minimum_bytes)?;
-        let task = task.minimum(sizing.minimum_bytes()).start_async().await;
+        let choose = |bytes| Sizing::choose(&plan, options, bytes, exec::minimum_bytes);
+        let (sizing, holders) = (choose(ceiling_bytes)?, Holders::new(keepers(&plan, None)));
+        let task = task.flexible_minimum(sizing.task_minimum()).start_async().await;
+        let task = task.map_err(|refusal| holders.exhausted(&refusal))?;
+        let sizing = sizing.fit_to(&task, choose)?;
         let (query, context) =
-            Query::begin(task.map_err(to_datafusion)?, sizing, &location, &host, is_exclusive)
-                .await?;
+            Query::begin(task, sizing, holders, &location, &host, is_exclusive).await?;
+        let _unread = query.task()?.consumer();
         let advice = advice(&host.runtime_env(), &location);
-        Ok(Arc::new(AdmittedQuery { query, context, advice, failure: Lock::default() }))
+        Ok(Arc::new(AdmittedQuery { query, context, advice, failure: Lock::default(), _unread }))
+    });
+    let admitted = async move {
+        match (&mut admission).now_or_never() {
+            Some(outcome) => outcome,
+            // The host may not poll again, and only a query that has started can lend its minimum.
+            None => SpawnedTask::spawn(admission)
+                .await
+                .map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))?,
+        }
     };
-    admission.map_err(Arc::new).boxed().shared()
+    admitted.map_err(Arc::new).boxed().shared()
+}
+
+/// By label, the nearest node that cannot spill at or above each node. `above` is that of the parent.
+fn keepers(node: &Node, above: Option<&str>) -> HashMap<String, String> {
+    let tracked = TrackedExec::of(node);
+    let id = tracked.map(|tracked| &tracked.id).or(node.downcast_ref().map(MemweirExec::id));
+    let own = tracked.filter(|tracked| tracked.cannot_spill());
+    let keeper = own.map(|tracked| tracked.id.label.as_str()).or(above);
+    let below = node.children().into_iter().flat_map(|child| keepers(child, keeper));
+    below.chain(id.zip(keeper).map(|(id, keeper)| (id.label.clone(), keeper.to_owned()))).collect()
 }
 
 /// Ends the query when it is dropped.
@@ -47,12 +73,16 @@ pub(super) struct AdmittedQuery {
     pub(super) context: Arc<TaskContext>,
     advice: String,
     failure: Lock<Option<(TaskOutcome, String)>>,
+    /// A consumer that never asks, so the query is idle while it has no stream.
+    _unread: Worker,
 }
 
 impl AdmittedQuery {
     pub(super) fn note_failure(&self, error: DataFusionError) -> DataFusionError {
         // DataFusion's operators can turn a cancellation into an error of their own.
-        let (error, outcome) = match surface_exhaustion(self.query.check().err().unwrap_or(error)) {
+        let error = self.query.check().err().unwrap_or(error);
+        let exhausted = |refusal: &_| self.query.holders.exhausted(refusal);
+        let (error, outcome) = match surface_exhaustion(error, exhausted) {
             DataFusionError::ResourcesExhausted(message) => (
                 DataFusionError::ResourcesExhausted(message + &self.advice),
                 TaskOutcome::OutOfMemory,

@@ -13,7 +13,8 @@ use memweir::Worker;
 use super::OpenPartition;
 use super::admission::{Admission, AdmittedQuery};
 use crate::Node;
-use crate::error::surface_exhaustion;
+use crate::error::{surface_exhaustion, to_datafusion};
+use crate::query::Recall;
 
 /// It releases everything at its end or first error, however long the host keeps it. `Phase` is
 /// dropped before `OpenPartition`, so the outcome is recorded before the execution closes.
@@ -27,6 +28,7 @@ enum Phase {
 struct Active {
     stream: SendableRecordBatchStream,
     worker: Worker,
+    recall: Recall,
     admitted: Arc<AdmittedQuery>,
     is_finished: bool,
 }
@@ -44,19 +46,26 @@ impl PartitionStream {
 
 impl Active {
     fn new(admitted: Arc<AdmittedQuery>, plan: &Node, partition: usize) -> Result<Self> {
-        let worker = admitted.query.task()?.worker();
+        let worker = admitted.query.task()?.consumer();
         admitted.query.pool.count_started_partition();
         match plan.execute(partition, Arc::clone(&admitted.context)) {
-            Ok(stream) => Ok(Self { stream, worker, admitted, is_finished: false }),
+            Ok(stream) => {
+                Ok(Self { stream, worker, recall: Recall::default(), admitted, is_finished: false })
+            }
             Err(error) => Err(admitted.note_failure(error)),
         }
     }
 
     fn poll_next(&mut self, cx: &Context<'_>) -> Poll<Option<Result<RecordBatch>>> {
-        let next = ready!(self.worker.poll(cx, |cx| match self.admitted.query.check() {
-            Ok(()) => self.stream.poll_next_unpin(cx),
-            Err(error) => Poll::Ready(Some(Err(error))),
+        let query = &self.admitted.query;
+        let next = ready!(self.worker.poll(cx, |cx| {
+            query.check()?;
+            ready!(self.recall.poll(query, cx))?;
+            self.stream.poll_next_unpin(cx)
         }));
+        if let Some(Ok(batch)) = &next {
+            query.holders.note_output(batch);
+        }
         self.is_finished = next.is_none();
         Poll::Ready(next.map(|batch| batch.map_err(|error| self.admitted.note_failure(error))))
     }
@@ -78,8 +87,11 @@ impl Stream for PartitionStream {
             let Some((phase, _)) = &mut self.0 else { break None };
             match phase {
                 Phase::Queued { admission, plan, partition } => {
-                    let admitted = ready!(admission.poll_unpin(cx))
-                        .map_err(|error| surface_exhaustion(DataFusionError::Shared(error)));
+                    let admitted = ready!(admission.poll_unpin(cx)).map_err(|error| {
+                        surface_exhaustion(DataFusionError::Shared(error), |refusal| {
+                            to_datafusion(refusal.clone())
+                        })
+                    });
                     match admitted.and_then(|admitted| Active::new(admitted, plan, *partition)) {
                         Ok(active) => *phase = Phase::Active(active),
                         Err(error) => break Some(Err(error)),

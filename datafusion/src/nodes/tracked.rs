@@ -1,5 +1,7 @@
 //! Runs one of DataFusion's own nodes in a tracker, with a safe point before each poll.
 
+mod state;
+
 use std::any::Any;
 use std::fmt;
 use std::pin::Pin;
@@ -14,6 +16,7 @@ use datafusion::physical_expr::OrderingRequirements;
 use datafusion::physical_plan::execution_plan::{
     CardinalityEffect, InvariantLevel, replace_children_if_necessary,
 };
+use datafusion::physical_plan::materialized_cte::MaterializedCteScanExec;
 use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::physical_plan::scalar_subquery::ScalarSubqueryExec;
 use datafusion::physical_plan::{
@@ -21,15 +24,15 @@ use datafusion::physical_plan::{
     PhysicalExpr, PlanProperties, StatisticsArgs,
 };
 use futures::{FutureExt, Stream, StreamExt};
-use memweir::MemoryError;
 use memweir::limits::Reserve;
 use memweir::spill::OperatorContext;
+use memweir::{MemoryError, Worker};
 
 use super::subqueries::with_private_results;
 use crate::Node;
-use crate::query::{NodeId, Query};
+use crate::query::{NodeId, Query, Recall};
 
-/// A transparent wrapper: `EXPLAIN` and downcasts see only `node`.
+/// A transparent wrapper: downcasts see only `node`, and `EXPLAIN` adds whether it cannot spill.
 pub(crate) struct TrackedExec {
     pub(crate) node: Node,
     pub(crate) id: NodeId,
@@ -48,6 +51,15 @@ impl TrackedExec {
         (&**node as &dyn Any).downcast_ref()
     }
 
+    pub(crate) fn cannot_spill(&self) -> bool {
+        state::cannot_spill(&self.node)
+    }
+
+    /// Whether the node's rows come from outside the query.
+    fn is_table(&self) -> bool {
+        self.node.children().is_empty() && !self.node.is::<MaterializedCteScanExec>()
+    }
+
     fn around(&self, node: Node) -> Node {
         Arc::new(Self::new(node, self.id.clone()))
     }
@@ -62,7 +74,12 @@ impl fmt::Debug for TrackedExec {
 
 impl DisplayAs for TrackedExec {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.node.fmt_as(format, f)
+        let line = fmt::from_fn(|f| self.node.fmt_as(format, f));
+        match format {
+            _ if !self.cannot_spill() => write!(f, "{line}"),
+            DisplayFormatType::TreeRender => write!(f, "cannot spill\n{line}"),
+            _ => write!(f, "{line}, cannot spill"),
+        }
     }
 }
 
@@ -121,13 +138,45 @@ impl ExecutionPlan for TrackedExec {
         let operator = query.operator_context(&self.id)?;
         let stream = operator.tracker().in_scope(|| self.executed.execute(partition, context))?;
         let (schema, owner) = (stream.schema(), Arc::clone(&query));
-        let stream = TrackedStream { stream, operator, query, wait: None, is_in_batch: false };
+        let table = self.is_table().then(|| Table {
+            worker: operator.tracker().input(),
+            recall: Recall::default(),
+            next: Poll::Pending,
+        });
+        let stream =
+            TrackedStream { stream, table, operator, query, wait: None, is_in_batch: false };
         Ok(owner.count_until_finished(schema, stream))
+    }
+}
+
+type Next = Poll<Option<Result<RecordBatch>>>;
+
+/// A query that waits for a table is not stuck. It is idle, and may lend its minimums meanwhile.
+struct Table {
+    worker: Worker,
+    recall: Recall,
+    /// The table's answer, while the query recalls its minimums.
+    next: Next,
+}
+
+impl Table {
+    fn poll(
+        &mut self,
+        stream: &mut SendableRecordBatchStream,
+        query: &Query,
+        cx: &mut Context<'_>,
+    ) -> Next {
+        if self.next.is_pending() {
+            self.next = Poll::Ready(ready!(self.worker.poll(cx, |cx| stream.poll_next_unpin(cx))));
+        }
+        ready!(self.recall.poll(query, cx))?;
+        std::mem::replace(&mut self.next, Poll::Pending)
     }
 }
 
 struct TrackedStream {
     stream: SendableRecordBatchStream,
+    table: Option<Table>,
     operator: OperatorContext,
     query: Arc<Query>,
     /// The pending reservation, and whether it is the pool's deferred one.
@@ -171,7 +220,10 @@ impl Stream for TrackedStream {
         // This error ends any DataFusion task that has outlived the query.
         this.query.check()?;
         ready!(this.poll_safe_point(cx)).map_err(|refusal| this.query.explain(refusal))?;
-        let next = this.operator.tracker().in_scope(|| this.stream.poll_next_unpin(cx));
+        let next = this.operator.tracker().in_scope(|| match &mut this.table {
+            Some(table) => table.poll(&mut this.stream, &this.query, cx),
+            None => this.stream.poll_next_unpin(cx),
+        });
         this.is_in_batch = next.is_pending();
         if let Poll::Ready(Some(Ok(batch))) = &next {
             this.operator.count_output(batch.num_rows());

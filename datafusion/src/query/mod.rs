@@ -1,10 +1,12 @@
-//! The memweir query that a plan fragments in, as the plan's nodes see it.
+//! The memweir query that a plan runs in, as the plan's nodes see it.
 //!
 //! A [`Query`] owns the task, the memory pool of DataFusion's operators, and the running fragments
 //! of memweir's. Nothing here knows the types of the plan's nodes.
 
 mod fragment;
+mod holders;
 mod pool;
+mod recall;
 mod sizing;
 
 use std::collections::HashMap;
@@ -22,6 +24,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use fragment::PartitionHandles;
 pub(crate) use fragment::RunningFragment;
 use futures::{Stream, StreamExt};
+pub(crate) use holders::Holders;
 use memweir::history::TaskOutcome;
 use memweir::limits::Reservation;
 use memweir::spill::{Latch, LatchGuard, OperatorContext, Stage};
@@ -29,6 +32,8 @@ use memweir::{Lock, MemoryError, Task, untracked};
 use memweir_operators::Resources;
 pub(crate) use pool::BROADCAST_CONSUMER;
 use pool::QueryPool;
+use recall::LatestRecall;
+pub(crate) use recall::Recall;
 pub(crate) use sizing::{Sizing, most_partitions};
 use tokio::sync::Semaphore;
 
@@ -62,6 +67,7 @@ pub(crate) type IsExclusive = Arc<Lock<bool>>;
 pub(crate) struct Query {
     pub(crate) pool: Arc<QueryPool>,
     pub(crate) resources: Resources,
+    pub(crate) holders: Arc<Holders>,
     /// Opens when the query has ended.
     pub(crate) ended: Latch,
     pub(crate) is_exclusive: IsExclusive,
@@ -78,6 +84,7 @@ struct Live {
     fragments: HashMap<u64, PartitionHandles>,
     start_permits: HashMap<u64, Arc<Semaphore>>,
     stages: HashMap<u64, Stage>,
+    recall: LatestRecall,
     _workspace: Reservation,
     task: Task,
 }
@@ -87,6 +94,7 @@ impl Query {
     pub(crate) async fn begin(
         task: Task,
         sizing: Sizing,
+        holders: Holders,
         location: &SpillLocation,
         host: &TaskContext,
         is_exclusive: IsExclusive,
@@ -100,19 +108,34 @@ impl Query {
             }
             (_, false) => disk_manager_in_mode(&host_disk, DiskManagerMode::Disabled)?,
         };
-        let pool = Arc::new(QueryPool::new(&task, sizing, Arc::clone(host.memory_pool())));
+        let (holders, host_pool) = (Arc::new(holders), Arc::clone(host.memory_pool()));
+        let pool = Arc::new(QueryPool::new(&task, sizing, host_pool, Arc::clone(&holders)));
         let environment = RuntimeEnv {
             memory_pool: Arc::clone(&pool) as _,
             disk_manager,
             ..RuntimeEnv::clone(&host.runtime_env())
         };
         let (ended, resources) = (Latch::new(), sizing.resources);
-        let (fragments, start_permits, stages, unfinished_streams) = Default::default();
-        let live =
-            Live { _running: ended.guard(), fragments, start_permits, stages, _workspace, task };
+        let (fragments, start_permits, stages, recall, unfinished_streams) = Default::default();
+        let live = Live {
+            _running: ended.guard(),
+            fragments,
+            start_permits,
+            stages,
+            recall,
+            _workspace,
+            task,
+        };
         let live = Lock::new(Some(live));
-        let query =
-            Arc::new(Self { pool, resources, ended, is_exclusive, unfinished_streams, live });
+        let query = Arc::new(Self {
+            pool,
+            resources,
+            holders,
+            ended,
+            is_exclusive,
+            unfinished_streams,
+            live,
+        });
         let context = TaskContext::new(
             host.task_id(),
             host.session_id(),
@@ -144,14 +167,16 @@ impl Query {
 
     /// An error if the query has ended, failed or been cancelled.
     pub(crate) fn check(&self) -> Result<()> {
-        self.while_live(|live| memweir::Error::of(&live.task))?
-            .map_or(Ok(()), |error| Err(to_datafusion(error)))
+        match self.while_live(|live| memweir::Error::of(&live.task))? {
+            Some(memweir::Error::Memory(error)) => Err(self.holders.exhausted(&error)),
+            error => error.map(to_datafusion).map_or(Ok(()), Err),
+        }
     }
 
     /// The error to report for `refusal`. If the query has already failed, that failure is the
     /// cause.
     pub(crate) fn explain(&self, refusal: MemoryError) -> DataFusionError {
-        self.check().err().unwrap_or_else(|| to_datafusion(refusal))
+        self.check().err().unwrap_or_else(|| self.holders.exhausted(&refusal))
     }
 
     /// The tracker and counters of one partition of one of DataFusion's nodes.

@@ -21,8 +21,8 @@ use futures::FutureExt;
 use memweir::limits::Reservation;
 use memweir::{Bytes, Lock, MemTracker, MemoryError, Task, untracked};
 
+use super::holders::Holders;
 use super::sizing::Sizing;
-use crate::error::to_datafusion;
 
 /// The consumer that buffers a join's shared build side. The pool treats it as an exchange.
 pub(crate) const BROADCAST_CONSUMER: &str = "MemweirBroadcastExec";
@@ -48,6 +48,7 @@ pub(crate) struct QueryPool {
     query: MemTracker,
     sizing: Sizing,
     host: Arc<dyn MemoryPool>,
+    holders: Arc<Holders>,
     may_spill: bool,
     /// How many of the plan's partitions the host has started in this query.
     started_partitions: AtomicUsize,
@@ -74,12 +75,18 @@ struct ConsumerState {
 }
 
 impl QueryPool {
-    pub(crate) fn new(task: &Task, sizing: Sizing, host: Arc<dyn MemoryPool>) -> Self {
+    pub(crate) fn new(
+        task: &Task,
+        sizing: Sizing,
+        host: Arc<dyn MemoryPool>,
+        holders: Arc<Holders>,
+    ) -> Self {
         let (state, has_deferred, started_partitions) = Default::default();
         Self {
             query: task.detached(),
             sizing,
             host,
+            holders,
             started_partitions,
             may_spill: task.spill_enabled(),
             state,
@@ -176,6 +183,7 @@ impl QueryPool {
         // An operator that declares less than it uses is judged by its use.
         let own_bytes = wanted_bytes.max(tracker.used_bytes());
         let with_others = |all_bytes: usize| (all_bytes - declared_bytes).saturating_add(own_bytes);
+        let exhausted = |refusal| self.holders.exhausted(&refusal);
 
         let is_exchange = consumer.name().starts_with("RepartitionExec[")
             || consumer.name() == BROADCAST_CONSUMER;
@@ -199,7 +207,7 @@ impl QueryPool {
                     Some(Ok(Some(_)))
                 );
             return match fits {
-                true => self.reserve(state, consumer, more_bytes).map_err(to_datafusion),
+                true => self.reserve(state, consumer, more_bytes).map_err(exhausted),
                 false => resources_err!(
                     "{} cannot hold {} of the {} that its query can get",
                     consumer.name(),
@@ -217,7 +225,7 @@ impl QueryPool {
                 self.has_deferred.store(true, Relaxed);
                 Ok(())
             }
-            outcome => outcome.map_err(to_datafusion),
+            outcome => outcome.map_err(exhausted),
         }
     }
 }

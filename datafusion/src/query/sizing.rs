@@ -1,8 +1,11 @@
 //! Fits a plan's buffers to the memory that its query can get.
 
+use std::ops::RangeInclusive;
+
 use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
 use datafusion::physical_plan::ExecutionPlanProperties;
+use memweir::Task;
 use memweir_operators::Resources;
 use memweir_operators::sizing::ResourceSearch;
 
@@ -15,6 +18,9 @@ const LEAST_PARTITION_BYTES: usize = 48 << 20;
 /// Held for DataFusion's own operators on each partition: mostly a scan's row group, its decoded
 /// pages and a few batches.
 const SCAN_BYTES: usize = 16 << 20;
+
+/// A query does not start with less, unless it needs less.
+const LEAST_MINIMUM_BYTES: usize = SpillFiles::WORKSPACE_BYTES + (1 << 20);
 
 pub(crate) fn most_partitions(ceiling_bytes: usize) -> usize {
     (ceiling_bytes / LEAST_PARTITION_BYTES).max(1)
@@ -63,9 +69,37 @@ impl Sizing {
         })
     }
 
-    /// The task's minimum, for which the query queues.
+    /// What the query needs if all that may run at once does.
     pub(crate) fn minimum_bytes(&self) -> usize {
         self.operator_bytes + self.scan_bytes + SpillFiles::WORKSPACE_BYTES
+    }
+
+    /// The task's minimum, for which the query queues. A plan whose fragments add up to more than
+    /// the ceiling may still run, since they seldom all hold their minimums together.
+    pub(crate) fn task_minimum(&self) -> RangeInclusive<usize> {
+        let least_bytes = self.minimum_bytes().min(LEAST_MINIMUM_BYTES);
+        least_bytes..=self.minimum_bytes().min(self.most_of_ceiling()).max(least_bytes)
+    }
+
+    /// Sizes the buffers again with `choose`, if idle queries and kept batches leave `task` much
+    /// less than its ceiling.
+    pub(crate) fn fit_to(
+        self,
+        task: &Task,
+        choose: impl FnOnce(usize) -> Result<Self>,
+    ) -> Result<Self> {
+        let room_bytes = match task.minimum_bytes() {
+            cut if cut < *self.task_minimum().end() => task.room_bytes().min(2 * cut),
+            _ => task.room_bytes(),
+        };
+        if room_bytes >= self.most_of_ceiling() {
+            return Ok(self);
+        }
+        Ok(Self { ceiling_bytes: self.ceiling_bytes, ..choose(room_bytes)? })
+    }
+
+    fn most_of_ceiling(&self) -> usize {
+        self.ceiling_bytes / 4 * 3
     }
 }
 

@@ -68,9 +68,7 @@ async fn a_stream_that_nobody_polls_is_still_revoked() {
     assert_eq!(rig.spilled_bytes(), 0);
 
     let neighbour = rig.runtime.query("neighbour").start().unwrap();
-    let room = neighbour
-        .reserve(80 * MIB - rig.runtime.used_bytes() - rig.runtime.snapshot().reserved_bytes + MIB)
-        .await;
+    let room = neighbour.reserve(80 * MIB - rig.runtime.used_bytes() / 2).await;
     assert!(room.is_ok() && rig.spilled_bytes() > 0, "{room:?}");
 }
 

@@ -27,7 +27,7 @@ pub fn stock(partitions: usize) -> SessionContext {
 }
 
 /// No test may pass only because a wait timed out.
-fn patient() -> memweir::RuntimeBuilder {
+pub fn patient() -> memweir::RuntimeBuilder {
     Runtime::builder().wait_timeout(Duration::from_secs(86_400))
 }
 
