@@ -35,6 +35,7 @@ use relation::Relation;
 
 use crate::Node;
 use crate::query::{NodeId, Query, RunningFragment};
+use crate::union::BoundedUnionExec;
 
 type Expr = Arc<dyn PhysicalExpr>;
 
@@ -153,6 +154,10 @@ impl MemweirExec {
         }
     }
 
+    pub(crate) fn id(&self) -> &NodeId {
+        &self.id
+    }
+
     /// The minimum of the fragment whose top this node is.
     fn minimum_bytes(&self, resources: Resources) -> Result<usize> {
         let (copies, resources) = match self.is_partition_wise() {
@@ -262,18 +267,19 @@ impl ExecutionPlan for MemweirExec {
     }
 }
 
-/// The minimums of all fragments of `plan`, added up, since DataFusion may run them all at once.
+/// The minimums of the fragments of `plan` that may run at once, added up.
 pub(crate) fn minimum_bytes(plan: &Node, resources: Resources) -> Result<usize> {
     fn sum(node: &Node, resources: Resources, is_in_fragment: bool) -> Result<usize> {
         let ours = node.downcast_ref::<MemweirExec>();
-        let mut bytes = match ours {
+        let own_bytes = match ours {
             Some(top) if !is_in_fragment => top.minimum_bytes(resources)?,
             _ => 0,
         };
-        for child in node.children() {
-            bytes += sum(child, resources, ours.is_some())?;
-        }
-        Ok(bytes)
+        let below = node.children().into_iter().map(|child| sum(child, resources, ours.is_some()));
+        let mut below = below.collect::<Result<Vec<_>>>()?;
+        below.sort_unstable();
+        let at_once = node.downcast_ref().map_or(below.len(), BoundedUnionExec::branches_at_once);
+        Ok(own_bytes + below.iter().rev().take(at_once).sum::<usize>())
     }
     sum(plan, resources, false)
 }
