@@ -38,13 +38,13 @@ mod storage;
 mod query;
 
 mod nodes;
+mod union;
 
 mod exec;
 
 mod batches;
 mod scan;
 mod sink;
-mod union;
 
 mod session;
 

@@ -31,7 +31,7 @@ use crate::execution::QueryExec;
 use crate::nodes::TrackedExec;
 use crate::query::{NodeId, Sizing};
 use crate::session::Session;
-use crate::{batches, scan, sink, union};
+use crate::{batches, scan, sink};
 
 /// Puts the two rules around those of `state`, in place of any earlier pair, and wraps `planner`.
 pub(crate) fn add_to(
@@ -99,7 +99,7 @@ fn unwrap_all(plan: Node) -> Result<Node> {
 
 /// Bounds the bytes that DataFusion's remaining nodes hold.
 fn bound(plan: Node) -> Result<Node> {
-    let steps = [scan::bound, sink::bound, union::bound, batches::bound];
+    let steps = [scan::bound, sink::bound, batches::bound];
     steps.into_iter().try_fold(plan, |plan, step| step(plan))
 }
 

@@ -17,8 +17,8 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use memweir::Lock;
 
-use crate::Node;
 use crate::execution::QueryExec;
+use crate::{Node, union};
 
 /// Whether the plan asks for an order, or `None` before [`FirstRule`] has run. The planner puts a new
 /// one in the options of each plan, which all rules receive.
@@ -75,7 +75,8 @@ fn asks_for_order(node: &Node) -> bool {
         || !keeps_requirement && node.required_input_ordering().iter().any(Option::is_some)
 }
 
-/// Records the [`OrderRequest`], and hides nested plans that are already optimized from later rules.
+/// Records the [`OrderRequest`], hides nested plans that are already optimized from later rules, and
+/// replaces wide unions.
 #[derive(Debug)]
 pub(super) struct FirstRule;
 
@@ -92,7 +93,7 @@ impl PhysicalOptimizerRule for FirstRule {
             Some(query) => Ok(Transformed::yes(Arc::new(query.opaque()) as Node)),
             None => Ok(Transformed::no(node)),
         });
-        Ok(hidden?.data)
+        union::replace_wide(hidden?.data, options.execution.target_partitions)
     }
 
     fn name(&self) -> &str {

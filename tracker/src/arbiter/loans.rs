@@ -52,6 +52,18 @@ impl Loans {
         self.0.retain(|id, _| registry.running.contains_key(id));
     }
 
+    /// Withdraws the flexible minimums of all tasks if they exceed `capacity_bytes`. The capacity falls
+    /// as code becomes resident, and nothing that a task allocates within its minimum is ever refused.
+    pub(super) fn fit_minimums(&mut self, registry: &Registry, capacity_bytes: usize) {
+        let tasks = || registry.running.values().filter(|task| task.is_flexible());
+        if tasks().map(|task| task.account.minimum_bytes()).sum::<usize>() > capacity_bytes {
+            for task in tasks() {
+                task.has_lent.store(true, SeqCst);
+                self.0.entry(task.id).or_default().task_bytes += task.account.withdraw_minimum();
+            }
+        }
+    }
+
     /// What it takes to give the trackers of `task` their minimums back.
     pub(super) fn bytes_to_recall(&self, task: &TaskCore) -> usize {
         let trackers = self.0.get(&task.id).into_iter().flat_map(Loan::live_trackers);

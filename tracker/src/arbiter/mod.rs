@@ -257,6 +257,7 @@ impl Arbiter {
         if let Some(monitor) = &root.monitor {
             untracked(|| monitor.limit_changed(root));
         }
+        self.fit_minimums();
         self.arbitrate_at(self.now());
     }
 
@@ -280,6 +281,9 @@ impl Arbiter {
     #[cold]
     pub(crate) fn sample_for(&self, task: &TaskCore, bytes: usize) -> Result<(), MemoryError> {
         self.root.sample_if_due(bytes);
+        if task.is_flexible() {
+            self.fit_minimums();
+        }
         if task.kind != TaskKind::Global && self.root.is_full_of_trackers(&task.account) {
             let shortage = Shortage::at(&self.root.account);
             self.decide(self.now(), |view, effects| {
@@ -288,6 +292,13 @@ impl Arbiter {
             });
         }
         task.check_cancelled()
+    }
+
+    fn fit_minimums(&self) {
+        if self.root.account.committed_bytes() > self.root.account.limit() {
+            let capacity_bytes = self.root.capacity_bytes();
+            self.update(|state, _| state.loans.fit_minimums(&state.registry, capacity_bytes));
+        }
     }
 
     /// Cancels `task` for the host. `if_first` runs before that, unless it is cancelled already.
@@ -321,6 +332,7 @@ impl Arbiter {
     pub(crate) fn collect(&self, trigger: Option<Trigger>, sampled_bytes: usize, now: Instant) {
         if trigger.is_some() {
             self.leases.close_all();
+            self.fit_minimums();
         }
         self.update(|state, effects| {
             state.pause.renew(trigger.map_or(&[], |trigger| trigger.level.paused_kinds()));

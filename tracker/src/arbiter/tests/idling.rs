@@ -139,3 +139,15 @@ fn a_task_whose_input_is_pending_is_stuck_only_if_that_waits_for_memory() {
     manager.0.arbiter.arbitrate_at(after(20));
     assert!(waiting.outcome().is_err());
 }
+
+#[test]
+fn a_flexible_minimum_covers_nothing_while_the_limit_is_below_it() {
+    let manager = manager();
+    let task = at_once(start(&manager, 60)).unwrap();
+    manager.set_limit(30 * M).unwrap();
+    at_once(task.recall_minimum()).unwrap();
+    assert!(task.try_reserve(31 * M).is_err() && task.try_reserve(30 * M).is_ok());
+    manager.set_limit(100 * M).unwrap();
+    at_once(task.recall_minimum()).unwrap();
+    assert_eq!(task.reserved_bytes(), 60 * M);
+}
