@@ -31,7 +31,7 @@ use crate::execution::QueryExec;
 use crate::nodes::TrackedExec;
 use crate::query::{NodeId, Sizing};
 use crate::session::Session;
-use crate::{batches, scan, sink, union};
+use crate::{batches, scan, sink};
 
 /// Puts the two rules around those of `state`, in place of any earlier pair, and wraps `planner`.
 pub(crate) fn add_to(
@@ -101,7 +101,6 @@ fn unwrap_all(plan: Node) -> Result<Node> {
 fn bound(plan: Node, replaces_nodes: bool, ceiling_bytes: usize) -> Result<Node> {
     let plan = scan::bound(plan)?;
     let plan = sink::bound(plan, replaces_nodes)?;
-    let plan = union::bound(plan)?;
     batches::bound(plan, ceiling_bytes)
 }
 

@@ -1,8 +1,8 @@
 //! Decides what happens to requests that do not fit.
 //!
-//! The reclaim steps, in order: reclaim idle memory ([`Root::reclaim_idle`]), revoke ([`revoke`]),
-//! wait for running tasks ([`deadlock`] says whether that can end), and cancel ([`cancel`]). A
-//! [`round`] takes each waiter through them.
+//! The reclaim steps, in order: borrow the minimums of idle tasks ([`borrow`]), reclaim idle memory
+//! ([`Root::reclaim_idle`]), revoke ([`revoke`]), wait for running tasks ([`deadlock`] says whether
+//! that can end), and cancel ([`cancel`]). A [`round`] takes each waiter through them.
 //!
 //! The [`State`] is private and behind one lock. Decisions read it through a [`View`], and make their
 //! choices in the pure functions of [`policy`]. Wake-ups and events are [`Effects`], which are
@@ -12,12 +12,15 @@
 //! that ends a reservation while another reservation waits. A plain `free` cannot, because the allocator
 //! hook takes no lock, so the collector also runs a round every few milliseconds while anyone waits.
 
+mod borrow;
 mod cancel;
 mod clock;
 mod deadlock;
 mod effects;
 mod gc;
+mod idle;
 mod leases;
+mod loans;
 mod pause;
 mod policy;
 mod report;
@@ -254,6 +257,7 @@ impl Arbiter {
         if let Some(monitor) = &root.monitor {
             untracked(|| monitor.limit_changed(root));
         }
+        self.fit_minimums();
         self.arbitrate_at(self.now());
     }
 
@@ -277,6 +281,9 @@ impl Arbiter {
     #[cold]
     pub(crate) fn sample_for(&self, task: &TaskCore, bytes: usize) -> Result<(), MemoryError> {
         self.root.sample_if_due(bytes);
+        if task.is_flexible() {
+            self.fit_minimums();
+        }
         if task.kind != TaskKind::Global && self.root.is_full_of_trackers(&task.account) {
             let shortage = Shortage::at(&self.root.account);
             self.decide(self.now(), |view, effects| {
@@ -285,6 +292,13 @@ impl Arbiter {
             });
         }
         task.check_cancelled()
+    }
+
+    fn fit_minimums(&self) {
+        if self.root.account.committed_bytes() > self.root.account.limit() {
+            let capacity_bytes = self.root.capacity_bytes();
+            self.update(|state, _| state.loans.fit_minimums(&state.registry, capacity_bytes));
+        }
     }
 
     /// Cancels `task` for the host. `if_first` runs before that, unless it is cancelled already.
@@ -318,6 +332,7 @@ impl Arbiter {
     pub(crate) fn collect(&self, trigger: Option<Trigger>, sampled_bytes: usize, now: Instant) {
         if trigger.is_some() {
             self.leases.close_all();
+            self.fit_minimums();
         }
         self.update(|state, effects| {
             state.pause.renew(trigger.map_or(&[], |trigger| trigger.level.paused_kinds()));
@@ -419,6 +434,19 @@ impl Arbiter {
             });
             self.notify(&scope.task);
         }
+    }
+
+    pub(crate) fn room_bytes(&self, task: &TaskCore) -> usize {
+        if self.is_forked() { 0 } else { self.inspect(self.now(), |view| view.room_bytes(task)) }
+    }
+
+    /// Gives `task` back the minimums that it has lent, or returns what it must reserve first.
+    pub(crate) fn recall_minimum(
+        &self,
+        task: &TaskCore,
+        reserved_bytes: usize,
+    ) -> Result<(), usize> {
+        self.update(|state, _| state.loans.recall(task, reserved_bytes))
     }
 
     /// Lists a holder of revocable memory, and returns its id.
