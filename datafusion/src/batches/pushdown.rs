@@ -10,7 +10,7 @@ use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::datasource::physical_plan::FileScanConfig;
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
-use datafusion::physical_plan::expressions::Column;
+use datafusion::physical_plan::expressions::{Column, LambdaExpr};
 use datafusion::physical_plan::projection::{ProjectionExec, remove_unnecessary_projections};
 use datafusion::physical_plan::{ExecutionPlan, PhysicalExpr};
 
@@ -84,9 +84,12 @@ fn push_projections(rule: &Rule, plan: Node, options: &ConfigOptions) -> Result<
 /// `projection` over a scan that gives only the columns and fields that it reads.
 fn push_leaves(projection: &ProjectionExec) -> Result<Node> {
     let mut leaves: Vec<(Arc<dyn PhysicalExpr>, String)> = Vec::new();
+    // A lambda's variables are numbered after the input's columns, so those must not become more.
+    let is_lambda = |part: &Arc<dyn PhysicalExpr>| Ok(part.is::<LambdaExpr>());
+    let has_lambda = projection.expr().iter().any(|it| it.expr.exists(is_lambda).unwrap_or(true));
     let above = projection.projection_expr().clone().try_map_exprs(|expr| {
         let rewritten = expr.transform_down(|part| {
-            if !is_extracted(&part) {
+            if !is_extracted(&part) || has_lambda && !part.is::<Column>() {
                 return Ok(Transformed::no(part));
             }
             let at = leaves.iter().position(|(leaf, _)| leaf.eq(&part)).unwrap_or_else(|| {

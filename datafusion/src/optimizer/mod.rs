@@ -5,7 +5,7 @@
 //! top.
 
 mod candidate;
-mod order;
+mod notes;
 mod partitions;
 mod planner;
 mod properties;
@@ -20,7 +20,7 @@ use datafusion::execution::SessionStateBuilder;
 use datafusion::execution::context::QueryPlanner;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
-use order::{FirstRule, OrderRequest};
+use notes::{FirstRule, PlanNotes};
 use planner::ObservingPlanner;
 use properties::Requirements;
 use replace::Replacer;
@@ -56,12 +56,16 @@ impl LastRule {
 
 impl PhysicalOptimizerRule for LastRule {
     fn optimize(&self, plan: Node, options: &ConfigOptions) -> Result<Node> {
-        let asks_for_order = OrderRequest::is_in(options);
+        let asks_for_order = PlanNotes::asks_for_order(options);
         let required = Requirements { order: asks_for_order, ..Requirements::PARTITIONS };
         let limits = self.0.limits();
         let rewrite = |replaces_nodes| {
             let plan = Replacer { replaces_nodes, asks_for_order }.rewrite(&plan, required)?;
-            bound(unwrap_all(plan)?, replaces_nodes, limits.ceiling_bytes)
+            let mut plan = scan::bound(unwrap_all(plan)?)?;
+            if PlanNotes::writes_plain_files(options) {
+                plan = sink::bound(plan, replaces_nodes)?;
+            }
+            batches::bound(plan, limits.ceiling_bytes)
         };
         let mut plan = rewrite(limits.replaces_nodes)?;
         // A pool that was sized for DataFusion's operators may be too small for memweir's buffers.
@@ -95,13 +99,6 @@ fn unwrap_all(plan: Node) -> Result<Node> {
         })
     });
     Ok(unwrapped?.data)
-}
-
-/// Bounds the bytes that DataFusion's remaining nodes hold.
-fn bound(plan: Node, replaces_nodes: bool, ceiling_bytes: usize) -> Result<Node> {
-    let plan = scan::bound(plan)?;
-    let plan = sink::bound(plan, replaces_nodes)?;
-    batches::bound(plan, ceiling_bytes)
 }
 
 /// Labels each node by its line in `EXPLAIN`, and wraps DataFusion's nodes in trackers.

@@ -9,12 +9,12 @@ use datafusion::execution::SessionState;
 use datafusion::execution::context::QueryPlanner;
 use datafusion::logical_expr::LogicalPlan;
 
-use super::order::OrderRequest;
+use super::notes::PlanNotes;
 use crate::Node;
 use crate::session::Session;
 
 /// Wraps the host's planner. Before each plan, it reads the session's pool and disk manager, and adds
-/// an [`OrderRequest`] to a copy of the options.
+/// [`PlanNotes`] to a copy of the options.
 #[derive(Debug)]
 pub(super) struct ObservingPlanner {
     pub(super) session: Arc<Session>,
@@ -32,7 +32,7 @@ impl QueryPlanner for ObservingPlanner {
         let Some(mut state) = host.as_any().downcast_ref::<SessionState>().cloned() else {
             return self.planner.create_physical_plan(plan, host).await;
         };
-        state.config_mut().options_mut().extensions.insert(OrderRequest::default());
+        state.config_mut().options_mut().extensions.insert(PlanNotes::of(plan)?);
         self.planner.create_physical_plan(plan, &state).await
     }
 }

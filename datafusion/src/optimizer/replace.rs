@@ -95,10 +95,14 @@ impl Replacer {
         candidate: Candidate<'_>,
         required: Requirements,
     ) -> Result<Option<Node>> {
+        // The first rows of each partition are not the first rows of all.
+        let is_by_partition = match candidate.order {
+            Order::Any => false,
+            Order::By(_) => old.fetch().is_some(),
+            Order::OfInputs => true,
+        };
         let placement = match required.stable_partitions && !can_be_rehashed(old) {
-            _ if matches!(candidate.order, Order::OfInputs) && partitions(old) > 1 => {
-                Placement::PartitionWise
-            }
+            _ if is_by_partition && partitions(old) > 1 => Placement::PartitionWise,
             false => Placement::Combined,
             true if candidate.is_partition_wise => Placement::PartitionWise,
             true => Placement::First,

@@ -133,13 +133,17 @@ fn failure(error: impl Into<DataFusionError>) -> object_store::Error {
 fn contents(
     payload: GetResultPayload,
     range: &Range<u64>,
+    compression: FileCompressionType,
 ) -> Result<BoxStream<'static, Result<Bytes>>> {
     let mut file = match payload {
-        GetResultPayload::Stream(parts) => return Ok(parts.err_into().boxed()),
+        GetResultPayload::Stream(parts) => {
+            return compression.convert_stream(parts.err_into().boxed());
+        }
         GetResultPayload::File(file, _) => file,
     };
     file.seek(SeekFrom::Start(range.start))?;
-    let mut file = file.take(range.end - range.start);
+    // Unlike the decoders of streams, these go on after a file's first frame.
+    let mut file = compression.convert_read(file.take(range.end - range.start))?;
     let next_part = move || {
         let mut part = Vec::with_capacity(PART_BYTES);
         let bytes = file.by_ref().take(PART_BYTES as u64).read_to_end(&mut part)?;
@@ -184,8 +188,7 @@ impl ObjectStore for Meter {
         let mut result = self.store.get_opts(file, options).await?;
         let empty = GetResultPayload::Stream(stream::empty().boxed());
         let payload = std::mem::replace(&mut result.payload, empty);
-        let text = contents(payload, &result.range)
-            .and_then(|stored| self.compression.convert_stream(stored));
+        let text = contents(payload, &result.range, self.compression);
         let progress = Arc::clone(&self.progress);
         let parts =
             Parts { text: text.map_err(failure)?.fuse().boxed(), rest: Bytes::new(), progress };

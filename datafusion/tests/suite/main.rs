@@ -11,6 +11,7 @@ mod plans;
 mod pool;
 mod query_file;
 mod query_folders;
+mod random_plans;
 mod results;
 mod scans;
 mod session;

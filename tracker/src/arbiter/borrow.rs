@@ -5,6 +5,7 @@
 //! queued task starts ahead of one that has woken and is still owed.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -42,7 +43,11 @@ enum Step {
 }
 
 /// The idle tasks of one round, longest idle first, each with the last step that was taken for it.
-pub(super) struct Lenders(Vec<(Arc<TaskCore>, Duration, Option<Step>)>);
+pub(super) struct Lenders {
+    tasks: Vec<(Arc<TaskCore>, Duration, Option<Step>)>,
+    /// The kinds of request that found nothing, so that each waiter does not search them all again.
+    exhausted: BTreeSet<(u32, Urgency, Duration)>,
+}
 
 impl Lenders {
     pub(super) fn find(view: View<'_>) -> Self {
@@ -51,11 +56,11 @@ impl Lenders {
         let mut lenders: Vec<_> =
             idle.map(|(duration, task)| (Arc::clone(task), duration, None)).collect();
         lenders.sort_by_key(|&(_, duration, _)| Reverse(duration));
-        Self(lenders)
+        Self { tasks: lenders, exhausted: BTreeSet::new() }
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.tasks.is_empty()
     }
 
     /// Takes what `asker` lacks from tasks that have been idle for `grace`. Says whether it got any.
@@ -66,6 +71,10 @@ impl Lenders {
         (urgency, grace): (Urgency, Duration),
         effects: &mut Effects,
     ) -> bool {
+        let kind = (shortage.account.id(), urgency, grace);
+        if self.exhausted.contains(&kind) {
+            return false;
+        }
         let (mut taken_bytes, mut coming_bytes) = (0, 0);
         for step in [Step::TaskMinimum, Step::TrackerMinimums, Step::Spill] {
             let view = View { root, state, now };
@@ -74,7 +83,7 @@ impl Lenders {
             {
                 break;
             }
-            for (task, duration, last_step) in &mut self.0 {
+            for (task, duration, last_step) in &mut self.tasks {
                 if taken_bytes + coming_bytes >= shortage.missing_bytes {
                     break;
                 }
@@ -97,6 +106,11 @@ impl Lenders {
                 taken_bytes += held_bytes.saturating_sub(task.account.held_bytes());
                 state.loans.0.insert(task.id, loan);
             }
+        }
+        if taken_bytes + coming_bytes == 0
+            && self.tasks.iter().all(|(task, ..)| task.id != asker.id)
+        {
+            self.exhausted.insert(kind);
         }
         taken_bytes > 0
     }

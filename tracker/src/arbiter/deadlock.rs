@@ -11,7 +11,7 @@ use super::state::View;
 use crate::account::{Account, Shortage};
 use crate::settings::SlotPolicy;
 use crate::sync::atomic::Ordering::SeqCst;
-use crate::task::{TaskCore, TaskKind};
+use crate::task::{IDLE_GRACE, TaskCore, TaskKind};
 
 /// A waiter that revocation cannot serve, or that has waited too long for it.
 pub(super) struct Blocked {
@@ -121,10 +121,18 @@ pub(super) fn find_stuck<'a>(view: View<'_>, blocked: &'a [Blocked]) -> Option<S
     if blocked.is_empty() {
         return None;
     }
-    find_timed_out(view, blocked).or_else(|| find_deadlocked(view, blocked))
+    let running = view.registry().running.values();
+    let mut abandoned: BTreeSet<_> =
+        running.filter(|task| view.is_abandoned(task)).map(|task| task.id).collect();
+    blocked.iter().for_each(|waiter| _ = abandoned.remove(&waiter.task.id));
+    find_timed_out(view, blocked, &abandoned).or_else(|| find_deadlocked(view, blocked, abandoned))
 }
 
-fn find_timed_out<'a>(view: View<'_>, blocked: &'a [Blocked]) -> Option<Stuck<'a>> {
+fn find_timed_out<'a>(
+    view: View<'_>,
+    blocked: &'a [Blocked],
+    abandoned: &BTreeSet<u64>,
+) -> Option<Stuck<'a>> {
     let mut unwinding = BTreeMap::new();
     let waiters = blocked.iter().filter(|waiter| waiter.timed_out).filter_map(|waiter| {
         // A victim that is still unwinding gets its time before a timeout takes another.
@@ -136,16 +144,21 @@ fn find_timed_out<'a>(view: View<'_>, blocked: &'a [Blocked]) -> Option<Stuck<'a
         let needed_bytes = waiter.shortage.missing_bytes_now().saturating_sub(unwinding_bytes);
         (needed_bytes > 0).then_some((waiter, needed_bytes))
     });
-    Stuck::of(view, waiters, BTreeSet::new())
+    Stuck::of(view, waiters, abandoned.clone())
 }
 
-fn find_deadlocked<'a>(view: View<'_>, blocked: &'a [Blocked]) -> Option<Stuck<'a>> {
+fn find_deadlocked<'a>(
+    view: View<'_>,
+    blocked: &'a [Blocked],
+    mut abandoned: BTreeSet<u64>,
+) -> Option<Stuck<'a>> {
     // Blocked tasks are found before bytes are read, since only their bytes stay as they are.
-    let running = view.registry().running.values();
-    let mut abandoned: BTreeSet<_> =
-        running.filter(|task| view.is_abandoned(task)).map(|task| task.id).collect();
-    blocked.iter().for_each(|waiter| _ = abandoned.remove(&waiter.task.id));
-    let mut tasks = usages(view, blocked, &(&blocked_tasks(view, blocked) | &abandoned));
+    let blocked_ids = blocked_tasks(view, blocked);
+    // A task that waits for a blocked one inside it frees nothing either, and fails with that one.
+    let inner = blocked.iter().filter(|waiter| blocked_ids.contains(&waiter.task.id));
+    let outer = inner.filter_map(|waiter| view.registry().running.get(&waiter.task.outer_id?));
+    abandoned.extend(outer.filter(|task| view.is_idle_for(task, IDLE_GRACE)).map(|task| task.id));
+    let mut tasks = usages(view, blocked, &(&blocked_ids | &abandoned));
 
     // Part of the process's overhead is runnable tasks' unused pages, which go when those tasks end.
     let runnable = view.registry().running.values().filter(|task| tasks[&task.id].is_runnable);

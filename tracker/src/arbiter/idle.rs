@@ -20,7 +20,7 @@ const RESUMING_SHARE: usize = 3;
 #[derive(Clone, Copy)]
 pub(super) struct Idle {
     pub(super) duration: Duration,
-    awaits_input: bool,
+    is_unread: bool,
 }
 
 impl View<'_> {
@@ -46,7 +46,7 @@ impl View<'_> {
             return None;
         }
         let duration = workers.iter().map(|worker| worker.quiet_for(self.now)).min()??;
-        Some(Idle { duration, awaits_input })
+        Some(Idle { duration, is_unread: is_unread(&workers) })
     }
 
     pub(super) fn is_idle_for(self, task: &TaskCore, grace: Duration) -> bool {
@@ -55,7 +55,7 @@ impl View<'_> {
 
     /// Whether `task` has been unread for so long that nobody waits for it to end.
     pub(super) fn is_abandoned(self, task: &TaskCore) -> bool {
-        self.idle(task).is_some_and(|idle| idle.duration >= IDLE_GRACE && !idle.awaits_input)
+        self.idle(task).is_some_and(|idle| idle.duration >= IDLE_GRACE && idle.is_unread)
     }
 
     /// The most that `task` could hold while idle tasks and leftovers stay.

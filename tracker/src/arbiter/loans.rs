@@ -72,6 +72,8 @@ impl Loans {
 
     /// Gives `task` its minimums back, or returns what it must reserve first.
     pub(super) fn recall(&mut self, task: &TaskCore, reserved_bytes: usize) -> Result<(), usize> {
+        // It has woken, so nobody may wait for it to come to rest.
+        self.0.entry(task.id).and_modify(|loan| loan.was_asked_to_spill = false);
         let bytes = self.bytes_to_recall(task);
         if bytes > reserved_bytes {
             return Err(bytes);

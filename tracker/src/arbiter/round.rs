@@ -216,9 +216,9 @@ impl<'a> Round<'a> {
             return Ok(self.fail(task, bytes, shortage));
         }
         // Those ahead of a nested task may be waiting for its outer task to end.
-        let is_behind = |line: &Line| !task.is_nested && waiters.is_anyone_before(ticket, *line);
+        let is_behind = |line: &Line| !task.is_nested() && waiters.is_anyone_before(ticket, *line);
         if task.group_id().map(Line::Group).as_ref().is_some_and(is_behind)
-            || !task.is_nested && !registry.has_slot_for(task)
+            || !task.is_nested() && !registry.has_slot_for(task)
         {
             return Ok(Decision::Wait(None, "its group has no free slot"));
         }
@@ -227,10 +227,13 @@ impl<'a> Round<'a> {
             return Ok(Decision::Wait(line, "an older task waits for its minimum"));
         }
         if bytes > 0
-            && !task.is_nested
+            && !task.is_nested()
             && let Some(owed) =
                 borrow::repay_before((&self.arbiter.root, self.state, self.now), task)
         {
+            if !self.is_quick() && self.borrow(task, &owed, Urgency::Needed, SHORT_GRACE) {
+                return self.admit(ticket, scope, bytes);
+            }
             let line = Line::Minimum(owed.account.id());
             return Ok(Decision::Wait(Some(line), "a running task waits for its minimum"));
         }
@@ -286,7 +289,7 @@ impl<'a> Round<'a> {
         let grace = least_bytes.and(Some(grace));
         let activity = self.activity.entry((level.id(), grace));
         let activity = activity.or_insert_with(|| deadlock::activity(view, level, grace));
-        let is_cut_at_once = task.is_nested && least_bytes.is_some();
+        let is_cut_at_once = task.is_nested() && least_bytes.is_some();
         if !is_cut_at_once && (room_is_coming || activity.could_free(view, &shortage)) {
             return Ok(wait);
         }
@@ -359,9 +362,11 @@ impl<'a> Round<'a> {
                 return Ok(declined);
             }
             // Work ahead of a consumer can wait for it to come back.
-            if timed_out || !self.view().is_unread(task) {
+            if !self.view().is_unread(task) {
                 let task = Arc::clone(task);
                 self.blocked.push(Blocked { ticket, task, bytes, shortage, timed_out });
+            } else if let Some(waiter) = self.state.waiters.get_mut(ticket) {
+                waiter.restart_timeout();
             }
         }
         Ok(wait)

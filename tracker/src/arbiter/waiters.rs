@@ -187,6 +187,10 @@ impl Waiter {
         self.closest.insert(kept.unwrap_or((now, missing_bytes))).0
     }
 
+    pub(super) fn restart_timeout(&mut self) {
+        self.closest = None;
+    }
+
     fn settle(&mut self, outcome: Outcome, now: Instant, effects: &mut Effects) {
         if let Some(since) = self.waiting_since {
             let waited = now.saturating_duration_since(since);

@@ -167,7 +167,7 @@ impl TaskBuilder {
             Some(group) => (&group.account, &group.leftovers),
             None => (&arbiter.root.account, &arbiter.root.leftovers),
         };
-        let is_nested = starter.map(|starter| &starter.scope.task).is_some_and(|outer| {
+        let outer = starter.map(|starter| &starter.scope.task).filter(|outer| {
             outer.is_flexible()
                 && outer.group_id() == group.as_ref().map(|group| group.account.id())
         });
@@ -192,7 +192,7 @@ impl TaskBuilder {
             overcommit: self.overcommit,
             has_heir: self.heir.is_some(),
             least_minimum_bytes: self.least_minimum_bytes,
-            is_nested,
+            outer_id: outer.map(|outer| outer.id),
             has_lent: AtomicBool::new(false),
             submitted_at: now,
             active_at: Mutex::new(now),

@@ -47,8 +47,8 @@ pub(crate) struct TaskCore {
     pub(crate) has_heir: bool,
     /// Set if its minimum is flexible: the least that it may be cut to.
     pub(crate) least_minimum_bytes: Option<usize>,
-    /// It was started in the scope of a task of its group, which may be waiting for it.
-    pub(crate) is_nested: bool,
+    /// The task of its group in whose scope it was started, which may be waiting for it.
+    pub(crate) outer_id: Option<u64>,
     /// It may have lent some of its minimums, and must recall them before it goes on.
     pub(crate) has_lent: AtomicBool,
     pub(crate) submitted_at: Instant,
@@ -108,6 +108,10 @@ impl TaskCore {
     }
 
     /// The id of its group's account.
+    pub(crate) fn is_nested(&self) -> bool {
+        self.outer_id.is_some()
+    }
+
     pub(crate) fn group_id(&self) -> Option<u32> {
         self.group.as_ref().map(|group| group.account.id())
     }

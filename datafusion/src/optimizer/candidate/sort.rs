@@ -9,7 +9,6 @@ use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMerge
 use super::{Candidate, Order};
 use crate::Node;
 use crate::exec::sort::Sort;
-use crate::optimizer::partitions::partitions;
 
 pub(super) fn candidate(node: &Node) -> Option<Candidate<'_>> {
     let sort = whole_sort(node)?;
@@ -30,9 +29,6 @@ fn whole_sort(node: &Node) -> Option<&SortExec> {
             let keeps_enough = |rows| merge.fetch().is_some_and(|wanted| wanted <= rows);
             sort.expr() == merge.expr() && sort.fetch().is_none_or(keeps_enough)
         }),
-        // The first rows of each partition are not the first rows of all.
-        None => node
-            .downcast_ref::<SortExec>()
-            .filter(|sort| sort.fetch().is_none() || partitions(node) == 1),
+        None => node.downcast_ref(),
     }
 }

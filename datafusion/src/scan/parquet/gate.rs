@@ -34,6 +34,8 @@ pub(super) struct Rules {
     pub(super) layouts: Layouts,
     /// The decoder applies the predicate.
     pub(super) is_filtered: bool,
+    /// Some columns may be encrypted, and a filtered scan asks for those only later.
+    pub(super) has_keys: bool,
     /// DataFusion decodes a row group whole, and gives its rows in reverse.
     pub(super) is_reversed: bool,
     /// The host has chosen rows.
@@ -133,7 +135,8 @@ impl GatedReader {
         let group = footer.row_group(request.row_group);
         // Without data, a filtered scan gives the rows of a row group that all match, if it reads no
         // column of them. So once it has given rows, it is not known which row groups are left.
-        let may_stop = !(rules.is_filtered && gate.progress.lock().has_given_rows);
+        let may_stop =
+            !(rules.is_filtered && (rules.has_keys || gate.progress.lock().has_given_rows));
 
         let mut pages = None;
         if request.stored_bytes <= rules.budget.fetch_bytes || !may_stop {

@@ -49,7 +49,9 @@ impl ParquetScan {
         let readers = source.parquet_file_reader_factory().cloned().unwrap_or_else(|| {
             Arc::new(DefaultParquetFileReaderFactory::new(Arc::clone(&partition.store)))
         });
+        let crypto = &source.table_parquet_options().crypto;
         let rules = Rules {
+            has_keys: crypto.file_decryption.is_some() || crypto.factory_id.is_some(),
             budget: partition.budget,
             most_rows: partition.batch_rows,
             layouts: Layouts::of(source.table_schema().file_schema()),

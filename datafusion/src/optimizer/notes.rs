@@ -1,4 +1,4 @@
-//! Records whether a plan asks for any order, before DataFusion's rules can hide that.
+//! Records what the last rule must know of a plan, before DataFusion's planner and rules hide it.
 //!
 //! Those rules may move a sort below a join, or remove it where a scan is sorted, and then project
 //! its columns away. The plan then relies on an order that none of its nodes shows. An order that a
@@ -8,8 +8,11 @@ use std::any::Any;
 use std::sync::Arc;
 
 use datafusion::common::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionOptions};
-use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, config_err};
+use datafusion::datasource::listing::ListingTable;
+use datafusion::datasource::source_as_provider;
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::joins::SortMergeJoinExec;
@@ -20,28 +23,53 @@ use memweir::Lock;
 use crate::execution::QueryExec;
 use crate::{Node, union};
 
-/// Whether the plan asks for an order, or `None` before [`FirstRule`] has run. The planner puts a new
-/// one in the options of each plan, which all rules receive.
-#[derive(Clone, Debug, Default)]
-pub(super) struct OrderRequest(Arc<Lock<Option<bool>>>);
+/// The planner puts new ones in the options of each plan, which all rules receive.
+#[derive(Clone, Debug)]
+pub(super) struct PlanNotes {
+    /// `None` before [`FirstRule`] has run.
+    asks_for_order: Arc<Lock<Option<bool>>>,
+    writes_plain_files: bool,
+}
 
-impl OrderRequest {
+impl PlanNotes {
+    pub(super) fn of(plan: &LogicalPlan) -> Result<Self> {
+        let is_plain = |target| source_as_provider(target).is_ok_and(|it| it.is::<ListingTable>());
+        let (mut has_plain, mut has_other) = (false, false);
+        plan.apply(|node| {
+            match node {
+                LogicalPlan::Copy(_) => has_plain = true,
+                LogicalPlan::Dml(dml) if is_plain(&dml.target) => has_plain = true,
+                LogicalPlan::Dml(_) | LogicalPlan::Extension(_) => has_other = true,
+                _ => {}
+            }
+            Ok(if has_plain { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+        })?;
+        Ok(Self { asks_for_order: Arc::default(), writes_plain_files: has_plain && !has_other })
+    }
+
     /// True unless the plan is known to ask for no order, since keeping one is always correct.
-    pub(super) fn is_in(options: &ConfigOptions) -> bool {
-        options.extensions.get::<Self>().and_then(|request| *request.0.lock()).unwrap_or(true)
+    pub(super) fn asks_for_order(options: &ConfigOptions) -> bool {
+        let notes = options.extensions.get::<Self>();
+        notes.and_then(|notes| *notes.asks_for_order.lock()).unwrap_or(true)
+    }
+
+    /// Whether DataFusion itself made the plan's sink. A host that makes one may keep it, and commit the
+    /// files that it lists, so that one must be the one that runs.
+    pub(super) fn writes_plain_files(options: &ConfigOptions) -> bool {
+        options.extensions.get::<Self>().is_some_and(|notes| notes.writes_plain_files)
     }
 
     /// A table provider may optimize other plans with the same options, so `true` is never undone.
-    fn record(&self, asks_for_order: bool) {
-        *self.0.lock().get_or_insert(false) |= asks_for_order;
+    fn record_order(&self, asks_for_order: bool) {
+        *self.asks_for_order.lock().get_or_insert(false) |= asks_for_order;
     }
 }
 
-impl ConfigExtension for OrderRequest {
-    const PREFIX: &'static str = "memweir_order_request";
+impl ConfigExtension for PlanNotes {
+    const PREFIX: &'static str = "memweir_plan_notes";
 }
 
-impl ExtensionOptions for OrderRequest {
+impl ExtensionOptions for PlanNotes {
     fn as_any(&self) -> &dyn Any {
         self
     }
@@ -75,7 +103,7 @@ fn asks_for_order(node: &Node) -> bool {
         || !keeps_requirement && node.required_input_ordering().iter().any(Option::is_some)
 }
 
-/// Records the [`OrderRequest`], hides nested plans that are already optimized from later rules, and
+/// Notes whether the plan asks for an order, hides nested plans that are already optimized from later rules, and
 /// replaces wide unions.
 #[derive(Debug)]
 pub(super) struct FirstRule;
@@ -86,8 +114,8 @@ impl FirstRule {
 
 impl PhysicalOptimizerRule for FirstRule {
     fn optimize(&self, plan: Node, options: &ConfigOptions) -> Result<Node> {
-        if let Some(request) = options.extensions.get::<OrderRequest>() {
-            request.record(plan.exists(|node| Ok(asks_for_order(node)))?);
+        if let Some(notes) = options.extensions.get::<PlanNotes>() {
+            notes.record_order(plan.exists(|node| Ok(asks_for_order(node)))?);
         }
         let hidden = plan.transform_down(|node| match node.downcast_ref::<QueryExec>() {
             Some(query) => Ok(Transformed::yes(Arc::new(query.opaque()) as Node)),
