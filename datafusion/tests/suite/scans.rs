@@ -7,6 +7,7 @@ use std::sync::Arc;
 use datafusion::arrow::array::{
     ArrayRef, Int64Array, ListBuilder, RecordBatch, StringArray, StringBuilder,
 };
+use datafusion::arrow::compute::cast;
 use datafusion::common::DataFusionError;
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::parquet::ParquetRowSelection;
@@ -114,6 +115,44 @@ async fn strings_that_expand_from_a_dictionary_or_from_prefixes() {
             assert_holds(&[layout, create("PARQUET", &path)], 4000).await;
         }
     }
+}
+
+#[tokio::test]
+async fn many_columns_whose_pages_together_exceed_the_limit() {
+    let (folder, rows) = (tempdir().unwrap(), 20_000_i64);
+    let path = folder.path().join("t.parquet");
+    let column = |number: i64| -> (String, ArrayRef) {
+        let values = (0..rows).map(|row| (row % (number + 2) > 0).then_some(row * number));
+        let column: ArrayRef = match number % 8 {
+            0 => Arc::new(Int64Array::from_iter(values.map(|value| Some(value? % 300)))),
+            1 => Arc::new(StringArray::from_iter(values.map(|value| Some(value?.to_string())))),
+            _ => Arc::new(Int64Array::from_iter_values((0..rows).map(|row| row * number))),
+        };
+        (format!("c{number}"), column)
+    };
+    let mut properties = WriterProperties::builder().set_dictionary_enabled(false);
+    for number in (0..64).step_by(8) {
+        properties = properties.set_column_dictionary_enabled(format!("c{number}").into(), true);
+    }
+    let table = RecordBatch::try_from_iter((0..64).map(column)).unwrap();
+    write(&path, &table, properties.set_compression(Compression::SNAPPY));
+
+    let rig = Rig::new(BUDGET_BYTES);
+    let [ours, _] = sessions(&rig, &[create("PARQUET", &path)]).await;
+    let mut batches =
+        execute_stream(plan(&ours, "SELECT * FROM t").await, ours.task_ctx()).unwrap();
+    let mut start = 0;
+    while let Some(batch) = batches.try_next().await.unwrap() {
+        for (found, expected) in
+            batch.columns().iter().zip(table.slice(start, batch.num_rows()).columns())
+        {
+            assert_eq!(&cast(found, expected.data_type()).unwrap(), expected);
+        }
+        start += batch.num_rows();
+    }
+    drop(batches);
+    assert_eq!(start, table.num_rows());
+    assert!(rig.settle().await.peak_bytes < BUDGET_BYTES / 2);
 }
 
 #[tokio::test]

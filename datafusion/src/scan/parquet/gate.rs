@@ -147,7 +147,7 @@ impl GatedReader {
             let rows = group.num_rows().max(0) as usize;
             let is_dense = rules.is_dense() && request.is_whole;
             let whole_bytes = found.bytes_to_decode(0..rows, true).saturating_add(admitted_bytes);
-            if is_dense && gate.suits_batches(&found, rows) {
+            if is_dense && gate.suits(&found, rows) {
                 let rest = Piece { rows: 0..rows, batch_rows: gate.batch_rows };
                 let ahead = Ahead::Rows { pages: found, rest, is_new: true };
                 return Progress::start(&gate.progress, ahead).await.map(|()| contents);
@@ -223,8 +223,9 @@ impl Shared {
         Ok(Some(pages))
     }
 
-    /// Whether this pass's batches are neither far too large nor far too small for a row group.
-    fn suits_batches(&self, pages: &RowGroupPages, rows: usize) -> bool {
+    /// Whether a page of each column fits, and this pass's batches are neither far too large nor far
+    /// too small.
+    fn suits(&self, pages: &RowGroupPages, rows: usize) -> bool {
         let (batch_rows, limits) = (self.batch_rows, self.rules.limits());
         let fits = |start: usize| {
             pages.batch_bytes(start..rows.min(start.saturating_add(batch_rows)))
@@ -232,7 +233,8 @@ impl Shared {
         };
         let is_larger =
             |piece: &Piece| piece.batch_rows.min(piece.rows.len()) / LEAST_GROWTH >= batch_rows;
-        (batch_rows == 1 || (0..rows).step_by(batch_rows).all(fits))
+        pages.trimmed_rows(0, limits).is_none()
+            && (batch_rows == 1 || (0..rows).step_by(batch_rows).all(fits))
             && (batch_rows == limits.batch_rows
                 || !pages.pieces(0..rows, limits).iter().any(is_larger))
     }

@@ -146,17 +146,21 @@ impl Pieces<'_> {
     ) -> Result<(InMemory, RowGroupPages)> {
         let ranges: Vec<_> =
             stop.pages.chunks.iter().map(|chunk| chunk.excerpt_ranges(rows.clone())).collect();
-        let mut contents = self.reader.get_byte_ranges(ranges.concat()).await?.into_iter();
+        let mut contents = VecDeque::new();
 
         let group = stop.footer.row_group(stop.row_group);
         let mut chunks = vec![None; group.num_columns()];
         let mut codecs: Vec<_> =
             group.columns().iter().map(|column| column.compression()).collect();
         let mut pages = RowGroupPages::default();
-        for ((&leaf, chunk), ranges) in stop.leaves.iter().zip(&stop.pages.chunks).zip(&ranges) {
+        for (at, (&leaf, chunk)) in stop.leaves.iter().zip(&stop.pages.chunks).enumerate() {
+            if contents.is_empty() {
+                let next = next_fetch(&ranges[at..], self.rules.budget.fetch_bytes);
+                contents = self.reader.get_byte_ranges(next).await?.into();
+            }
             let _room = reserve(chunk.bytes_to_excerpt(rows.clone())).await?;
-            let excerpt =
-                chunk.excerpt(rows.clone(), contents.by_ref().take(ranges.len()).collect())?;
+            let own = contents.drain(..ranges[at].len().min(contents.len()));
+            let excerpt = chunk.excerpt(rows.clone(), own.collect())?;
             (chunks[leaf], codecs[leaf]) = (Some(excerpt.bytes), excerpt.compression);
             pages.chunks.push(excerpt.pages);
         }
@@ -185,6 +189,17 @@ impl Pieces<'_> {
         let footer = Arc::new(ParquetMetaData::new(stop.footer.file_metadata().clone(), groups));
         Ok((InMemory(Arc::new(Contents { footer, chunks, missing: Lock::default() })), pages))
     }
+}
+
+/// The ranges of the first `columns`, until they have `most_bytes`.
+fn next_fetch(columns: &[Vec<Range<u64>>], most_bytes: usize) -> Vec<Range<u64>> {
+    let mut bytes = 0;
+    let columns = columns.iter().take_while(|ranges| {
+        let has_room = bytes < most_bytes as u64;
+        bytes += ranges.iter().map(|range| range.end - range.start).sum::<u64>();
+        has_room
+    });
+    columns.flatten().cloned().collect()
 }
 
 #[derive(Clone, Debug)]

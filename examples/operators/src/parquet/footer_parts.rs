@@ -18,7 +18,7 @@ use super::input::Input;
 use super::thrift::{self, Cursor, Fault};
 
 /// The encoded row groups of one part.
-const PART_BYTES: usize = 256 << 10;
+const PART_BYTES: usize = 64 << 10;
 
 /// What a node of the schema takes once it is decoded, apart from its name.
 const NODE_BYTES: usize = 512;

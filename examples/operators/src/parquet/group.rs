@@ -29,7 +29,7 @@ pub struct FileGroup {
     pub(super) positions: HashMap<usize, usize>,
     /// What [`decoder_bytes`](Self::decoder_bytes) has found, since a plan is built many times.
     known_bytes: Lock<HashMap<Vec<usize>, usize>>,
-    /// The largest part of a footer, decoded.
+    /// The most that a driver holds of a footer.
     pub(super) footer_bytes: usize,
     pub(super) row_groups: usize,
     pub(super) rows: u64,
@@ -61,9 +61,11 @@ impl FileGroup {
                 .ok_or_else(|| conflict((input.path(), field), (&self.files[0], known)))?;
         }
         let mut rows = 0_i64;
-        for part in footer.parts() {
-            let part = part?;
-            self.footer_bytes = self.footer_bytes.max(part.memory_size());
+        for (number, part) in footer.parts().enumerate() {
+            // A later part is held beside the first, and beside its own encoding while it is decoded.
+            let (part, copies) = (part?, if number == 0 { 1 } else { 3 });
+            let part_bytes = part.memory_size().max(footer.first.memory_size());
+            self.footer_bytes = self.footer_bytes.max(copies * part_bytes);
             self.row_groups += part.num_row_groups();
             rows = part
                 .row_groups()

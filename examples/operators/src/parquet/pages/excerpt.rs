@@ -15,9 +15,13 @@ use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
 
 use super::chunk::{ChunkPages, PagePlace};
 use super::survey::read_pages;
+use super::trim::trimmed;
 
 /// The longest header that is written here.
 const HEADER_BYTES: usize = 64;
+
+/// To trim a larger page would take more memory than it saves.
+const LARGEST_TRIMMED_BYTES: usize = 4 << 20;
 
 /// A column chunk that can be decoded only with a selection of the rows that it was made for.
 #[derive(Debug)]
@@ -39,13 +43,26 @@ impl ChunkPages {
         dictionary.into_iter().chain(data).collect()
     }
 
-    /// The size of the excerpt, and whether its pages are decompressed. They are if they compress so
-    /// little that the decoder would otherwise hold more, with its own copy of a page.
+    /// The pages of `rows`, if it pays to drop their other rows.
+    pub(super) fn trimmable_pages(&self, rows: &Range<usize>) -> Option<&[PagePlace]> {
+        let pages = self.pages_of(rows);
+        let is_trimmable = self.column.column_descr().max_rep_level() == 0
+            && pages.iter().map(|page| page.header.bytes).sum::<usize>() <= LARGEST_TRIMMED_BYTES
+            && pages.iter().map(|page| page.rows.len()).sum::<usize>() >= 2 * rows.len();
+        is_trimmable.then_some(pages)
+    }
+
+    /// The most that the excerpt takes, and whether its pages are decompressed. They are to be trimmed,
+    /// or if they compress so little that the decoder would otherwise hold more, with its own copy.
     fn excerpt_layout(&self, rows: &Range<usize>) -> (usize, bool) {
         let (pages, stored_bytes) = (self.pages_of(rows), self.stored_bytes(rows));
         let sizes = pages.iter().chain(self.dictionary_of(pages));
         let sizes = sizes.map(|page| page.header.bytes + HEADER_BYTES);
         let (bytes, largest_bytes) = (sizes.clone().sum::<usize>(), sizes.max().unwrap_or(0));
+        if self.trimmable_pages(rows).is_some() {
+            // A row's level and key are written again, in six bytes at most.
+            return (HEADER_BYTES + bytes + 6 * rows.len(), true);
+        }
         let decompresses = self.column.compression() != Compression::UNCOMPRESSED
             && bytes <= stored_bytes + largest_bytes.min(stored_bytes);
         (HEADER_BYTES + if decompresses { bytes } else { stored_bytes }, decompresses)
@@ -60,35 +77,61 @@ impl ChunkPages {
     /// Makes the excerpt for `rows` from the `contents` of its
     /// [`excerpt_ranges`](Self::excerpt_ranges).
     pub fn excerpt(&self, rows: Range<usize>, mut contents: Vec<Bytes>) -> Result<Excerpt> {
-        let (pages, (bytes, decompresses)) = (self.pages_of(&rows), self.excerpt_layout(&rows));
-        let mut out = TrackedWrite::new(Vec::with_capacity(bytes));
-        let copy = |out: &mut TrackedWrite<Vec<u8>>, stored: Bytes| match decompresses {
-            true => read_pages(&self.column, stored)?.try_for_each(|page| write(out, page?)),
-            false => Ok(out.write_all(&stored)?),
+        let (mut places, (bytes, decompresses)) =
+            (self.pages_of(&rows).to_vec(), self.excerpt_layout(&rows));
+        let (data, dictionary) =
+            (contents.pop().unwrap_or_default(), contents.pop().unwrap_or_default());
+        let skipped = |places: &[PagePlace]| places.first().map_or(0, |page| page.rows.start);
+        let out = if decompresses {
+            let read = |stored| read_pages(&self.column, stored)?.collect::<Result<Vec<_>>>();
+            let (dictionary, mut pages) = (read(dictionary)?, read(data)?);
+            if self.trimmable_pages(&rows).is_some() && pages.len() == places.len() {
+                pages
+                    .iter_mut()
+                    .zip(&mut places)
+                    .for_each(|(page, place)| self.trim(page, place, &rows));
+            }
+            let pages = dictionary.into_iter().chain(placeholder(skipped(&places))?).chain(pages);
+            let pages: Vec<_> = pages.collect();
+            let bytes = pages.iter().map(|page| page.buffer().len() + HEADER_BYTES).sum();
+            let mut out = TrackedWrite::new(Vec::with_capacity(bytes));
+            pages.into_iter().try_for_each(|page| write(&mut out, page))?;
+            out
+        } else {
+            let mut out = TrackedWrite::new(Vec::with_capacity(bytes));
+            out.write_all(&dictionary)?;
+            placeholder(skipped(&places))?.map_or(Ok(()), |page| write(&mut out, page))?;
+            out.write_all(&data)?;
+            out
         };
-        let (data, dictionary) = (contents.pop(), contents.pop());
-        dictionary.map_or(Ok(()), |stored| copy(&mut out, stored))?;
-        if let Some(PagePlace { rows: Range { start: skipped @ 1.., .. }, .. }) = pages.first() {
-            write(&mut out, placeholder(i32::try_from(*skipped)? as u32))?;
-        }
-        data.map_or(Ok(()), |stored| copy(&mut out, stored))?;
 
         let compression =
             if decompresses { Compression::UNCOMPRESSED } else { self.column.compression() };
         let pages = Self {
             column: self.column.clone().into_builder().set_compression(compression).build()?,
             strings: self.strings,
-            dictionary: self.dictionary_of(pages).cloned(),
-            pages: pages.to_vec(),
+            dictionary: self.dictionary_of(&places).cloned(),
+            pages: places,
             sizes: self.sizes.clone(),
             is_in_place: compression == Compression::UNCOMPRESSED,
         };
         Ok(Excerpt { bytes: out.into_inner()?.into(), compression, pages })
     }
+
+    fn trim(&self, page: &mut Page, place: &mut PagePlace, rows: &Range<usize>) {
+        let kept = place.rows.start.max(rows.start)..place.rows.end.min(rows.end);
+        let within = kept.start - place.rows.start..kept.end - place.rows.start;
+        if let Some(shorter) = trimmed(page, self.column.column_descr(), within) {
+            (place.rows, place.header.bytes) = (kept, shorter.buffer().len());
+            *page = shorter;
+        }
+    }
 }
 
-fn placeholder(rows: u32) -> Page {
-    Page::DataPageV2 {
+/// The page that stands for the first `rows`, if there are any.
+fn placeholder(rows: usize) -> Result<Option<Page>> {
+    let rows = i32::try_from(rows)? as u32;
+    Ok((rows > 0).then_some(Page::DataPageV2 {
         buf: Bytes::new(),
         num_values: rows,
         encoding: Encoding::PLAIN,
@@ -98,7 +141,7 @@ fn placeholder(rows: u32) -> Page {
         rep_levels_byte_len: 0,
         is_compressed: false,
         statistics: None,
-    }
+    }))
 }
 
 fn write(out: &mut TrackedWrite<Vec<u8>>, page: Page) -> Result<()> {

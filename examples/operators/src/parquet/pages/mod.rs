@@ -13,6 +13,7 @@ mod excerpt;
 mod header;
 mod rows;
 mod survey;
+mod trim;
 
 use std::ops::Range;
 
@@ -25,8 +26,8 @@ pub use survey::{Request, Survey};
 const LEAST_BATCHES: usize = 256;
 const LEAST_GROWTH: usize = 8;
 
-/// How large pieces and their batches may be. A batch has at least a row, and a piece at least a
-/// page of each column.
+/// How large pieces and their batches may be. A batch has at least a row, and a piece reads at
+/// least a page of each column.
 #[derive(Clone, Copy, Debug)]
 pub struct PieceLimits {
     /// The most rows in a batch.
@@ -84,11 +85,27 @@ impl RowGroupPages {
     pub fn pieces(&self, mut rows: Range<usize>, limits: PieceLimits) -> Vec<Piece> {
         let mut pieces = Vec::new();
         while !rows.is_empty() {
-            let piece = self.first_piece(self.stored_prefix(&rows, limits.stored_bytes), limits);
+            let most_rows = self.trimmed_rows(rows.start, limits).unwrap_or(usize::MAX);
+            let stored = self.stored_prefix(&first(&rows, most_rows), limits.stored_bytes);
+            let piece = self.first_piece(stored, limits);
             rows.start = piece.rows.end;
             pieces.push(piece);
         }
         pieces
+    }
+
+    /// If the pages of `row` are together too large to hold, how many rows a piece from there on may
+    /// have. Its [`Excerpt`]s then keep only those rows of each page.
+    pub fn trimmed_rows(&self, row: usize, limits: PieceLimits) -> Option<usize> {
+        let pages =
+            self.chunks.iter().filter_map(|chunk| chunk.trimmable_pages(&(row..row + 1))?.first());
+        let (bytes, row_bytes) = pages.fold((0, 0.0), |(bytes, row_bytes), page| {
+            let own_bytes = page.header.bytes;
+            (bytes + own_bytes, row_bytes + own_bytes as f64 / page.rows.len() as f64)
+        });
+        // Each piece decompresses its pages whole, so such pieces are twice the usual size.
+        let piece_bytes = limits.stored_bytes.saturating_mul(2);
+        (bytes / 2 > piece_bytes).then(|| ((piece_bytes as f64 / row_bytes) as usize).max(1))
     }
 
     fn first_piece(&self, rows: Range<usize>, limits: PieceLimits) -> Piece {
