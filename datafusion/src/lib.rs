@@ -1,4 +1,4 @@
-//! A memory limit that holds, and joins that spill, for [DataFusion](datafusion).
+//! A memory limit that holds, and SQL that finishes on disk, for [DataFusion](datafusion).
 //!
 //! Install memweir's allocator, and pass each `SessionContext` through [`SessionMemory::install`]:
 //!
@@ -21,9 +21,9 @@
 //! ```
 //!
 //! Each plan that the session executes then runs as a memweir query, with a tracker for each operator.
-//! Its hash joins are memweir's, and so are the sorts and aggregations that may not fit. DataFusion's
-//! other operators get a pool that goes by measured bytes, and spill to memweir's storage. A query
-//! that cannot go on fails alone, with `ResourcesExhausted`.
+//! Its joins, aggregations, sorts, windows and recursions are memweir's, and its batches are sized by
+//! bytes. DataFusion's other operators get a pool that goes by measured bytes, and spill to memweir's
+//! storage. A query that cannot go on fails alone, with `ResourcesExhausted`.
 //!
 //! Plans must be executed on tokio.
 

@@ -9,7 +9,7 @@ use datafusion::arrow::datatypes::{DataType, Float64Type, SchemaRef};
 use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
 use datafusion::common::Result;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::logical_expr::{Expr, LogicalPlan, Volatility};
+use datafusion::logical_expr::{Expr, LogicalPlan, SortExpr, Volatility};
 use datafusion::physical_plan::{ExecutionPlanProperties, execute_stream};
 use datafusion::prelude::SessionContext;
 use futures::TryStreamExt;
@@ -124,6 +124,7 @@ impl Rows {
             Ok(matches!(node, LogicalPlan::Limit(_)) && self::sort_keys(node).is_none())
         })?;
         let is_explain = matches!(logical, LogicalPlan::Explain(_) | LogicalPlan::Analyze(_));
+        let sort_columns = sort_columns(logical);
         let plan = frame.create_physical_plan().await?;
         let shown_order = plan.output_ordering().filter(|order| Some(order.len()) >= sort_keys);
 
@@ -131,16 +132,20 @@ impl Rows {
         let mut batches = execute_stream(Arc::clone(&plan), context.task_ctx())?;
         while let Some(batch) = batches.try_next().await? {
             rows.extend(texts(batch.columns(), &batch)?);
+            if let Some(columns) = &sort_columns {
+                sequence.extend(texts(batch.project(columns)?.columns(), &batch)?);
+                continue;
+            }
             let keys = shown_order.into_iter().flatten().take(sort_keys.unwrap_or(0));
             let keys = keys.map(|key| key.expr.evaluate(&batch)?.into_array(batch.num_rows()));
             sequence.extend(texts(&keys.collect::<Result<Vec<_>>>()?, &batch)?);
         }
-        if sort_keys.is_some() && shown_order.is_none() {
+        if sort_keys.is_some() && shown_order.is_none() && sort_columns.is_none() {
             sequence.clone_from(&rows);
         }
         rows.sort_unstable();
-        let operators = ["MemweirHashJoinExec", "MemweirAggregateExec", "MemweirSortExec"];
-        let has_memweir_operators = plan.exists(|node| Ok(operators.contains(&node.name())))?;
+        let is_ours = |name: &str| name.starts_with("Memweir") && name != "MemweirQueryExec";
+        let has_memweir_operators = plan.exists(|node| Ok(is_ours(node.name())))?;
         Ok(Self {
             schema: plan.schema(),
             rows,
@@ -158,6 +163,16 @@ fn sort_keys(plan: &LogicalPlan) -> Option<usize> {
     match plan {
         LogicalPlan::Sort(sort) => Some(sort.expr.len()),
         LogicalPlan::Projection(_) | LogicalPlan::Limit(_) => sort_keys(plan.inputs()[0]),
+        _ => None,
+    }
+}
+
+/// Where the result has those keys, if it has them all. A plan may show another order that is equivalent.
+fn sort_columns(plan: &LogicalPlan) -> Option<Vec<usize>> {
+    let position = |key: &SortExpr| plan.schema().maybe_index_of_column(key.expr.try_as_col()?);
+    match plan {
+        LogicalPlan::Sort(sort) => sort.expr.iter().map(position).collect(),
+        LogicalPlan::Limit(limit) => sort_columns(&limit.input),
         _ => None,
     }
 }

@@ -4,20 +4,15 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
+use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::common::{Result, Statistics};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::physical_expr::OrderingRequirements;
-use datafusion::physical_plan::execution_plan::{
-    CardinalityEffect, InvariantLevel, replace_children_if_necessary,
-};
+use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::metrics::MetricsSet;
-use datafusion::physical_plan::{
-    ChildStats, DisplayAs, DisplayFormatType, ExecutionPlan, InputDistributionRequirements,
-    PhysicalExpr, PlanProperties, StatisticsArgs,
-};
+use datafusion::physical_plan::{self as plan, DisplayAs, DisplayFormatType, ExecutionPlan};
 
 use crate::Node;
+use crate::nodes::forward_to_node;
 
 /// Gives the rows of a node, in batches of bounded bytes.
 pub(super) trait Substitute: Send + Sync {
@@ -63,39 +58,8 @@ impl DisplayAs for SizedExec {
     }
 }
 
-macro_rules! as_node {
-    ($(fn $name:ident(&self $(, $argument:ident: $type:ty)*) -> $output:ty;)*) => {$(
-        fn $name(&self $(, $argument: $type)*) -> $output {
-            self.node.$name($($argument),*)
-        }
-    )*};
-}
-
 impl ExecutionPlan for SizedExec {
-    as_node! {
-        fn name(&self) -> &str;
-        fn properties(&self) -> &Arc<PlanProperties>;
-        fn children(&self) -> Vec<&Node>;
-        fn check_invariants(&self, check: InvariantLevel) -> Result<()>;
-        fn dynamic_expressions_produced(&self) -> Vec<Arc<dyn PhysicalExpr>>;
-        fn input_distribution_requirements(&self) -> InputDistributionRequirements;
-        fn required_input_ordering(&self) -> Vec<Option<OrderingRequirements>>;
-        fn maintains_input_order(&self) -> Vec<bool>;
-        fn benefits_from_input_partitioning(&self) -> Vec<bool>;
-        fn fetch(&self) -> Option<usize>;
-        fn cardinality_effect(&self) -> CardinalityEffect;
-        fn child_stats_requests(&self, partition: Option<usize>) -> Vec<ChildStats>;
-        fn statistics_from_inputs(
-            &self, inputs: &[Arc<Statistics>], args: &StatisticsArgs
-        ) -> Result<Arc<Statistics>>;
-        fn apply_expressions(
-            &self, visit: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>
-        ) -> Result<TreeNodeRecursion>;
-    }
-
-    fn downcast_delegate(&self) -> Option<&dyn ExecutionPlan> {
-        Some(&*self.node)
-    }
+    forward_to_node!();
 
     fn metrics(&self) -> Option<MetricsSet> {
         self.substitute.as_ref().map_or_else(|| self.node.metrics(), |it| it.metrics())

@@ -8,6 +8,7 @@ mod pad;
 mod pass_through;
 mod subqueries;
 mod tracked;
+mod transparent;
 
 pub(crate) use asof::AsOfJoin;
 pub(crate) use broadcast::Broadcast;
@@ -16,3 +17,4 @@ pub(crate) use pad::Pad;
 pub(crate) use pass_through::PassThrough;
 pub(crate) use subqueries::clear_results;
 pub(crate) use tracked::TrackedExec;
+pub(crate) use transparent::forward_to_node;

@@ -9,26 +9,21 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use datafusion::arrow::array::RecordBatch;
+use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::common::{Result, Statistics};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::physical_expr::OrderingRequirements;
-use datafusion::physical_plan::execution_plan::{
-    CardinalityEffect, InvariantLevel, replace_children_if_necessary,
-};
+use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::materialized_cte::MaterializedCteScanExec;
 use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::physical_plan::scalar_subquery::ScalarSubqueryExec;
-use datafusion::physical_plan::{
-    ChildStats, DisplayAs, DisplayFormatType, ExecutionPlan, InputDistributionRequirements,
-    PhysicalExpr, PlanProperties, StatisticsArgs,
-};
+use datafusion::physical_plan::{self as plan, DisplayAs, DisplayFormatType, ExecutionPlan};
 use futures::{FutureExt, Stream, StreamExt};
 use memweir::limits::Reserve;
 use memweir::spill::OperatorContext;
 use memweir::{MemoryError, Worker};
 
 use super::subqueries::with_private_results;
+use super::transparent::forward_to_node;
 use crate::Node;
 use crate::query::{NodeId, Query, Recall};
 
@@ -83,39 +78,11 @@ impl DisplayAs for TrackedExec {
     }
 }
 
-macro_rules! as_node {
-    ($(fn $name:ident(&self $(, $argument:ident: $type:ty)*) -> $output:ty;)*) => {$(
-        fn $name(&self $(, $argument: $type)*) -> $output {
-            self.node.$name($($argument),*)
-        }
-    )*};
-}
-
 impl ExecutionPlan for TrackedExec {
-    as_node! {
-        fn name(&self) -> &str;
-        fn properties(&self) -> &Arc<PlanProperties>;
-        fn children(&self) -> Vec<&Node>;
-        fn check_invariants(&self, check: InvariantLevel) -> Result<()>;
-        fn dynamic_expressions_produced(&self) -> Vec<Arc<dyn PhysicalExpr>>;
-        fn input_distribution_requirements(&self) -> InputDistributionRequirements;
-        fn required_input_ordering(&self) -> Vec<Option<OrderingRequirements>>;
-        fn maintains_input_order(&self) -> Vec<bool>;
-        fn benefits_from_input_partitioning(&self) -> Vec<bool>;
-        fn metrics(&self) -> Option<MetricsSet>;
-        fn fetch(&self) -> Option<usize>;
-        fn cardinality_effect(&self) -> CardinalityEffect;
-        fn child_stats_requests(&self, partition: Option<usize>) -> Vec<ChildStats>;
-        fn statistics_from_inputs(
-            &self, inputs: &[Arc<Statistics>], args: &StatisticsArgs
-        ) -> Result<Arc<Statistics>>;
-        fn apply_expressions(
-            &self, visit: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>
-        ) -> Result<TreeNodeRecursion>;
-    }
+    forward_to_node!();
 
-    fn downcast_delegate(&self) -> Option<&dyn ExecutionPlan> {
-        Some(&*self.node)
+    fn metrics(&self) -> Option<MetricsSet> {
+        self.node.metrics()
     }
 
     fn with_new_children(self: Arc<Self>, children: Vec<Node>) -> Result<Node> {

@@ -92,7 +92,6 @@ async fn random_plans_give_datafusion_s_rows_within_their_budgets() {
     let (rng, folder) = (&mut seeded_rng(), tempfile::tempdir().unwrap());
     let plans = std::env::var("MEMWEIR_PLANS").map_or(24, |count| count.parse().unwrap());
     let files = ["t", "u"].map(|name| (name, folder.path().join(format!("{name}.parquet"))));
-    let mut spilling_plans = 0;
     for number in 0..plans {
         if number % 8 == 0 {
             files.iter().for_each(|(_, path)| write_table(rng, path));
@@ -118,9 +117,7 @@ async fn random_plans_give_datafusion_s_rows_within_their_budgets() {
         let plan = assert_same(&ours, &stock, &sql).await;
         let peak_bytes = rig.runtime.peak_bytes();
         assert!(peak_bytes <= budget_bytes, "{sql}\n{}the peak was {peak_bytes}", text(&plan));
-        spilling_plans += usize::from(rig.spilled_bytes() > 0);
         drop(plan);
         rig.settle().await;
     }
-    println!("{spilling_plans} of {plans} spilled");
 }

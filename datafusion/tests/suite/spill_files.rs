@@ -41,18 +41,20 @@ async fn a_file_can_be_read_while_it_is_written_and_again() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_sort_and_an_aggregation_of_datafusions_own_finish_on_disk() {
-    let table = "(SELECT value, make_array(value * 7919 % 60013) AS key, repeat('x', 400) || value AS text FROM range(60000))";
+    // memweir's operators do not take `tag`.
+    let table = "(SELECT value, make_array(value * 7919 % 60013) AS key, repeat('x', 400) || value AS text, \
+                 arrow_cast(value % 2, 'Dictionary(Int8, Int64)') AS tag FROM range(60000))";
     let queries = [
         (
             "SortExec",
             format!(
-                "SELECT sum(n * value) FROM (SELECT value, length(text) * row_number() OVER (ORDER BY key) AS n FROM {table})"
+                "SELECT sum(n * value), count(tag) FROM (SELECT value, tag, length(text) * row_number() OVER (ORDER BY key) AS n FROM {table})"
             ),
         ),
         (
             "AggregateExec",
             format!(
-                "SELECT count(*), sum(n) FROM (SELECT bit_xor(value) AS n FROM {table} GROUP BY text)"
+                "SELECT count(*), sum(n) FROM (SELECT bit_xor(value) AS n FROM {table} GROUP BY text, tag)"
             ),
         ),
     ];

@@ -34,8 +34,9 @@
 //! # Keys and payload
 //!
 //! Any Arrow type is a key, and travels as payload. Lists, structs and maps compare element by element,
-//! and NULLs inside them are equal. A month equals thirty days, and a day 24 hours. Dictionary and
-//! run-end columns are expanded to their values where they enter a plan, also inside nested types.
+//! and NULLs inside them are equal. A month equals thirty days, and a day 24 hours, and a group's
+//! interval is given in its largest units. Dictionary and run-end
+//! columns are expanded to their values where they enter a plan, also inside nested types.
 //!
 //! # Memory
 //!

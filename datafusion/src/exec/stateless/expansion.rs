@@ -79,9 +79,9 @@ pub(crate) fn known_bytes(exprs: &[Expr], input: &Schema) -> Option<KnownBytes> 
     // An error is left to the evaluation itself, which may not reach the row that has it.
     Some(Arc::new(move |batch: &RecordBatch| {
         let bytes = total.evaluate(batch).ok()?.into_array(batch.num_rows()).ok()?;
-        Some(
-            bytes.as_primitive_opt::<Float64Type>()?.values().iter().map(|&n| n as usize).collect(),
-        )
+        // Each function reports a size that no allocation can have in its own words.
+        let possible = |&bytes: &f64| if bytes < isize::MAX as f64 { bytes as usize } else { 0 };
+        Some(bytes.as_primitive_opt::<Float64Type>()?.values().iter().map(possible).collect())
     }))
 }
 
@@ -143,6 +143,9 @@ fn result_bytes(expr: &Expr, input: &Schema) -> Option<Expr> {
         ("range" | "generate_series", bounds) => (lit(size_of::<i64>() as f64), bounds),
         ("repeat" | "array_repeat", [value, count]) => {
             (unit_of(value), std::slice::from_ref(count))
+        }
+        ("array_resize", [_, count, ..]) => {
+            (lit(size_of::<u128>() as f64), std::slice::from_ref(count))
         }
         (_, [_, count, ..]) => (lit(1.0), std::slice::from_ref(count)),
         _ => return None,
