@@ -1,7 +1,7 @@
 """Runs a folder of queries on the `sql` example, stock DataFusion and DuckDB, under one limit.
 
-Each run is a fresh process that writes its result to Parquet. The right answer is stock DataFusion's,
-with no limit if it fails under this one.
+Each run is a fresh process that writes its result to Parquet. The right answer is stock
+DataFusion's, with no limit if it fails under this one.
 """
 
 import argparse
@@ -57,6 +57,7 @@ def measure(program: str | None, data: Path, query: Path, limit_mib: int | None)
     """Without a `program`, DuckDB runs it."""
     with tempfile.TemporaryDirectory(dir=data.parent) as folder:
         output = Path(folder, "result.parquet")
+        command: list[str | Path]
         if program:
             command = [program, "--data", data, "-o", output, query]
             command += [f"--memory-limit={limit_mib}MiB"] if limit_mib else []

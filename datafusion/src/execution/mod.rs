@@ -67,9 +67,7 @@ impl Executions {
         let mut others: Vec<_> = others.filter(|other| other.close_if_idle()).collect();
         own.iter_mut().for_each(|own| own.retain(|execution| execution.close_if_idle()));
         let is_exclusive = others.is_empty();
-        for other in &others {
-            *other.is_exclusive.lock() = false;
-        }
+        others.iter().for_each(|other| other.stop_publishing());
         let copy = all.is_some().then(|| copy::fresh(plan, !is_exclusive)).transpose()?;
         let execution = Arc::new(Execution {
             host: Arc::downgrade(&host),
@@ -141,12 +139,20 @@ impl Execution {
         ))
     }
 
+    /// Its drivers stop only between turns, and by then the next execution may have reset the filters.
+    fn stop_publishing(&self) {
+        *self.is_exclusive.lock() = false;
+    }
+
     /// Closes the execution unless a partition is open. Returns whether one is.
     fn close_if_idle(&self) -> bool {
         // Ending a query takes other locks, so it happens after this one is released.
         let _released = match &mut *self.state.lock() {
             state if state.open_streams > 0 => return true,
-            state => (state.plan.take(), state.admission.take()),
+            state => {
+                self.stop_publishing();
+                (state.plan.take(), state.admission.take())
+            }
         };
         false
     }
@@ -167,6 +173,9 @@ impl Drop for OpenPartition {
             // After a failure or a dropped stream, the state in the plan's nodes cannot be resumed.
             let is_aborted = state.admitted().is_some_and(AdmittedQuery::is_aborted);
             let plan = state.plan.take_if(|_| is_aborted);
+            if state.plan.is_none() {
+                self.0.stop_publishing();
+            }
             let is_needed = state.plan.is_some()
                 && state.admitted().is_some_and(AdmittedQuery::is_still_needed);
             (plan, state.admission.take_if(|_| !is_needed))

@@ -95,6 +95,8 @@ impl Rounds {
     }
 
     fn start_round(&mut self) -> Result<()> {
+        // A driver of the last round may still run, and would publish to a filter that this one resets.
+        *self.query.is_exclusive.lock() = false;
         let Recursion { name, recursive_term, read_columns, .. } = &self.recursion;
         let (rows, mut own_nodes) = (Arc::new(self.work_table.take()), Vec::new());
         let copy = Arc::clone(recursive_term).transform_up(|node| {
