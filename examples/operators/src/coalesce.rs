@@ -118,8 +118,9 @@ fn compact_column(column: &ArrayRef) -> Result<ArrayRef, ArrowError> {
     }
     let copy = || take(column, &UInt32Array::from_iter_values(0..column.len() as u32), None);
     match column.data_type() {
-        DataType::Utf8View => Ok(Arc::new(column.as_string_view().gc())),
-        DataType::BinaryView => Ok(Arc::new(column.as_binary_view().gc())),
+        // Where all values are inline, `gc` alone keeps the old views.
+        DataType::Utf8View => Ok(Arc::new(copy()?.as_string_view().gc())),
+        DataType::BinaryView => Ok(Arc::new(copy()?.as_binary_view().gc())),
         DataType::Dictionary(..) | DataType::RunEndEncoded(..) => copy(),
         nested if nested.is_nested() => {
             cast_children(column, nested, |child, _| compact_column(child))
