@@ -311,3 +311,21 @@ async fn many_files_are_pruned_and_keep_one_set_of_metrics() {
     });
     assert_eq!(pruned, Some(150));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn every_frame_of_a_compressed_text_file_is_read() {
+    let (folder, writer) = (tempdir().unwrap(), stock(1));
+    let (frame, file) = (folder.path().join("frame.csv.zst"), folder.path().join("all.csv.zst"));
+    let format = "OPTIONS ('format.compression' 'zstd', 'format.has_header' 'false')";
+    rows(&writer, &format!("COPY (SELECT 7) TO '{}' STORED AS CSV {format}", frame.display()))
+        .await
+        .unwrap();
+    fs::write(&file, fs::read(frame).unwrap().repeat(3)).unwrap();
+    let session = Rig::new(BUDGET_BYTES).session(1);
+    let create = format!(
+        "CREATE EXTERNAL TABLE t (n INT) STORED AS CSV LOCATION '{}' {format}",
+        file.display()
+    );
+    rows(&session, &create).await.unwrap();
+    assert_eq!(rows(&session, "SELECT n FROM t").await.unwrap(), ["7|"; 3]);
+}

@@ -151,3 +151,30 @@ fn a_flexible_minimum_covers_nothing_while_the_limit_is_below_it() {
     at_once(task.recall_minimum()).unwrap();
     assert_eq!(task.reserved_bytes(), 60 * M);
 }
+
+#[test]
+fn work_ahead_of_a_consumer_that_is_away_never_times_out() {
+    let manager = manager();
+    let (unread, _consumer) = cursor(&manager, 10);
+    let neighbour = query(&manager, "neighbour", 80);
+    let waiting = waits(&unread, 50);
+    for seconds in [1, 1000, 2000] {
+        manager.0.arbiter.arbitrate_at(after(seconds));
+    }
+    assert!(unread.cancellation().is_none() && neighbour.cancellation().is_none());
+    drop(neighbour);
+    assert!(waiting.outcome().is_ok());
+}
+
+#[test]
+fn a_nested_task_that_cannot_fit_beside_its_outer_one_fails_long_before_the_timeout() {
+    let manager = manager();
+    let (outer, consumer) = cursor(&manager, 10);
+    outer.consume(80 * M);
+    let table = outer.tracker("table");
+    let (input, inner) = (table.input(), table.in_scope(|| at_once(start(&manager, 2))).unwrap());
+    [&consumer, &input].into_iter().for_each(leave_pending);
+    let waiting = waits(&inner, 50);
+    manager.0.arbiter.arbitrate_at(after(10));
+    assert!(waiting.outcome().is_err() && outer.cancellation().is_none());
+}
