@@ -197,6 +197,15 @@ impl QueryPool {
         {
             return resources_err!("{} keeps only {}", consumer.name(), Bytes(exchange_bytes));
         }
+        // A sort's merge asks for one run's buffers after another until it is refused, which would
+        // leave nothing for the nodes above it.
+        let most_merge_bytes = ceiling_bytes / 3 * 2;
+        if consumer.name().starts_with("ExternalSorterMerge[")
+            && declared_bytes > 0
+            && wanted_bytes > most_merge_bytes
+        {
+            return resources_err!("{} keeps only {}", consumer.name(), Bytes(most_merge_bytes));
+        }
         if consumer.can_spill() && declared_bytes > 0 && wanted_bytes > ceiling_bytes / FLOOR_SHARE
         {
             let needed_bytes =

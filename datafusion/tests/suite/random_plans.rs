@@ -33,9 +33,9 @@ const STEPS: &[&str] = &[
     "SELECT id, k, s, sum(v) OVER (PARTITION BY k ORDER BY id ROWS BETWEEN 9 PRECEDING AND 3 FOLLOWING) AS v FROM {a}",
     "SELECT id, CAST(ntile(50) OVER (ORDER BY s, id) AS BIGINT) AS k, s, CAST(rank() OVER (ORDER BY k) AS BIGINT) AS v FROM {a}",
     "SELECT id, k, s, max(v) OVER (PARTITION BY v % 2 ORDER BY k RANGE BETWEEN 2 PRECEDING AND CURRENT ROW) AS v FROM {a}",
-    "SELECT a.id, b.k, a.s, octet_length(b.s) + a.v AS v FROM {a} a JOIN {b} b ON a.v % 5000 = b.id",
+    "SELECT a.id, b.k, a.s, octet_length(b.s) + a.v AS v FROM {a} JOIN {b} ON a.v % 5000 = b.id",
     "SELECT coalesce(a.id * 2, b.id * 2 + 1) AS id, b.k, coalesce(b.s, a.s) AS s, a.v \
-     FROM {a} a FULL JOIN {b} b ON a.id = b.id AND a.v < b.v + 1",
+     FROM {a} FULL JOIN {b} ON a.id = b.id AND a.v < b.v + 1",
     "SELECT * FROM {a} WHERE s IN (SELECT s FROM {b} WHERE v % 2 = 0)",
     "SELECT * FROM {a} WHERE v % 9 = 0 OR k NOT IN (SELECT k FROM {b} WHERE v % 40 = 0 AND k > 0)",
     "SELECT id * 2 + value AS id, k, s, v FROM {a} CROSS JOIN range(2)",
@@ -51,8 +51,9 @@ fn relation(rng: &mut Rng, depth: u32) -> String {
     let step =
         STEPS[rng.usize(..STEPS.len())].replace("{n}", &10usize.pow(rng.u32(..5)).to_string());
     let second_depth = rng.u32(..depth);
-    let step =
-        step.replace("{a}", &relation(rng, depth - 1)).replace("{b}", &relation(rng, second_depth));
+    let step = step
+        .replace("{a}", &(relation(rng, depth - 1) + " a"))
+        .replace("{b}", &(relation(rng, second_depth) + " b"));
     format!("({step})")
 }
 
