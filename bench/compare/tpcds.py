@@ -24,6 +24,7 @@ import sys, pathlib, duckdb
 data, query, output, limit = map(pathlib.Path, sys.argv[1:])
 config = {"memory_limit": limit.name, "temp_directory": str(output.with_name("spill"))}
 connection = duckdb.connect(config=config)
+connection.execute("SET enable_progress_bar = false")
 for table in data.glob("*.parquet"):
     connection.execute(f"CREATE VIEW {table.stem} AS FROM '{table}'")
 connection.execute(f"COPY ({query.read_text().strip().rstrip(';')}\\n) TO '{output}'")

@@ -12,6 +12,7 @@ mod node;
 mod output;
 mod pushdown;
 mod unnest;
+mod window;
 
 use std::sync::Arc;
 
@@ -27,6 +28,7 @@ use node::{SizedExec, Substitute};
 pub(crate) use output::Scope;
 pub(crate) use pushdown::restrain_pushdown;
 use unnest::Unnest;
+use window::Window;
 
 use crate::Node;
 
@@ -71,4 +73,5 @@ fn substitute(node: &Node) -> Option<Box<dyn Substitute>> {
         .or_else(|| Unnest::of(node).map(boxed))
         .or_else(|| Exchange::of(node).map(boxed))
         .or_else(|| Merge::of(node).map(boxed))
+        .or_else(|| Window::of(node).map(boxed))
 }

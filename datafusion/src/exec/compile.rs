@@ -43,7 +43,7 @@ impl Inputs<'_> {
         let filters = [&self.filters[child][..], &own].concat();
         let input = self.compiler.child(&self.node.children[child], filters)?;
         match self.node.children.len() {
-            1 => input.cut_for(&self.node.operation.expressions()),
+            1 => Ok(input.cut_for(&self.node.operation.expressions())),
             _ => Ok(input),
         }
     }
@@ -132,7 +132,7 @@ impl Compiler {
         });
         let label = TrackedExec::of(child).map_or(child.name(), |tracked| &tracked.id.label);
         self.plan.in_section(&Section::new(label), || {
-            Relation::read(&self.plan, child.schema(), streams.collect())?.apply_filters(&filters)
+            Relation::read(&self.plan, child.schema(), streams.collect()).apply_filters(&filters)
         })
     }
 

@@ -12,11 +12,10 @@ use datafusion::arrow::datatypes::{
     Int32Type, Int64Type, IntervalDayTime, IntervalDayTimeType, IntervalMonthDayNano,
     IntervalMonthDayNanoType, IntervalUnit,
 };
-use datafusion::common::Result;
 use datafusion::common::float_semantics::normalize_floats;
-use memweir_operators::map_leaves;
+use memweir_operators::{cast_exactly, map_leaves};
 
-use super::relation::{Term, cast_exactly};
+use super::relation::Term;
 
 type Half = <Float16Type as ArrowPrimitiveType>::Native;
 
@@ -114,13 +113,13 @@ impl Encoding {
 
 impl Term {
     /// Encodes a sort key or the argument of an aggregate.
-    pub(super) fn for_order(self) -> Result<Self> {
-        Ok(self.encoded(Arc::clone))
+    pub(super) fn for_order(self) -> Self {
+        self.encoded(Arc::clone)
     }
 
     /// Encodes a join key or a grouping key.
-    pub(super) fn for_equality(self) -> Result<Self> {
-        Ok(self.encoded(normalize_floats))
+    pub(super) fn for_equality(self) -> Self {
+        self.encoded(normalize_floats)
     }
 
     fn encoded(self, prepare: fn(&ArrayRef) -> ArrayRef) -> Self {
@@ -133,14 +132,14 @@ impl Term {
     }
 
     /// Reverses either encoding of values of the type `original`.
-    pub(super) fn decode_floats(self, original: &DataType) -> Self {
+    pub(super) fn decoded(self, original: &DataType) -> Self {
         let Some(Encoding { plain, leaves, .. }) = Encoding::of(original) else { return self };
         self.converted(plain.clone(), move |encoded, _| {
             let mut leaves = leaves.iter();
             let decoded = map_leaves(&encoded, &mut |leaf| {
                 decode(leaf, leaves.next().unwrap_or(&DataType::Null))
             })?;
-            cast_exactly(&decoded, &plain)
+            Ok(cast_exactly(&decoded, &plain)?)
         })
     }
 }

@@ -7,19 +7,15 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use datafusion::arrow::array::{
-    ArrayRef, RecordBatch, RecordBatchOptions, UInt64Array, new_empty_array,
-};
-use datafusion::arrow::compute::{
-    CastOptions, and_kleene, cast, cast_with_options, is_not_null, not, nullif,
-};
-use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, UInt64Array};
+use datafusion::arrow::compute::{and_kleene, concat, is_not_null, not, nullif};
+use datafusion::arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
+use datafusion::arrow::error::ArrowError;
 use datafusion::common::cast::as_boolean_array;
 use datafusion::common::{Result, not_impl_err};
 use datafusion::physical_plan::expressions::Column;
-use futures::FutureExt;
 use futures::stream::BoxStream;
-use memweir_operators::{Flow, Plan};
+use memweir_operators::{Flow, Plan, cast_exactly, expanded_type};
 
 use super::{Expr, PushedFilter};
 use crate::error::{to_arrow, to_datafusion, to_memweir};
@@ -42,22 +38,34 @@ impl ColumnMap {
         Self { schema: Arc::clone(schema), columns: (0..schema.fields().len()).collect() }
     }
 
-    pub(super) fn apply(&self, batch: &RecordBatch) -> Result<RecordBatch> {
-        let columns = self.columns.iter().zip(self.schema.fields()).map(|(&at, field)| match batch
-            .column(at)
-        {
-            column if column.data_type() == field.data_type() => Ok(Arc::clone(column)),
-            column => cast_exactly(column, field.data_type()),
-        });
-        let columns = columns.collect::<Result<_>>()?;
-        let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-        Ok(RecordBatch::try_new_with_options(Arc::clone(&self.schema), columns, &options)?)
+    /// Gives several batches if the keys of a dictionary cannot number the values of all rows.
+    pub(super) fn apply(&self, batch: &RecordBatch) -> Result<Vec<RecordBatch>> {
+        let rows = batch.num_rows();
+        let columns = self.columns.iter().zip(self.schema.fields());
+        let columns = columns.map(|(&at, field)| cast_exactly(batch.column(at), field.data_type()));
+        let columns = match columns.collect() {
+            Err(ArrowError::DictionaryKeyOverflowError | ArrowError::RunEndIndexOverflowError)
+                if rows > 1 =>
+            {
+                let halves = [batch.slice(0, rows / 2), batch.slice(rows / 2, rows - rows / 2)];
+                return Ok([self.apply(&halves[0])?, self.apply(&halves[1])?].concat());
+            }
+            columns => columns?,
+        };
+        let options = RecordBatchOptions::new().with_row_count(Some(rows));
+        Ok(vec![RecordBatch::try_new_with_options(Arc::clone(&self.schema), columns, &options)?])
     }
 }
 
-/// A cast that fails where the default one would give NULL.
-pub(super) fn cast_exactly(column: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
-    Ok(cast_with_options(column, to, &CastOptions { safe: false, ..CastOptions::default() })?)
+/// One column of the type `plain`, from what `compute` gives for each of `pieces`.
+pub(super) fn computed(
+    pieces: &[RecordBatch],
+    plain: &DataType,
+    compute: impl Fn(&RecordBatch) -> Result<ArrayRef>,
+) -> Result<ArrayRef> {
+    let parts = pieces.iter().map(|piece| Ok(cast_exactly(&compute(piece)?, plain)?));
+    let parts = parts.collect::<Result<Vec<_>>>()?;
+    Ok(concat(&parts.iter().map(AsRef::as_ref).collect::<Vec<_>>())?)
 }
 
 type Compute = Arc<dyn Fn(&RecordBatch) -> Result<ArrayRef> + Send + Sync>;
@@ -90,9 +98,11 @@ impl Term {
     /// `expr` in the rows where `filter` is true, and NULL in the others, where it is not evaluated.
     pub(super) fn guarded(expr: &Expr, filter: &Expr, input: &Schema) -> Result<Self> {
         let term = Self::of(expr, input)?;
-        if matches!(term.data_type, DataType::Union(..) | DataType::RunEndEncoded(..)) {
-            return not_impl_err!("{} has no NULLs of its own", term.data_type);
+        let plain = expanded_type(&term.data_type);
+        if matches!(plain, DataType::Union(..)) {
+            return not_impl_err!("{plain} has no NULLs of its own");
         }
+        let data_type = plain.clone();
         let (expr, filter, cannot_fail) =
             (Arc::clone(expr), Arc::clone(filter), term.column.is_some());
         let compute = Arc::new(move |batch: &RecordBatch| {
@@ -103,9 +113,10 @@ impl Term {
                 true => expr.evaluate(batch)?,
                 false => expr.evaluate_selection(batch, &kept)?,
             };
-            Ok(nullif(&values.into_array(batch.num_rows())?, &not(&kept)?)?)
+            let values = cast_exactly(&values.into_array(batch.num_rows())?, &plain)?;
+            Ok(nullif(&values, &not(&kept)?)?)
         });
-        Ok(Self { is_nullable: true, column: None, compute, ..term })
+        Ok(Self { data_type, is_nullable: true, column: None, compute, ..term })
     }
 
     pub(super) fn column(at: usize, input: &Schema) -> Self {
@@ -198,18 +209,15 @@ pub(super) fn place_in<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
 
 impl Relation {
     /// The flow must not have two columns of one name.
-    pub(super) fn new(flow: Flow, schema: &SchemaRef, columns: Vec<usize>) -> Result<Self> {
-        match schema.fields().iter().find(|field| !is_restorable(field.data_type())) {
-            Some(field) => not_impl_err!("{} cannot be rebuilt from its values", field.data_type()),
-            None => Ok(Self { flow, map: ColumnMap { schema: Arc::clone(schema), columns } }),
-        }
+    pub(super) fn new(flow: Flow, schema: &SchemaRef, columns: Vec<usize>) -> Self {
+        Self { flow, map: ColumnMap { schema: Arc::clone(schema), columns } }
     }
 
     pub(super) fn read(
         plan: &Plan,
         schema: SchemaRef,
         streams: Vec<BoxStream<'static, Result<RecordBatch, memweir::Error>>>,
-    ) -> Result<Self> {
+    ) -> Self {
         let numbered = schema.fields().iter().enumerate().map(|(at, field)| {
             Field::new(flow_name(field.name(), at), field.data_type().clone(), field.is_nullable())
         });
@@ -258,11 +266,19 @@ impl Relation {
             distinct.extend(known.is_none().then_some(term));
         }
         let fields = distinct.iter().enumerate().map(|(at, term)| {
-            Field::new(flow_name(&term.name, at), term.data_type.clone(), term.is_nullable)
+            let plain = expanded_type(&term.data_type);
+            // A dictionary may have NULL among its values, whatever its field says.
+            let is_nullable = term.is_nullable || plain != term.data_type;
+            Field::new(flow_name(&term.name, at), plain, is_nullable)
         });
-        let flow = flow.map("expressions", fields.collect::<Vec<_>>(), move |batch| {
-            let batch = map.apply(batch).map_err(to_arrow)?;
-            distinct.iter().map(|term| (term.compute)(&batch).map_err(to_arrow)).collect()
+        let fields = Fields::from_iter(fields);
+        let flow = flow.map("expressions", fields.clone(), move |batch| {
+            let pieces = map.apply(batch).map_err(to_arrow)?;
+            let columns = distinct.iter().zip(&fields).map(|(term, field)| match term.column {
+                Some(at) => cast_exactly(batch.column(map.columns[at]), field.data_type()),
+                None => computed(&pieces, field.data_type(), &*term.compute).map_err(to_arrow),
+            });
+            columns.collect()
         });
         Evaluated { flow, columns }
     }
@@ -274,37 +290,14 @@ impl Relation {
     ) {
         let Self { flow, map } = self;
         flow.for_each(move |batch| {
-            let consumed = map.apply(&batch).map(&consume).map_err(to_memweir);
-            async { consumed?.map(Ok).await }
+            let pieces = map.apply(&batch).map_err(to_memweir);
+            let sends = pieces.map(|pieces| pieces.into_iter().map(&consume).collect::<Vec<_>>());
+            async {
+                for send in sends? {
+                    send.await;
+                }
+                Ok(())
+            }
         });
-    }
-}
-
-/// Whether a cast restores this type after a flow has expanded the column. Dictionary keys need 16
-/// bits to number the rows of a flow's batch.
-fn is_restorable(data_type: &DataType) -> bool {
-    match data_type {
-        DataType::Dictionary(keys, values) => {
-            keys.primitive_width() >= Some(2)
-                && !values.is_nested()
-                && is_plain(values)
-                // `can_cast_types` accepts values that the cast then refuses.
-                && cast(&new_empty_array(values), data_type).is_ok()
-        }
-        other => is_plain(other),
-    }
-}
-
-fn is_plain(data_type: &DataType) -> bool {
-    use DataType::*;
-    match data_type {
-        Dictionary(..) | RunEndEncoded(..) => false,
-        List(item) | LargeList(item) | ListView(item) | LargeListView(item) => {
-            is_plain(item.data_type())
-        }
-        FixedSizeList(item, _) | Map(item, _) => is_plain(item.data_type()),
-        Struct(fields) => fields.iter().all(|field| is_plain(field.data_type())),
-        Union(fields, _) => fields.iter().all(|(_, field)| is_plain(field.data_type())),
-        _ => true,
     }
 }

@@ -94,7 +94,8 @@ impl Operation for Sort {
     fn compile(&self, inputs: &Inputs<'_>, schema: &SchemaRef) -> Result<Relation> {
         let (input, width) = (inputs.read(0, Vec::new())?, schema.fields().len());
         let payload = (0..width).map(|column| Ok(Term::column(column, input.schema())));
-        let keys = self.order.iter().map(|key| Term::of(&key.expr, input.schema())?.for_order());
+        let keys =
+            self.order.iter().map(|key| Ok(Term::of(&key.expr, input.schema())?.for_order()));
         let terms = payload.chain(keys).collect::<Result<_>>()?;
         let sorted = input.evaluate(terms).narrowed()?;
 
@@ -123,6 +124,6 @@ impl Operation for Sort {
                 })
             }
         };
-        Relation::new(flow.map_err(to_datafusion)?, schema, sorted.columns[..width].to_vec())
+        Ok(Relation::new(flow.map_err(to_datafusion)?, schema, sorted.columns[..width].to_vec()))
     }
 }

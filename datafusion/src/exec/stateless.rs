@@ -6,14 +6,14 @@ use std::fmt;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{BooleanArray, RecordBatch};
-use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::arrow::error::ArrowError;
 use datafusion::common::Result;
 use datafusion::common::cast::as_boolean_array;
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 
-use super::relation::{ColumnMap, Evaluated, Relation, Term};
+use super::relation::{ColumnMap, Evaluated, Relation, Term, computed};
 use super::{ChildColumn, Expr, Inputs, Operation, list};
 use crate::error::to_arrow;
 
@@ -24,19 +24,22 @@ pub(super) fn predicate(
 ) -> impl Fn(&RecordBatch) -> Result<BooleanArray, ArrowError> + use<> {
     let expr = Arc::clone(expr);
     let test = move |batch: &RecordBatch| {
-        let values = expr.evaluate(&map.apply(batch)?)?.into_array(batch.num_rows())?;
-        as_boolean_array(&values).cloned()
+        let passes = |piece: &RecordBatch| expr.evaluate(piece)?.into_array(piece.num_rows());
+        as_boolean_array(&computed(&map.apply(batch)?, &DataType::Boolean, passes)?).cloned()
     };
     move |batch| test(batch).map_err(to_arrow)
 }
 
 impl Relation {
     /// Cuts batches by the sizes that the arguments of `exprs` ask for, if they ask for any.
-    pub(super) fn cut_for(self, exprs: &[Expr]) -> Result<Self> {
-        let Some(known) = expansion::known_bytes(exprs, self.schema()) else { return Ok(self) };
+    pub(super) fn cut_for(self, exprs: &[Expr]) -> Self {
+        let Some(known) = expansion::known_bytes(exprs, self.schema()) else { return self };
         let (flow, map) = self.into_parts();
         let ColumnMap { schema, columns } = map.clone();
-        let flow = flow.cut_by(Arc::new(move |batch| known(&map.apply(batch).ok()?)));
+        let flow = flow.cut_by(Arc::new(move |batch| {
+            let pieces: Option<Vec<_>> = map.apply(batch).ok()?.iter().map(&*known).collect();
+            Some(pieces?.concat())
+        }));
         Self::new(flow, &schema, columns)
     }
 }
@@ -83,7 +86,7 @@ impl Operation for Filter {
             Some(kept) => kept.iter().map(|&column| map.columns[column]).collect(),
             None => map.columns.clone(),
         };
-        Relation::new(flow.filter(predicate(&self.predicate, map)), schema, columns)
+        Ok(Relation::new(flow.filter(predicate(&self.predicate, map)), schema, columns))
     }
 }
 
@@ -124,6 +127,6 @@ impl Operation for Projection {
             .map(|(expr, field)| Ok(Term::of(expr, input.schema())?.named_as(field)));
         let terms = terms.collect::<Result<_>>()?;
         let Evaluated { flow, columns } = input.evaluate(terms);
-        Relation::new(flow, schema, columns)
+        Ok(Relation::new(flow, schema, columns))
     }
 }

@@ -125,10 +125,8 @@ async fn a_cancellation_reaches_a_query_that_waits_for_input() {
 async fn an_operator_that_cannot_spill_fails_its_query_at_once() {
     let rig = Rig::new(256 * MIB);
     let session = install(SessionMemory::new(&rig.runtime).query_limit(16 * MIB), 2);
-    // A list of dictionaries keeps the aggregation DataFusion's.
-    let sql =
-        "SELECT array_agg(arrow_cast(value, 'Dictionary(Int32, Int64)')) FROM range(100000000)";
-    let error = rows(&session, sql).await.unwrap_err();
+    let sql = "SELECT array_agg(value) FROM range(100000000)";
+    let error = rows_inside_a_table(&session, sql).await.unwrap_err();
     assert_exhausted(&error, "16.0 MiB");
     assert_eq!(rig.settle().await.outcome, TaskOutcome::OutOfMemory);
 

@@ -4,6 +4,7 @@ mod aggregates;
 mod answers;
 mod batches;
 mod cursors;
+mod encodings;
 mod joins;
 mod lifecycle;
 mod partitions;

@@ -152,22 +152,6 @@ async fn partitions_that_are_interleaved_keep_their_hashing() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn nodes_that_cannot_be_run_exactly_stay() {
-    let rig = Rig::forced();
-    let [ours, stock] = &sessions(&rig).await;
-    let queries = [(
-        "HashJoinExec",
-        "SELECT b.id, x.n FROM b JOIN (SELECT k, arrow_cast(s, 'Dictionary(Int8, Utf8)') AS n FROM a \
-          WHERE id < 50 LIMIT 99) x USING (k)",
-    )];
-    for (name, sql) in queries {
-        let plan = assert_same(ours, stock, sql).await;
-        assert!(count(&plan, name) > 0, "{sql}\n{}", text(&plan));
-    }
-    rig.settle().await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
 async fn sorts_and_aggregations_are_replaced_whatever_the_statistics_say() {
     let session = Rig::new(64 * MIB).session(2);
     for rows in [1_000, 100_000_000] {

@@ -211,3 +211,14 @@ where
     let context = context.clone();
     async move { rows(&context, "SELECT * FROM probe").await.map(drop) }
 }
+
+/// The rows of stock DataFusion's plan for `sql`, run by a table of `context`, where no rule sees it.
+pub async fn rows_inside_a_table(context: &SessionContext, sql: &str) -> Result<Vec<String>> {
+    let (hidden, found) = (plan(&stock(1), sql).await, Arc::new(Lock::new(Vec::new())));
+    let rows = Arc::clone(&found);
+    let scan = as_operator(context, async move |context| {
+        let batches = execute_stream(hidden, context)?;
+        batches.map_ok(|batch| rows.lock().extend(rows_of(&batch))).try_collect().await
+    });
+    scan.await.map(|()| found.lock().clone())
+}

@@ -323,3 +323,19 @@ async fn a_function_that_holds_more_than_fits_is_refused_within_the_limit() {
     assert_eq!(rows(&session, &over_long_rows(streams)).await.unwrap(), ["9015|"]);
     assert!(rig.runtime.peak_bytes() <= 24 * MIB, "{}", rig.runtime.peak_bytes());
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_window_of_datafusions_own_is_refused_before_its_copy_passes_the_limit() {
+    // 23 MiB of rows fit, and their copy does not.
+    let table = "(SELECT value, repeat('x', 400) || value AS text FROM range(60000))";
+    for frame in ["", "ORDER BY value ROWS BETWEEN CURRENT ROW AND 1000000 FOLLOWING"] {
+        let runtime = patient().budget(40 * MIB).spill(false).build().unwrap();
+        let session = install(memweir_datafusion::SessionMemory::new(&runtime), 1);
+        let sql = format!(
+            "SELECT max(text || n) FROM (SELECT text, count(value) OVER ({frame}) AS n FROM {table})"
+        );
+        let error = rows(&session, &sql).await.unwrap_err().to_string();
+        assert!(error.contains("WindowAggExec"), "{error}");
+        assert!(runtime.peak_bytes() <= 40 * MIB, "{sql}: {}", runtime.peak_bytes());
+    }
+}

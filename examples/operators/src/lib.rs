@@ -82,7 +82,7 @@ pub use join::{BuildSide, Join, JoinSide, JoinType};
 pub use parquet::{ParquetOutput, ParquetTable};
 pub use plan::{Flow, Plan};
 pub use resources::Resources;
-pub use rows::{SortKey, expanded_type, map_leaves, row_bytes};
+pub use rows::{SortKey, cast_exactly, expanded_type, map_leaves, row_bytes};
 pub use runtime_filter::RuntimeFilter;
 pub use section::Section;
 pub use window::WindowFunction;

@@ -13,10 +13,10 @@ use datafusion::physical_expr::aggregate::AggregateExprBuilder;
 use datafusion::physical_plan::expressions::{Column, Literal, lit};
 use datafusion::physical_plan::udaf::AggregateFunctionExpr;
 use memweir_operators::aggregate::{self, AggregateFunction, Percentile};
+use memweir_operators::cast_exactly;
 
 use crate::error::to_arrow;
 use crate::exec::Expr;
-use crate::exec::relation::cast_exactly;
 
 /// What DataFusion gives the accumulators of `function`: its arguments, and then its sort keys.
 pub(super) fn arguments_of(function: &AggregateFunctionExpr) -> Vec<Expr> {
@@ -121,14 +121,6 @@ struct Accumulator {
     group_count: usize,
 }
 
-/// Brings back the dictionaries that a flow has expanded.
-fn restored(column: &ArrayRef, original: &DataType) -> Result<ArrayRef> {
-    match column.data_type() == original {
-        true => Ok(Arc::clone(column)),
-        false => cast_exactly(column, original),
-    }
-}
-
 impl aggregate::GroupsAccumulator for Accumulator {
     fn update(
         &mut self,
@@ -139,7 +131,9 @@ impl aggregate::GroupsAccumulator for Accumulator {
         let mut columns = columns.iter();
         let arguments = self.bridge.arguments.iter().filter_map(|argument| match argument {
             Argument::Constant(value) => Some(value.to_array_of_size(groups.len())),
-            Argument::Column(original) => columns.next().map(|column| restored(column, original)),
+            Argument::Column(original) => {
+                columns.next().map(|column| Ok(cast_exactly(column, original)?))
+            }
         });
         let arguments = arguments.collect::<Result<Vec<_>>>().map_err(to_arrow)?;
         self.group_count = group_count;
@@ -163,7 +157,7 @@ impl aggregate::GroupsAccumulator for Accumulator {
         group_count: usize,
     ) -> Result<(), ArrowError> {
         let states = states.iter().zip(self.bridge.state_types.iter().flatten());
-        let states = states.map(|(state, original)| restored(state, original));
+        let states = states.map(|(state, original)| Ok(cast_exactly(state, original)?));
         let states = states.collect::<Result<Vec<_>>>().map_err(to_arrow)?;
         self.group_count = group_count;
         self.inner.merge_batch(&states, groups, group_count).map_err(to_arrow)

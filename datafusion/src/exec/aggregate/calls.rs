@@ -119,7 +119,7 @@ struct Places {
 pub(super) fn aggregate(input: Relation, grouping: &Grouping, calls: &[Call]) -> Result<Results> {
     let (input, filters) = with_filters(input, calls)?;
     let (evaluated, mut places) = evaluate(input, grouping, calls, &filters)?;
-    let evaluated = with_encoded_keys(evaluated, &mut places)?;
+    let evaluated = with_encoded_keys(evaluated, &mut places);
     let names = evaluated.names();
     let bind = |(call, places): (&Call, &Places)| {
         let named = |places: &[usize]| Vec::from_iter(places.iter().map(|&at| names[at].clone()));
@@ -163,7 +163,7 @@ fn with_filters(input: Relation, calls: &[Call]) -> Result<(Relation, Vec<Option
     }
     let evaluated = input.evaluate(terms);
     let schema = Arc::new(Schema::new(fields));
-    Ok((Relation::new(evaluated.flow, &schema, evaluated.columns)?, columns))
+    Ok((Relation::new(evaluated.flow, &schema, evaluated.columns), columns))
 }
 
 /// Evaluates the keys, and then each distinct expression of `calls`.
@@ -199,7 +199,7 @@ fn evaluate(
 }
 
 /// Appends the `keys` of `places` in a form that compares as DataFusion does, and points to those.
-fn with_encoded_keys(evaluated: Evaluated, places: &mut [Places]) -> Result<Evaluated> {
+fn with_encoded_keys(evaluated: Evaluated, places: &mut [Places]) -> Evaluated {
     let Evaluated { flow, columns } = evaluated;
     let mut keys = Vec::new();
     for key in places.iter_mut().flat_map(|places| &mut places.keys) {
@@ -207,6 +207,6 @@ fn with_encoded_keys(evaluated: Evaluated, places: &mut [Places]) -> Result<Eval
     }
     let column = |&at: &usize| Term::column(at, flow.schema());
     let encoded = keys.iter().map(|at| column(at).for_order());
-    let terms = columns.iter().map(column).map(Ok).chain(encoded).collect::<Result<_>>()?;
-    Ok(whole(flow)?.evaluate(terms))
+    let terms = columns.iter().map(column).chain(encoded).collect();
+    whole(flow).evaluate(terms)
 }

@@ -45,7 +45,7 @@ impl Grouping {
     }
 
     pub(super) fn terms(&self, input: &Schema) -> Result<Vec<Term>> {
-        self.keys.iter().map(|key| Term::of(key, input)?.for_equality()).collect()
+        self.keys.iter().map(|key| Ok(Term::of(key, input)?.for_equality())).collect()
     }
 
     /// Gives `aggregate` the flow and the columns to group by. `input` starts with the
@@ -70,7 +70,7 @@ impl Grouping {
 
     /// The first columns of `output`, in terms of the aggregated flow.
     pub(super) fn outputs(&self, aggregated: &Schema, output: &Schema) -> Result<Vec<Term>> {
-        let key = |at| Term::column(at, aggregated).decode_floats(output.field(at).data_type());
+        let key = |at| Term::column(at, aggregated).decoded(output.field(at).data_type());
         let mut terms: Vec<Term> = (0..self.keys.len()).map(key).collect();
         if !self.group_by.is_single() {
             let (ids, sets) = (self.grouping_ids()?, Term::column(self.keys.len(), aggregated));

@@ -113,14 +113,14 @@ impl Operation for Aggregation {
             Method::Sort(calls) => calls::aggregate(input, &self.grouping, calls)?,
         };
         let keys = self.grouping.outputs(flow.schema(), schema)?;
-        let outputs = whole(flow)?.evaluate(keys.into_iter().chain(terms).collect());
+        let outputs = whole(flow).evaluate(keys.into_iter().chain(terms).collect());
         let outputs = self.grouping.with_empty_sets(outputs, &self.functions)?;
-        Relation::new(outputs.flow, schema, outputs.columns)
+        Ok(Relation::new(outputs.flow, schema, outputs.columns))
     }
 }
 
 /// The relation of all the columns of `flow`.
-fn whole(flow: Flow) -> Result<Relation> {
+fn whole(flow: Flow) -> Relation {
     let schema = Arc::clone(flow.schema());
     Relation::new(flow, &schema, ColumnMap::of_all(&schema).columns)
 }

@@ -17,11 +17,12 @@ use datafusion::logical_expr::EmitTo;
 use datafusion::physical_plan::expressions::Literal;
 use datafusion::physical_plan::udaf::AggregateFunctionExpr;
 use memweir_operators::Aggregate;
+use memweir_operators::cast_exactly;
 
 use super::{Grouping, Results};
 use crate::error::to_datafusion;
 use crate::exec::Expr;
-use crate::exec::relation::{Relation, Term, cast_exactly, place_in};
+use crate::exec::relation::{Relation, Term, place_in};
 
 #[derive(Debug)]
 pub(super) struct Measure {
@@ -128,7 +129,7 @@ impl Measure {
         Ok(match self.kind {
             Kind::CountRows => None,
             // DataFusion counts the two zeros apart.
-            Kind::CountDistinct | Kind::Min | Kind::Max => Some(term.for_order()?),
+            Kind::CountDistinct | Kind::Min | Kind::Max => Some(term.for_order()),
             _ => Some(term),
         })
     }
@@ -158,7 +159,7 @@ impl Measure {
         let (function, wanted) =
             (Arc::clone(&self.function), self.function.field().data_type().clone());
         match self.kind {
-            Kind::Min | Kind::Max => term.decode_floats(&wanted),
+            Kind::Min | Kind::Max => term.decoded(&wanted),
             Kind::Sum if !wanted.is_floating() => {
                 term.converted(wanted, move |sums, _| narrow_sums(&function, &sums))
             }

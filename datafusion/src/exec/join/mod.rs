@@ -93,7 +93,7 @@ impl Join {
     ) -> Result<(Evaluated, Names)> {
         let (input, mut terms) = (inputs.read(child(side), filters)?, Vec::new());
         for key in self.keys(side) {
-            terms.push(Term::of(key, input.schema())?.for_equality()?);
+            terms.push(Term::of(key, input.schema())?.for_equality());
         }
         let [mut outputs, filtered] = [&self.outputs[..], self.filter_columns()].map(|columns| {
             let own = columns.iter().filter(|column| column.side == side);
@@ -292,6 +292,6 @@ impl Operation for Join {
             _ => of_probe.next(),
         });
         let columns = columns.collect();
-        Relation::new(flow, schema, columns)
+        Ok(Relation::new(flow, schema, columns))
     }
 }

@@ -139,6 +139,7 @@ impl PassThrough for WorkTableScan {
     ) -> Result<SendableRecordBatchStream> {
         let map = self.map.clone();
         let batches = Arc::clone(&self.rows).replay().map(move |batch| map.apply(&batch?));
+        let batches = batches.map_ok(|pieces| futures::stream::iter(pieces).map(Ok)).try_flatten();
         // Rounds that never wait would otherwise keep their thread for ever.
         Ok(Box::pin(cooperative(RecordBatchStreamAdapter::new(input.schema(), batches.boxed()))))
     }

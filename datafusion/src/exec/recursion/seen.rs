@@ -12,11 +12,11 @@ use datafusion::common::float_semantics::normalize_floats;
 use datafusion::execution::TaskContext;
 use memweir::TrackedFutureExt;
 use memweir::spill::{OperatorContext, Record};
+use memweir_operators::cast_exactly;
 use memweir_operators::row_bytes;
 
 use super::keys::Keys;
 use crate::error::to_datafusion;
-use crate::exec::relation::cast_exactly;
 use crate::nodes::most_held_bytes;
 
 /// The hash table takes at most 1/N of the ceiling.
@@ -113,6 +113,6 @@ impl SeenRows {
         // The row format expands dictionaries.
         let columns = columns.iter().zip(self.schema.fields());
         let columns = columns.map(|(column, field)| cast_exactly(column, field.data_type()));
-        Ok(RecordBatch::try_new(Arc::clone(&self.schema), columns.collect::<Result<_>>()?)?)
+        Ok(RecordBatch::try_new(Arc::clone(&self.schema), columns.collect::<Result<_, _>>()?)?)
     }
 }

@@ -22,6 +22,9 @@ const NARROW_ROW_BYTES: usize = 128;
 const REPEATERS: [&str; 7] =
     ["repeat", "lpad", "rpad", "array_repeat", "array_resize", "range", "generate_series"];
 
+/// What an element of a resized list is taken to need.
+const ELEMENT_BYTES: f64 = size_of::<u128>() as f64;
+
 fn fixed_width(data_type: &DataType) -> Option<usize> {
     match data_type {
         DataType::Boolean | DataType::Null => Some(1),
@@ -145,7 +148,11 @@ fn result_bytes(expr: &Expr, input: &Schema) -> Option<Expr> {
             (unit_of(value), std::slice::from_ref(count))
         }
         ("array_resize", [_, count, ..]) => {
-            (lit(size_of::<u128>() as f64), std::slice::from_ref(count))
+            let count = std::slice::from_ref(count);
+            match call.return_type() {
+                DataType::List(_) => (function(count, resized_element_bytes), count),
+                _ => (lit(ELEMENT_BYTES), count),
+            }
         }
         (_, [_, count, ..]) => (lit(1.0), std::slice::from_ref(count)),
         _ => return None,
@@ -177,6 +184,12 @@ fn value_bytes(arguments: &[ArrayRef]) -> Result<Float64Array> {
         true => floats(&length(values)?)?.iter().map(|bytes| bytes.unwrap_or(0.0)).collect(),
         false => (0..values.len()).map(|row| range_bytes(values, row..row + 1) as f64).collect(),
     })
+}
+
+/// `array_resize` refuses a count beyond a list's offsets before it allocates.
+fn resized_element_bytes(count: &[ArrayRef]) -> Result<Float64Array> {
+    let bytes = |count| if count > f64::from(i32::MAX) { 0.0 } else { ELEMENT_BYTES };
+    Ok(element_counts(count)?.unary(bytes))
 }
 
 /// The arguments are a count, or a start and an end, with or without a step.

@@ -17,10 +17,10 @@ use datafusion::physical_expr::window::{
 };
 use datafusion::physical_plan::WindowExpr;
 use memweir::Error;
+use memweir_operators::cast_exactly;
 use memweir_operators::window::FrameAccumulator;
 
 use crate::error::to_memweir;
-use crate::exec::relation::cast_exactly;
 
 /// The two views of `function`, if it is an aggregate.
 pub(super) fn as_aggregate(
@@ -87,10 +87,7 @@ impl Bridge {
             if let Some(mask) = &mask {
                 column = filter(&column, as_boolean_array(mask)?)?;
             }
-            if column.data_type() != data_type {
-                column = cast_exactly(&column, data_type)?;
-            }
-            values.push(column);
+            values.push(cast_exactly(&column, data_type)?);
         }
         apply(self.accumulator()?, &values)?;
         values.clear();

@@ -64,8 +64,8 @@ const OCCURRENCE: &str = "occurrence";
 fn with_occurrences(input: Relation, partition_by: &[Expr], value: Term) -> Result<Relation> {
     let (schema, width) = (Arc::clone(input.schema()), input.schema().fields().len());
     let payload = (0..width).map(|column| Ok(Term::column(column, &schema)));
-    let keys = partition_by.iter().map(|key| Term::of(key, &schema)?.for_order());
-    let terms = payload.chain(keys).chain([value.for_order(), Ok(Term::row_numbers())]);
+    let keys = partition_by.iter().map(|key| Ok(Term::of(key, &schema)?.for_order()));
+    let terms = payload.chain(keys).chain([value.for_order(), Term::row_numbers()].map(Ok));
     let evaluated = input.evaluate(terms.collect::<Result<_>>()?).narrowed()?;
 
     let names = evaluated.names().split_off(width);
@@ -78,5 +78,5 @@ fn with_occurrences(input: Relation, partition_by: &[Expr], value: Term) -> Resu
     let flow = evaluated.flow.sort(&order).and_then(|sorted| {
         sorted.window_in_order(&names[..last], &[""; 0], vec![call])?.sort(&order[last..])
     });
-    Relation::new(flow.map_err(to_datafusion)?, &Arc::new(Schema::new(fields)), columns)
+    Ok(Relation::new(flow.map_err(to_datafusion)?, &Arc::new(Schema::new(fields)), columns))
 }

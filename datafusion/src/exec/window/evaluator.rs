@@ -16,10 +16,10 @@ use datafusion::physical_expr::window::{
 };
 use datafusion::physical_plan::WindowExpr;
 use memweir::Error;
+use memweir_operators::cast_exactly;
 use memweir_operators::window::PartitionEvaluator;
 
 use crate::error::to_memweir;
-use crate::exec::relation::cast_exactly;
 
 /// A function with the columns that it reads.
 #[derive(Clone)]

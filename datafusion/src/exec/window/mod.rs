@@ -87,7 +87,7 @@ fn append(
 
     let payload = (0..width).map(|column| Ok(Term::column(column, &input_schema)));
     let keys = partition_by.iter().chain(order_by.iter().map(|key| &key.expr));
-    let keys = keys.map(|key| Term::of(key, &input_schema)?.for_order());
+    let keys = keys.map(|key| Ok(Term::of(key, &input_schema)?.for_order()));
     let arguments = calls.iter().flat_map(Call::terms).map(Ok);
     let terms = payload.chain(keys).chain(arguments).collect::<Result<_>>()?;
     let evaluated = input.evaluate(terms).narrowed()?;
@@ -106,5 +106,5 @@ fn append(
     let calls = calls.collect::<Result<_>>()?;
     let flow = evaluated.flow.window_in_order(&partition_by, &order_by, calls);
     let columns = evaluated.columns[..width].iter().copied().chain(results).collect();
-    Relation::new(flow.map_err(to_datafusion)?, schema, columns)
+    Ok(Relation::new(flow.map_err(to_datafusion)?, schema, columns))
 }

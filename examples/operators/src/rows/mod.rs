@@ -1,5 +1,6 @@
 //! Conversions between Arrow's columns and the byte rows that are hashed, sorted and spilled.
 
+mod cast;
 mod codec;
 mod column;
 mod encoded;
@@ -8,13 +9,12 @@ mod nested;
 pub(crate) mod size;
 mod sort_key;
 
-use std::mem::discriminant;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, make_array};
-use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::{DataType, Field, FieldRef, SchemaRef};
-use arrow::error::ArrowError;
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
+use arrow::datatypes::{FieldRef, SchemaRef};
+pub(crate) use cast::cast_children;
+pub use cast::cast_exactly;
 pub(crate) use codec::RowCodec;
 pub(crate) use column::{build_bytes, build_fixed, fixed_values, for_each_value, is_bytes};
 pub(crate) use encoded::{Encoded, read_varint};
@@ -28,7 +28,6 @@ pub(crate) use sort_key::SortCodec;
 pub use sort_key::SortKey;
 
 use crate::error::Result;
-use crate::map::map_children;
 
 /// A batch that keeps its row count even if it has no columns.
 pub(crate) fn make_batch(
@@ -38,39 +37,6 @@ pub(crate) fn make_batch(
 ) -> Result<RecordBatch> {
     let options = RecordBatchOptions::new().with_row_count(Some(rows));
     Ok(RecordBatch::try_new_with_options(Arc::clone(schema), columns, &options)?)
-}
-
-/// A cast that fails where Arrow's would put a null.
-pub(crate) fn cast_exactly(column: &ArrayRef, to: &DataType) -> Result<ArrayRef, ArrowError> {
-    if column.data_type() == to {
-        return Ok(Arc::clone(column));
-    }
-    let options = CastOptions { safe: false, ..CastOptions::default() };
-    if !to.is_nested() || discriminant(column.data_type()) != discriminant(to) {
-        return cast_with_options(column, to, &options);
-    }
-    cast_children(column, to, cast_exactly)
-}
-
-/// Casts between two nested types of one kind, by applying `cast` to the children in order.
-///
-/// Arrow cannot cast inside a union, and casts all the elements under a slice of a list. So these
-/// rows are copied out first.
-pub(crate) fn cast_children(
-    column: &ArrayRef,
-    to: &DataType,
-    cast: fn(&ArrayRef, &DataType) -> Result<ArrayRef, ArrowError>,
-) -> Result<ArrayRef, ArrowError> {
-    let data = nested::compacted(column)?.to_data();
-    let mut child_types = Vec::new();
-    map_children(&Arc::new(Field::new("", to.clone(), true)), &mut |child| {
-        child_types.push(child.data_type().clone());
-        Arc::clone(child)
-    });
-    let children = data.child_data().iter().zip(&child_types);
-    let children = children.map(|(child, to)| Ok(cast(&make_array(child.clone()), to)?.to_data()));
-    let children = children.collect::<Result<_, ArrowError>>()?;
-    Ok(make_array(data.into_builder().data_type(to.clone()).child_data(children).build()?))
 }
 
 pub(crate) fn pick<T: Clone>(items: &[T], indices: &[usize]) -> Vec<T> {
