@@ -119,6 +119,15 @@ impl Runtime {
         self.0.manager.collect();
     }
 
+    /// Takes the program's code out of resident memory, which leaves more of the limit for tasks.
+    ///
+    /// Call it after a phase that will not run again, such as the start, or the planning of a
+    /// program's only query. Each page comes back from the page cache when it is next touched. Room
+    /// is kept for a quarter of them, and more than that at once can pass the limit.
+    pub fn unload_code(&self) {
+        self.0.manager.unload_code();
+    }
+
     /// Who holds what, now.
     pub fn snapshot(&self) -> Snapshot {
         self.0.manager.snapshot()

@@ -134,6 +134,14 @@ impl MemoryManager {
         });
     }
 
+    /// Takes the program's code out of resident memory, until each page is next touched.
+    pub fn unload_code(&self) {
+        self.unless_forked(|_| {
+            let root = self.root();
+            root.monitor.iter().for_each(|monitor| monitor.unload_code(root));
+        });
+    }
+
     /// Reads every figure. Tasks go on meanwhile, so the figures need not add up to the byte.
     pub fn snapshot(&self) -> Snapshot {
         self.snapshot_of(|_| {})

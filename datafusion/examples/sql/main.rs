@@ -63,6 +63,7 @@ async fn run(args: Args) -> Result<()> {
     let (runtime, mut job, start) =
         (builder.build()?, Job::open(&args.data, &args.query)?, Instant::now());
     job.runtime = Some(runtime.clone());
+    job.is_alone = args.sessions == 1;
 
     let sessions = (0..args.sessions).map(|number| {
         let memory = SessionMemory::new(&runtime).label(args.query.to_string_lossy());

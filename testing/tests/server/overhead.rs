@@ -37,6 +37,22 @@ fn what_was_granted_can_be_filled_though_nothing_was_touched_meanwhile() {
 }
 
 #[test]
+fn unloaded_code_leaves_room_and_comes_back_unchanged() {
+    static TABLE: [u8; 16 * MIB] = [7; 16 * MIB];
+    let read = || black_box(&TABLE).iter().all(|&byte| byte == 7);
+    alone(|| {
+        let runtime = runtime(256);
+        assert!(read());
+        let loaded = capacity_bytes(&runtime);
+        runtime.unload_code();
+        let gained_bytes = capacity_bytes(&runtime) - loaded;
+        assert!((8 * MIB..16 * MIB).contains(&gained_bytes), "{gained_bytes}");
+        assert!(read());
+        assert!(capacity_bytes(&runtime) < loaded + 4 * MIB);
+    });
+}
+
+#[test]
 fn shared_mappings_count() {
     alone(|| {
         let runtime = runtime(256);

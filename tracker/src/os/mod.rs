@@ -1,6 +1,7 @@
 //! What the kernel says about this process and the machine: `/proc` and cgroups.
 
 mod cgroup;
+mod code;
 pub(crate) mod fork;
 #[cfg(not(memweir_loom))]
 pub(crate) mod pages;
@@ -102,6 +103,7 @@ fn kib_field(text: &[u8], name: &str) -> Option<usize> {
 pub(crate) trait Probe: Send + Sync {
     fn machine(&self) -> io::Result<Machine>;
     fn resident(&self) -> Option<Resident>;
+    fn unload_code(&self) {}
 }
 
 pub(crate) struct KernelProbe {
@@ -122,5 +124,9 @@ impl Probe for KernelProbe {
 
     fn resident(&self) -> Option<Resident> {
         self.resident.read()
+    }
+
+    fn unload_code(&self) {
+        code::unload();
     }
 }

@@ -28,6 +28,9 @@ const LEAST_PURGE_BYTES: usize = 512 << 10;
 /// Measuring untouched blocks takes at most one part in this many of the time, apart from purges.
 const MEASURING_SHARE: u32 = 64;
 
+/// Room is kept for 1/N of the code that was unloaded, since code comes back between two samples.
+const RELOAD_SHARE: usize = 4;
+
 const MARGIN_SHARE: usize = 16;
 const MARGIN_BYTES: std::ops::RangeInclusive<usize> = 2 << 20..=256 << 20;
 
@@ -62,6 +65,8 @@ struct Container {
 #[derive(Default)]
 struct Activity {
     code_bytes: usize,
+    /// The most code that was resident when it was unloaded.
+    unloaded_code_bytes: usize,
     /// The overhead beyond code and the process account: stacks, relocated data and the heap's own.
     other_bytes: usize,
     /// The non-task bytes when untouched blocks were last measured, and when that is next due.
@@ -195,6 +200,16 @@ impl ProcessMonitor {
         root.account.limit().saturating_sub(limit_before)
     }
 
+    pub(crate) fn unload_code(&self, root: &Root) {
+        self.sample(root);
+        {
+            let activity = &mut *self.sampling.lock();
+            activity.unloaded_code_bytes = activity.unloaded_code_bytes.max(activity.code_bytes);
+        }
+        self.probe.unload_code();
+        self.purge(root);
+    }
+
     /// Lets idle memory go gradually, or all at once if the whole process has been idle.
     pub(crate) fn decay(&self, root: &Root) {
         let was_busy = std::mem::take(&mut self.sampling.lock().changed);
@@ -248,6 +263,10 @@ impl ProcessMonitor {
         let unowned_bytes = process_bytes.saturating_sub(least_process_bytes).min(grown_bytes);
         *self.growth.lock() =
             Growth { unowned_bytes, other_bytes: grown_bytes - unowned_bytes, ..Growth::default() };
+        let reload_bytes =
+            activity.unloaded_code_bytes.saturating_sub(resident.code_bytes) / RELOAD_SHARE;
+        let [non_task_bytes, overhead_bytes] =
+            [non_task_bytes, overhead_bytes].map(|bytes| bytes + reload_bytes);
         self.resident_bytes.store(resident.bytes, Relaxed);
         self.non_task_bytes.store(non_task_bytes, Relaxed);
         self.overhead_bytes.store(overhead_bytes, Relaxed);

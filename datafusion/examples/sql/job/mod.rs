@@ -38,6 +38,8 @@ pub struct Job {
     tables: BTreeMap<String, PathBuf>,
     /// Where the writer of the result reserves memory for a long row.
     pub runtime: Option<Runtime>,
+    /// No other session plans meanwhile, so the planner's code can be unloaded after its last use.
+    pub is_alone: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -66,13 +68,13 @@ impl Job {
 
         let tables =
             list_tables(data).with_context(|| format!("cannot read {}", data.display()))?;
-        Ok(Self { statements, tables, runtime: None })
+        Ok(Self { statements, tables, runtime: None, is_alone: false })
     }
 
     /// Returns how many rows the result has.
     pub async fn run(&self, context: SessionContext, output: Output<'_>) -> Result<usize> {
         let mut rows = 0;
-        for statement in &self.statements {
+        for (at, statement) in self.statements.iter().enumerate() {
             let unknown = self.register_tables(&context, statement).await?;
             let plan = context.state().statement_to_plan(statement.clone()).await;
             let plan = plan.map_err(|error| match unknown {
@@ -83,6 +85,9 @@ impl Job {
             })?;
             let batches =
                 context.execute_logical_plan(plan.clone()).await?.execute_stream().await?;
+            if self.is_alone && at + 1 == self.statements.len() {
+                self.runtime.iter().for_each(Runtime::unload_code);
+            }
             match (gives_result(statement), output) {
                 (true, Output::File(path)) => {
                     rows = write(batches, plan, path, self.runtime.as_ref()).await?
