@@ -3,8 +3,12 @@
 //! A scan stays DataFusion's, with its pruning and its filters. Only its `FileSource` is wrapped.
 //! DataFusion fixes the batch size when it opens a file, so the wrapper watches what it reads. If a
 //! batch would be too large, the wrapper stops the read and opens the rest with another size.
+//! Arrow IPC has no batch size, and gets a reader of its own.
 
 mod budget;
+mod ipc;
+mod json_array;
+mod opaque;
 #[cfg(feature = "parquet")]
 mod parquet;
 mod source;

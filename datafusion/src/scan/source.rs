@@ -23,6 +23,8 @@ use futures::{FutureExt, StreamExt, TryStreamExt, future, stream};
 use memweir_operators::batches::cut;
 
 use super::budget::{Budget, Partition};
+use super::ipc::IpcOpener;
+use super::opaque;
 #[cfg(feature = "parquet")]
 use super::parquet::{ParquetScan, Totals};
 use super::text::TextScan;
@@ -127,9 +129,12 @@ impl FileSource for SizedSource {
                 budget,
             }));
         }
+        if let Some(opener) = IpcOpener::of(&partition)? {
+            return Ok(opener);
+        }
         let format = match TextScan::can_read(&partition) {
             true => Format::Text(TextScan::new(partition)),
-            false => Format::Other(partition),
+            false => Format::Opaque(partition),
         };
         Ok(Arc::new(Opener { format: Arc::new(format), budget }))
     }
@@ -139,8 +144,7 @@ enum Format {
     #[cfg(feature = "parquet")]
     Parquet(Box<ParquetScan>),
     Text(TextScan),
-    /// Its batches are only cut once they are decoded.
-    Other(Partition),
+    Opaque(Partition),
 }
 
 struct Opener {
@@ -156,14 +160,7 @@ impl FileOpener for Opener {
                 #[cfg(feature = "parquet")]
                 Format::Parquet(scan) => scan.read(file, &mut out).await,
                 Format::Text(scan) => scan.read(file, &mut out).await,
-                Format::Other(scan) => {
-                    let (source, store) = (&*scan.config.file_source, Arc::clone(&scan.store));
-                    let mut batches = scan.open(source, store, file, scan.batch_rows)?;
-                    while let Some(batch) = batches.try_next().await? {
-                        out.emit(batch).await;
-                    }
-                    Ok(())
-                }
+                Format::Opaque(scan) => opaque::read(scan, file, &mut out).await,
             }
         });
         // Views of a dictionary or a page cost little to decode, and much to the node that copies them.

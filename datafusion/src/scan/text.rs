@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use datafusion::common::{DataFusionError, Result, ScalarValue, internal_datafusion_err};
+use datafusion::common::{DataFusionError, Result, internal_datafusion_err, not_impl_err};
 use datafusion::datasource::file_format::file_compression_type::FileCompressionType;
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::{CsvSource, JsonSource};
@@ -26,6 +26,7 @@ use memweir::Lock;
 use memweir::limits::Reservation;
 
 use super::budget::{Emitter, Partition, reserve};
+use super::json_array::JsonArray;
 
 /// The decoder gets the text in parts of at most this size.
 const PART_BYTES: usize = 32 << 10;
@@ -39,43 +40,46 @@ const SHRINKAGE: usize = 8;
 pub(super) struct TextScan {
     partition: Partition,
     compression: FileCompressionType,
+    is_array: bool,
 }
 
 impl TextScan {
     pub(super) fn can_read(partition: &Partition) -> bool {
-        let Partition { config, store, number, .. } = partition;
-        // A JSON array is read ahead by other tasks, so its text says nothing of a batch. The source
-        // tells that it reads one only by refusing a range, which it does before any I/O.
-        let open_range = || {
-            let source = config.file_source.with_batch_size(1);
-            let opener = source.create_file_opener(Arc::clone(store), config, *number);
-            let mut probe = PartitionedFile::new("", 0).with_range(0, 0);
-            let columns = source.table_schema().table_partition_cols().iter();
-            let nulls = columns.map(|column| ScalarValue::try_from(column.data_type()));
-            probe.partition_values = nulls.collect::<Result<_>>()?;
-            opener?.open(probe).map(drop)
-        };
-        config.file_source.is::<CsvSource>()
-            || config.file_source.is::<JsonSource>() && open_range().is_ok()
+        let source = &partition.config.file_source;
+        source.is::<CsvSource>() || source.is::<JsonSource>()
     }
 
     pub(super) fn new(mut partition: Partition) -> Self {
         // The meter decompresses, in order to count the text.
         let plain = FileCompressionType::UNCOMPRESSED;
         let compression = std::mem::replace(&mut partition.config.file_compression_type, plain);
-        Self { partition, compression }
+        // DataFusion's reader of arrays reads far ahead, so the meter turns an array into lines.
+        let json = partition.config.file_source.downcast_ref::<JsonSource>();
+        let array = json.filter(|json| !json.is_newline_delimited()).cloned();
+        let is_array = array.is_some();
+        if let Some(array) = array {
+            partition.config.file_source = Arc::new(array.with_newline_delimited(true));
+        }
+        Self { partition, compression, is_array }
     }
 
     pub(super) async fn read(&self, file: PartitionedFile, out: &mut Emitter) -> Result<()> {
         let Partition { config, store, budget, batch_rows, .. } = &self.partition;
+        if self.is_array && file.range.is_some() {
+            return not_impl_err!(
+                "JSON array format does not support range-based file scanning. \
+                 Disable repartition_file_scans or use newline-delimited JSON format."
+            );
+        }
         let row_bytes = FIELD_BYTES * config.file_schema().fields().len().max(1);
         let mut batch_rows = (budget.batch_bytes() / row_bytes).clamp(1, *batch_rows);
         let mut given_rows = 0;
         loop {
             let most_bytes = if batch_rows > 1 { 2 * budget.batch_bytes() } else { usize::MAX };
             let progress = Arc::new(Lock::new(Progress { most_bytes, ..Progress::default() }));
-            let (store, compression) = (Arc::clone(store), self.compression);
-            let meter = Arc::new(Meter { store, compression, progress: Arc::clone(&progress) });
+            let (store, &Self { compression, is_array, .. }) = (Arc::clone(store), self);
+            let meter =
+                Arc::new(Meter { store, compression, is_array, progress: Arc::clone(&progress) });
             let mut batches =
                 self.partition.open(&*config.file_source, meter, file.clone(), batch_rows)?;
             let mut repeated_rows = given_rows;
@@ -116,6 +120,7 @@ struct Progress {
 struct Meter {
     store: Arc<dyn ObjectStore>,
     compression: FileCompressionType,
+    is_array: bool,
     progress: Arc<Lock<Progress>>,
 }
 
@@ -155,6 +160,7 @@ fn contents(
 struct Parts {
     text: BoxStream<'static, Result<Bytes>>,
     rest: Bytes,
+    array: Option<JsonArray>,
     progress: Arc<Lock<Progress>>,
 }
 
@@ -167,7 +173,10 @@ impl Parts {
             let Some(more) = self.text.try_next().await? else { return Ok(None) };
             self.rest = more;
         }
-        let part = self.rest.split_to(PART_BYTES.min(self.rest.len()));
+        let mut part = self.rest.split_to(PART_BYTES.min(self.rest.len()));
+        if let Some(array) = &mut self.array {
+            part = array.lines_of(&part);
+        }
         let text_bytes = {
             let progress = &mut *self.progress.lock();
             (progress.text_bytes, progress.room) = (progress.text_bytes + part.len(), None);
@@ -189,9 +198,14 @@ impl ObjectStore for Meter {
         let empty = GetResultPayload::Stream(stream::empty().boxed());
         let payload = std::mem::replace(&mut result.payload, empty);
         let text = contents(payload, &result.range, self.compression);
-        let progress = Arc::clone(&self.progress);
-        let parts =
-            Parts { text: text.map_err(failure)?.fuse().boxed(), rest: Bytes::new(), progress };
+        let (array, progress) =
+            (self.is_array.then(JsonArray::default), Arc::clone(&self.progress));
+        let parts = Parts {
+            text: text.map_err(failure)?.fuse().boxed(),
+            rest: Bytes::new(),
+            array,
+            progress,
+        };
         let parts = stream::try_unfold(parts, Parts::next).map_err(failure).fuse();
         result.payload = GetResultPayload::Stream(parts.boxed());
         Ok(result)

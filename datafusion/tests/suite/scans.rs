@@ -1,5 +1,7 @@
 //! Scans of a host's own `ListingTable`s, whose rows, row groups and files are far from ordinary.
 
+mod formats;
+
 use std::fs::{self, File};
 use std::path::Path;
 use std::sync::Arc;

@@ -1,0 +1,51 @@
+//! Turns the text of a JSON array into one line for each element, a part at a time.
+
+use bytes::Bytes;
+
+/// Like DataFusion's own reader, it ignores any text around the array.
+#[derive(Default)]
+pub(super) struct JsonArray {
+    place: Place,
+    /// The brackets and braces that are open in the current element.
+    depth: isize,
+}
+
+#[derive(Clone, Copy, Default)]
+enum Place {
+    #[default]
+    Before,
+    Inside,
+    InString,
+    AfterBackslash,
+    After,
+}
+
+impl JsonArray {
+    pub(super) fn lines_of(&mut self, part: &[u8]) -> Bytes {
+        let mut lines = Vec::with_capacity(part.len());
+        lines.extend(part.iter().filter_map(|&byte| self.convert(byte)));
+        lines.into()
+    }
+
+    fn convert(&mut self, byte: u8) -> Option<u8> {
+        match (self.place, byte) {
+            (Place::Before, b'[') => {
+                self.place = Place::Inside;
+                return None;
+            }
+            (Place::Before | Place::After, _) => return None,
+            (Place::Inside, b']') if self.depth == 0 => {
+                self.place = Place::After;
+                return None;
+            }
+            (Place::Inside, b',') if self.depth == 0 => return Some(b'\n'),
+            (Place::Inside, b'[' | b'{') => self.depth += 1,
+            (Place::Inside, b']' | b'}') => self.depth -= 1,
+            (Place::Inside, b'"') | (Place::AfterBackslash, _) => self.place = Place::InString,
+            (Place::InString, b'"') => self.place = Place::Inside,
+            (Place::InString, b'\\') => self.place = Place::AfterBackslash,
+            (Place::Inside | Place::InString, _) => {}
+        }
+        Some(byte)
+    }
+}
