@@ -1,5 +1,6 @@
 //! Joins of every kind, and recursion, give DataFusion's rows and hold the limit.
 
+use datafusion::common::DataFusionError;
 use datafusion::prelude::SessionContext;
 use futures::StreamExt;
 use memweir::snapshot::TrackerSnapshot;
@@ -212,5 +213,25 @@ async fn large_inputs_of_other_nodes_spill() {
         ),
     ] {
         assert_eq!(rows_after_spill(16 * MIB, &sql).await, [expected]);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_filter_that_builds_long_values_holds_the_limit() {
+    let budget_bytes = 16 * MIB;
+    let join = |condition: &str| {
+        format!("SELECT x.value, y.value FROM range(40) x LEFT JOIN range(40) y ON {condition}")
+    };
+    let long = |count| format!("octet_length(repeat(x.value || '-' || y.value, {count})) % 3 = 1");
+    for keys in ["", "x.value % 2 = y.value % 2 AND "] {
+        let rig = Rig::new(budget_bytes);
+        let (ours, stock) = (rig.session(1), stock(1));
+        assert_same(&ours, &stock, &join(&format!("{keys}{}", long(20_000)))).await;
+        let peak_bytes = rig.settle().await.peak_bytes;
+        assert!(peak_bytes < budget_bytes / 4, "{peak_bytes}");
+
+        let error = rows(&ours, &join(&format!("{keys}{}", long(20_000_000)))).await.unwrap_err();
+        assert!(matches!(error, DataFusionError::ResourcesExhausted(_)), "{error}");
+        assert!(rig.settle().await.peak_bytes < budget_bytes / 4);
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! memweir probes with its left side and builds on its right, whichever inputs those are.
 
+mod filter;
 mod nodes;
 mod null_aware;
 
@@ -9,17 +10,14 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{BooleanArray, RecordBatch};
 use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::arrow::error::ArrowError;
 use datafusion::common::{JoinSide, JoinType, Result, not_impl_err};
 use datafusion::physical_plan::joins::utils::{ColumnIndex, JoinFilter};
 use memweir_operators::{self as ours, Flow, SortKey};
 use null_aware::NullAware;
 
 use super::dynamic_filter::{DynamicFilterBuilder, Key};
-use super::relation::{ColumnMap, Evaluated, Relation, Term, distinct};
-use super::stateless::predicate;
+use super::relation::{Evaluated, Relation, Term, distinct};
 use super::{ChildColumn, Expr, Inputs, Operation, PushedFilter, list};
 use crate::error::to_datafusion;
 
@@ -43,10 +41,7 @@ pub(crate) struct Join {
 }
 
 /// The columns that a join's filter reads, and the filter as a predicate on them.
-type Condition<'a> = (
-    Vec<(ours::JoinSide, &'a str)>,
-    Box<dyn Fn(&RecordBatch) -> Result<BooleanArray, ArrowError> + Send + Sync>,
-);
+type Condition<'a> = (Vec<(ours::JoinSide, &'a str)>, filter::Predicate);
 
 impl Join {
     pub(crate) fn keeping_order(self, keeps_order: bool) -> Self {
@@ -126,8 +121,7 @@ impl Join {
                 false => Some((ours::JoinSide::Left, of_probe.next()?.as_str())),
             }
         });
-        let test = predicate(filter.expression(), ColumnMap::of_all(filter.schema()));
-        Some((columns.collect(), Box::new(test)))
+        Some((columns.collect(), filter::compile(filter)))
     }
 
     /// A join of memweir's with the keys and the filter of this one.
