@@ -182,7 +182,10 @@ async fn a_hosts_function_is_held_to_the_limit_by_its_measured_states() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_result_that_cannot_fit_is_refused_within_the_limit() {
-    for function in ["length(string_agg(text, ','))", "cardinality(array_agg(text))"] {
+    for (name, function) in [
+        ("string_agg", "length(string_agg(text, ',')), count(*)"),
+        ("array_agg", "cardinality(array_agg(text)) AS n"),
+    ] {
         let rig = Rig::new(24 * MIB);
         let session = rig.session(1);
         session.sql("SET datafusion.execution.batch_size = 200").await.unwrap();
@@ -191,6 +194,7 @@ async fn a_result_that_cannot_fit_is_refused_within_the_limit() {
         );
         let error = rows(&session, &sql).await.unwrap_err();
         assert!(matches!(error, DataFusionError::ResourcesExhausted(_)), "{error}");
+        assert!(error.to_string().contains(&format!("groups of {name} ")), "{error}");
         assert!(rig.runtime.peak_bytes() <= 24 * MIB, "{}", rig.runtime.peak_bytes());
     }
 }

@@ -1,5 +1,6 @@
 //! A sort-based aggregation bound to its input schema. Its instances share it, and never change it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
@@ -45,6 +46,16 @@ impl SortedAggregation {
     /// The calls, feed by feed.
     pub(super) fn calls(&self) -> impl Iterator<Item = &BoundCall> {
         self.feeds.iter().flat_map(|feed| &feed.calls)
+    }
+
+    /// The functions to blame for a group that does not fit: those without partial states, or else
+    /// all. A result is usually named by its call, whose arguments are left out.
+    pub(super) fn growing_functions(&self) -> String {
+        let grows = |call: &BoundCall| call.state_fields.is_none() && call.percentile_of.is_none();
+        let is_known = self.calls().any(grows);
+        let calls = self.calls().filter(|call| !is_known || grows(call));
+        let names = calls.filter_map(|call| call.field.name().split('(').next());
+        Vec::from_iter(BTreeSet::from_iter(names)).join(", ")
     }
 
     /// `results` are in the order of [`calls`](Self::calls).

@@ -55,7 +55,7 @@ impl Flow {
             }
         });
         let source = Step::new(
-            "aggregate sort",
+            format!("groups of {}", aggregation.growing_functions()),
             source::minimum_bytes(&aggregation),
             source::workspace_bytes(&aggregation),
             move |context| source::operator(context, Arc::clone(&aggregation), Arc::clone(&queue)),
