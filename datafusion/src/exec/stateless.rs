@@ -12,6 +12,7 @@ use datafusion::common::Result;
 use datafusion::common::cast::as_boolean_array;
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::projection::ProjectionExec;
+use memweir_operators::batches::KnownBytes;
 
 use super::relation::{ColumnMap, Evaluated, Relation, Term, computed};
 use super::{ChildColumn, Expr, Inputs, Operation, list};
@@ -30,17 +31,23 @@ pub(super) fn predicate(
     move |batch| test(batch).map_err(to_arrow)
 }
 
+/// What `exprs` are known to take for each row of a flow's batches.
+pub(super) fn known_bytes(exprs: &[Expr], map: ColumnMap) -> Option<KnownBytes> {
+    let known = expansion::known_bytes(exprs, &map.schema)?;
+    Some(Arc::new(move |batch| {
+        let pieces: Option<Vec<_>> = map.apply(batch).ok()?.iter().map(&*known).collect();
+        Some(pieces?.concat())
+    }))
+}
+
 impl Relation {
     /// Cuts batches by the sizes that the arguments of `exprs` ask for, if they ask for any.
     pub(super) fn cut_for(self, exprs: &[Expr]) -> Self {
-        let Some(known) = expansion::known_bytes(exprs, self.schema()) else { return self };
-        let (flow, map) = self.into_parts();
-        let ColumnMap { schema, columns } = map.clone();
-        let flow = flow.cut_by(Arc::new(move |batch| {
-            let pieces: Option<Vec<_>> = map.apply(batch).ok()?.iter().map(&*known).collect();
-            Some(pieces?.concat())
-        }));
-        Self::new(flow, &schema, columns)
+        let (mut flow, map) = self.into_parts();
+        if let Some(known) = known_bytes(exprs, map.clone()) {
+            flow = flow.cut_by(known);
+        }
+        Self::new(flow, &map.schema, map.columns)
     }
 }
 

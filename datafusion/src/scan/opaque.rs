@@ -5,13 +5,14 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::{DataType, Schema};
+use datafusion::arrow::datatypes::Schema;
 use datafusion::common::Result;
 use datafusion::datasource::listing::PartitionedFile;
 use futures::TryStreamExt;
 use memweir_operators::batches::{Coalescer, live_bytes};
 
 use super::budget::{Emitter, Partition, reserve};
+use crate::exec::stateless::expansion::fixed_width;
 
 /// A batch of rows this long takes what a partition may fetch at once.
 const LONG_ROW_BYTES: usize = 64 << 10;
@@ -45,10 +46,7 @@ pub(super) async fn read(scan: &Partition, file: PartitionedFile, out: &mut Emit
 
 /// The width of the columns that have a fixed one, and that of a long row if there are others.
 fn row_bytes(schema: &Schema) -> usize {
-    let widths = schema.fields().iter().map(|field| match field.data_type() {
-        DataType::Boolean | DataType::Null => Some(1),
-        other => other.primitive_width(),
-    });
+    let widths = schema.fields().iter().map(|field| fixed_width(field.data_type()));
     let is_fixed = widths.clone().all(|width| width.is_some());
     widths.flatten().sum::<usize>() + if is_fixed { 0 } else { LONG_ROW_BYTES }
 }

@@ -25,7 +25,7 @@ const REPEATERS: [&str; 7] =
 /// What an element of a resized list is taken to need.
 const ELEMENT_BYTES: f64 = size_of::<u128>() as f64;
 
-fn fixed_width(data_type: &DataType) -> Option<usize> {
+pub(crate) fn fixed_width(data_type: &DataType) -> Option<usize> {
     match data_type {
         DataType::Boolean | DataType::Null => Some(1),
         other => other.primitive_width(),
