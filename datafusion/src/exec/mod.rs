@@ -12,6 +12,7 @@ mod keys;
 mod metrics;
 pub(crate) mod recursion;
 mod relation;
+mod restore;
 pub(crate) mod sort;
 pub(crate) mod stateless;
 pub(crate) mod window;

@@ -7,17 +7,16 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use datafusion::arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, UInt64Array};
+use datafusion::arrow::array::{ArrayRef, RecordBatch, UInt64Array};
 use datafusion::arrow::compute::{and_kleene, concat, is_not_null, not, nullif};
 use datafusion::arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
-use datafusion::arrow::error::ArrowError;
 use datafusion::common::cast::as_boolean_array;
 use datafusion::common::{Result, not_impl_err};
 use datafusion::physical_plan::expressions::Column;
 use futures::stream::BoxStream;
 use memweir_operators::{Flow, Plan, cast_exactly, expanded_type};
 
-use super::{Expr, PushedFilter};
+use super::{Expr, PushedFilter, restore};
 use crate::error::{to_arrow, to_datafusion, to_memweir};
 
 pub(crate) struct Relation {
@@ -40,20 +39,8 @@ impl ColumnMap {
 
     /// Gives several batches if the keys of a dictionary cannot number the values of all rows.
     pub(super) fn apply(&self, batch: &RecordBatch) -> Result<Vec<RecordBatch>> {
-        let rows = batch.num_rows();
-        let columns = self.columns.iter().zip(self.schema.fields());
-        let columns = columns.map(|(&at, field)| cast_exactly(batch.column(at), field.data_type()));
-        let columns = match columns.collect() {
-            Err(ArrowError::DictionaryKeyOverflowError | ArrowError::RunEndIndexOverflowError)
-                if rows > 1 =>
-            {
-                let halves = [batch.slice(0, rows / 2), batch.slice(rows / 2, rows - rows / 2)];
-                return Ok([self.apply(&halves[0])?, self.apply(&halves[1])?].concat());
-            }
-            columns => columns?,
-        };
-        let options = RecordBatchOptions::new().with_row_count(Some(rows));
-        Ok(vec![RecordBatch::try_new_with_options(Arc::clone(&self.schema), columns, &options)?])
+        let columns = self.columns.iter().map(|&at| batch.column(at));
+        restore::batches(&self.schema, columns, batch.num_rows())
     }
 }
 

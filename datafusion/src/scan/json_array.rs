@@ -1,8 +1,10 @@
 //! Turns the text of a JSON array into one line for each element, a part at a time.
 
 use bytes::Bytes;
+use datafusion::common::{Result, exec_err};
 
-/// Like DataFusion's own reader, it ignores any text around the array.
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
 #[derive(Default)]
 pub(super) struct JsonArray {
     place: Place,
@@ -18,6 +20,8 @@ enum Place {
     InString,
     AfterBackslash,
     After,
+    /// There was text outside the array.
+    Astray,
 }
 
 impl JsonArray {
@@ -27,13 +31,27 @@ impl JsonArray {
         lines.into()
     }
 
+    /// Call it at the end of the file.
+    pub(super) fn finish(&self) -> Result<()> {
+        match self.place {
+            Place::Before | Place::After => Ok(()),
+            Place::Astray => exec_err!("the JSON file has text outside its array"),
+            _ => exec_err!("the JSON file ends inside its array"),
+        }
+    }
+
     fn convert(&mut self, byte: u8) -> Option<u8> {
         match (self.place, byte) {
             (Place::Before, b'[') => {
                 self.place = Place::Inside;
                 return None;
             }
-            (Place::Before | Place::After, _) => return None,
+            (Place::Before, _) if BYTE_ORDER_MARK.contains(&byte) => return None,
+            (Place::Before | Place::After, _) if byte.is_ascii_whitespace() => return None,
+            (Place::Before | Place::After | Place::Astray, _) => {
+                self.place = Place::Astray;
+                return None;
+            }
             (Place::Inside, b']') if self.depth == 0 => {
                 self.place = Place::After;
                 return None;

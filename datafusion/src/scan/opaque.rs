@@ -10,6 +10,7 @@ use datafusion::common::Result;
 use datafusion::datasource::listing::PartitionedFile;
 use futures::TryStreamExt;
 use memweir_operators::batches::{Coalescer, live_bytes};
+use memweir_operators::expanded_type;
 
 use super::budget::{Emitter, Partition, reserve};
 use crate::exec::stateless::expansion::fixed_width;
@@ -19,10 +20,15 @@ const LONG_ROW_BYTES: usize = 64 << 10;
 
 pub(super) async fn read(scan: &Partition, file: PartitionedFile, out: &mut Emitter) -> Result<()> {
     let Partition { config, store, budget, batch_rows, .. } = scan;
-    let row_bytes = row_bytes(&*config.projected_schema()?);
+    let schema = config.projected_schema()?;
+    let row_bytes = row_bytes(&schema);
     let rows = (budget.fetch_bytes / row_bytes.max(1)).clamp(1, *batch_rows);
     let mut batches = scan.open(&*config.file_source, Arc::clone(store), file, rows)?;
-    let mut coalescer = Coalescer::new(*batch_rows, budget.batch_bytes());
+    // The values of several dictionaries may be more than their keys can number.
+    let is_plain =
+        schema.fields().iter().all(|it| expanded_type(it.data_type()) == *it.data_type());
+    let mut coalescer =
+        Coalescer::new(if is_plain { *batch_rows } else { 0 }, budget.batch_bytes());
     let mut largest_bytes = (rows * row_bytes).min(budget.batch_bytes());
     loop {
         // A decoder's buffers may double as they grow.

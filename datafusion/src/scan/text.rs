@@ -170,7 +170,9 @@ impl Parts {
             return Ok(Some((Bytes::new(), self)));
         }
         while self.rest.is_empty() {
-            let Some(more) = self.text.try_next().await? else { return Ok(None) };
+            let Some(more) = self.text.try_next().await? else {
+                return self.array.iter().try_for_each(JsonArray::finish).map(|()| None);
+            };
             self.rest = more;
         }
         let mut part = self.rest.split_to(PART_BYTES.min(self.rest.len()));

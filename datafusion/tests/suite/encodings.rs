@@ -87,6 +87,8 @@ async fn dictionaries_with_more_values_together_than_their_keys_can_number() {
     register(&ours, &encoded);
     register(&reference, &plain);
     assert_same_values(&ours, &reference).await;
+    let last = "SELECT id % 3 AS k, last_value(c ORDER BY id) FROM t GROUP BY k ORDER BY k";
+    assert_eq!(rows(&ours, last).await.unwrap(), rows(&reference, last).await.unwrap());
 }
 
 async fn assert_same_values(ours: &SessionContext, reference: &SessionContext) {

@@ -13,10 +13,10 @@ use datafusion::physical_expr::aggregate::AggregateExprBuilder;
 use datafusion::physical_plan::expressions::{Column, Literal, lit};
 use datafusion::physical_plan::udaf::AggregateFunctionExpr;
 use memweir_operators::aggregate::{self, AggregateFunction, Percentile};
-use memweir_operators::cast_exactly;
 
 use crate::error::to_arrow;
 use crate::exec::Expr;
+use crate::exec::restore::for_each_piece;
 
 /// What DataFusion gives the accumulators of `function`: its arguments, and then its sort keys.
 pub(super) fn arguments_of(function: &AggregateFunctionExpr) -> Vec<Expr> {
@@ -128,16 +128,22 @@ impl aggregate::GroupsAccumulator for Accumulator {
         groups: &[usize],
         group_count: usize,
     ) -> Result<(), ArrowError> {
-        let mut columns = columns.iter();
-        let arguments = self.bridge.arguments.iter().filter_map(|argument| match argument {
-            Argument::Constant(value) => Some(value.to_array_of_size(groups.len())),
-            Argument::Column(original) => {
-                columns.next().map(|column| Ok(cast_exactly(column, original)?))
-            }
+        let types = self.bridge.arguments.iter().filter_map(|argument| match argument {
+            Argument::Constant(_) => None,
+            Argument::Column(original) => Some(original),
         });
-        let arguments = arguments.collect::<Result<Vec<_>>>().map_err(to_arrow)?;
+        let columns: Vec<_> = columns.iter().zip(types).collect();
         self.group_count = group_count;
-        self.inner.update_batch(&arguments, groups, None, group_count).map_err(to_arrow)
+        let updated = for_each_piece(&columns, 0..groups.len(), &mut |columns, rows| {
+            let mut columns = columns.into_iter();
+            let arguments = self.bridge.arguments.iter().filter_map(|argument| match argument {
+                Argument::Constant(value) => Some(value.to_array_of_size(rows.len())),
+                Argument::Column(_) => columns.next().map(Ok),
+            });
+            let arguments = arguments.collect::<Result<Vec<_>>>()?;
+            self.inner.update_batch(&arguments, &groups[rows], None, group_count)
+        });
+        updated.map_err(to_arrow)
     }
 
     fn finish(mut self: Box<Self>) -> Result<ArrayRef, ArrowError> {
@@ -156,10 +162,11 @@ impl aggregate::GroupsAccumulator for Accumulator {
         groups: &[usize],
         group_count: usize,
     ) -> Result<(), ArrowError> {
-        let states = states.iter().zip(self.bridge.state_types.iter().flatten());
-        let states = states.map(|(state, original)| Ok(cast_exactly(state, original)?));
-        let states = states.collect::<Result<Vec<_>>>().map_err(to_arrow)?;
+        let states: Vec<_> = states.iter().zip(self.bridge.state_types.iter().flatten()).collect();
         self.group_count = group_count;
-        self.inner.merge_batch(&states, groups, group_count).map_err(to_arrow)
+        let merged = for_each_piece(&states, 0..groups.len(), &mut |states, rows| {
+            self.inner.merge_batch(&states, &groups[rows], group_count)
+        });
+        merged.map_err(to_arrow)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::Schema;
+use datafusion::arrow::datatypes::{DataType, Schema};
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{JoinSide, JoinType, NullEquality};
 use datafusion::physical_plan::ExecutionPlan;
@@ -70,11 +70,12 @@ impl Join {
         let nulls_match = node.null_equality == NullEquality::NullEqualsNull;
         // Null-equal joins and `NOT IN` need probe rows whose keys the build side lacks.
         let may_prune = !nulls_match && !node.null_aware;
-        // The build side's flow has floats encoded and dictionaries expanded, so their bounds would
+        // The build side's flow has floats and intervals encoded and dictionaries expanded, so their bounds would
         // have the wrong type.
         let has_bounds = |key: &Expr| {
             key.data_type(&node.right.schema()).is_ok_and(|key| {
-                key.is_integer() || key.is_decimal() || key.is_string() || key.is_temporal()
+                let is_time = key.is_temporal() && !matches!(key, DataType::Interval(_));
+                key.is_integer() || key.is_decimal() || key.is_string() || is_time
             })
         };
         let pruning_keys =

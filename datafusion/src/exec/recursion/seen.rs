@@ -12,11 +12,11 @@ use datafusion::common::float_semantics::normalize_floats;
 use datafusion::execution::TaskContext;
 use memweir::TrackedFutureExt;
 use memweir::spill::{OperatorContext, Record};
-use memweir_operators::cast_exactly;
 use memweir_operators::row_bytes;
 
 use super::keys::Keys;
 use crate::error::to_datafusion;
+use crate::exec::restore;
 use crate::nodes::most_held_bytes;
 
 /// The hash table takes at most 1/N of the ceiling.
@@ -100,19 +100,17 @@ impl SeenRows {
             for records in new.iter().flat_map(|block| block.chunks(self.batch_rows)) {
                 let bytes: usize = records.iter().map(Record::max_stored_bytes).sum();
                 let _room = tracker.reserve(2 * bytes).await.map_err(to_datafusion)?;
-                self.new_rows.push_back(tracker.in_scope(|| self.decode(records))?);
+                self.new_rows.extend(tracker.in_scope(|| self.decode(records))?);
             }
         }
         Ok(self.new_rows.pop_front())
     }
 
-    fn decode(&self, records: &[Record<'_>]) -> Result<RecordBatch> {
+    fn decode(&self, records: &[Record<'_>]) -> Result<Vec<RecordBatch>> {
         let parser = self.converter.parser();
         let rows = records.iter().map(|it| if it.value.is_empty() { it.key } else { it.value });
         let columns = self.converter.convert_rows(rows.map(|row| parser.parse(row)))?;
         // The row format expands dictionaries.
-        let columns = columns.iter().zip(self.schema.fields());
-        let columns = columns.map(|(column, field)| cast_exactly(column, field.data_type()));
-        Ok(RecordBatch::try_new(Arc::clone(&self.schema), columns.collect::<Result<_, _>>()?)?)
+        restore::batches(&self.schema, &columns, records.len())
     }
 }

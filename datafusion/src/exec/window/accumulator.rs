@@ -17,10 +17,10 @@ use datafusion::physical_expr::window::{
 };
 use datafusion::physical_plan::WindowExpr;
 use memweir::Error;
-use memweir_operators::cast_exactly;
 use memweir_operators::window::FrameAccumulator;
 
 use crate::error::to_memweir;
+use crate::exec::restore::for_each_piece;
 
 /// The two views of `function`, if it is an aggregate.
 pub(super) fn as_aggregate(
@@ -39,12 +39,10 @@ pub(super) fn as_aggregate(
 pub(super) struct Bridge {
     function: Arc<dyn WindowExpr>,
     /// Of the function's arguments. A further column is its `FILTER`.
-    types: Vec<DataType>,
+    types: Arc<[DataType]>,
     /// The result of an empty frame.
     default: ScalarValue,
     accumulator: Option<Box<dyn Accumulator>>,
-    /// The rows of one call. The list is reused.
-    values: Vec<ArrayRef>,
     results: Vec<ScalarValue>,
 }
 
@@ -54,14 +52,7 @@ impl Bridge {
         types: Vec<DataType>,
         default: ScalarValue,
     ) -> Self {
-        Self {
-            function,
-            types,
-            default,
-            accumulator: None,
-            values: Vec::new(),
-            results: Vec::new(),
-        }
+        Self { function, types: types.into(), default, accumulator: None, results: Vec::new() }
     }
 
     fn accumulator(&mut self) -> Result<&mut dyn Accumulator> {
@@ -78,21 +69,23 @@ impl Bridge {
         &mut self,
         arguments: &[ArrayRef],
         rows: Range<usize>,
-        apply: impl FnOnce(&mut dyn Accumulator, &[ArrayRef]) -> Result<()>,
+        apply: impl Fn(&mut dyn Accumulator, &[ArrayRef]) -> Result<()>,
     ) -> Result<()> {
-        let mask = arguments.get(self.types.len()).map(|mask| mask.slice(rows.start, rows.len()));
-        let mut values = std::mem::take(&mut self.values);
-        for (column, data_type) in arguments.iter().zip(&self.types) {
-            let mut column = column.slice(rows.start, rows.len());
-            if let Some(mask) = &mask {
-                column = filter(&column, as_boolean_array(mask)?)?;
-            }
-            values.push(cast_exactly(&column, data_type)?);
-        }
-        apply(self.accumulator()?, &values)?;
-        values.clear();
-        self.values = values;
-        Ok(())
+        let (types, mask) = (Arc::clone(&self.types), arguments.get(self.types.len()));
+        let accumulator = self.accumulator()?;
+        for_each_piece(
+            &Vec::from_iter(arguments.iter().zip(&*types)),
+            rows,
+            &mut |mut values, rows| {
+                if let Some(mask) = mask {
+                    let mask = as_boolean_array(mask)?.slice(rows.start, rows.len());
+                    for column in &mut values {
+                        *column = filter(column, &mask)?;
+                    }
+                }
+                apply(accumulator, &values)
+            },
+        )
     }
 }
 

@@ -167,6 +167,13 @@ async fn long_elements_of_a_json_array() {
     assert_same(&ours, &stock, "SELECT id, odd, octet_length(body) FROM t").await;
     let peak_bytes = rig.settle().await.peak_bytes;
     assert!(peak_bytes < BUDGET_BYTES / 2, "{peak_bytes}");
+
+    for (text, cause) in [(r#"[{"id": 1},"#, "ends inside"), (r#"{"id": 1}"#, "outside its array")]
+    {
+        fs::write(&path, text).unwrap();
+        let error = rows(&ours, "SELECT id FROM t").await.unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
 }
 
 /// Each of its files has the same rows, which it makes in batches of the size that it is given.
