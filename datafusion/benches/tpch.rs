@@ -129,10 +129,14 @@ fn official_answer(number: i32) -> Vec<Vec<String>> {
 
 fn compare(args: &Args) -> Result<()> {
     let build = ["build", "--release", "-p", env!("CARGO_PKG_NAME"), "--example", "sql"];
-    ensure!(
-        Command::new(env!("CARGO")).args(build).status()?.success(),
-        "the example does not build"
-    );
+    let mut cargo = Command::new(env!("CARGO"));
+    // Build scripts watch these, which Cargo has set for this package, and would all run again.
+    let inherited = std::env::vars_os().map(|(name, _)| name).filter(|name| {
+        let name = name.to_string_lossy();
+        name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
+    });
+    inherited.for_each(|name| _ = cargo.env_remove(name));
+    ensure!(cargo.args(build).status()?.success(), "the example does not build");
     let stock = std::env::current_exe()?;
     let example = stock.ancestors().nth(2).context("no target folder")?.join("examples/sql");
     let suppliers =
