@@ -1,36 +1,34 @@
-//! Futures that share tokio's threads are each charged their own bytes, and wait for memory.
+//! Futures that share tokio's threads are each charged their own bytes, and stop at their own limits.
 
-use memweir::{Bytes, MemoryError, Runtime, TrackedFutureExt, TrackingAllocator};
+use std::time::Duration;
+
+use memweir::{Bytes, MemoryError, Runtime, TrackingAllocator};
 
 #[global_allocator]
 static ALLOC: TrackingAllocator = TrackingAllocator::new();
 
-async fn run_query(runtime: Runtime, number: usize) -> Result<usize, MemoryError> {
-    let query = runtime.query(format!("query {number}")).start_async().await?;
-    let work = async {
-        // Together the queries want more than the budget, so some wait here for others to end.
-        let _room = query.reserve(number << 20).await?;
-        let mut pages = Vec::new();
-        for _ in 0..number {
-            pages.push(vec![1u8; 1 << 20]);
-            tokio::task::yield_now().await;
-        }
-        Ok::<_, MemoryError>(())
-    };
-    work.tracked(&query).await?;
-    Ok(query.peak_bytes())
+/// Ordinary async code, which knows nothing of limits.
+async fn load(pages: usize) -> usize {
+    let mut loaded = Vec::new();
+    for _ in 0..pages {
+        loaded.push(vec![1u8; 1 << 20]);
+        tokio::task::yield_now().await;
+    }
+    loaded.len()
 }
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let runtime = Runtime::builder().budget(12 << 20).build()?;
-    let queries: Vec<_> =
-        (1..=8).map(|number| (number, tokio::spawn(run_query(runtime.clone(), number)))).collect();
-    for (number, query) in queries {
-        let peak_bytes = query.await??;
-        assert_eq!(peak_bytes >> 20, number);
-        println!("query {number} peaked at {}", Bytes(peak_bytes));
-    }
-    println!("together they peaked at {}", Bytes(runtime.peak_bytes()));
+    let runtime = Runtime::builder().build()?;
+
+    let small = runtime.query("small").limit(16 << 20).start_async().await?;
+    let large = runtime.query("large").limit(16 << 20).start_async().await?;
+    let (loaded, stopped) = tokio::join!(small.run(load(8)), large.run(load(300)));
+    println!("small loaded {} pages, and peaked at {}", loaded?, Bytes(small.peak_bytes()));
+    println!("{}", stopped.expect_err("300 MiB do not fit in 16"));
+
+    let slow = runtime.query("slow").timeout(Duration::from_millis(100)).start_async().await?;
+    let stopped: Result<(), MemoryError> = slow.run(std::future::pending()).await;
+    println!("{}", stopped.expect_err("it never finishes"));
     Ok(())
 }

@@ -10,6 +10,7 @@ use super::reservation::Reservation;
 use super::running::Running;
 use super::stage::Stage;
 use super::tracker::MemTracker;
+use super::{ScopeHandle, shard_of};
 use crate::account::{UNLIMITED, untracked};
 use crate::error::MemoryError;
 use crate::profile::TaskProfile;
@@ -27,7 +28,26 @@ pub struct Task {
     pub(super) running: Arc<Running>,
 }
 
+impl MemTracker {
+    /// The task that this scope belongs to, unless it has ended.
+    pub fn task(&self) -> Option<Task> {
+        let account = self.handle.task_account;
+        let handle = shard_of(account).lock().get(&account.id())?.upgrade()?;
+        let running = handle.running.get()?.upgrade()?;
+        Some(Task::new(handle, running))
+    }
+}
+
 impl Task {
+    pub(super) fn new(handle: Arc<ScopeHandle>, running: Arc<Running>) -> Self {
+        Self { tracker: MemTracker { handle, _running: Some(Arc::clone(&running)) }, running }
+    }
+
+    /// The task that the calling thread is in, unless it has ended.
+    pub fn current() -> Option<Self> {
+        MemTracker::current()?.task()
+    }
+
     /// A number that no other task of this runtime has. Older tasks have lower ones.
     pub fn id(&self) -> u64 {
         self.running.task.id
@@ -46,6 +66,8 @@ impl Task {
     /// Changes or removes the task's own limit. A lower one acts at the task's next safe point.
     pub fn set_limit(&self, limit_bytes: Option<usize>) {
         let arbiter = &self.running.manager.arbiter;
+        // The peak so far was reached under the old limit.
+        self.running.task.excused_peak_bytes.fetch_max(self.peak_bytes(), SeqCst);
         self.running.task.set_limit(limit_bytes.unwrap_or(UNLIMITED), arbiter.root.limit_bytes());
         arbiter.arbitrate_for(&self.running.task, None);
     }
@@ -102,7 +124,7 @@ impl Task {
 
     /// [`cancel_as`](Self::cancel_as), which also keeps `error` for [`failed_with`](Self::failed_with),
     /// unless the task is cancelled already. An error that held the task would keep it from ending, so
-    /// it may hold only a [`detached`](Self::detached) handle.
+    /// it may hold only a [`detached`](MemTracker::detached) handle.
     pub fn fail(&self, outcome: TaskOutcome, error: impl Error + Send + Sync + 'static) {
         let Running { task, manager, failure, .. } = &*self.running;
         let (why, mut error) = (untracked(|| error.to_string()), Some(error));
@@ -120,11 +142,6 @@ impl Task {
     /// `None` after any other [`cancellation`](Self::cancellation).
     pub fn failed_with(&self) -> Option<&(dyn Error + Send + Sync + 'static)> {
         self.running.failure.get().map(Box::as_ref)
-    }
-
-    /// The task's own scope, in a handle that does not keep the task from ending.
-    pub fn detached(&self) -> MemTracker {
-        MemTracker { handle: Arc::clone(&self.tracker.handle), _running: None }
     }
 
     /// Names one operator of the task. Several drivers may each run an instance of it.

@@ -11,6 +11,7 @@ use super::{ScopeHandle, block_on};
 use crate::account::{self, Account, Demand, Entered, untracked};
 use crate::arbiter::Purpose;
 use crate::error::MemoryError;
+use crate::sync::atomic::Ordering::SeqCst;
 use crate::task::Role;
 
 /// Marks a hot spot of a task, such as one operator's hash table.
@@ -45,6 +46,11 @@ impl MemTracker {
         let ScopeHandle { scope, arbiter, .. } = &*self.handle;
         let handle = untracked(|| ScopeHandle::open(scope.open_tracker(label.as_ref()), arbiter));
         Self { handle, _running: None }
+    }
+
+    /// The same scope, in a handle that does not keep the task from ending.
+    pub fn detached(&self) -> MemTracker {
+        Self { handle: Arc::clone(&self.handle), _running: None }
     }
 
     /// The label that it was created with.
@@ -196,6 +202,8 @@ impl MemTracker {
 
     /// Registers memory of this scope that its owner can give back on request.
     pub fn revocable(&self) -> Revocable {
+        // Passing the limit is one way in which such a task is asked to spill.
+        self.handle.scope.task.excused_peak_bytes.store(usize::MAX, SeqCst);
         Revocable::new(&self.handle)
     }
 }
