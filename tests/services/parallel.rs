@@ -6,6 +6,8 @@ use rayon::prelude::*;
 
 use super::*;
 
+type Numbered = (usize, Vec<u8>);
+
 #[test]
 fn every_stage_of_a_tracked_iterator_is_charged() {
     let runtime = runtime();
@@ -13,7 +15,7 @@ fn every_stage_of_a_tracked_iterator_is_charged() {
     let shared = ThreadPoolBuilder::new().num_threads(3).build().unwrap();
     let numbers = || (0..20usize).into_par_iter();
     let numbered = |number| (number, block(1));
-    let shapes: [&(dyn Fn() -> Vec<(usize, Vec<u8>)> + Sync); 5] = [
+    let shapes: [&(dyn Fn() -> Vec<Numbered> + Sync); 5] = [
         &|| numbers().map(numbered).tracked(&task).collect(),
         &|| numbers().tracked(&task).map(numbered).collect(),
         &|| numbers().filter(|_| true).map(numbered).tracked(&task).collect(),

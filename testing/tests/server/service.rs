@@ -30,8 +30,8 @@ async fn grow(blocks: usize) -> &'static str {
 }
 
 /// Takes more than the process may have, and frees it, all in one poll.
-async fn spike() -> &'static str {
-    black_box(vec![vec![1u8; 256 << 10]; 6 * LIMIT_MIB]);
+async fn spike(blocks: usize) -> &'static str {
+    black_box(vec![vec![1u8; (LIMIT_MIB + 32) * MIB / blocks]; blocks]);
     "ok"
 }
 
@@ -49,7 +49,8 @@ fn serve(layer: TaskLayer) -> (tokio::runtime::Runtime, SocketAddr) {
     let app = Router::new()
         .route("/small", get(|| grow(4)))
         .route("/grow", get(|| grow(4096)))
-        .route("/spike", get(spike))
+        .route("/spike", get(|| spike(512)))
+        .route("/block", get(|| spike(1)))
         .route("/spawn", get(spawn))
         .route("/parse", get(parse))
         .route("/upload", post(upload))
@@ -145,7 +146,7 @@ fn a_request_that_fills_the_process_within_one_poll_fails_alone() {
     alone(|| {
         let runtime = runtime(LIMIT_MIB);
         let layer = TaskLayer::new(&runtime).limit(8 * MIB);
-        only_the_runaways_fail(&runtime, layer, &[("GET /spike", 0); 3]);
+        only_the_runaways_fail(&runtime, layer, &[("GET /spike", 0), ("GET /block", 0)]);
     });
 }
 

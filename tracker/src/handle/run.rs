@@ -26,15 +26,15 @@ impl MemTracker {
     ///
     /// ```
     /// # use memweir_tracker::{MemoryManager, TaskKind};
-    /// # let runtime = MemoryManager::with_budget(64 << 20)?;
     /// # futures::executor::block_on(async {
+    /// # let runtime = MemoryManager::with_budget(64 << 20)?;
     /// let task = runtime.task(TaskKind::Query, "request").start_async().await?;
     /// assert_eq!(task.run(async { 7 }).await?, 7);
     ///
     /// task.cancel("the client left");
     /// assert!(task.run(std::future::pending::<()>()).await.is_err());
     /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// # })
+    /// # }).unwrap();
     /// ```
     pub fn run<F: IntoFuture>(&self, future: F) -> Run<F::IntoFuture> {
         let future = Some(self.in_scope(|| future.into_future()));
