@@ -9,8 +9,12 @@
 //! # 2. Start a task for each query
 //!
 //! A [`Task`] is a scope, and so is each [`MemTracker`] that marks a hot spot in it. What a thread
-//! allocates in a scope is charged to it, and credited to it wherever it is freed. Futures take a scope
-//! with [`tracked`](TrackedFutureExt::tracked), and threads with [`carry_scope`].
+//! allocates in a scope is charged to it, and credited to it wherever it is freed.
+//!
+//! [`task.run(future).await`](MemTracker::run) runs a future in a scope, and drops it with a [`MemoryError`]
+//! if the task passes its limit, times out or is cancelled. [`checked`](MemTracker::checked) lets a reader,
+//! a writer or an iterator stop its consumer in the same way. Threads take a scope with [`carry_scope`].
+//! The `tower` feature gives each HTTP request a task, and `tokio` and `rayon` follow the work that it spawns.
 //!
 //! # 3. Reserve, then allocate
 //!
@@ -48,9 +52,15 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "rayon")]
+pub mod rayon;
 mod runtime;
 #[cfg(feature = "status")]
 pub mod status;
+#[cfg(feature = "tokio")]
+pub mod tokio;
+#[cfg(feature = "tower")]
+pub mod tower;
 
 #[cfg(feature = "fault-injection")]
 pub use memweir_alloc::faults;
@@ -76,9 +86,9 @@ pub mod heap {
     pub use memweir_alloc::{Allocation, ChunkStats, DefaultHeap};
 }
 
-/// The guard and the future that keep work in a scope.
+/// The guards, futures and wrappers that keep work in a scope.
 pub mod scope {
-    pub use memweir_tracker::{Entered, Tracked};
+    pub use memweir_tracker::{Checked, Entered, EnteredOwned, Run, Tracked};
 }
 
 /// Reservations, revocable memory, workload groups, and the machine's own limit.
@@ -116,3 +126,7 @@ pub mod history {
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/services.md")]
+struct Services;

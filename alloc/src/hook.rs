@@ -184,17 +184,18 @@ impl<H: Heap> TrackingAllocator<H> {
         let place = OwnerIn::of(layout);
         let (OwnerIn::Tag(outer) | OwnerIn::Map(outer)) = place;
         let bytes = self.block_bytes(outer);
-        match place {
-            OwnerIn::Tag(_) => {
-                // SAFETY: the same layout gave the same place when the tag was written.
-                let owner = unsafe { tag(block, outer.size()).read_unaligned() };
-                hook::credit(owner, bytes);
-            }
-            OwnerIn::Map(_) => OWNERS.credit(block, outer.size(), bytes),
-        }
+        let owner = match place {
+            // SAFETY: the same layout gave the same place when the tag was written.
+            OwnerIn::Tag(_) => Some(unsafe { tag(block, outer.size()).read_unaligned() }),
+            OwnerIn::Map(_) => OWNERS.owner(block, outer.size()),
+        };
         untouched::remove(block, outer.size());
         // SAFETY: the heap gave this block for `outer`.
-        self.call(|heap| unsafe { heap.dealloc(block, outer) })
+        self.call(|heap| unsafe { heap.dealloc(block, outer) });
+        // Last, or a sample could take a large block that no purge can reach yet for overhead.
+        if let Some(owner) = owner {
+            hook::credit(owner, bytes);
+        }
     }
 
     #[inline(always)]

@@ -58,8 +58,8 @@ mod testing;
 pub use account::{Entered, hook, untracked};
 pub use error::{CancelReason, Cancellation, Growth, Holder, Limit, LimitReport, MemoryError};
 pub use handle::{
-    MemTracker, Reservation, Reserve, Revocable, SpillTarget, Stage, Task, TaskBuilder, Tracked,
-    TrackedFutureExt, Worker, WorkloadGroup, admit, carry_scope,
+    Checked, EnteredOwned, MemTracker, Reservation, Reserve, Revocable, Run, SpillTarget, Stage,
+    Task, TaskBuilder, Tracked, TrackedFutureExt, Worker, WorkloadGroup, admit, carry_scope,
 };
 pub use history::{Action, ActionKind, Counts, EndedCount, EndedTask, History, Sample};
 pub use lock::Lock;

@@ -5,6 +5,7 @@
 mod bookkeeping;
 mod overhead;
 mod process;
+mod service;
 mod soak;
 mod support;
 mod threads;

@@ -46,17 +46,24 @@ pub(super) fn break_deadlock(
 }
 
 /// For measured bytes that are past a limit over `task`: revokes, and cancels if that is not enough.
+/// `unpurged_bytes` is what all tasks used before idle memory was reclaimed.
 pub(super) fn past_limit(
     view: View<'_>,
     task: &TaskCore,
     shortage: &Shortage,
+    unpurged_bytes: usize,
     effects: &mut Effects,
 ) {
     let (level, revocation) =
         (shortage.account, revoke::for_request(view, task, shortage, Urgency::Needed));
     // Reservations that are not allocated yet use no memory, so they do not count here.
     let freeing_bytes = revocation.freeing_bytes() + revoke::later_bytes(view, level);
-    let excess_bytes = level.flushed_bytes().saturating_sub(shortage.limit_bytes + freeing_bytes);
+    let used_bytes = level.flushed_bytes();
+    // What was freed during the purge may still be resident, and has then lowered the process's limit.
+    let is_sampled = view.root.is(level) && view.root.monitor.is_some();
+    let freed_bytes = if is_sampled { unpurged_bytes.saturating_sub(used_bytes) } else { 0 };
+    let excess_bytes =
+        used_bytes.saturating_sub(shortage.limit_bytes + freeing_bytes + freed_bytes);
     revocation.request("measured use passed a limit", effects);
     if excess_bytes == 0
         || is_dynamic_share(task, shortage)
@@ -163,5 +170,6 @@ fn cancel(
     if task.cancel(Cancelled { for_task, for_host: for_host.clone(), outcome, at }) {
         effects.record(task, Event::Cancelled(for_host));
         effects.wake(task.live_workers().into_iter().map(Waker::from));
+        effects.wake(task.listeners.wakers());
     }
 }

@@ -22,6 +22,7 @@ mod idle;
 mod leases;
 mod loans;
 mod pause;
+mod peak;
 mod policy;
 mod report;
 mod revoke;
@@ -427,10 +428,11 @@ impl Arbiter {
     #[cold]
     pub(crate) fn enforce(&self, scope: &Scope) {
         self.leases.close_all();
+        let unpurged_bytes = self.root.account.flushed_bytes();
         let shortage = self.root.shortage_after_reclaim(&scope.account, 0, Demand::Allocation);
         if let Some(shortage) = shortage {
             self.decide(self.now(), |view, effects| {
-                cancel::past_limit(view, &scope.task, &shortage, effects);
+                cancel::past_limit(view, &scope.task, &shortage, unpurged_bytes, effects);
             });
             self.notify(&scope.task);
         }

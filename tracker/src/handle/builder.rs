@@ -157,7 +157,8 @@ impl TaskBuilder {
         handle.arbiter.register(&running.task)?;
         running.minimum = Some(Reserve::new(&handle, minimum_bytes, Purpose::Admission).await?);
         let running = untracked(|| Arc::new(running));
-        Ok(Task { tracker: MemTracker { handle, _running: Some(Arc::clone(&running)) }, running })
+        _ = handle.running.set(Arc::downgrade(&running));
+        Ok(Task::new(handle, running))
     }
 
     fn open(self, starter: Option<&ScopeHandle>) -> (Arc<ScopeHandle>, Running) {
@@ -198,9 +199,11 @@ impl TaskBuilder {
             active_at: Mutex::new(now),
             timeout: self.timeout,
             limit_bytes: AtomicUsize::new(UNLIMITED),
+            excused_peak_bytes: AtomicUsize::new(0),
             paused_nanos: AtomicU64::new(0),
             spill_counter,
             cancelled: Mutex::new(None),
+            listeners: Default::default(),
             trackers: Mutex::default(),
             workers: Mutex::default(),
             stages: Mutex::default(),

@@ -4,9 +4,11 @@
 //! it cannot.
 
 mod builder;
+mod checked;
 mod group;
 mod reservation;
 mod revocable;
+mod run;
 mod running;
 mod stage;
 mod task;
@@ -21,12 +23,14 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, OnceLock, Weak};
 
 pub use builder::{SpillTarget, TaskBuilder};
+pub use checked::Checked;
 pub use group::WorkloadGroup;
 pub use reservation::{Reservation, Reserve};
 pub use revocable::Revocable;
+pub use run::Run;
 pub use stage::Stage;
 pub use task::Task;
-pub use tracked::{Tracked, TrackedFutureExt, carry_scope};
+pub use tracked::{EnteredOwned, Tracked, TrackedFutureExt, carry_scope};
 pub use tracker::{MemTracker, admit};
 pub use worker::Worker;
 
@@ -59,6 +63,8 @@ pub(crate) struct ScopeHandle {
     /// The scope's and its task's, which `scope` pins. Each step of a pointer shows in a reservation's time.
     account: &'static Account,
     task_account: &'static Account,
+    /// Set in a task's own scope, once the task has started.
+    running: OnceLock<Weak<running::Running>>,
     /// Serves the first reservations, and never has a lease.
     first: Arc<Lessee>,
     reservations: AtomicUsize,
@@ -96,6 +102,7 @@ impl ScopeHandle {
             arbiter: Arc::clone(arbiter),
             account,
             task_account,
+            running: OnceLock::new(),
             first,
             reservations,
             lessees,

@@ -5,6 +5,7 @@
 
 mod group;
 mod kind;
+mod listener;
 mod registry;
 mod revocable;
 mod scope;
@@ -17,6 +18,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use group::GroupCore;
 pub use kind::{TaskKind, TaskOutcome, TaskState};
+pub(crate) use listener::{Listener, Listeners};
 pub(crate) use registry::{Ended, Registry, UNLISTED_LABEL};
 pub(crate) use revocable::RevocableCore;
 pub(crate) use scope::Scope;
@@ -57,9 +59,12 @@ pub(crate) struct TaskCore {
     pub(crate) timeout: Option<Duration>,
     /// The limit as it was set. An overcommitting task's account has none.
     pub(crate) limit_bytes: AtomicUsize,
+    /// A peak up to this is not held against the task.
+    pub(crate) excused_peak_bytes: AtomicUsize,
     pub(crate) paused_nanos: AtomicU64,
     pub(crate) spill_counter: SpillCounter,
     pub(crate) cancelled: Mutex<Option<Cancelled>>,
+    pub(crate) listeners: Listeners,
     pub(crate) trackers: Mutex<Vec<Weak<Scope>>>,
     pub(crate) workers: Mutex<Vec<Weak<WorkerCore>>>,
     /// They refer back to the task, so the list is emptied when the task ends.
@@ -126,6 +131,15 @@ impl TaskCore {
 
     pub(crate) fn limit(&self) -> Option<usize> {
         Some(self.limit_bytes.load(Relaxed)).filter(|&bytes| bytes < UNLIMITED)
+    }
+
+    /// Whether it has ever used more than its own limit allowed, and may be cancelled for that.
+    #[inline]
+    pub(crate) fn has_passed_limit(&self) -> bool {
+        let peak_bytes = self.account.peak_bytes();
+        peak_bytes > self.account.limit()
+            && peak_bytes > self.excused_peak_bytes.load(SeqCst)
+            && self.kind != TaskKind::Global
     }
 
     pub(crate) fn overcommit_bytes(&self) -> usize {
