@@ -15,7 +15,7 @@ Module = tuple[str, ...]
 
 CRATES = ["tracker", "alloc", "arena", "spill", ".", "datafusion"]
 SYSTEM_USERS = [*CRATES, "examples/operators", "examples/weir", "bench"]
-SYSTEM_CRATE = re.compile(r"\b(libc|rustix|procfs|io_uring)::")
+SYSTEM_CRATE = re.compile(r"\b(libc|rustix|procfs|procfs_core|io_uring)::")
 COMMENT_OR_STRING = re.compile(r'//[^\n]*|\'"\'|"(?:\\.|[^"\\])*"', re.DOTALL)
 UNIT_TESTS = re.compile(r"#\[cfg\((?:all\()?test\b[^\n]*\nmod \w+ \{.*", re.DOTALL)
 USE = re.compile(r"\buse\s+([^;]+);")

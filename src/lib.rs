@@ -38,13 +38,26 @@
 //!
 //! # 4. Let operators spill
 //!
-//! A [`Driver`] is a future over a chain of [`Operator`]s, and tells each when to give memory back.
-//! [`spill`] has the parts to build them from: a partitioner, sorted runs and streams on disk.
+//! A `Driver` is a future over a chain of `Operator`s, and tells each when to give memory back. The
+//! `spill` module has the parts to build them from: a partitioner, sorted runs and streams on disk.
 //!
 //! # 5. See who holds what
 //!
 //! [`Runtime::snapshot`] gives each task's figures now, [`Runtime::history`] the last hour, and
 //! [`Task::profile`] each operator's work. The `status` feature serves them as a page and as metrics.
+//!
+//! # Features
+//!
+//! | Feature | Default | Gives |
+//! |---|---|---|
+//! | `jemalloc` | yes | jemalloc as the default heap, and `hook_c_malloc!` |
+//! | `spill` | yes | The `spill` module, `Driver`, `Operator`, `Error`, and a runtime's spill storage |
+//! | `mimalloc` | | `heap::Mimalloc`, which is the default heap when `jemalloc` is off |
+//! | `shared-library` | | A build that `dlopen` can load, for a Python extension or a plug-in |
+//! | `status` | | The `status` module |
+//! | `fault-injection` | | Chosen allocations and spill I/O that fail, for a host's tests |
+//!
+//! The manual is in the `docs` folder of this crate's source.
 
 #![forbid(unsafe_code)]
 
@@ -60,8 +73,10 @@ pub use memweir_alloc::{Allocator, ChunkAllocator, Heap, TrackingAllocator};
 #[doc(inline)]
 pub use memweir_arena as containers;
 pub use memweir_arena::{Arena, PodArray};
+#[cfg(feature = "spill")]
 #[doc(inline)]
 pub use memweir_spill as spill;
+#[cfg(feature = "spill")]
 pub use memweir_spill::{Driver, Error, Operator};
 pub use memweir_tracker::{
     Bytes, Cache, GroupSettings, Lock, MemTracker, MemoryError, Settings, Size, SlotPolicy,
@@ -73,6 +88,8 @@ pub use runtime::{Runtime, RuntimeBuilder};
 pub mod heap {
     #[cfg(feature = "jemalloc")]
     pub use memweir_alloc::Jemalloc;
+    #[cfg(feature = "mimalloc")]
+    pub use memweir_alloc::Mimalloc;
     pub use memweir_alloc::{Allocation, ChunkStats, DefaultHeap};
 }
 
@@ -101,8 +118,8 @@ pub mod error {
 /// The parts of a [`Snapshot`]: who holds what now.
 pub mod snapshot {
     pub use memweir_tracker::{
-        GroupSnapshot, KindTotal, Leftover, ProcessSnapshot, ResidentParts, TaskSnapshot,
-        TaskState, TrackerSnapshot,
+        GroupSnapshot, KindTotal, Leftover, OperatorProfile, ProcessSnapshot, ResidentParts,
+        TaskSnapshot, TaskState, TrackerSnapshot,
     };
 }
 
@@ -113,6 +130,7 @@ pub mod history {
     };
 }
 
-#[cfg(doctest)]
+#[cfg(all(doctest, feature = "spill"))]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("README.md")]
 struct Readme;

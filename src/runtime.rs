@@ -1,15 +1,26 @@
 //! [`Runtime`]: one limit, spill storage, and the tasks that share them.
 
+macro_rules! setters {
+    ($($name:ident: $type:ty => $value:expr;)*) => {$(
+        #[doc = concat!("Sets [`Settings::", stringify!($name), "`].")]
+        pub fn $name(mut self, $name: $type) -> Self {
+            self.settings.$name = $value;
+            self
+        }
+    )*};
+}
+
+#[cfg(feature = "spill")]
+mod spill;
+
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use memweir_spill::{SpillConfig, SpillError, SpillStore};
 use memweir_tracker::{
-    Cache, CacheRegistration, Compression, GroupSettings, History, IoChoice, MemoryManager,
-    OperatorProfile, Printable, Settings, SettingsError, Size, Snapshot, TaskBuilder, TaskKind,
-    TaskSnapshot, WorkloadGroup, hook, untracked,
+    Cache, CacheRegistration, GroupSettings, History, MemoryManager, OperatorProfile, Printable,
+    Settings, SettingsError, Size, Snapshot, TaskBuilder, TaskKind, TaskSnapshot, WorkloadGroup,
+    hook, untracked,
 };
 
 /// Why a [`Runtime`] could not be built.
@@ -35,8 +46,9 @@ pub enum BuildError {
         cause: SettingsError,
     },
     /// Spill storage cannot be used.
+    #[cfg(feature = "spill")]
     #[error(transparent)]
-    Spill(#[from] SpillError),
+    Spill(#[from] memweir_spill::SpillError),
 }
 
 /// The one object that a host builds. It is a cheap handle.
@@ -49,7 +61,8 @@ pub struct Runtime(Arc<Parts>);
 #[derive(Debug)]
 struct Parts {
     manager: MemoryManager,
-    store: Option<SpillStore>,
+    #[cfg(feature = "spill")]
+    store: Option<memweir_spill::SpillStore>,
     groups: BTreeMap<String, WorkloadGroup>,
 }
 
@@ -67,10 +80,11 @@ impl Runtime {
     /// Describes a task of any kind. Its label appears in snapshots, events and its own errors.
     pub fn task(&self, kind: TaskKind, label: impl AsRef<str>) -> TaskBuilder {
         let builder = self.0.manager.task(kind, label);
-        match &self.0.store {
-            Some(store) => builder.spill_store(store.clone()),
-            None => builder,
+        #[cfg(feature = "spill")]
+        if let Some(store) = &self.0.store {
+            return builder.spill_store(store.clone());
         }
+        builder
     }
 
     /// The workload group that the settings gave this name.
@@ -159,25 +173,6 @@ impl Runtime {
     pub fn forces_spill(&self) -> bool {
         self.0.manager.settings().force_spill
     }
-
-    /// Where tasks spill by default. `None` if `spill` is off.
-    ///
-    /// On a host with no usable default directory, it has no [directories](SpillStore::directories)
-    /// until a spill finds one.
-    pub fn spill_store(&self) -> Option<&SpillStore> {
-        self.0.store.as_ref()
-    }
-
-    /// A store in other `directories`, with this runtime's spill settings, for
-    /// [`TaskBuilder::spill_store`]. With no directories, it is the runtime's own.
-    ///
-    /// The same directories give the same store, which closes with its last handle. All stores
-    /// share the runtime's I/O threads and its `spill_quota`.
-    ///
-    /// Fails if `spill` is off, or if a directory is missing, unwritable or in RAM.
-    pub fn spill_store_in(&self, directories: &[PathBuf]) -> Result<SpillStore, SpillError> {
-        self.spill_store().ok_or(SpillError::Disabled)?.sibling_in(directories)
-    }
 }
 
 /// Builds a [`Runtime`]. Each method sets the field of [`Settings`] that has its name.
@@ -185,23 +180,15 @@ impl Runtime {
 #[must_use = "call `build`"]
 pub struct RuntimeBuilder {
     settings: Settings,
-    store: Option<SpillStore>,
-}
-
-macro_rules! setters {
-    ($($name:ident: $type:ty => $value:expr;)*) => {$(
-        #[doc = concat!("Sets [`Settings::", stringify!($name), "`].")]
-        pub fn $name(mut self, $name: $type) -> Self {
-            self.settings.$name = $value;
-            self
-        }
-    )*};
+    #[cfg(feature = "spill")]
+    store: Option<memweir_spill::SpillStore>,
 }
 
 impl RuntimeBuilder {
     /// Replaces all settings, for example by those of a file.
-    pub fn settings(self, settings: Settings) -> Self {
-        Self { settings, ..self }
+    pub fn settings(mut self, settings: Settings) -> Self {
+        self.settings = settings;
+        self
     }
 
     setters! {
@@ -213,12 +200,6 @@ impl RuntimeBuilder {
         manual_counting: bool => manual_counting;
         spill: bool => spill;
         force_spill: bool => force_spill;
-        spill_dirs: impl IntoIterator<Item: Into<PathBuf>> => spill_dirs.into_iter().map(Into::into).collect();
-        spill_quota: impl Into<Size> => Some(spill_quota.into());
-        spill_io: IoChoice => spill_io;
-        spill_compression: Compression => spill_compression;
-        spill_encryption: bool => spill_encryption;
-        spill_to_ram: bool => spill_to_ram;
     }
 
     /// Adds to [`Settings::groups`].
@@ -227,22 +208,20 @@ impl RuntimeBuilder {
         self
     }
 
-    /// Spills to a store that is open already, such as one with injected faults, whatever the
-    /// `spill_` settings say.
-    pub fn spill_store(self, store: SpillStore) -> Self {
-        Self { store: Some(store), ..self }
-    }
-
     /// Checks the settings and the spill directories, and starts the collector and I/O threads.
     ///
     /// A directory in `spill_dirs` must be usable now. A default one is needed only when a task spills.
     pub fn build(self) -> Result<Runtime, BuildError> {
         untracked(|| {
-            let Self { settings, store } = self;
+            let settings = self.settings;
             settings.validate()?;
+            if !cfg!(feature = "spill") && settings.spill && !settings.spill_dirs.is_empty() {
+                let problem = "needs memweir's `spill` feature, which this program lacks".into();
+                return Err(SettingsError::Invalid { setting: "spill_dirs", problem }.into());
+            }
             // The store comes first, so that its threads are in the manager's first sample.
-            let open = || store.map_or_else(|| SpillStore::open(SpillConfig::from(&settings)), Ok);
-            let store = settings.spill.then(open).transpose()?;
+            #[cfg(feature = "spill")]
+            let store = spill::open(&settings, self.store)?;
             let heap = memweir_alloc::heap_control(settings.chunk_cache);
             let manager = MemoryManager::new(settings, Some(heap))?;
             if !manager.settings().manual_counting && !hook::is_installed() {
@@ -255,7 +234,12 @@ impl RuntimeBuilder {
                 }
             });
             let groups = groups.collect::<Result<_, _>>()?;
-            Ok(Runtime(Arc::new(Parts { manager, store, groups })))
+            Ok(Runtime(Arc::new(Parts {
+                manager,
+                #[cfg(feature = "spill")]
+                store,
+                groups,
+            })))
         })
     }
 }

@@ -50,7 +50,10 @@ impl Header {
 /// Sends C libraries' allocations through the hook, so that they are charged like Rust's.
 ///
 /// Use it once, at the top level of a binary. It replaces `malloc`, `free` and the related functions for the
-/// whole process, and needs the `jemalloc` feature.
+/// whole process, and needs the `jemalloc` feature. It is not for a shared library.
+///
+/// On macOS it does nothing, since the system's libraries would keep their own `malloc`. What C code
+/// allocates there counts against the process limit, and belongs to no task.
 ///
 /// ```
 /// #[global_allocator]
@@ -61,6 +64,7 @@ impl Header {
 #[macro_export]
 macro_rules! hook_c_malloc {
     () => {
+        #[cfg(target_os = "linux")]
         const _: () = {
             use ::core::ffi::{c_int, c_void};
             $crate::hook_c_malloc! { @export

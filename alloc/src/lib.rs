@@ -40,6 +40,8 @@ pub use allocator::{Allocation, Allocator};
 pub use chunk_cache::{ChunkAllocator, ChunkStats};
 #[cfg(feature = "jemalloc")]
 pub use heap::Jemalloc;
+#[cfg(feature = "mimalloc")]
+pub use heap::Mimalloc;
 pub use heap::{DefaultHeap, Heap};
 pub use hook::TrackingAllocator;
 pub use prefetch::prefetch;

@@ -22,13 +22,6 @@ fn flags(align: usize, size: usize) -> c_int {
     if align <= 16 && align <= size { 0 } else { ffi::MALLOCX_ALIGN(align) }
 }
 
-/// Where huge pages are always on, each arena would grow in steps of 2 MiB that no purge gives back.
-/// Large chunks ask for huge pages themselves. This name leaves `malloc_conf` and its other options to
-/// the host.
-#[unsafe(export_name = "_rjem_malloc_conf_2_conf_harder")]
-#[used]
-static CONFIGURATION: &[u8; 10] = b"thp:never\0";
-
 #[inline(always)]
 fn cache_flag(may_cache: bool) -> c_int {
     if may_cache { 0 } else { ffi::MALLOCX_TCACHE_NONE }

@@ -1,9 +1,11 @@
 //! The heap under the hook. To add one, implement [`Heap`] for it, as `jemalloc.rs` does.
 
-#[cfg(feature = "jemalloc")]
+#[cfg(all(feature = "jemalloc", target_os = "linux"))]
 pub(crate) mod huge_pages;
 #[cfg(feature = "jemalloc")]
 mod jemalloc;
+#[cfg(feature = "mimalloc")]
+mod mimalloc;
 #[cfg(feature = "jemalloc")]
 pub(crate) mod tcache_budget;
 
@@ -15,13 +17,17 @@ use std::sync::atomic::Ordering::Relaxed;
 pub(crate) use jemalloc::BudgetedJemalloc;
 #[cfg(feature = "jemalloc")]
 pub use jemalloc::Jemalloc;
+#[cfg(feature = "mimalloc")]
+pub use mimalloc::Mimalloc;
 
-/// jemalloc, or the system allocator when the `jemalloc` feature is off.
-#[cfg(feature = "jemalloc")]
-pub type DefaultHeap = Jemalloc;
-/// jemalloc, or the system allocator when the `jemalloc` feature is off.
-#[cfg(not(feature = "jemalloc"))]
-pub type DefaultHeap = System;
+use crate::os;
+
+/// The first of jemalloc and mimalloc whose feature is on, else the system allocator.
+pub type DefaultHeap = cfg_select! {
+    feature = "jemalloc" => { Jemalloc }
+    feature = "mimalloc" => { Mimalloc }
+    _ => { System }
+};
 
 /// An allocator that [`TrackingAllocator`](crate::TrackingAllocator) can sit on.
 ///
@@ -47,15 +53,13 @@ pub trait Heap: GlobalAlloc + 'static {
 }
 
 impl Heap for System {
-    /// glibc's rule: an 8-byte header, in steps of 16 from 32.
     #[inline]
     fn block_bytes(&self, layout: Layout) -> usize {
-        (layout.size() + 8).next_multiple_of(16).max(32)
+        os::system_block_bytes(layout.size())
     }
 
-    #[cfg(target_env = "gnu")]
     fn purge() {
-        crate::os::trim_system_heap();
+        os::trim_system_heap();
     }
 }
 

@@ -5,13 +5,19 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, RawMode};
 use rustix::io::Errno;
+
+const UNNAMED: Option<OFlags> = cfg_select! {
+    target_os = "linux" => { Some(OFlags::TMPFILE) }
+    _ => { None }
+};
 
 /// Creates a file without a name in `folder`. `None` if that fails, or if [`link`] could not name it.
 pub(crate) fn create_unnamed(folder: &Path, mode: u32) -> Option<File> {
-    let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
-    let file = File::from(rustix::fs::open(folder, flags, Mode::from_raw_mode(mode)).ok()?);
+    let flags = UNNAMED? | OFlags::WRONLY | OFlags::CLOEXEC;
+    let file =
+        File::from(rustix::fs::open(folder, flags, Mode::from_raw_mode(mode as RawMode)).ok()?);
     Path::new(&descriptor_path(&file)).exists().then_some(file)
 }
 

@@ -1,17 +1,23 @@
 //! The system calls that `std` lacks. No other module names `libc`, `rustix` or `io_uring`.
+//!
+//! `linux` and `macos` define the same names.
 
-mod uring;
+#[cfg(target_os = "linux")]
+mod linux;
+#[cfg(target_os = "macos")]
+mod macos;
 
-use std::fs::File;
 use std::io;
-use std::ops::Range;
 use std::os::fd::RawFd;
 use std::path::Path;
 
 pub(crate) use libc::{EFBIG, EIO, ENOSPC};
-use rustix::fs::{self, Advice, AtFlags, FallocateFlags, OFlags, StatxFlags};
+#[cfg(target_os = "linux")]
+pub(crate) use linux::*;
+#[cfg(target_os = "macos")]
+pub(crate) use macos::*;
+use rustix::fs;
 use rustix::process::{Resource, getrlimit};
-pub(crate) use uring::Uring;
 
 pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
@@ -26,45 +32,6 @@ pub(crate) fn free_bytes(path: &Path) -> io::Result<u64> {
     let space = fs::statvfs(path)?;
     // ramfs and some FUSE file systems report no size at all.
     Ok(if space.f_blocks == 0 { u64::MAX } else { space.f_bavail.saturating_mul(space.f_frsize) })
-}
-
-pub(crate) fn is_in_ram(file: &File) -> io::Result<bool> {
-    // `TMPFS_MAGIC` and `RAMFS_MAGIC` of statfs(2).
-    Ok(matches!(fs::fstatfs(file)?.f_type as u32, 0x0102_1994 | 0x8584_58f6))
-}
-
-pub(crate) fn make_direct(file: &File) -> io::Result<()> {
-    Ok(fs::fcntl_setfl(file, fs::fcntl_getfl(file)? | OFlags::DIRECT)?)
-}
-
-/// The alignments of buffers and of offsets for direct I/O, if the kernel reports them.
-pub(crate) fn direct_alignments(file: &File) -> Option<[u32; 2]> {
-    let found = fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN).ok()?;
-    let is_reported = found.stx_mask & StatxFlags::DIOALIGN.bits() != 0;
-    is_reported.then_some([found.stx_dio_mem_align, found.stx_dio_offset_align])
-}
-
-pub(crate) fn disable_read_ahead(file: &File) {
-    _ = fs::fadvise(file, 0, None, Advice::Random);
-}
-
-pub(crate) fn evict_clean_pages(file: &File) {
-    _ = fs::fadvise(file, 0, None, Advice::DontNeed);
-}
-
-pub(crate) fn preallocate(file: &File, range: Range<u64>) {
-    fallocate(file, FallocateFlags::empty(), range);
-}
-
-pub(crate) fn punch_hole(file: &File, range: Range<u64>) {
-    fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, range);
-}
-
-/// A failure is only logged: a write that finds no room reports that itself.
-fn fallocate(file: &File, mode: FallocateFlags, range: Range<u64>) {
-    if let Err(error) = fs::fallocate(file, mode, range.start, range.end - range.start) {
-        tracing::debug!(%error, ?mode, "fallocate failed on a spill file");
-    }
 }
 
 /// The arguments of one `preadv` or `pwritev`.

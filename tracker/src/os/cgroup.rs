@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use procfs::process::MountInfo;
-use procfs::{FromRead, ProcessCGroups};
+use procfs_core::process::MountInfo;
+use procfs_core::{FromRead, ProcessCGroups};
 
 /// Version 1 writes "no limit" as the largest number of whole pages.
 const NO_LIMIT_FROM: usize = 1 << 62;

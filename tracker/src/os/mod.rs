@@ -1,20 +1,31 @@
-//! What the kernel says about this process and the machine: `/proc` and cgroups.
+//! What the kernel says about this process and the machine.
+//!
+//! `linux` and `macos` define the same names. `/proc` and cgroups are parsed on either, for
+//! [`SystemMemory::read_under`].
 
 mod cgroup;
-mod code;
 pub(crate) mod fork;
+#[cfg(target_os = "linux")]
+mod linux;
+#[cfg(target_os = "macos")]
+mod macos;
 #[cfg(not(memweir_loom))]
 pub(crate) mod pages;
-mod resident;
+
+#[cfg(not(any(target_os = "linux", target_os = "macos")))]
+compile_error!("memweir supports Linux and macOS only");
 
 use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
 
-pub(crate) use resident::Resident;
-use resident::ResidentReader;
 use serde::Serialize;
 
 use self::cgroup::{Cgroups, Limits};
+#[cfg(target_os = "linux")]
+use self::linux as system;
+#[cfg(target_os = "macos")]
+use self::macos as system;
+pub(crate) use self::system::KernelProbe;
 use crate::text::Printable;
 
 /// What sets the most memory that this process can get.
@@ -51,7 +62,7 @@ pub struct SystemMemory {
 impl SystemMemory {
     /// Reads the current figures.
     pub fn read() -> io::Result<Self> {
-        Self::read_under("/")
+        system::memory()
     }
 
     /// Reads them from the `proc` and `sys` folders under `root`.
@@ -99,34 +110,23 @@ fn kib_field(text: &[u8], name: &str) -> Option<usize> {
     str::from_utf8(rest).ok()?.split_whitespace().next()?.parse::<usize>().ok()?.checked_mul(1024)
 }
 
+#[allow(unsafe_code)]
+fn page_bytes() -> usize {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// Private and shared memory, and code. Mapped data files are page cache, and are left out.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Resident {
+    pub(crate) bytes: usize,
+    /// The part that is the program and its libraries.
+    pub(crate) code_bytes: usize,
+}
+
 /// The source of samples. After a read that failed, the last sample is kept.
 pub(crate) trait Probe: Send + Sync {
     fn machine(&self) -> io::Result<Machine>;
     fn resident(&self) -> Option<Resident>;
     fn unload_code(&self) {}
-}
-
-pub(crate) struct KernelProbe {
-    cgroups: Option<Cgroups>,
-    resident: ResidentReader,
-}
-
-impl KernelProbe {
-    pub(crate) fn open() -> io::Result<Self> {
-        Ok(Self { cgroups: Cgroups::find(Path::new("/")), resident: ResidentReader::open()? })
-    }
-}
-
-impl Probe for KernelProbe {
-    fn machine(&self) -> io::Result<Machine> {
-        Machine::read(Path::new("/"), self.cgroups.as_ref())
-    }
-
-    fn resident(&self) -> Option<Resident> {
-        self.resident.read()
-    }
-
-    fn unload_code(&self) {
-        code::unload();
-    }
 }

@@ -3,7 +3,9 @@
 
 use std::alloc::{Layout, handle_alloc_error};
 
-use memmap2::{Advice, MmapMut, MmapRaw};
+use memmap2::{MmapMut, MmapRaw};
+
+use super::{page_bytes, system};
 
 /// # Safety
 ///
@@ -23,7 +25,8 @@ impl<T: AllAtomic> Pages<T> {
             handle_alloc_error(Layout::array::<T>(len).unwrap_or(Layout::new::<T>()))
         };
         let mapping = std::mem::ManuallyDrop::new(MmapRaw::from(mapping));
-        _ = mapping.advise(Advice::NoHugePage);
+        #[cfg(target_os = "linux")]
+        let _ = mapping.advise(memmap2::Advice::NoHugePage);
         // SAFETY: the mapping is zeroed, aligned to a page, this long, and never unmapped.
         Self(unsafe { std::slice::from_raw_parts(mapping.as_mut_ptr().cast(), len) })
     }
@@ -35,13 +38,13 @@ impl<T: AllAtomic> Pages<T> {
 
     /// Gives back the whole pages within `range`. Their items become zero.
     pub(crate) fn discard(&self, range: std::ops::Range<usize>) {
-        let page_bytes = procfs::page_size() as usize;
+        let page_bytes = page_bytes();
         let items = self.0[range].as_ptr_range();
         let start = items.start.map_addr(|start| start.next_multiple_of(page_bytes));
         let len = (items.end.addr() / page_bytes * page_bytes).saturating_sub(start.addr());
         if len > 0 {
             // SAFETY: the pages are of this private mapping. To a reader it is a store to each atomic.
-            unsafe { libc::madvise(start.cast_mut().cast(), len, libc::MADV_DONTNEED) };
+            unsafe { system::discard(start.cast_mut().cast(), len) };
         }
     }
 }

@@ -103,8 +103,7 @@ impl SpillFile {
         let Some((file, bytes)) = buffered.zip(write_bytes) else { return call() };
         let mut unflushed_bytes = self.unflushed_bytes.lock();
         if *unflushed_bytes + bytes > MAX_UNFLUSHED_BYTES {
-            file.sync_data()?;
-            os::evict_clean_pages(file);
+            os::flush(file)?;
             *unflushed_bytes = 0;
         }
         *unflushed_bytes += bytes;

@@ -1,4 +1,4 @@
-//! All calls to the kernel and the C library.
+//! Linux.
 
 use std::ffi::{c_int, c_void};
 use std::fs::File;
@@ -8,21 +8,21 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-#[cfg(feature = "jemalloc")]
-pub(crate) use libc::{EINVAL, ENOMEM};
-use memmap2::{Advice, MmapMut, MmapRaw};
+use memmap2::{MmapRaw, RemapOptions};
 
-/// A zeroed anonymous mapping.
-#[cold]
-pub(crate) fn map(size: usize, huge_pages: bool) -> Option<MmapRaw> {
-    let mapping = MmapRaw::from(MmapMut::map_anon(size).ok()?);
-    // A kernel without huge pages refuses the hint. It covers the whole mapping, because `mremap`
-    // cannot move one that is split.
-    _ = mapping.advise(if huge_pages { Advice::HugePage } else { Advice::NoHugePage });
-    Some(mapping)
+use super::{bytes_in_page, page_bytes};
+
+/// Grows `mapping`, which may move. If that fails, it stays as it was.
+///
+/// # Safety
+///
+/// Nothing refers to its bytes across the call.
+pub(crate) unsafe fn grow(mapping: &mut MmapRaw, size: usize) -> bool {
+    // SAFETY: as for this function.
+    unsafe { mapping.remap(size, RemapOptions::new().may_move(true)) }.is_ok()
 }
 
-/// Turns huge pages on or off for whole pages inside the heap.
+/// Turns huge pages on or off for whole pages. A kernel without them refuses the hint.
 pub(crate) fn advise_huge_pages(start: NonNull<u8>, size: usize, huge_pages: bool) {
     let advice: c_int = if huge_pages { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE };
     // SAFETY: neither advice changes any byte, whatever the range.
@@ -51,8 +51,7 @@ impl PageTable {
             }
             for (page, entry) in (first..).zip(&entries[..count]) {
                 if u64::from_ne_bytes(*entry) & OWN != OWN {
-                    bytes +=
-                        range.end.min((page + 1) * page_bytes) - range.start.max(page * page_bytes);
+                    bytes += bytes_in_page(&range, page, page_bytes);
                 }
             }
         }
@@ -97,23 +96,22 @@ pub(crate) fn fence_all_threads() -> bool {
     membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
 }
 
-/// The calling thread: its process's id in the high half, and its own in the low.
-pub(crate) fn thread_id() -> u64 {
+/// Acts as a full fence towards a thread that calls [`fence_all_threads`].
+#[inline(always)]
+pub(crate) fn light_fence() {
+    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+}
+
+pub(super) fn current_thread() -> u32 {
     // SAFETY: it has no preconditions.
-    u64::from(std::process::id()) << 32 | unsafe { libc::syscall(libc::SYS_gettid) } as u64
+    unsafe { libc::syscall(libc::SYS_gettid) as u32 }
 }
 
-pub(crate) fn is_of_this_process(thread_id: u64) -> bool {
-    thread_id >> 32 == u64::from(std::process::id())
-}
-
-/// False for a thread of the parent of a `fork`, since it may be the one that forked.
-pub(crate) fn has_ended(thread_id: u64) -> bool {
-    let (process, thread) = ((thread_id >> 32) as u32, thread_id as u32);
-    is_of_this_process(thread_id)
-        // SAFETY: signal zero sends nothing.
-        && unsafe { libc::syscall(libc::SYS_tgkill, process, thread, 0) } != 0
-        && std::io::Error::last_os_error().raw_os_error() == Some(libc::ESRCH)
+/// For a thread of this process.
+pub(super) fn is_gone(thread: u32) -> bool {
+    // SAFETY: signal zero sends nothing.
+    let code = unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), thread, 0) };
+    code != 0 && std::io::Error::last_os_error().raw_os_error() == Some(libc::ESRCH)
 }
 
 /// Any number can come back. A stale or failed answer only costs a little locality.
@@ -123,11 +121,6 @@ pub(crate) fn current_core() -> usize {
     unsafe { libc::sched_getcpu() as usize }
 }
 
-pub(crate) fn page_bytes() -> usize {
-    // SAFETY: it has no preconditions.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
-
 /// The calling thread's `errno`.
 #[cfg(feature = "jemalloc")]
 pub(crate) fn errno() -> *mut c_int {
@@ -135,11 +128,19 @@ pub(crate) fn errno() -> *mut c_int {
     unsafe { libc::__errno_location() }
 }
 
-/// Has glibc's heap return its unused pages.
-#[cfg(target_env = "gnu")]
+/// glibc's rule: an 8-byte header, in steps of 16 from 32.
+#[inline]
+pub(crate) fn system_block_bytes(size: usize) -> usize {
+    (size + 8).next_multiple_of(16).max(32)
+}
+
+/// Has the C library's heap return its unused pages. Only glibc has a call for that.
 pub(crate) fn trim_system_heap() {
     // SAFETY: it has no preconditions.
-    unsafe { libc::malloc_trim(0) };
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }
 
 /// A function that threads run as they exit.

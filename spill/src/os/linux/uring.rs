@@ -10,7 +10,7 @@ use io_uring::types::{Fd, SubmitArgs, Timespec};
 use io_uring::{IoUring, opcode, squeue};
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::Call;
+use crate::os::Call;
 
 /// The `user_data` of the eventfd's poll.
 const WAKE_UP: u64 = u64::MAX;

@@ -5,22 +5,14 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use procfs::FromRead;
-use procfs::process::{MMPermissions, MemoryMap, MemoryMaps, StatM};
+use procfs_core::FromRead;
+use procfs_core::process::{MMPermissions, MemoryMap, MemoryMaps, StatM};
 
-use super::{fork, kib_field};
 use crate::lock::Lock;
+use crate::os::{Resident, fork, kib_field, page_bytes};
 
 /// `status` takes several times as long to read as `statm`, so it is read after a change of this much.
 const SHARED_STEP_BYTES: usize = 128 << 10;
-
-/// Private and shared memory, and code. Mapped data files are page cache, and are left out.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Resident {
-    pub(crate) bytes: usize,
-    /// The part that is the program and its libraries.
-    pub(crate) code_bytes: usize,
-}
 
 /// It keeps its files open: safe points read them, and must not depend on a free descriptor.
 pub(super) struct ResidentReader {
@@ -64,7 +56,7 @@ impl ResidentReader {
         let mut text = [0; 256];
         let length = self.statm.read_at(&mut text, 0).ok()?;
         let pages = StatM::from_read(&text[..length]).ok()?;
-        let bytes = |pages: u64| (pages * procfs::page_size()) as usize;
+        let bytes = |pages: u64| pages as usize * page_bytes();
         let shared_bytes = bytes(pages.shared);
         let shmem_bytes = self.shmem_bytes(shared_bytes).min(shared_bytes);
         // File pages beyond the size of the code are mapped data.

@@ -1,17 +1,9 @@
-//! The only module that names the system's own interfaces.
+//! Linux: the process's memory, from `/proc/self`.
 
 use std::{fs, io};
 
 use procfs::FromRead;
 use procfs::process::{MMapPath, MemoryMaps};
-use tokio::signal::unix::SignalKind;
-
-/// The signal for a write past the limit on file size.
-pub const FILE_TOO_LARGE: SignalKind = SignalKind::from_raw(libc::SIGXFSZ);
-
-pub fn is_out_of_descriptors(error: &io::Error) -> bool {
-    error.raw_os_error() == Some(libc::EMFILE)
-}
 
 /// procfs's own readers refuse a file whose name is not UTF-8.
 fn read_lossy(path: &str) -> io::Result<String> {

@@ -3,8 +3,8 @@
 
 use std::fs;
 
-use procfs::FromRead;
-use procfs::process::{MMPermissions, MemoryMap, MemoryMaps};
+use procfs_core::FromRead;
+use procfs_core::process::{MMPermissions, MemoryMap, MemoryMaps};
 
 /// Unmaps the pages that are as the program's file has them. Each comes back when it is touched.
 pub(super) fn unload() {
