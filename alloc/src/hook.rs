@@ -55,10 +55,7 @@ pub struct TrackingAllocator<H: Heap = DefaultHeap> {
 impl TrackingAllocator {
     /// Tracks the default heap.
     pub const fn new() -> Self {
-        #[cfg(feature = "jemalloc")]
-        return Self::with_heap(crate::Jemalloc);
-        #[cfg(not(feature = "jemalloc"))]
-        return Self::with_heap(std::alloc::System);
+        Self::with_heap(DefaultHeap {})
     }
 }
 

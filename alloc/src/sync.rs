@@ -4,8 +4,4 @@ pub(crate) use std::sync::atomic::{AtomicBool, AtomicU8};
 #[cfg(feature = "jemalloc")]
 pub(crate) use std::sync::atomic::{AtomicPtr, AtomicU16, AtomicU32, AtomicU64};
 
-/// Acts as a full fence towards a thread that calls [`fence_all_threads`](crate::os::fence_all_threads).
-#[inline(always)]
-pub(crate) fn light_fence() {
-    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
-}
+pub(crate) use crate::os::light_fence;

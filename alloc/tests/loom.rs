@@ -11,7 +11,7 @@ mod freed;
 mod gate;
 #[path = "../src/slab/meta.rs"]
 mod meta;
-#[path = "../src/os.rs"]
+#[path = "../src/os/mod.rs"]
 mod os;
 #[path = "../src/page_map.rs"]
 mod page_map;

@@ -36,7 +36,7 @@ impl Collector for Scrape {
         snapshot.process.as_ref().map_or(Ok(()), |process| out.process(process))?;
         out.kinds(&snapshot.totals)?;
         out.groups(&snapshot.groups)?;
-        self.0.spill_store().map_or(Ok(()), |store| out.store(&StoreReport::read(store)))?;
+        StoreReport::read(&self.0).map_or(Ok(()), |store| out.store(&store))?;
         out.totals(&snapshot, &self.0.history().counts)
     }
 }
@@ -160,7 +160,7 @@ impl Families<'_> {
         self.gauge("spill_disk_bytes", "Spill data on disk", store.used_bytes as usize)?;
         self.gauge("spill_quota_bytes", "The most that may be", quota_bytes)?;
         self.gauge("spill_open_files", "Spill files that are open", store.open_files)?;
-        let mode = [label("mode", store.io_mode), label("direct", store.direct_io)].concat();
+        let mode = [label("mode", &store.io_mode), label("direct", store.direct_io)].concat();
         self.gauges("spill_io", "Always 1; its labels give the I/O mode", [(mode, 1)])
     }
 

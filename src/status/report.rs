@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use memweir_spill::OperatorProfile;
-use memweir_tracker::{History, Snapshot};
+use memweir_tracker::{History, OperatorProfile, Snapshot};
 use serde::Serialize;
 
 use super::selection::Selection;
@@ -46,7 +45,7 @@ impl Report {
             leftover_tasks,
             leftover_bytes,
             operators,
-            spill_store: runtime.spill_store().map(StoreReport::read),
+            spill_store: StoreReport::read(runtime),
             history: runtime.history(),
         }
     }

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
 
-use memmap2::{MmapRaw, RemapOptions};
+use memmap2::MmapRaw;
 use memweir_tracker::hook::{self, Owner};
 use memweir_tracker::{Lock, MemoryError, untracked};
 
@@ -50,7 +50,7 @@ pub(super) unsafe fn grow(start: NonNull<u8>, size: usize) -> Result<NonNull<u8>
     // SAFETY: as for this function. The old addresses must not stay poisoned.
     let has_grown = unsafe {
         unpoison(start.as_ptr(), old_size);
-        mapping.remap(size, RemapOptions::new().may_move(true)).is_ok()
+        os::grow(&mut mapping, size)
     };
     let owner = if has_grown { hook::recharge(owner, old_size, size) } else { owner };
     insert(mapping, owner).filter(|_| has_grown).ok_or_else(refused)
