@@ -8,8 +8,9 @@ CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-target}/cross")
 export RUSTC_BOOTSTRAP=1
 export CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0
 
-# `rustup component add rust-src` puts the source here. Otherwise it comes from conda-forge.
+# The source comes from conda-forge where micromamba is installed, and otherwise from rustup.
 library=lib/rustlib/src/rust/library
+command -v micromamba >/dev/null || rustup component add rust-src
 if [[ ! -d $(rustc --print sysroot)/$library ]]; then
     version=$(rustc -vV | sed -n 's/^release: //p')
     prefix=$CARGO_TARGET_DIR/rust-src-$version

@@ -12,7 +12,7 @@ if grep -E '^(memweir-spill|io-uring|aegis|ring|lz4_flex|zstd) ' <<<"$crates"; t
 fi
 cargo clippy --locked -p memweir --no-default-features -- -D warnings
 cargo clippy --locked -p memweir --no-default-features --features mimalloc,status,fault-injection -- -D warnings
-cargo test --locked -p memweir --no-default-features --test without_spill
+cargo test --locked -p memweir --no-default-features --test without_spill | grep '^test result: ok\. [1-9]'
 
 cargo test --locked -p memweir-alloc --no-default-features --features mimalloc --test default_heap --test mimalloc
 

@@ -16,7 +16,7 @@ impl HeapControl for ProcessHeap {
         ChunkAllocator::global().set_capacity(self.chunk_cache.of(limit_bytes));
         #[cfg(feature = "jemalloc")]
         heap::tcache_budget::set_process_limit(limit_bytes);
-        #[cfg(all(feature = "jemalloc", target_os = "linux"))]
+        #[cfg(all(any(feature = "jemalloc", feature = "mimalloc"), target_os = "linux"))]
         heap::huge_pages::set_process_limit(limit_bytes);
     }
 

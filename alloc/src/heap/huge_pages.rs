@@ -2,6 +2,7 @@
 //!
 //! jemalloc's `thp:never` leaves out its metadata, which would then take 8 MiB from the start and 2 MiB
 //! more for each arena. No purge gives that back, and only the switch for the whole process prevents it.
+//! mimalloc has no such option, and would grow in steps of 2 MiB.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,6 +17,7 @@ const LEAST_LIMIT_BYTES: usize = 1 << 30;
 /// Where huge pages are always on, each arena would grow in steps of 2 MiB that no purge gives back.
 /// Large chunks ask for huge pages themselves. This name leaves `malloc_conf` and its other options to
 /// the host.
+#[cfg(feature = "jemalloc")]
 #[unsafe(export_name = "_rjem_malloc_conf_2_conf_harder")]
 #[used]
 static CONFIGURATION: &[u8; 10] = b"thp:never\0";

@@ -40,8 +40,22 @@ unsafe impl GlobalAlloc for Mimalloc {
 
     #[inline]
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
-        // SAFETY: the block came from mimalloc, with this alignment.
-        unsafe { ffi::mi_realloc_aligned(block.cast(), new_size, layout.align()).cast() }
+        if new_size >= layout.size() {
+            // SAFETY: the block came from mimalloc, with this alignment.
+            return unsafe {
+                ffi::mi_realloc_aligned(block.cast(), new_size, layout.align()).cast()
+            };
+        }
+        // mimalloc keeps the whole of a block that shrinks by under a half, which nobody would be charged for.
+        // SAFETY: both blocks are live and distinct, and have at least `new_size` bytes.
+        unsafe {
+            let smaller = ffi::mi_malloc_aligned(new_size, layout.align()).cast::<u8>();
+            if !smaller.is_null() {
+                smaller.copy_from_nonoverlapping(block, new_size);
+                ffi::mi_free(block.cast());
+            }
+            smaller
+        }
     }
 }
 

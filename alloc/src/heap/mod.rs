@@ -1,6 +1,6 @@
 //! The heap under the hook. To add one, implement [`Heap`] for it, as `jemalloc.rs` does.
 
-#[cfg(all(feature = "jemalloc", target_os = "linux"))]
+#[cfg(all(any(feature = "jemalloc", feature = "mimalloc"), target_os = "linux"))]
 pub(crate) mod huge_pages;
 #[cfg(feature = "jemalloc")]
 mod jemalloc;

@@ -70,7 +70,7 @@ pub(crate) fn allow_fences() -> bool {
 }
 
 /// Whether the kernel gives this process huge pages without advice. It does not allocate.
-#[cfg(feature = "jemalloc")]
+#[cfg(any(feature = "jemalloc", feature = "mimalloc"))]
 pub(crate) fn gets_huge_pages_unasked() -> bool {
     use std::io::Read;
     let mut mode = [0; 8];
@@ -80,12 +80,12 @@ pub(crate) fn gets_huge_pages_unasked() -> bool {
 }
 
 /// While they are not allowed, advice has no effect either. Child processes inherit the setting.
-#[cfg(feature = "jemalloc")]
+#[cfg(any(feature = "jemalloc", feature = "mimalloc"))]
 pub(crate) fn allow_huge_pages(allowed: bool) {
     prctl(libc::PR_SET_THP_DISABLE, (!allowed).into());
 }
 
-#[cfg(feature = "jemalloc")]
+#[cfg(any(feature = "jemalloc", feature = "mimalloc"))]
 fn prctl(option: c_int, value: usize) -> c_int {
     // SAFETY: the two options above take no pointer. They require the unused arguments to be zero.
     unsafe { libc::prctl(option, value, 0_usize, 0_usize, 0_usize) }

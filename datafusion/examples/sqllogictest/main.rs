@@ -24,7 +24,7 @@ static ALLOC: memweir::TrackingAllocator = memweir::TrackingAllocator::new();
 /// Makes tables in the place of the most used ones that the crate does not ship.
 const STAND_INS: &str = include_str!("stand_ins.sql");
 
-/// Statements whose rows SQL leaves open, one `FILE:LINE` and a reason to a line.
+/// Statements whose rows or error text are not fixed, one `FILE:LINE` and a reason to a line.
 const OPEN_RESULTS: &str = include_str!("open_results.txt");
 
 /// Where the files write.
