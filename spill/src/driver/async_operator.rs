@@ -136,6 +136,12 @@ impl<B> AsyncOperator<B> {
         Self { workspace_bytes, ..self }
     }
 
+    /// Calls [`OperatorContext::set_scratch_ratio`].
+    pub fn with_scratch_ratio(self, ratio: f64) -> Self {
+        self.context.set_scratch_ratio(ratio);
+        self
+    }
+
     /// Sets [`Operator::is_last_resort`].
     pub fn with_last_resort(self) -> Self {
         Self { is_last_resort: true, ..self }

@@ -2,14 +2,17 @@
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, MutexGuard};
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-use memweir_tracker::{MemTracker, MemoryError, OperatorProfile, Profiled, Reservation, Stage};
+use memweir_tracker::{
+    Lock, MemTracker, MemoryError, OperatorProfile, Profiled, Reservation, Stage,
+};
 
 use super::counters::Counters;
+use super::scratch::Scratch;
 use crate::error::Error;
 use crate::latch::Latch;
 use crate::storage::{SpillQuota, SpillSpace};
@@ -47,6 +50,7 @@ struct Inner {
     forces_spill: bool,
     counters: Counters,
     call: CallState,
+    scratch: Lock<Scratch>,
 }
 
 /// What passes between the driver and the operator's current call. The driver's own future reads
@@ -97,6 +101,7 @@ impl OperatorContext {
                 forces_spill,
                 counters,
                 call,
+                scratch: Lock::default(),
             }))
         })
     }
@@ -109,6 +114,23 @@ impl OperatorContext {
     /// The tracker that revocations and the toolkit's buffers run in, which holds its workspace.
     pub fn workspace(&self) -> &MemTracker {
         &self.0.workspace
+    }
+
+    /// Says that a spill allocates `ratio` bytes for each byte in the operator's [tracker](Self::tracker).
+    ///
+    /// The workspace then grows by that much ahead of the state: in [`reserve`](Self::reserve), and
+    /// before each of the driver's calls. Set it back to zero once nothing more will be spilled.
+    pub fn set_scratch_ratio(&self, ratio: f64) {
+        self.scratch().ratio = ratio;
+    }
+
+    pub(super) fn scratch(&self) -> MutexGuard<'_, Scratch> {
+        self.0.scratch.lock()
+    }
+
+    /// What the workspace must grow by before the state grows by `bytes`.
+    pub(super) fn missing_scratch_bytes(&self, bytes: usize) -> usize {
+        self.scratch().fit(|| self.tracker().used_bytes().saturating_add(bytes))
     }
 
     /// The parent of both trackers. Its own allocations use neither the minimum nor the workspace.
@@ -170,8 +192,19 @@ impl OperatorContext {
     /// A revocation during the wait can change the operator's state, so `estimate` is asked again
     /// whenever the wait is polled. If it is more than a whole limit, the operator is revoked once
     /// before that is an error. A revocation itself must not wait here.
-    pub async fn reserve(&self, estimate: impl FnMut() -> usize) -> Result<Reservation, Error> {
-        self.reserve_in(self.tracker(), estimate).await
+    pub async fn reserve(&self, mut estimate: impl FnMut() -> usize) -> Result<Reservation, Error> {
+        loop {
+            let room = self.reserve_in(self.tracker(), &mut estimate).await?;
+            if self.missing_scratch_bytes(room.bytes()) == 0 {
+                return Ok(room);
+            }
+            // A revocation during either wait changes both sizes, so the two are checked together.
+            drop(room);
+            let hold = |bytes| self.parked_on(self.workspace().hold_minimum(bytes));
+            let hold =
+                self.wait_for_memory(|| self.missing_scratch_bytes(estimate()), hold).await?;
+            self.scratch().add(hold);
+        }
     }
 
     /// [`reserve`](Self::reserve) in another of the instance's trackers.

@@ -8,6 +8,7 @@ mod async_operator;
 mod context;
 mod counters;
 mod operator;
+mod scratch;
 mod slot;
 
 use std::collections::VecDeque;
@@ -107,7 +108,7 @@ impl<B> Driver<B> {
     ) -> &mut Self {
         let context = OperatorContext::in_driver(stage, self.task.forces_spill());
         let operator = context.tracker().in_scope(|| Box::new(make(context.clone())));
-        self.slots.push_back(Slot::new(context, operator));
+        self.slots.push_back(Slot::new(stage, context, operator));
         self
     }
 

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use memweir_tracker::{MemTracker, MemoryError, Reservation, Reserve, Revocable};
+use memweir_tracker::{MemTracker, MemoryError, Reservation, Reserve, Revocable, Stage};
 
 use super::context::OperatorContext;
 use super::operator::{Operator, Pull, Revocation};
@@ -23,6 +23,7 @@ pub(super) enum Blocked {
 pub(super) struct Slot<B> {
     revocation: Option<Revocation>,
     wait: Option<Reserve>,
+    scratch_wait: Option<Reserve>,
     pub(super) input: Option<B>,
     operator: Box<dyn Operator<B>>,
     revocable: Revocable,
@@ -31,6 +32,7 @@ pub(super) struct Slot<B> {
     workspace: Option<Reservation>,
     minimum: Option<Reservation>,
     pub(super) context: OperatorContext,
+    stage: Stage,
     /// Its last pull returned `Pending`.
     is_suspended: bool,
     /// What it was [freeing](OperatorContext::freeing) when it was suspended.
@@ -44,7 +46,11 @@ pub(super) struct Slot<B> {
 }
 
 impl<B> Slot<B> {
-    pub(super) fn new(context: OperatorContext, operator: Box<dyn Operator<B>>) -> Self {
+    pub(super) fn new(
+        stage: &Stage,
+        context: OperatorContext,
+        operator: Box<dyn Operator<B>>,
+    ) -> Self {
         // The arbiter asks for small spills only in a tracker that holds a minimum. An operator that
         // has only a workspace needs those too, to empty it, so its holder is in the workspace.
         let holder = match operator.minimum_bytes() {
@@ -55,6 +61,7 @@ impl<B> Slot<B> {
         Self {
             revocation: None,
             wait: None,
+            scratch_wait: None,
             input: None,
             operator,
             revocable,
@@ -63,6 +70,7 @@ impl<B> Slot<B> {
             workspace: None,
             minimum: None,
             context,
+            stage: stage.clone(),
             is_suspended: false,
             freeing_bytes: 0,
             was_revoked: false,
@@ -89,7 +97,15 @@ impl<B> Slot<B> {
             self.is_last_resort.set(true);
             self.revocable.set_last_resort();
         }
-        self.publish(self.operator.revocable_bytes(), self.freeing_bytes);
+        self.publish(self.revocable_bytes(), self.freeing_bytes);
+    }
+
+    /// The scratch memory that is held for the state goes with it.
+    fn revocable_bytes(&self) -> usize {
+        match self.operator.revocable_bytes() {
+            0 => 0,
+            bytes => bytes.saturating_add(self.context.scratch().held_bytes()),
+        }
     }
 
     /// Bytes that pass between the two figures enter one before they leave the other.
@@ -124,9 +140,8 @@ impl<B> Slot<B> {
         bytes: usize,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Reservation, Error>> {
-        let (wait, tracker) = (&mut self.wait, self.context.tracker());
         (self.blocked, self.freeing_bytes) = (Blocked::InTask, 0);
-        let result = ready!(poll_memory(wait, tracker, MemTracker::reserve, bytes, cx));
+        let result = ready!(self.poll_room(bytes, cx));
         let is_too_large = matches!(result, Err(MemoryError::LimitExceeded(_)));
         self.was_revoked = is_too_large && !self.was_revoked && self.context.request_revocation(cx);
         if self.was_revoked {
@@ -134,6 +149,26 @@ impl<B> Slot<B> {
             return Poll::Pending;
         }
         Poll::Ready(result.map_err(Error::Memory))
+    }
+
+    /// Reserves `bytes`, after the scratch memory that they and the state need.
+    fn poll_room(
+        &mut self,
+        bytes: usize,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Reservation, MemoryError>> {
+        let Self { context, wait, scratch_wait, .. } = self;
+        match context.missing_scratch_bytes(bytes) {
+            0 => *scratch_wait = None,
+            missing_bytes => {
+                *wait = None;
+                let ask = MemTracker::hold_minimum;
+                let hold =
+                    ready!(poll_memory(scratch_wait, context.workspace(), ask, missing_bytes, cx))?;
+                context.scratch().add(hold);
+            }
+        }
+        poll_memory(wait, context.tracker(), MemTracker::reserve, bytes, cx)
     }
 
     /// Pushes the waiting batch, if there is one, and says whether there was.
@@ -162,7 +197,7 @@ impl<B> Slot<B> {
         // driver waited too, the operator would not be polled when its own wait ends.
         let bytes = self.operator.bytes_to_pull();
         let _room = if bytes == 0 && self.is_suspended {
-            self.wait = None;
+            (self.wait, self.scratch_wait) = (None, None);
             None
         } else {
             Some(ready!(self.poll_step(bytes, cx))?)
@@ -189,6 +224,19 @@ impl<B> Slot<B> {
 
     /// Starts a revocation that is due, and is ready when none is under way.
     pub(super) fn poll_revocation(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        // A limit refuses a spill only what its workspace does not cover.
+        self.poll_spill(cx).map_err(|error| match error {
+            Error::Memory(MemoryError::LimitExceeded(report)) => Error::Workspace {
+                operator: self.stage.profile().label.into(),
+                workspace_bytes: self.operator.workspace_bytes()
+                    + self.context.scratch().held_bytes(),
+                report,
+            },
+            error => error,
+        })
+    }
+
+    fn poll_spill(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         if self.revocation.is_none() {
             if self.context.take_revocation_request() {
                 self.force_revocation |= self.operator.revocable_bytes() > 0;
@@ -197,7 +245,7 @@ impl<B> Slot<B> {
             let Some(bytes) = forced.or(self.revocable.request()) else {
                 return Poll::Ready(Ok(()));
             };
-            let revocable_bytes = self.operator.revocable_bytes();
+            let revocable_bytes = self.revocable_bytes();
             self.context.count(|counts| counts.revocations += u64::from(revocable_bytes > 0));
             // A revocation may free more than was requested, and the scheduler cannot ask for more
             // until it ends. So everything counts as freeing, and what is left is offered again.
@@ -209,10 +257,22 @@ impl<B> Slot<B> {
         }))?;
         self.revocation = None;
         self.context.call(true, || self.operator.finish_revoke())?;
+        if self.operator.revocable_bytes() == 0 {
+            self.context.scratch().release();
+        } else {
+            self.context.missing_scratch_bytes(0);
+        }
         // In this order, what is left is on offer before it stops counting as freeing.
-        self.revocable.finish(self.operator.revocable_bytes());
+        self.revocable.finish(self.revocable_bytes());
         self.report_revocable();
         Poll::Ready(Ok(()))
+    }
+}
+
+impl<B> Drop for Slot<B> {
+    fn drop(&mut self) {
+        // The stage keeps the context for its profile.
+        self.context.scratch().release();
     }
 }
 

@@ -7,6 +7,7 @@ mod layout;
 mod partitioner;
 mod queue;
 mod reader;
+mod restorer;
 
 use std::collections::VecDeque;
 
@@ -15,6 +16,7 @@ pub use layout::{Partitioning, SpillLayout};
 pub use partitioner::Partitioner;
 pub use queue::PartitionQueue;
 pub use reader::PartitionReader;
+pub use restorer::{Restored, Restorer};
 
 use crate::driver::OperatorContext;
 use crate::error::Error;
@@ -103,6 +105,11 @@ impl Partition {
     /// The memory that it takes to hold its blocks on disk as well.
     pub fn bytes_to_load(&self) -> usize {
         self.stream_memory_bytes
+    }
+
+    /// The memory of all its blocks, wherever they are.
+    pub fn bytes(&self) -> usize {
+        self.resident_bytes + self.stream_memory_bytes
     }
 
     /// The length of its longest block.

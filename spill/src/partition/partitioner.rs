@@ -1,5 +1,6 @@
 //! Scatters records to partitions by hash.
 
+use memweir_arena::KeyHasher;
 use memweir_tracker::{Lock, MemoryError};
 
 use super::{Partition, Partitioning, SpillLayout};
@@ -10,6 +11,8 @@ use crate::storage::Block;
 
 /// A partition in memory starts with a block this small, so that a small input stays small.
 const FIRST_BLOCK_BYTES: usize = 8 << 10;
+/// How many records are hashed at a time.
+const HASHED_ROWS: usize = 128;
 
 /// Copies records into one open block for each partition.
 ///
@@ -39,8 +42,8 @@ const FIRST_BLOCK_BYTES: usize = 8 << 10;
 /// ```
 #[derive(Debug)]
 pub struct Partitioner {
-    context: OperatorContext,
-    layout: SpillLayout,
+    pub(super) context: OperatorContext,
+    pub(super) layout: SpillLayout,
     partitioning: Partitioning,
     depth: u32,
     state: Lock<State>,
@@ -112,6 +115,22 @@ impl Partitioner {
             self.context.drain(self.layout.in_flight_bytes()).await?;
         }
         Ok(())
+    }
+
+    /// [`push`](Self::push) by the hashes of the records' keys.
+    pub async fn push_by_key(
+        &self,
+        mut records: impl Iterator<Item = Record<'_>>,
+    ) -> Result<(), Error> {
+        let hasher = KeyHasher::default();
+        loop {
+            let batch: Vec<_> = records.by_ref().take(HASHED_ROWS).collect();
+            if batch.is_empty() {
+                return Ok(());
+            }
+            let hashes: Vec<_> = batch.iter().map(|record| hasher.hash_bytes(record.key)).collect();
+            self.push(&hashes, |row| batch[row]).await?;
+        }
     }
 
     /// Copies records from `next_row` on until new blocks would take more than `step_bytes`, and
@@ -193,6 +212,14 @@ impl Partitioner {
         self.prepare(state);
         let mut open = std::mem::take(&mut state.open).into_iter().enumerate();
         open.try_for_each(|(index, open)| self.close(state, index, open))
+    }
+
+    /// Takes one partition after a flush, if there is one of that number.
+    pub(super) fn take(&self, index: usize) -> Option<Partition> {
+        let state = &mut *self.state.lock();
+        let partition = std::mem::take(state.partitions.get_mut(index)?);
+        state.resident_bytes -= partition.resident_bytes();
+        Some(partition)
     }
 
     /// Flushes, and returns every partition by its number. The partitioner is empty afterwards. The

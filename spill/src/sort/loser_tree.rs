@@ -2,13 +2,13 @@
 
 /// Each inner node holds the source that lost the match there. Node 0 holds the winner.
 #[derive(Debug)]
-pub(super) struct LoserTree {
+pub(crate) struct LoserTree {
     nodes: Vec<usize>,
 }
 
 impl LoserTree {
     /// `sources` is at least one. `precedes` orders two of them.
-    pub(super) fn new(sources: usize, precedes: impl Fn(usize, usize) -> bool) -> Self {
+    pub(crate) fn new(sources: usize, precedes: impl Fn(usize, usize) -> bool) -> Self {
         let mut winners: Vec<usize> = std::iter::repeat_n(0, sources).chain(0..sources).collect();
         let mut nodes = vec![0; sources];
         for node in (1..sources).rev() {
@@ -21,13 +21,13 @@ impl LoserTree {
     }
 
     #[inline]
-    pub(super) fn winner(&self) -> usize {
+    pub(crate) fn winner(&self) -> usize {
         self.nodes[0]
     }
 
     /// Plays the winner's matches again, after it has moved on to its next item.
     #[inline]
-    pub(super) fn replay(&mut self, precedes: impl Fn(usize, usize) -> bool) {
+    pub(crate) fn replay(&mut self, precedes: impl Fn(usize, usize) -> bool) {
         let mut winner = self.winner();
         let mut node = (self.nodes.len() + winner) / 2;
         while node > 0 {

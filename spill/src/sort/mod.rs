@@ -7,5 +7,6 @@ mod merger;
 mod prefix;
 mod sorter;
 
+pub(crate) use loser_tree::LoserTree;
 pub use merger::Merger;
 pub use sorter::Sorter;

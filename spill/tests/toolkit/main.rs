@@ -1,6 +1,7 @@
 //! The driver, partitions and sorted runs through their public API, under real budgets.
 
 mod backlog;
+mod collections;
 mod driver;
 mod freeing;
 mod hangs;
@@ -8,6 +9,8 @@ mod partitions;
 mod pressure;
 mod probe;
 mod records;
+mod restoring;
+mod scratch;
 mod sorting;
 mod support;
 

@@ -1,0 +1,59 @@
+//! Items as bytes: postcard's format, with a check that each comes back in the shape that it had.
+
+use std::any::type_name;
+use std::fmt::Display;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::shape::Shape;
+use crate::error::Error;
+
+/// What a collection can hold. Every type with these bounds is one.
+///
+/// The stored form has no field names. A type that needs them, through `skip_serializing_if`,
+/// `flatten`, an enum that is not externally tagged or a `serde_json::Value`, gives [`Error::Item`].
+pub trait Item: Serialize + DeserializeOwned + Send + 'static {}
+
+impl<T: Serialize + DeserializeOwned + Send + 'static> Item for T {}
+
+#[inline]
+pub(super) fn shape_of<T: Item>(item: &T) -> Result<Shape, Error> {
+    Shape::of(item).map_err(unstorable::<T>)
+}
+
+/// The item in `bytes`, with an estimate of its memory.
+#[inline]
+pub(super) fn decode<T: Item>(bytes: &[u8], fingerprint: [u8; 2]) -> Result<(T, usize), Error> {
+    let (item, rest) = postcard::take_from_bytes(bytes).map_err(unreadable::<T>)?;
+    let shape = shape_of(&item)?;
+    if !rest.is_empty() || shape.fingerprint() != fingerprint {
+        return Err(unstorable::<T>(ASYMMETRIC));
+    }
+    Ok((item, shape.memory_bytes::<T>()))
+}
+
+/// Encodes and decodes `item`, so that a type that cannot be stored fails before anything spills.
+pub(super) fn check_round_trip<T: Item>(item: &T, shape: Shape) -> Result<(), Error> {
+    let bytes = postcard::to_extend(item, Vec::new()).map_err(unstorable::<T>)?;
+    decode::<T>(&bytes, shape.fingerprint()).map(drop)
+}
+
+const ASYMMETRIC: &str = "it does not deserialize to what it serialized, as when a field or a \
+                          variant is skipped in one direction";
+
+#[cold]
+fn unreadable<T>(error: postcard::Error) -> Error {
+    match error {
+        postcard::Error::WontImplement => unstorable::<T>(
+            "it needs a self-describing format, as `serde_json::Value` and untagged or internally \
+             tagged enums do; store that part as a string",
+        ),
+        error => unstorable::<T>(format_args!("{ASYMMETRIC} ({error})")),
+    }
+}
+
+#[cold]
+pub(super) fn unstorable<T>(problem: impl Display) -> Error {
+    Error::Item { type_name: type_name::<T>(), problem: problem.to_string().into() }
+}

@@ -1,0 +1,155 @@
+//! [`Queue`]: one run that is being read, and the next that is being written.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use memweir_tracker::Task;
+
+use super::item::{Item, check_round_trip, shape_of};
+use super::reader::{RunReader, bytes_to_decode};
+use super::shared::{Shared, State};
+use super::storage::Storage;
+use super::writer::{Run, RunWriter};
+use crate::error::Error;
+
+/// A first-in, first-out queue of any length. [`CollectionsExt`](super::CollectionsExt) makes one.
+///
+/// Threads can share it by reference or through clones. Items are encoded as they are pushed.
+///
+/// ```
+/// # use memweir_spill::collections::CollectionsExt;
+/// # use memweir_tracker::{MemoryManager, TaskKind};
+/// # let task = MemoryManager::with_budget(8 << 20)?.task(TaskKind::Query, "q").start()?;
+/// let queue = task.queue::<u32>();
+/// queue.push(7)?;
+/// queue.push(3)?;
+/// assert_eq!((queue.pop()?, queue.pop()?, queue.pop()?), (Some(7), Some(3), None));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Queue<T> {
+    shared: Arc<Shared<Ends>>,
+    /// Changes only under the state's lock.
+    len: Arc<AtomicUsize>,
+    item: PhantomData<fn(T) -> T>,
+}
+
+struct Ends {
+    front: RunReader,
+    front_items: usize,
+    back: RunWriter,
+    storage: Storage,
+}
+
+impl State for Ends {
+    fn revocable_bytes(&self) -> usize {
+        self.front.blocks.resident_bytes() + self.back.run.partition.resident_bytes()
+    }
+
+    /// The back goes first, since it is needed last.
+    fn spill(&mut self, bytes: usize) -> Result<(), Error> {
+        if self.back.run.partition.resident_bytes() < bytes {
+            self.front.blocks.spill(&self.storage.context)?;
+        }
+        self.back.spill()
+    }
+}
+
+impl Ends {
+    fn reader(run: Run, storage: &Storage) -> RunReader {
+        RunReader::new(run, storage, storage.context.workspace())
+    }
+
+    /// Once the front is used up, makes the back's `items` the front.
+    fn turn_over(&mut self, items: usize) -> Result<(), Error> {
+        // A queue that stays short allocates no more blocks.
+        if self.back.run.partition.is_empty() {
+            self.front.exchange_blocks(&mut self.back);
+        } else {
+            self.front = Self::reader(self.back.take_run()?, &self.storage);
+        }
+        self.front_items = items;
+        Ok(())
+    }
+}
+
+impl<T: Item> Queue<T> {
+    pub(super) fn new(task: &Task) -> Self {
+        let storage = Storage::new(task, "queue");
+        let (front, back) =
+            (Ends::reader(Run::default(), &storage), RunWriter::new(&storage, true));
+        let ends = Ends { front, front_items: 0, back, storage: storage.clone() };
+        Self { shared: Shared::new(task, &storage, ends), len: Arc::default(), item: PhantomData }
+    }
+
+    /// Adds an item at the back. It may wait for memory or for the disk.
+    ///
+    /// # Errors
+    ///
+    /// If the item cannot be stored or memory is refused, the queue is as it was. After a failure
+    /// of the disk it is empty, and every call fails.
+    pub fn push(&self, item: T) -> Result<(), Error> {
+        let (shape, storage) = (shape_of(&item)?, self.shared.storage());
+        let (turn, bytes) = (self.shared.turn(), shape.memory_bytes::<T>());
+        let push = |ends: &mut Ends| {
+            ends.back.push(&item)?;
+            self.len.fetch_add(1, Relaxed);
+            Ok(true)
+        };
+        let fits = |ends: &Ends| 2 * bytes + 16 <= ends.back.block.remaining();
+        if !turn.with(|ends| if fits(ends) { push(ends) } else { Ok(false) })? {
+            if bytes <= storage.batch_bytes() {
+                check_round_trip(&item, shape)?;
+            }
+            // This only makes the room, since the writer reserves each block itself.
+            drop(turn.reserve(|_| bytes + storage.block_bytes)?);
+            turn.with(push)?;
+        }
+        Ok(())
+    }
+
+    /// Takes the item at the front, or gives `None` at once if there is none. The item is charged to
+    /// the calling thread's scope. It fails as [`push`](Self::push) does.
+    pub fn pop(&self) -> Result<Option<T>, Error> {
+        let (turn, batch_bytes) = (self.shared.turn(), self.shared.storage().batch_bytes());
+        let pop = |ends: &mut Ends| {
+            let item = ends.front.next::<T>()?.map(|(item, _)| item);
+            ends.front_items -= 1;
+            self.len.fetch_sub(1, Relaxed);
+            Ok(item)
+        };
+        let (item, large_item_bytes) = turn.with(|ends| {
+            if self.is_empty() {
+                return Ok((None, None));
+            }
+            if ends.front_items == 0 {
+                ends.turn_over(self.len())?;
+            }
+            match ends.front.largest_item_bytes {
+                bytes if bytes > batch_bytes => Ok((None, Some(bytes))),
+                _ => Ok((pop(ends)?, None)),
+            }
+        })?;
+        let Some(bytes) = large_item_bytes else { return Ok(item) };
+        let _room = turn.reserve(|_| bytes_to_decode(bytes))?;
+        turn.with(pop)
+    }
+
+    /// How many items were pushed and not popped.
+    pub fn len(&self) -> usize {
+        self.len.load(Relaxed)
+    }
+
+    /// Whether it has no items.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+}
+
+impl<T> Clone for Queue<T> {
+    fn clone(&self) -> Self {
+        Self { shared: Arc::clone(&self.shared), len: Arc::clone(&self.len), item: PhantomData }
+    }
+}
+
+debug_fields!(Queue<T>, |queue| task: queue.shared.task, len: queue.len.load(Relaxed));

@@ -1,0 +1,226 @@
+//! A walk over an item that estimates its memory, and finds what the stored form cannot express.
+//!
+//! For a struct of numbers and strings, the walk compiles to a sum of the strings' lengths.
+
+use std::fmt::Display;
+use std::mem::needs_drop;
+
+use serde::Serialize;
+use serde::ser::{self, Error as _};
+
+/// A string's or a list's pointer, length and capacity, and the rounding of its allocation.
+const ALLOCATION_BYTES: usize = 24 + 16;
+
+/// Two sums over an item's parts. Neither depends on the order in which a map or a set is walked.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Shape {
+    bytes: usize,
+    variant_hashes: usize,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct Unsupported(Box<str>);
+
+impl ser::Error for Unsupported {
+    #[cold]
+    fn custom<M: Display>(message: M) -> Self {
+        Self(message.to_string().into())
+    }
+}
+
+type Outcome<T = ()> = Result<T, Unsupported>;
+
+impl Shape {
+    #[inline]
+    pub(super) fn of(item: &impl Serialize) -> Outcome<Self> {
+        let mut shape = Self::default();
+        item.serialize(&mut shape)?;
+        Ok(shape)
+    }
+
+    /// What a `T` of this shape owns on the heap. Spare capacity is not visible to the walk.
+    #[inline]
+    pub(super) fn heap_bytes<T>(self) -> usize {
+        if needs_drop::<T>() { self.bytes.saturating_sub(size_of::<T>()) } else { 0 }
+    }
+
+    #[inline]
+    pub(super) fn memory_bytes<T>(self) -> usize {
+        size_of::<T>().max(1) + self.heap_bytes::<T>()
+    }
+
+    /// Is stored with the item, and compared with that of what is read back.
+    #[inline]
+    pub(super) fn fingerprint(self) -> [u8; 2] {
+        (self.bytes.wrapping_add(self.variant_hashes) as u16).to_le_bytes()
+    }
+
+    #[inline]
+    fn add(&mut self, bytes: usize) -> &mut Self {
+        self.bytes += bytes;
+        self
+    }
+
+    /// Variants are stored by number, and `#[serde(skip)]` on one renumbers those after it.
+    #[inline]
+    fn variant(&mut self, name: &str) -> &mut Self {
+        let hash = name.bytes().fold(0u16, |hash, byte| hash.wrapping_mul(251) ^ u16::from(byte));
+        self.variant_hashes = self.variant_hashes.wrapping_add(hash.into());
+        self.add(1)
+    }
+
+    #[inline]
+    fn list(&mut self, len: Option<usize>) -> Outcome<&mut Self> {
+        let unknown = "it has a map or a list of unknown length, as `#[serde(flatten)]` makes";
+        len.map(|_| self.add(ALLOCATION_BYTES)).ok_or_else(|| Unsupported::custom(unknown))
+    }
+}
+
+macro_rules! leaves {
+    ($($method:ident($($argument:tt: $type:ty),*) => $bytes:expr;)*) => {$(
+        #[inline]
+        fn $method(self, $($argument: $type),*) -> Outcome {
+            self.add($bytes);
+            Ok(())
+        }
+    )*};
+}
+
+type Name = &'static str;
+
+impl ser::Serializer for &mut Shape {
+    type Ok = ();
+    type Error = Unsupported;
+    type SerializeSeq = Self;
+    type SerializeTuple = Self;
+    type SerializeTupleStruct = Self;
+    type SerializeTupleVariant = Self;
+    type SerializeMap = Self;
+    type SerializeStruct = Self;
+    type SerializeStructVariant = Self;
+
+    leaves! {
+        serialize_bool(_: bool) => 1;
+        serialize_i8(_: i8) => 1;
+        serialize_i16(_: i16) => 2;
+        serialize_i32(_: i32) => 4;
+        serialize_i64(_: i64) => 8;
+        serialize_i128(_: i128) => 16;
+        serialize_u8(_: u8) => 1;
+        serialize_u16(_: u16) => 2;
+        serialize_u32(_: u32) => 4;
+        serialize_u64(_: u64) => 8;
+        serialize_u128(_: u128) => 16;
+        serialize_f32(_: f32) => 4;
+        serialize_f64(_: f64) => 8;
+        serialize_char(_: char) => 4;
+        serialize_str(text: &str) => ALLOCATION_BYTES + text.len();
+        serialize_bytes(bytes: &[u8]) => ALLOCATION_BYTES + bytes.len();
+        serialize_none() => 8;
+        serialize_unit() => 0;
+        serialize_unit_struct(_: Name) => 0;
+    }
+
+    #[inline]
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Outcome {
+        value.serialize(self.add(1))
+    }
+
+    #[inline]
+    fn serialize_unit_variant(self, _: Name, _: u32, variant: Name) -> Outcome {
+        self.variant(variant);
+        Ok(())
+    }
+
+    #[inline]
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: Name, value: &T) -> Outcome {
+        value.serialize(self)
+    }
+
+    #[inline]
+    fn serialize_newtype_variant<T: Serialize + ?Sized>(
+        self,
+        _: Name,
+        _: u32,
+        variant: Name,
+        value: &T,
+    ) -> Outcome {
+        value.serialize(self.variant(variant))
+    }
+
+    #[inline]
+    fn serialize_seq(self, len: Option<usize>) -> Outcome<Self> {
+        self.list(len)
+    }
+
+    #[inline]
+    fn serialize_map(self, len: Option<usize>) -> Outcome<Self> {
+        self.list(len)
+    }
+
+    #[inline]
+    fn serialize_tuple(self, _: usize) -> Outcome<Self> {
+        Ok(self)
+    }
+
+    #[inline]
+    fn serialize_tuple_struct(self, _: Name, _: usize) -> Outcome<Self> {
+        Ok(self)
+    }
+
+    #[inline]
+    fn serialize_tuple_variant(self, _: Name, _: u32, variant: Name, _: usize) -> Outcome<Self> {
+        Ok(self.variant(variant))
+    }
+
+    #[inline]
+    fn serialize_struct(self, _: Name, _: usize) -> Outcome<Self> {
+        Ok(self)
+    }
+
+    #[inline]
+    fn serialize_struct_variant(self, _: Name, _: u32, variant: Name, _: usize) -> Outcome<Self> {
+        Ok(self.variant(variant))
+    }
+
+    #[inline]
+    fn is_human_readable(&self) -> bool {
+        false
+    }
+}
+
+macro_rules! compounds {
+    ($($trait:ident: $($method:ident($($name:ty)?)),* $(, @$skip:ident)?;)*) => {$(
+        impl ser::$trait for &mut Shape {
+            type Ok = ();
+            type Error = Unsupported;
+
+            $(#[inline]
+            fn $method<T: Serialize + ?Sized>(&mut self, $(_: $name,)? part: &T) -> Outcome {
+                part.serialize(&mut **self)
+            })*
+
+            $(fn $skip(&mut self, field: Name) -> Outcome {
+                Err(Unsupported::custom(format_args!(
+                    "its field `{field}` has `skip_serializing_if`, which needs a format with field names"
+                )))
+            })?
+
+            #[inline]
+            fn end(self) -> Outcome {
+                Ok(())
+            }
+        }
+    )*};
+}
+
+compounds! {
+    SerializeSeq: serialize_element();
+    SerializeTuple: serialize_element();
+    SerializeTupleStruct: serialize_field();
+    SerializeTupleVariant: serialize_field();
+    SerializeMap: serialize_key(), serialize_value();
+    SerializeStruct: serialize_field(Name), @skip_field;
+    SerializeStructVariant: serialize_field(Name), @skip_field;
+}

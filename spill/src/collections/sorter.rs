@@ -1,0 +1,172 @@
+//! [`Sorter`] and its output. Each moves items to or from the shared sort a batch at a time.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::iter::FusedIterator;
+use std::sync::Arc;
+
+use memweir_tracker::Task;
+
+use super::buffer::Batch;
+use super::item::{Item, check_round_trip, shape_of};
+use super::order::Order;
+use super::shared::Shared;
+use super::sorting::Sorting;
+use super::storage::Storage;
+use crate::error::Error;
+
+/// Sorts more items than fit in memory. [`CollectionsExt`](super::CollectionsExt) makes one.
+///
+/// A clone adds to the same sort, so give one to each thread. A stable sort keeps the order of each
+/// clone's items, and has none between clones.
+pub struct Sorter<T: Item> {
+    shared: Arc<Shared<Sorting<T>>>,
+    batch: Batch<T>,
+    /// The batch is passed on at either size.
+    batch_items: usize,
+    batch_bytes: usize,
+}
+
+impl<T: Item> Sorter<T> {
+    pub(super) fn new(task: &Task, label: &str, order: Order<T>) -> Self {
+        let storage = Storage::new(task, label);
+        Self::of(Shared::new(task, &storage, Sorting::new(task, &storage, order)))
+    }
+
+    fn of(shared: Arc<Shared<Sorting<T>>>) -> Self {
+        let batch = Batch { items: Vec::new(), heap_bytes: 0 };
+        Self { batch_bytes: shared.storage().batch_bytes(), batch_items: 1, batch, shared }
+    }
+
+    /// Keeps one of each set of items that compare equal. A stable sorter keeps the first.
+    #[must_use]
+    pub fn dedup(self) -> Self {
+        // A sort that has failed gives its error at the next call.
+        _ = self.shared.turn().with(|sorting| {
+            sorting.runs.order.fold = Some(Arc::new(|_, _| {}));
+            Ok(())
+        });
+        self
+    }
+
+    /// Adds an item. It may wait for memory or for the disk.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Item`] if the item cannot be stored, which leaves the others as they were. After any
+    /// other error the sorter is empty, and its clones and [`finish`](Self::finish) fail too.
+    #[inline]
+    pub fn push(&mut self, item: T) -> Result<(), Error> {
+        let shape = shape_of(&item)?;
+        let heap_bytes = shape.heap_bytes::<T>();
+        if self.batch.items.is_empty() && heap_bytes <= self.batch_bytes {
+            check_round_trip(&item, shape)?;
+        }
+        self.batch.items.push(item);
+        self.batch.heap_bytes += heap_bytes;
+        if self.batch.items.len() >= self.batch_items || self.batch.heap_bytes >= self.batch_bytes {
+            return self.flush();
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn flush(&mut self) -> Result<(), Error> {
+        let (turn, items) = (self.shared.turn(), self.batch.items.len());
+        if items == 0 {
+            return Ok(());
+        }
+        match turn.absorb(&mut self.batch) {
+            Ok(bytes) => {
+                self.batch_items =
+                    (items * self.batch_bytes / bytes).clamp(1, 2 * self.batch_items);
+                Ok(())
+            }
+            Err(error) => {
+                (self.batch, self.batch_items) = (Batch { items: Vec::new(), heap_bytes: 0 }, 1);
+                // A sort that lacks these items must give no result.
+                turn.with(|_| Err(error))
+            }
+        }
+    }
+
+    /// Ends the input, and gives the items in order.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::StillShared`] while a clone lives, since that could hold items that were pushed.
+    pub fn finish(mut self) -> Result<Sorted<T>, Error> {
+        if let clones @ 1.. = Arc::strong_count(&self.shared) - 1 {
+            return Err(Error::StillShared { clones });
+        }
+        self.flush()?;
+        self.shared.turn().end_input()?;
+        Ok(Sorted { shared: Some(Arc::clone(&self.shared)), batch: VecDeque::new() })
+    }
+}
+
+impl<T: Item> Clone for Sorter<T> {
+    fn clone(&self) -> Self {
+        Self::of(Arc::clone(&self.shared))
+    }
+}
+
+impl<T: Item> Drop for Sorter<T> {
+    fn drop(&mut self) {
+        if Arc::strong_count(&self.shared) > 1 {
+            // An error is kept for `finish`.
+            _ = self.flush();
+        }
+    }
+}
+
+/// The items of a [`Sorter`] or a [`FoldMap`](super::FoldMap), in order. It ends after an error.
+///
+/// What it has not given out yet can still be revoked. Items that it decodes are charged to the scope
+/// that it is called in.
+pub struct Sorted<T: Item> {
+    shared: Option<Arc<Shared<Sorting<T>>>>,
+    batch: VecDeque<T>,
+}
+
+impl<T: Item> Sorted<T> {
+    #[cold]
+    fn refill(&mut self) -> Option<Result<T, Error>> {
+        while self.batch.is_empty() {
+            let outcome = self.shared.as_ref()?.turn().read(&mut self.batch);
+            match outcome {
+                Ok(false) => {}
+                Ok(true) => self.shared = None,
+                Err(error) => {
+                    (self.shared, self.batch) = Default::default();
+                    return Some(Err(error));
+                }
+            }
+        }
+        self.batch.pop_front().map(Ok)
+    }
+}
+
+impl<T: Item> Iterator for Sorted<T> {
+    type Item = Result<T, Error>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        self.batch.pop_front().map(Ok).or_else(|| self.refill())
+    }
+}
+
+impl<T: Item> FusedIterator for Sorted<T> {}
+
+impl<T: Item> fmt::Debug for Sorter<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sorter").field("task", &self.shared.task).finish_non_exhaustive()
+    }
+}
+
+impl<T: Item> fmt::Debug for Sorted<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let task = self.shared.as_ref().map(|shared| &shared.task);
+        f.debug_struct("Sorted").field("task", &task).finish_non_exhaustive()
+    }
+}
