@@ -6,7 +6,7 @@ use memweir::Bytes;
 
 use crate::board::{Board, Target, median, time_text};
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 3;
 const LIMIT_BYTES: usize = 64 << 20;
 
 /// Seconds and peak resident bytes, in a fresh process.

@@ -12,6 +12,9 @@ use super::order::{Folder, Order};
 use super::writer::{Run, RunWriter};
 use crate::error::Error;
 
+/// Sorted items point all over the heap, so their strings are fetched this far ahead.
+const PREFETCHED_ITEMS: usize = 16;
+
 /// What one handle has gathered without taking a lock.
 pub(super) struct Batch<T> {
     pub(super) items: Vec<T>,
@@ -44,11 +47,11 @@ impl<T: Item> Buffer<T> {
         batch.heap_bytes + if order.is_stable { size_of_val(&*batch.items) } else { 0 }
     }
 
-    /// The capacity to grow to for `batch`. It doubles, but not beyond what a run will need.
+    /// The capacity to grow to for `batch`. It grows fourfold, but not beyond what a run will need.
     fn next_capacity(&self, batch: &Batch<T>, run_bytes: usize) -> Option<usize> {
         let len = self.items.len();
         let run_items = run_bytes / self.used_bytes().checked_div(len).unwrap_or(1);
-        let capacity = (2 * len).min(run_items).max(len + len / 8) + batch.items.len();
+        let capacity = (4 * len).min(run_items).max(len + len / 8) + batch.items.len();
         (len + batch.items.len() > self.items.capacity()).then_some(capacity)
     }
 
@@ -76,7 +79,7 @@ impl<T: Item> Buffer<T> {
     }
 
     /// The first item, with an estimate of its memory. It counts until [`uncount`](Self::uncount).
-    #[inline]
+    #[inline(always)]
     pub(super) fn pop(&mut self) -> Result<Option<(T, usize)>, Error> {
         let Some(item) = self.items.pop_front() else { return Ok(None) };
         let bytes = shape_of(&item)?.memory_bytes::<T>();
@@ -93,11 +96,14 @@ impl<T: Item> Buffer<T> {
         untracked(|| {
             order.sort(self.items.make_contiguous());
             let mut folder = Folder::new();
-            for item in self.items.drain(..) {
+            while let Some(item) = self.items.pop_front() {
+                self.items.get(PREFETCHED_ITEMS).map(shape_of).transpose()?;
                 folder.feed(order, item, 0).map_or(Ok(()), |item| writer.push(&item))?;
             }
             folder.finish().map_or(Ok(()), |item| writer.push(&item))
         })?;
+        // This moves the empty ring back to the start of its memory.
+        self.items.clear();
         self.uncount(usize::MAX);
         writer.take_run()
     }

@@ -17,33 +17,44 @@ pub trait Item: Serialize + DeserializeOwned + Send + 'static {}
 
 impl<T: Serialize + DeserializeOwned + Send + 'static> Item for T {}
 
-#[inline]
+#[inline(always)]
 pub(super) fn shape_of<T: Item>(item: &T) -> Result<Shape, Error> {
     Shape::of(item).map_err(unstorable::<T>)
 }
 
-/// The item in `bytes`, with an estimate of its memory.
-#[inline]
-pub(super) fn decode<T: Item>(bytes: &[u8], fingerprint: [u8; 2]) -> Result<(T, usize), Error> {
-    let (item, rest) = postcard::take_from_bytes(bytes).map_err(unreadable::<T>)?;
-    let shape = shape_of(&item)?;
-    if !rest.is_empty() || shape.fingerprint() != fingerprint {
+/// Puts the item in `bytes` into `slot`, and returns an estimate of its memory.
+#[inline(always)]
+pub(super) fn decode<T: Item>(
+    bytes: &[u8],
+    fingerprint: [u8; 2],
+    slot: &mut Option<T>,
+) -> Result<usize, Error> {
+    let mut deserializer = postcard::Deserializer::from_bytes(bytes);
+    let outcome = T::deserialize(&mut deserializer);
+    // Moving the one-byte error out with `?` makes the compiler copy the item in unaligned pieces.
+    let shape = match &outcome {
+        Ok(item) => shape_of(item)?,
+        Err(error) => return Err(unreadable::<T>(error)),
+    };
+    *slot = outcome.ok();
+    if !deserializer.finalize().is_ok_and(<[u8]>::is_empty) || shape.fingerprint() != fingerprint {
         return Err(unstorable::<T>(ASYMMETRIC));
     }
-    Ok((item, shape.memory_bytes::<T>()))
+    Ok(shape.memory_bytes::<T>())
 }
 
 /// Encodes and decodes `item`, so that a type that cannot be stored fails before anything spills.
 pub(super) fn check_round_trip<T: Item>(item: &T, shape: Shape) -> Result<(), Error> {
     let bytes = postcard::to_extend(item, Vec::new()).map_err(unstorable::<T>)?;
-    decode::<T>(&bytes, shape.fingerprint()).map(drop)
+    decode::<T>(&bytes, shape.fingerprint(), &mut None).map(drop)
 }
 
 const ASYMMETRIC: &str = "it does not deserialize to what it serialized, as when a field or a \
                           variant is skipped in one direction";
 
 #[cold]
-fn unreadable<T>(error: postcard::Error) -> Error {
+#[inline(never)]
+fn unreadable<T>(error: &postcard::Error) -> Error {
     match error {
         postcard::Error::WontImplement => unstorable::<T>(
             "it needs a self-describing format, as `serde_json::Value` and untagged or internally \

@@ -31,11 +31,9 @@ impl<T: Item> Merge<T> {
     ) -> Result<Self, Error> {
         let mut readers: Vec<_> =
             tracker.in_scope(|| runs.map(|run| RunReader::new(run, storage, tracker)).collect());
-        let first = |reader: &mut RunReader| {
-            reader.next::<T>().map(Option::unzip).map(|(item, bytes)| (item, bytes.unwrap_or(0)))
-        };
-        let (heads, head_bytes): (Vec<_>, Vec<_>) =
-            readers.iter_mut().map(first).collect::<Result<_, _>>()?;
+        let mut heads: Vec<_> = readers.iter().map(|_| None).collect();
+        let first = readers.iter_mut().zip(&mut heads).map(|(reader, head)| reader.next(head));
+        let head_bytes = first.collect::<Result<_, _>>()?;
         let compare = |a: &T, b: &T| order.compare.compare(a, b);
         let tree = LoserTree::new(heads.len(), |a, b| precedes(&heads, a, b, compare));
         let largest_item_bytes =
@@ -44,14 +42,12 @@ impl<T: Item> Merge<T> {
     }
 
     /// The least item, with an estimate of its memory.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pop(&mut self, order: &Order<T>) -> Result<Option<(T, usize)>, Error> {
         let run = self.tree.winner();
         let Some(item) = self.heads[run].take() else { return Ok(None) };
-        let bytes = self.head_bytes[run];
-        if let Some((next, next_bytes)) = self.readers[run].next()? {
-            (self.heads[run], self.head_bytes[run]) = (Some(next), next_bytes);
-        }
+        let next_bytes = self.readers[run].next(&mut self.heads[run])?;
+        let bytes = std::mem::replace(&mut self.head_bytes[run], next_bytes);
         order.compare.replay(&mut self.tree, &self.heads);
         Ok(Some((item, bytes)))
     }

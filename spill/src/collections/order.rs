@@ -113,7 +113,7 @@ impl<T: Item> Folder<T> {
     }
 
     /// Takes an item of about `bytes`, and gives one that is complete.
-    #[inline]
+    #[inline(always)]
     pub(super) fn feed(&mut self, order: &Order<T>, item: T, bytes: usize) -> Option<T> {
         let Some(fold) = &order.fold else { return Some(item) };
         if let Some(pending) = &mut self.pending

@@ -113,7 +113,8 @@ impl<T: Item> Queue<T> {
     pub fn pop(&self) -> Result<Option<T>, Error> {
         let (turn, batch_bytes) = (self.shared.turn(), self.shared.storage().batch_bytes());
         let pop = |ends: &mut Ends| {
-            let item = ends.front.next::<T>()?.map(|(item, _)| item);
+            let mut item = None;
+            ends.front.next::<T>(&mut item)?;
             ends.front_items -= 1;
             self.len.fetch_sub(1, Relaxed);
             Ok(item)

@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 
+use memweir_alloc::prefetch;
 use memweir_tracker::MemTracker;
 
 use super::item::{Item, decode};
@@ -37,21 +38,23 @@ impl RunReader {
         Self { blocks, largest_item_bytes, block: Block::default(), offset: 0 }
     }
 
-    /// The next item, with an estimate of its memory.
-    #[inline]
-    pub(super) fn next<T: Item>(&mut self) -> Result<Option<(T, usize)>, Error> {
+    /// Puts the next item, if there is one, in the empty `slot`. Returns an estimate of its memory.
+    #[inline(always)]
+    pub(super) fn next<T: Item>(&mut self, slot: &mut Option<T>) -> Result<usize, Error> {
         let mut records = self.block.records_from(self.offset);
         if let Some(record) = records.next()
             && let Ok(fingerprint) = record.key.try_into()
         {
             self.offset = records.offset();
-            return decode(record.value, fingerprint).map(Some);
+            // A merge reads more blocks in turn than the processor's own prefetcher can follow.
+            prefetch(self.block.as_ptr().wrapping_add(self.offset + 64));
+            return decode(record.value, fingerprint, slot);
         }
-        self.next_across_records()
+        self.next_across_records(slot)
     }
 
     #[cold]
-    fn next_across_records<T: Item>(&mut self) -> Result<Option<(T, usize)>, Error> {
+    fn next_across_records<T: Item>(&mut self, slot: &mut Option<T>) -> Result<usize, Error> {
         let mut bytes = Vec::new();
         loop {
             let mut records = self.block.records_from(self.offset);
@@ -59,13 +62,13 @@ impl RunReader {
                 bytes.extend_from_slice(record.value);
                 if let Ok(fingerprint) = record.key.try_into() {
                     self.offset = records.offset();
-                    return decode(&bytes, fingerprint).map(Some);
+                    return decode(&bytes, fingerprint, slot);
                 }
             }
             (self.block, self.offset) = Default::default();
             match block_on(poll_fn(|cx| self.blocks.poll_next(cx)))? {
                 Some(block) => self.block = block,
-                None => return Ok(None),
+                None => return Ok(0),
             }
         }
     }

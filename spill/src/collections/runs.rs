@@ -66,10 +66,10 @@ impl<T: Item> Runs<T> {
     fn run_bytes(&self) -> usize {
         let room_bytes = self.storage.room_bytes;
         let bytes = if self.has_spilled {
-            room_bytes / 6
-        } else if self.is_only_buffer() && !needs_drop::<T>() && self.order.fold.is_none() {
-            // Items that own no heap are counted exactly, and are fastest sorted as they are.
-            room_bytes / 3
+            room_bytes / 8
+        } else if self.is_only_buffer() && self.order.fold.is_none() {
+            // An input that ends here is never encoded. Items' heap may count twice until it is.
+            room_bytes / if needs_drop::<T>() { 4 } else { 3 }
         } else {
             let stored_bytes: usize = self.finished.iter().map(|run| run.bytes).sum();
             (room_bytes / 16).min(FIRST_RUN_BYTES.max(stored_bytes / 8))

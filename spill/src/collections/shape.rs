@@ -5,6 +5,7 @@
 use std::fmt::Display;
 use std::mem::needs_drop;
 
+use memweir_alloc::prefetch;
 use serde::Serialize;
 use serde::ser::{self, Error as _};
 
@@ -77,6 +78,13 @@ impl Shape {
     }
 }
 
+/// Also fetches the start of `bytes`, so that a walk can run ahead of the encoder.
+#[inline]
+fn allocation_bytes(bytes: &[u8]) -> usize {
+    prefetch(bytes.as_ptr());
+    ALLOCATION_BYTES + bytes.len()
+}
+
 macro_rules! leaves {
     ($($method:ident($($argument:tt: $type:ty),*) => $bytes:expr;)*) => {$(
         #[inline]
@@ -115,8 +123,8 @@ impl ser::Serializer for &mut Shape {
         serialize_f32(_: f32) => 4;
         serialize_f64(_: f64) => 8;
         serialize_char(_: char) => 4;
-        serialize_str(text: &str) => ALLOCATION_BYTES + text.len();
-        serialize_bytes(bytes: &[u8]) => ALLOCATION_BYTES + bytes.len();
+        serialize_str(text: &str) => allocation_bytes(text.as_bytes());
+        serialize_bytes(bytes: &[u8]) => allocation_bytes(bytes);
         serialize_none() => 8;
         serialize_unit() => 0;
         serialize_unit_struct(_: Name) => 0;

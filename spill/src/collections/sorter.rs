@@ -55,14 +55,16 @@ impl<T: Item> Sorter<T> {
     ///
     /// [`Error::Item`] if the item cannot be stored, which leaves the others as they were. After any
     /// other error the sorter is empty, and its clones and [`finish`](Self::finish) fail too.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, item: T) -> Result<(), Error> {
         let shape = shape_of(&item)?;
         let heap_bytes = shape.heap_bytes::<T>();
-        if self.batch.items.is_empty() && heap_bytes <= self.batch_bytes {
-            check_round_trip(&item, shape)?;
-        }
         self.batch.items.push(item);
+        if let [first] = &self.batch.items[..]
+            && heap_bytes <= self.batch_bytes
+        {
+            check_round_trip(first, shape).inspect_err(|_| self.batch.items.clear())?;
+        }
         self.batch.heap_bytes += heap_bytes;
         if self.batch.items.len() >= self.batch_items || self.batch.heap_bytes >= self.batch_bytes {
             return self.flush();
@@ -131,19 +133,15 @@ pub struct Sorted<T: Item> {
 
 impl<T: Item> Sorted<T> {
     #[cold]
-    fn refill(&mut self) -> Option<Result<T, Error>> {
-        while self.batch.is_empty() {
-            let outcome = self.shared.as_ref()?.turn().read(&mut self.batch);
-            match outcome {
-                Ok(false) => {}
-                Ok(true) => self.shared = None,
-                Err(error) => {
-                    (self.shared, self.batch) = Default::default();
-                    return Some(Err(error));
-                }
-            }
+    fn refill(&mut self) -> Result<(), Error> {
+        while self.batch.is_empty()
+            && let Some(shared) = self.shared.take()
+        {
+            let has_ended =
+                shared.turn().read(&mut self.batch).inspect_err(|_| self.batch.clear())?;
+            self.shared = (!has_ended).then_some(shared);
         }
-        self.batch.pop_front().map(Ok)
+        Ok(())
     }
 }
 
@@ -152,7 +150,12 @@ impl<T: Item> Iterator for Sorted<T> {
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
-        self.batch.pop_front().map(Ok).or_else(|| self.refill())
+        if self.batch.is_empty()
+            && let Err(error) = self.refill()
+        {
+            return Some(Err(error));
+        }
+        self.batch.pop_front().map(Ok)
     }
 }
 

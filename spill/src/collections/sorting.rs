@@ -4,6 +4,7 @@
 //! between any two. Items for the caller are decoded in the caller's scope.
 
 use std::collections::VecDeque;
+use std::mem::needs_drop;
 use std::ops::Range;
 
 use memweir_tracker::{MemTracker, Reservation, Task, untracked};
@@ -69,7 +70,10 @@ impl<T: Item> Sorting<T> {
 
     /// What a merge may hold. That much cannot be revoked until the merge ends.
     fn merge_budget_bytes(&self) -> usize {
-        (self.storage.room_bytes / 3).min(LARGEST_FAN_IN * self.cost(&Run::default()).memory_bytes)
+        // A pass over runs that are in memory is cheap, and each also pins the block that it is at.
+        let share = if self.runs.has_spilled { 3 } else { 8 };
+        (self.storage.room_bytes / share)
+            .min(LARGEST_FAN_IN * self.cost(&Run::default()).memory_bytes)
     }
 
     /// Whether to merge runs before the input ends: if their bookkeeping would grow without bound,
@@ -131,6 +135,11 @@ impl<T: Item> Sorting<T> {
             return Ok(false);
         }
         let (Runs { order, buffer, .. }, bytes) = (&mut self.runs, self.storage.batch_bytes());
+        if self.merge.is_none() && order.fold.is_none() && !needs_drop::<T>() {
+            let count = (bytes / size_of::<T>().max(1)).max(1).min(buffer.items.len());
+            output.extend(buffer.items.drain(..count));
+            return Ok(buffer.items.is_empty());
+        }
         let push = |item| {
             output.push_back(item);
             Ok(())

@@ -54,7 +54,7 @@ impl RunWriter {
         self.push_fragment(&shape.fingerprint(), len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn push_fragment(&mut self, key: &[u8], len: usize) -> Result<(), Error> {
         while !self.block.push_record(Record { key, value: &self.fragment[..len] }) {
             self.next_block()?;

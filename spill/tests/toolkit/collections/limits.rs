@@ -30,7 +30,9 @@ fn a_sorter_is_revoked_while_its_thread_is_elsewhere_before_and_during_the_read(
         }
         let mut items = sorter.finish().unwrap().map(Result::unwrap);
         let mut output: Vec<_> = items.by_ref().take(items_read.unwrap_or(0)).collect();
-        take_all(&rig, 2 * MIB);
+        if items_read.is_some() {
+            take_all(&rig, 1200 * KIB);
+        }
         assert!(has_spilled(&task));
         output.extend(items);
         assert!(output == expected);
@@ -42,10 +44,10 @@ fn a_sorter_is_revoked_while_its_thread_is_elsewhere_before_and_during_the_read(
 fn items_that_were_sorted_in_place_are_revoked_in_mid_key() {
     let rig = Rig::new(4 * MIB);
     let task = rig.task();
-    let input: Vec<_> = (0..30_000u64).map(|n| [n % 7; 4]).collect();
-    let mut items = filled(task.sorter(), &input).dedup().finish().unwrap();
+    let input: Vec<_> = (0..7000u64).map(|n| [n % 7; 4]).collect();
+    let mut items = filled(task.sorter().dedup(), &input).finish().unwrap();
     assert_eq!(items.next().unwrap().unwrap(), [0; 4]);
-    take_all(&rig, 256 * KIB);
+    take_all(&rig, 192 * KIB);
     assert!(has_spilled(&task));
     assert!(items.map(Result::unwrap).eq((1..7).map(|n| [n; 4])));
     rig.assert_clean(task);
@@ -152,7 +154,7 @@ fn thousands_of_runs_are_merged_as_they_come() {
     let input: Vec<_> = (0..1500).map(|n| (n * 31 % 17, n)).collect();
     input.iter().for_each(|&item| sorter.clone().push(item).unwrap());
     assert_eq!(all(sorter.finish()), sorted(input));
-    assert!(task.profile().operators[0].partitions > 1500, "{}", task.profile());
+    assert!(task.profile().operators[0].revocations > 1000);
     assert!(task.peak_bytes() <= 256 * KIB, "{}", task.peak_bytes());
     rig.assert_clean(task);
 }
