@@ -62,6 +62,7 @@ pub use memweir_arena as containers;
 pub use memweir_arena::{Arena, PodArray};
 #[doc(inline)]
 pub use memweir_spill as spill;
+pub use memweir_spill::collections::{self, CollectionsExt};
 pub use memweir_spill::{Driver, Error, Operator};
 pub use memweir_tracker::{
     Bytes, Cache, GroupSettings, Lock, MemTracker, MemoryError, Settings, Size, SlotPolicy,

@@ -33,6 +33,7 @@ pub(crate) fn to_arrow(error: DataFusionError) -> ArrowError {
 pub(crate) fn to_datafusion(error: impl Into<Error>) -> DataFusionError {
     match error.into() {
         error @ (Error::Memory(_)
+        | Error::Workspace { .. }
         | Error::Spill(
             SpillError::QuotaExceeded { .. }
             | SpillError::DiskFull { .. }

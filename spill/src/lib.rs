@@ -4,12 +4,14 @@
 //!
 //! | Layer | Types |
 //! |---|---|
+//! | Synchronous code | [`collections`] |
 //! | Running operators | [`Task`], [`Driver`], [`Operator`], [`AsyncOperator`] |
 //! | Key-value [`Record`]s that spill | [`Partitioner`], [`Partition`], [`PartitionQueue`], [`Sorter`], [`Merger`] |
 //! | Blocks on disk | [`SpillStore`], [`SpillStream`], [`Block`] |
 
 #[macro_use]
 mod debug;
+pub mod collections;
 mod driver;
 mod error;
 mod latch;
@@ -30,7 +32,7 @@ pub use latch::{Latch, LatchGuard};
 pub use memweir_tracker::{OperatorProfile, SpillCounter, Stage, Task, TaskProfile};
 pub use partition::{
     Backlog, BacklogReader, Partition, PartitionQueue, PartitionReader, Partitioner, Partitioning,
-    SpillLayout,
+    Restored, Restorer, SpillLayout,
 };
 pub use record::{Record, Records};
 pub use sort::{Merger, Sorter};

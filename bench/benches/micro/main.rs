@@ -8,6 +8,7 @@ mod containers;
 mod hook;
 mod limits;
 mod programs;
+mod sorters;
 mod status;
 mod streams;
 mod tables;
@@ -34,6 +35,7 @@ fn main() {
     streams::run(&mut board);
     limits::run(&mut board, &operator);
     programs::run(&mut board);
+    sorters::run(&mut board);
     status::run(&mut board);
     board.print();
 }

@@ -58,7 +58,11 @@ fn describe(error: &anyhow::Error, may_spill: bool) -> String {
             }
             _ => (error.downcast_ref(), None),
         };
-    if let Some(report) = memory.and_then(MemoryError::limit_report) {
+    let report = match error.downcast_ref() {
+        Some(memweir::Error::Workspace { report, .. }) => Some(&**report),
+        _ => memory.and_then(MemoryError::limit_report),
+    };
+    if let Some(report) = report {
         let or_spill = if may_spill { "" } else { ", or leave out --no-spill" };
         return format!("out of memory: {}; raise --memory-limit{or_spill}", report.facts());
     }
