@@ -87,6 +87,8 @@ pub use memweir_arena::{Arena, PodArray};
 #[doc(inline)]
 pub use memweir_spill as spill;
 #[cfg(feature = "spill")]
+pub use memweir_spill::collections::{self, CollectionsExt};
+#[cfg(feature = "spill")]
 pub use memweir_spill::{Driver, Error, Operator};
 pub use memweir_tracker::{
     Bytes, Cache, GroupSettings, Lock, MemTracker, MemoryError, Settings, Size, SlotPolicy,
