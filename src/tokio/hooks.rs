@@ -62,6 +62,9 @@ fn after_poll(id: Id) {
 /// it past a limit. The future itself goes on until its owner aborts it. tokio has no hooks for
 /// `spawn_blocking` or a `LocalSet`.
 ///
+/// A shared connection is charged to the task that opened it, even while it serves others. Start shared
+/// clients under [`untracked`].
+///
 /// It replaces the builder's `on_task_spawn`, `on_before_task_poll`, `on_after_task_poll` and
 /// `on_task_terminate`.
 pub fn track_spawns(builder: &mut Builder) -> &mut Builder {

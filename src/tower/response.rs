@@ -1,14 +1,16 @@
 //! The body of a response, which holds its request's task. Each frame is a safe point.
 //!
 //! A server does not poll a body while its client is not reading. A stopped task must free its memory
-//! all the same, so a watcher on tokio shares the body, and drops it when the task is cancelled.
+//! all the same, so a watcher on tokio shares the body, and drops it when the task is cancelled. What
+//! the server has taken is out of the watcher's reach, so the server gets only small copies.
 
 use std::convert::Infallible;
 use std::fmt;
 use std::future::pending;
+use std::mem;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::sync::{Arc, MutexGuard};
+use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
@@ -20,8 +22,8 @@ use tokio::task::JoinHandle;
 
 use super::{BoxError, NextFrame};
 
-/// A body that is known to be this small goes into the server's buffer at once, and needs no watcher.
-const UNWATCHED_BYTES: u64 = 64 << 10;
+/// The most data in one frame. It is HTTP/2's default, and hyper queues 16 of them on HTTP/1.
+const FRAME_BYTES: usize = 16 << 10;
 
 /// Cancels the task of a request that is given up, so that the work which it spawned stops too.
 pub(super) struct CancelOnDrop(Option<Task>);
@@ -48,7 +50,8 @@ impl Drop for CancelOnDrop {
     }
 }
 
-/// A response's body, which is produced in the request's task and keeps it from ending.
+/// A response's body, which is produced in the request's task and keeps it from ending until the last
+/// frame is taken. Data is copied out of the task, in frames of at most 16 KiB.
 ///
 /// If the task is stopped, the body ends with its [`MemoryError`], and the server breaks the response
 /// off. If the body is dropped before its end, the task is cancelled.
@@ -60,15 +63,20 @@ pub struct ResponseBody<B> {
 enum State<B> {
     Live(Live<B>),
     Stopped(MemoryError),
-    /// The message of a 503, until it is sent.
-    Text(Option<Bytes>),
+    /// The message of a 503.
+    Text(Bytes),
+    Ended,
 }
 
 struct Live<B> {
     body: Pin<Box<Checked<B>>>,
+    /// What the server has yet to take of the latest frame.
+    rest: Bytes,
     /// A server that knows the length drops a body without polling for its end.
     unsent_bytes: Option<u64>,
     unfinished: CancelOnDrop,
+    /// The watcher may drop `body`, and the waker in it, before the cancellation has collected that.
+    waker: Option<Waker>,
 }
 
 impl<B> ResponseBody<B> {
@@ -77,7 +85,7 @@ impl<B> ResponseBody<B> {
     }
 
     pub(super) fn text(text: String) -> Self {
-        Self::new(State::Text(Some(text.into())))
+        Self::new(State::Text(text.into()))
     }
 }
 
@@ -89,19 +97,22 @@ impl<B: Body + Send + 'static> ResponseBody<B> {
         mut unfinished: CancelOnDrop,
     ) -> Response<Self> {
         let (head, body) = response.into_parts();
+        if matches!(task.run_blocking(|| body.is_end_stream()), Ok(true)) {
+            unfinished.finish();
+            return Response::from_parts(head, Self::new(State::Ended));
+        }
         let length = head.headers.get(CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse().ok());
         let unsent_bytes = length.or(body.size_hint().exact());
         let is_bodiless = is_head
             || head.status.is_informational()
             || matches!(head.status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
-        if is_bodiless || unsent_bytes == Some(0) || body.is_end_stream() {
+        if is_bodiless || unsent_bytes == Some(0) {
             unfinished.finish();
         }
-        let live = Live { body: Box::pin(task.checked(body)), unsent_bytes, unfinished };
+        let body = Box::pin(task.checked(body));
+        let live = Live { body, rest: Bytes::new(), unsent_bytes, unfinished, waker: None };
         let mut body = Self::new(State::Live(live));
-        if unsent_bytes.is_none_or(|bytes| bytes > UNWATCHED_BYTES) {
-            body.watcher = Handle::try_current().ok().map(|tokio| tokio.spawn(body.watch(task)));
-        }
+        body.watcher = Handle::try_current().ok().map(|tokio| tokio.spawn(body.watch(task)));
         Response::from_parts(head, body)
     }
 
@@ -109,32 +120,71 @@ impl<B: Body + Send + 'static> ResponseBody<B> {
         let (state, scope) = (Arc::downgrade(&self.state), task.detached());
         async move {
             let Err(error) = scope.run(pending::<Infallible>()).await;
-            if let Some(state) = state.upgrade() {
-                *state.lock() = State::Stopped(error);
-            }
+            let Some(shared) = state.upgrade() else { return };
+            let mut state = shared.lock();
+            let State::Live(live) = &mut *state else { return };
+            let waker = live.waker.take();
+            replace(state, State::Stopped(error));
+            waker.into_iter().for_each(Waker::wake);
         }
     }
 }
 
+/// Dropping a body and ending a task run the host's code, so both happen outside the lock.
+fn replace<B>(mut state: MutexGuard<'_, State<B>>, next: State<B>) {
+    let _previous = mem::replace(&mut *state, next);
+    drop(state);
+}
+
 impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Live<B> {
-    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<NextFrame> {
-        let poll =
-            |body: Pin<&mut B>, cx: &mut Context<'_>| body.poll_frame(cx).map_err(Into::into);
-        let next = ready!(self.body.as_mut().poll_with(cx, poll));
-        let next = next.unwrap_or_else(|stopped| Some(Err(stopped.into())));
-        match next.as_ref().map(|frame| frame.as_ref().map(Frame::data_ref)) {
-            Some(Ok(Some(data))) => {
-                self.unsent_bytes =
-                    self.unsent_bytes.map(|bytes| bytes.saturating_sub(data.len() as u64));
-                if self.unsent_bytes == Some(0) || self.body.get_ref().is_end_stream() {
-                    self.unfinished.finish();
-                }
+    /// The next frame, and whether the body is complete with it.
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<(NextFrame, bool)> {
+        let rest = mem::take(&mut self.rest);
+        // Both are read before the closing safe point, since a stopped producer looks like an end.
+        let polled = self.body.as_mut().poll_with(cx, |mut body, cx| {
+            let next = if rest.is_empty() {
+                body.as_mut().poll_frame(cx).map_err(Into::into)
+            } else {
+                Poll::Ready(Some(Ok(Frame::data(rest))))
+            };
+            next.map(|next| (next, body.is_end_stream()))
+        });
+        let Poll::Ready(polled) = polled else {
+            self.waker = Some(cx.waker().clone());
+            return Poll::Pending;
+        };
+        let (next, is_end) = polled.unwrap_or_else(|stopped| (Some(Err(stopped.into())), false));
+        let next = next.map(|frame| frame.map(|frame| frame.map_data(|data| self.copy_out(data))));
+        let is_complete = match &next {
+            Some(Ok(frame)) => frame.is_trailers() || is_end && self.rest.is_empty(),
+            None => true,
+            Some(Err(error)) => {
+                self.unfinished.fail(error);
+                false
             }
-            // Trailers come last.
-            Some(Ok(None)) | None => self.unfinished.finish(),
-            Some(Err(error)) => self.unfinished.fail(error),
+        };
+        // Trailers may still follow the last byte.
+        if is_complete || self.unsent_bytes == Some(0) {
+            self.unfinished.finish();
         }
-        Poll::Ready(next)
+        Poll::Ready((next, is_complete))
+    }
+
+    /// Even a small frame is copied, since it may be a slice that keeps a large block alive.
+    fn copy_out(&mut self, mut data: Bytes) -> Bytes {
+        let copy = Bytes::copy_from_slice(&data.split_to(data.len().min(FRAME_BYTES)));
+        self.rest = data;
+        self.unsent_bytes = self.unsent_bytes.map(|bytes| bytes.saturating_sub(copy.len() as u64));
+        copy
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let (mut hint, rest_bytes) = (self.body.get_ref().size_hint(), self.rest.len() as u64);
+        if let Some(upper) = hint.upper() {
+            hint.set_upper(upper.saturating_add(rest_bytes));
+        }
+        hint.set_lower(hint.lower().saturating_add(rest_bytes));
+        hint
     }
 }
 
@@ -143,26 +193,30 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ResponseBody<B> {
     type Error = BoxError;
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<NextFrame> {
-        match &mut *self.state.lock() {
-            State::Live(live) => live.poll_frame(cx),
-            State::Stopped(error) => Poll::Ready(Some(Err(error.clone().into()))),
-            State::Text(text) => Poll::Ready(text.take().map(Frame::data).map(Ok)),
+        let mut state = self.state.lock();
+        let (next, is_complete) = match &mut *state {
+            State::Live(live) => ready!(live.poll_frame(cx)),
+            State::Stopped(error) => (Some(Err(error.clone().into())), false),
+            State::Text(text) => (Some(Ok(Frame::data(mem::take(text)))), true),
+            State::Ended => (None, true),
+        };
+        if is_complete {
+            // On HTTP/2 the server keeps this body for as long as the client gives it no window.
+            replace(state, State::Ended);
         }
+        Poll::Ready(next)
     }
 
     fn is_end_stream(&self) -> bool {
-        match &*self.state.lock() {
-            State::Live(live) => live.body.get_ref().is_end_stream(),
-            State::Stopped(_) => false,
-            State::Text(text) => text.is_none(),
-        }
+        matches!(*self.state.lock(), State::Ended)
     }
 
     fn size_hint(&self) -> SizeHint {
         match &*self.state.lock() {
-            State::Live(live) => live.body.get_ref().size_hint(),
+            State::Live(live) => live.size_hint(),
             State::Stopped(_) => SizeHint::new(),
-            State::Text(text) => SizeHint::with_exact(text.as_ref().map_or(0, Bytes::len) as u64),
+            State::Text(text) => SizeHint::with_exact(text.len() as u64),
+            State::Ended => SizeHint::with_exact(0),
         }
     }
 }

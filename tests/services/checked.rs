@@ -3,9 +3,11 @@ use std::pin::pin;
 
 use futures::executor::block_on;
 use futures::{StreamExt, TryStreamExt, stream};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 
 use super::*;
+
+type Polled<T> = Poll<io::Result<T>>;
 
 /// A JSON array of strings that never ends.
 fn endless_json() -> impl Read {
@@ -90,9 +92,61 @@ fn a_stream_that_is_always_ready_stops_within_one_poll_of_its_consumer() {
 }
 
 #[test]
+fn a_source_that_ends_because_its_task_stopped_does_not_look_complete() {
+    /// Its task is cancelled during each call, which then finds no data.
+    struct Cut(Task);
+    impl Cut {
+        fn end<T>(&self, end: T) -> T {
+            self.0.cancel("enough");
+            end
+        }
+    }
+    impl Read for Cut {
+        fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+            self.end(Ok(0))
+        }
+    }
+    impl BufRead for Cut {
+        fn fill_buf(&mut self) -> io::Result<&[u8]> {
+            self.end(Ok(&[]))
+        }
+        fn consume(&mut self, _: usize) {}
+    }
+    impl AsyncRead for Cut {
+        fn poll_read(self: Pin<&mut Self>, _: &mut Context, _: &mut ReadBuf) -> Polled<()> {
+            self.end(Poll::Ready(Ok(())))
+        }
+    }
+    impl AsyncBufRead for Cut {
+        fn poll_fill_buf(self: Pin<&mut Self>, _: &mut Context) -> Polled<&[u8]> {
+            self.end(Poll::Ready(Ok(&[])))
+        }
+        fn consume(self: Pin<&mut Self>, _: usize) {}
+    }
+    let (runtime, cx) = (runtime(), &mut Context::from_waker(Waker::noop()));
+    let cut = || {
+        let task = limited(&runtime, 8);
+        task.checked(Cut(task.clone()))
+    };
+    assert!(cut().read(&mut [0]).is_err() && cut().fill_buf().is_err());
+    assert!(cut().read_vectored(&mut [io::IoSliceMut::new(&mut [0])]).is_err());
+    assert!(matches!(pin!(cut()).poll_fill_buf(cx), Poll::Ready(Err(_))));
+    let mut bytes = [0; 2];
+    let mut half_full = ReadBuf::new(&mut bytes);
+    half_full.put_slice(b"a");
+    assert!(matches!(pin!(cut()).poll_read(cx, &mut half_full), Poll::Ready(Err(_))));
+
+    let items = |cut: Cut| std::iter::from_fn(move || cut.end(None::<u8>));
+    let task = limited(&runtime, 8);
+    assert!(matches!(task.checked(items(Cut(task.clone()))).next(), Some(Err(_))));
+    let task = limited(&runtime, 8);
+    let mut stream = task.checked(stream::iter(items(Cut(task.clone()))));
+    assert!(matches!(block_on(stream.next()), Some(Err(_))));
+}
+
+#[test]
 fn a_cancellation_wakes_both_halves_of_a_silent_socket() {
     struct Silent;
-    type Polled<T> = Poll<io::Result<T>>;
     impl AsyncRead for Silent {
         fn poll_read(self: Pin<&mut Self>, _: &mut Context, _: &mut ReadBuf) -> Polled<()> {
             Poll::Pending

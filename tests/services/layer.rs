@@ -14,7 +14,7 @@ use tower_service::Service;
 
 use super::*;
 
-fn streamed(frames: impl stream::Stream<Item = Vec<u8>> + Send + 'static) -> Body {
+pub fn streamed(frames: impl stream::Stream<Item = Vec<u8>> + Send + 'static) -> Body {
     Body::from_stream(frames.map(Ok::<_, Infallible>))
 }
 
@@ -55,7 +55,7 @@ fn request(method: &str, path: &str, body: Body) -> Request<Body> {
     Request::builder().method(method).uri(path).body(body).unwrap()
 }
 
-async fn fetch(app: &mut Router, path: &str) -> Response {
+pub async fn fetch(app: &mut Router, path: &str) -> Response {
     app.call(request("GET", path, Body::empty())).await.unwrap()
 }
 
@@ -71,7 +71,7 @@ fn setup() -> (Runtime, Router) {
 
 /// The outcome of the task that ended last, once none is running.
 #[track_caller]
-fn last_outcome(runtime: &Runtime) -> TaskOutcome {
+pub fn last_outcome(runtime: &Runtime) -> TaskOutcome {
     assert!(runtime.active_tasks().is_empty());
     runtime.history().ended_tasks.iter().max_by_key(|task| task.id).unwrap().outcome
 }

@@ -3,6 +3,7 @@
 mod checked;
 mod layer;
 mod parallel;
+mod response;
 mod run;
 mod spawn;
 

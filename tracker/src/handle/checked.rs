@@ -34,7 +34,10 @@ impl MemTracker {
 }
 
 pin_project_lite::pin_project! {
-    /// What [`MemTracker::checked`] returns. A call that fails has not reached the inner value.
+    /// What [`MemTracker::checked`] returns. A call that fails has moved no data.
+    ///
+    /// The end of a source is followed by a safe point too, so data that a stopped task cut short never
+    /// looks complete.
     ///
     /// | Over | A failure is |
     /// |---|---|
@@ -71,13 +74,25 @@ impl<T> Checked<T> {
     }
 
     /// Makes a safe point of any other poll of the inner value, such as one for an HTTP body's frame.
+    ///
+    /// Any output may be the last, so a second safe point follows it. If that fails, the output is dropped.
     pub fn poll_with<'a, R>(
         self: Pin<&'a mut Self>,
         cx: &mut Context<'_>,
         poll: impl FnOnce(Pin<&'a mut T>, &mut Context<'_>) -> Poll<R>,
     ) -> Poll<Result<R, MemoryError>> {
+        self.poll_source(cx, poll, |_| true)
+    }
+
+    fn poll_source<'a, R>(
+        self: Pin<&'a mut Self>,
+        cx: &mut Context<'_>,
+        poll: impl FnOnce(Pin<&'a mut T>, &mut Context<'_>) -> Poll<R>,
+        is_last: impl FnOnce(&R) -> bool,
+    ) -> Poll<Result<R, MemoryError>> {
         let this = self.project();
-        this.tracker.poll_step(this.reading, cx, |cx| poll(this.inner, cx))
+        let output = this.tracker.poll_step(this.reading, cx, |cx| poll(this.inner, cx))?;
+        output.map(|output| this.tracker.confirm(output, is_last))
     }
 
     /// Any item may be the error that ends it.
@@ -95,21 +110,34 @@ impl From<MemoryError> for io::Error {
     }
 }
 
+#[inline]
+fn is_eof(read: &io::Result<usize>) -> bool {
+    matches!(read, Ok(0))
+}
+
+#[inline]
+fn is_drained(filled: &io::Result<&[u8]>) -> bool {
+    matches!(filled, Ok([]))
+}
+
 impl<T: Read> Read for Checked<T> {
     #[inline]
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.tracker.step(|| self.inner.read(buffer))?
+        let read = self.tracker.step(|| self.inner.read(buffer))?;
+        self.tracker.confirm(read, is_eof)?
     }
 
     fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        self.tracker.step(|| self.inner.read_vectored(buffers))?
+        let read = self.tracker.step(|| self.inner.read_vectored(buffers))?;
+        self.tracker.confirm(read, is_eof)?
     }
 }
 
 impl<T: BufRead> BufRead for Checked<T> {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         let inner = &mut self.inner;
-        self.tracker.step(move || T::fill_buf(inner))?
+        let filled = self.tracker.step(move || T::fill_buf(inner))?;
+        self.tracker.confirm(filled, is_drained)?
     }
 
     fn consume(&mut self, bytes: usize) {
@@ -147,6 +175,7 @@ impl<T: Iterator> Iterator for Checked<T> {
             return None;
         }
         let item = self.tracker.step(|| self.inner.next());
+        let item = item.and_then(|item| self.tracker.confirm(item, Option::is_none));
         self.has_failed = item.is_err();
         item.transpose()
     }
@@ -163,7 +192,7 @@ impl<T: Stream> Stream for Checked<T> {
         if self.has_failed {
             return Poll::Ready(None);
         }
-        let item = ready!(self.as_mut().poll_with(cx, T::poll_next));
+        let item = ready!(self.as_mut().poll_source(cx, T::poll_next, Option::is_none));
         *self.project().has_failed = item.is_err();
         Poll::Ready(item.transpose())
     }
@@ -196,13 +225,17 @@ mod async_io {
             cx: &mut Context<'_>,
             buffer: &mut ReadBuf<'_>,
         ) -> Poll<io::Result<()>> {
-            self.poll_with(cx, |inner, cx| inner.poll_read(cx, buffer))?
+            let room_bytes = buffer.remaining();
+            let read = |inner: Pin<&mut T>, cx: &mut Context<'_>| {
+                inner.poll_read(cx, buffer).map_ok(|()| room_bytes - buffer.remaining())
+            };
+            self.poll_source(cx, read, is_eof)?.map_ok(drop)
         }
     }
 
     impl<T: AsyncBufRead> AsyncBufRead for Checked<T> {
         fn poll_fill_buf(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<&[u8]>> {
-            self.poll_with(cx, T::poll_fill_buf)?
+            self.poll_source(cx, T::poll_fill_buf, is_drained)?
         }
 
         fn consume(self: Pin<&mut Self>, bytes: usize) {

@@ -43,8 +43,7 @@ impl MemTracker {
 
     /// [`run`](Self::run) for a closure: [`in_scope`](Self::in_scope) between two safe points.
     pub fn run_blocking<R>(&self, work: impl FnOnce() -> R) -> Result<R, MemoryError> {
-        let output = self.step(work)?;
-        self.check_with_peak().map(|()| output)
+        self.step(work).and_then(|output| self.confirm(output, |_| true))
     }
 
     /// Passes a safe point, then runs `work` in this scope, or in the one under it that is entered.
@@ -72,6 +71,20 @@ impl MemTracker {
             self.check_with_peak()?;
         }
         outcome.map(Ok)
+    }
+
+    /// Passes a safe point before an output that `is_last`, since no step follows it. The end of a
+    /// source needs one too: a stopped task drops its producers, and their channels then end.
+    #[inline]
+    pub(super) fn confirm<R>(
+        &self,
+        output: R,
+        is_last: impl FnOnce(&R) -> bool,
+    ) -> Result<R, MemoryError> {
+        if is_last(&output) {
+            self.check_with_peak()?;
+        }
+        Ok(output)
     }
 
     fn check_with_peak(&self) -> Result<(), MemoryError> {
@@ -110,7 +123,7 @@ impl<F: Future> Future for Run<F> {
         let Some(future) = this.future.as_mut().as_pin_mut() else { return Poll::Pending };
         let outcome = ready!(this.tracker.poll_step(this.listener, cx, |cx| future.poll(cx)));
         this.tracker.in_scope(|| this.future.set(None));
-        Poll::Ready(outcome.and_then(|output| this.tracker.check_with_peak().map(|()| output)))
+        Poll::Ready(outcome.and_then(|output| this.tracker.confirm(output, |_| true)))
     }
 }
 
