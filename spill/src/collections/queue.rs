@@ -10,7 +10,7 @@ use super::item::{Item, check_round_trip, shape_of};
 use super::reader::{RunReader, bytes_to_decode};
 use super::shared::{Shared, State};
 use super::storage::Storage;
-use super::writer::{Run, RunWriter};
+use super::writer::{Run, RunWriter, bytes_to_write, stored_bytes};
 use crate::error::Error;
 
 /// A first-in, first-out queue of any length. [`CollectionsExt`](super::CollectionsExt) makes one.
@@ -38,7 +38,15 @@ struct Ends {
     front: RunReader,
     front_items: usize,
     back: RunWriter,
+    len: Arc<AtomicUsize>,
     storage: Storage,
+}
+
+/// A failure drops the items, on whichever thread it happens.
+impl Drop for Ends {
+    fn drop(&mut self) {
+        self.len.store(0, Relaxed);
+    }
 }
 
 impl State for Ends {
@@ -76,10 +84,12 @@ impl Ends {
 impl<T: Item> Queue<T> {
     pub(super) fn new(task: &Task) -> Self {
         let storage = Storage::new(task, "queue");
-        let (front, back) =
-            (Ends::reader(Run::default(), &storage), RunWriter::new(&storage, true));
-        let ends = Ends { front, front_items: 0, back, storage: storage.clone() };
-        Self { shared: Shared::new(task, &storage, ends), len: Arc::default(), item: PhantomData }
+        let (front, len) = (Ends::reader(Run::default(), &storage), Arc::default());
+        let mut back = RunWriter::new(&storage, true);
+        back.is_reserved = true;
+        let ends =
+            Ends { front, front_items: 0, back, len: Arc::clone(&len), storage: storage.clone() };
+        Self { shared: Shared::new(task, &storage, ends), len, item: PhantomData }
     }
 
     /// Adds an item at the back. It may wait for memory or for the disk.
@@ -90,20 +100,20 @@ impl<T: Item> Queue<T> {
     /// of the disk it is empty, and every call fails.
     pub fn push(&self, item: T) -> Result<(), Error> {
         let (shape, storage) = (shape_of(&item)?, self.shared.storage());
-        let (turn, bytes) = (self.shared.turn(), shape.memory_bytes::<T>());
+        // It takes no turn, so that a consumer can free the memory that it waits for.
+        let (shared, bytes) = (&self.shared, stored_bytes(&item)?);
         let push = |ends: &mut Ends| {
             ends.back.push(&item)?;
             self.len.fetch_add(1, Relaxed);
             Ok(true)
         };
-        let fits = |ends: &Ends| 2 * bytes + 16 <= ends.back.block.remaining();
-        if !turn.with(|ends| if fits(ends) { push(ends) } else { Ok(false) })? {
-            if bytes <= storage.batch_bytes() {
+        let fits = |ends: &Ends| bytes <= ends.back.block.remaining();
+        if !shared.with(|ends| if fits(ends) { push(ends) } else { Ok(false) })? {
+            if shape.memory_bytes::<T>() <= storage.batch_bytes() {
                 check_round_trip(&item, shape)?;
             }
-            // This only makes the room, since the writer reserves each block itself.
-            drop(turn.reserve(|_| bytes + storage.block_bytes)?);
-            turn.with(push)?;
+            let _room = shared.reserve(|_| bytes_to_write(bytes, storage))?;
+            shared.with(push)?;
         }
         Ok(())
     }
@@ -136,7 +146,7 @@ impl<T: Item> Queue<T> {
         turn.with(pop)
     }
 
-    /// How many items were pushed and not popped.
+    /// How many items were pushed and not popped, or zero after a failure that emptied it.
     pub fn len(&self) -> usize {
         self.len.load(Relaxed)
     }

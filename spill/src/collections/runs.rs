@@ -4,16 +4,15 @@ use std::collections::VecDeque;
 use std::mem::needs_drop;
 use std::thread::JoinHandle;
 
-use memweir_tracker::{MemTracker, Task, hook};
+use memweir_tracker::{MemTracker, Reservation, Task, hook};
 
 use super::buffer::{Batch, Buffer};
 use super::item::Item;
 use super::order::Order;
 use super::shared::panicked;
 use super::storage::{Storage, start_helper};
-use super::writer::{Run, RunWriter};
+use super::writer::{Run, RunWriter, bytes_to_write, stored_bytes};
 use crate::error::Error;
-use crate::partition::spill_each;
 
 const HELPERS: usize = 2;
 /// A smaller buffer is sorted by the caller.
@@ -94,8 +93,14 @@ impl<T: Item> Runs<T> {
         self.buffer.used_bytes().max(self.growth.bytes()) >= self.run_bytes()
     }
 
-    /// Makes a run of a full buffer, on a helper thread if that pays.
-    pub(super) fn start_run(&mut self) -> Result<(), Error> {
+    /// The memory of the buffer's items once they are in blocks.
+    pub(super) fn bytes_to_encode(&self) -> Result<usize, Error> {
+        let bytes = self.buffer.items.iter().map(stored_bytes).sum::<Result<_, _>>()?;
+        Ok(bytes_to_write(bytes, &self.storage))
+    }
+
+    /// Makes a run of a full buffer, on a helper thread if that pays. `room` is for its blocks.
+    pub(super) fn start_run(&mut self, room: Option<Reservation>) -> Result<(), Error> {
         if self.buffer.used_bytes() < LEAST_JOB_BYTES {
             return self.finish_runs();
         }
@@ -105,7 +110,10 @@ impl<T: Item> Runs<T> {
         let next = spare.unwrap_or_else(|| Buffer::new(self.storage.context.tracker()));
         let mut buffer = std::mem::replace(&mut self.buffer, next);
         let (order, writer, bytes) = (self.order.clone(), self.writer(), buffer.allocated_bytes());
-        let job = move || Ok((buffer.write_run(&order, writer)?, buffer));
+        let job = move || {
+            let _room = room;
+            Ok((buffer.write_run(&order, writer)?, buffer))
+        };
         self.jobs.push_back(Job { thread: start_helper(|builder| builder.spawn(job))?, bytes });
         self.growth.restart();
         Ok(())
@@ -153,15 +161,22 @@ impl<T: Item> Runs<T> {
         resident.chain(jobs).sum::<usize>() + self.buffer.allocated_bytes()
     }
 
-    /// Finished runs go first, since writing the buffer early makes a short run.
+    /// All finished runs go first: any that stayed would keep the buffers near the limit, and stall
+    /// every later run. Then one job goes at a time, and last the buffer, which makes a short run.
     pub(super) fn spill(&mut self, bytes: usize) -> Result<(), Error> {
         let kept_bytes = self.revocable_bytes().saturating_sub(bytes);
         self.has_spilled = true;
-        self.join_jobs()?;
-        let excess_bytes = self.revocable_bytes().saturating_sub(kept_bytes);
-        let partitions = self.finished.iter_mut().map(|run| &mut run.partition);
-        let freed_bytes = spill_each(partitions, &self.storage.context, excess_bytes)?;
-        if freed_bytes < excess_bytes { self.finish_runs() } else { Ok(()) }
+        loop {
+            for run in &mut self.finished {
+                run.partition.spill(&self.storage.context)?;
+            }
+            if self.revocable_bytes() <= kept_bytes {
+                return Ok(());
+            }
+            if self.join_oldest()?.is_none() {
+                return self.finish_runs();
+            }
+        }
     }
 }
 

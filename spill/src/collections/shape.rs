@@ -12,11 +12,16 @@ use serde::ser::{self, Error as _};
 /// A string's or a list's pointer, length and capacity, and the rounding of its allocation.
 const ALLOCATION_BYTES: usize = 24 + 16;
 
-/// Two sums over an item's parts. Neither depends on the order in which a map or a set is walked.
+/// Odd, with its bits well spread.
+const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// An item's size, and a hash of its numbers, lengths and variants.
+///
+/// Neither depends on the order in which a map or a set is walked.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Shape {
     bytes: usize,
-    variant_hashes: usize,
+    hash: u64,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -54,7 +59,8 @@ impl Shape {
     /// Is stored with the item, and compared with that of what is read back.
     #[inline]
     pub(super) fn fingerprint(self) -> [u8; 2] {
-        (self.bytes.wrapping_add(self.variant_hashes) as u16).to_le_bytes()
+        let hash = self.hash.wrapping_add(self.bytes as u64).wrapping_mul(MULTIPLIER);
+        ((hash >> 48) as u16).to_le_bytes()
     }
 
     #[inline]
@@ -67,8 +73,22 @@ impl Shape {
     #[inline]
     fn variant(&mut self, name: &str) -> &mut Self {
         let hash = name.bytes().fold(0u16, |hash, byte| hash.wrapping_mul(251) ^ u16::from(byte));
-        self.variant_hashes = self.variant_hashes.wrapping_add(hash.into());
-        self.add(1)
+        self.add(1).mix(hash.into())
+    }
+
+    #[inline]
+    fn mix(&mut self, hash: u64) -> &mut Self {
+        self.hash = self.hash.wrapping_add(hash);
+        self
+    }
+
+    /// The hash of the earlier parts is multiplied by `weight`, so with 1 their order is ignored.
+    #[inline]
+    fn part(&mut self, part: &(impl Serialize + ?Sized), weight: u64) -> Outcome {
+        let earlier = std::mem::take(&mut self.hash);
+        part.serialize(&mut *self)?;
+        self.mix(earlier.wrapping_mul(weight));
+        Ok(())
     }
 
     #[inline]
@@ -86,10 +106,10 @@ fn allocation_bytes(bytes: &[u8]) -> usize {
 }
 
 macro_rules! leaves {
-    ($($method:ident($($argument:tt: $type:ty),*) => $bytes:expr;)*) => {$(
+    ($($method:ident($($argument:tt: $type:ty),*) => $bytes:expr, $hash:expr;)*) => {$(
         #[inline]
         fn $method(self, $($argument: $type),*) -> Outcome {
-            self.add($bytes);
+            self.add($bytes).mix($hash);
             Ok(())
         }
     )*};
@@ -108,26 +128,27 @@ impl ser::Serializer for &mut Shape {
     type SerializeStruct = Self;
     type SerializeStructVariant = Self;
 
+    // A float counts only as zero or not, since a conversion in its serde code may round it.
     leaves! {
-        serialize_bool(_: bool) => 1;
-        serialize_i8(_: i8) => 1;
-        serialize_i16(_: i16) => 2;
-        serialize_i32(_: i32) => 4;
-        serialize_i64(_: i64) => 8;
-        serialize_i128(_: i128) => 16;
-        serialize_u8(_: u8) => 1;
-        serialize_u16(_: u16) => 2;
-        serialize_u32(_: u32) => 4;
-        serialize_u64(_: u64) => 8;
-        serialize_u128(_: u128) => 16;
-        serialize_f32(_: f32) => 4;
-        serialize_f64(_: f64) => 8;
-        serialize_char(_: char) => 4;
-        serialize_str(text: &str) => allocation_bytes(text.as_bytes());
-        serialize_bytes(bytes: &[u8]) => allocation_bytes(bytes);
-        serialize_none() => 8;
-        serialize_unit() => 0;
-        serialize_unit_struct(_: Name) => 0;
+        serialize_bool(value: bool) => 1, value.into();
+        serialize_i8(value: i8) => 1, value as u64;
+        serialize_i16(value: i16) => 2, value as u64;
+        serialize_i32(value: i32) => 4, value as u64;
+        serialize_i64(value: i64) => 8, value as u64;
+        serialize_i128(value: i128) => 16, (value ^ (value >> 64)) as u64;
+        serialize_u8(value: u8) => 1, value.into();
+        serialize_u16(value: u16) => 2, value.into();
+        serialize_u32(value: u32) => 4, value.into();
+        serialize_u64(value: u64) => 8, value;
+        serialize_u128(value: u128) => 16, (value ^ (value >> 64)) as u64;
+        serialize_f32(value: f32) => 4, (value != 0.0).into();
+        serialize_f64(value: f64) => 8, (value != 0.0).into();
+        serialize_char(value: char) => 4, value.into();
+        serialize_str(text: &str) => allocation_bytes(text.as_bytes()), text.len() as u64;
+        serialize_bytes(bytes: &[u8]) => allocation_bytes(bytes), bytes.len() as u64;
+        serialize_none() => 8, 0;
+        serialize_unit() => 0, 0;
+        serialize_unit_struct(_: Name) => 0, 0;
     }
 
     #[inline]
@@ -199,14 +220,14 @@ impl ser::Serializer for &mut Shape {
 }
 
 macro_rules! compounds {
-    ($($trait:ident: $($method:ident($($name:ty)?)),* $(, @$skip:ident)?;)*) => {$(
+    ($($trait:ident: $($method:ident($($name:ty)?) * $weight:expr),* $(=> $skip:ident)?;)*) => {$(
         impl ser::$trait for &mut Shape {
             type Ok = ();
             type Error = Unsupported;
 
             $(#[inline]
             fn $method<T: Serialize + ?Sized>(&mut self, $(_: $name,)? part: &T) -> Outcome {
-                part.serialize(&mut **self)
+                self.part(part, $weight)
             })*
 
             $(fn $skip(&mut self, field: Name) -> Outcome {
@@ -224,11 +245,11 @@ macro_rules! compounds {
 }
 
 compounds! {
-    SerializeSeq: serialize_element();
-    SerializeTuple: serialize_element();
-    SerializeTupleStruct: serialize_field();
-    SerializeTupleVariant: serialize_field();
-    SerializeMap: serialize_key(), serialize_value();
-    SerializeStruct: serialize_field(Name), @skip_field;
-    SerializeStructVariant: serialize_field(Name), @skip_field;
+    SerializeSeq: serialize_element() * 1;
+    SerializeTuple: serialize_element() * MULTIPLIER;
+    SerializeTupleStruct: serialize_field() * MULTIPLIER;
+    SerializeTupleVariant: serialize_field() * MULTIPLIER;
+    SerializeMap: serialize_key() * 1, serialize_value() * 1;
+    SerializeStruct: serialize_field(Name) * MULTIPLIER => skip_field;
+    SerializeStructVariant: serialize_field(Name) * MULTIPLIER => skip_field;
 }

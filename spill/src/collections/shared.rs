@@ -1,10 +1,11 @@
 //! The state that a collection's handles share, and its revocation.
 //!
-//! A call takes the *turn*, and holds it while it waits for memory. It locks the state only for work
-//! that needs no more memory. A revocation takes only the state's lock, so it can run during any wait,
+//! A call of several steps takes the *turn*, and holds it while it waits for memory. It locks the state
+//! only for work that needs no more memory. A revocation takes only the state's lock, so it can run during any wait,
 //! and a request for one starts a thread in case the owner is elsewhere.
 
 use std::any::Any;
+use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, MutexGuard, Weak};
 use std::task::{Context, Poll, Wake, Waker};
@@ -19,6 +20,11 @@ pub(super) trait State: Send + 'static {
 
     /// Starts to free at least `bytes`, or all that is revocable, with no memory but the workspace.
     fn spill(&mut self, bytes: usize) -> Result<(), Error>;
+
+    /// Frees what it can without the disk.
+    fn trim(&mut self) -> Result<(), Error> {
+        Ok(())
+    }
 }
 
 /// Its memory and disk are free once it is dropped.
@@ -38,7 +44,7 @@ struct Core<S> {
 struct Live<S> {
     state: S,
     revocable: Revocable,
-    /// Taken once the state is larger than this would be. Until then nothing is revocable.
+    /// Taken once the state is larger than this would be, or memory is short. Until then nothing is revocable.
     workspace: Option<Reservation>,
 }
 
@@ -81,24 +87,32 @@ impl<S: State> Drop for Shared<S> {
     }
 }
 
-/// While this lives, the state changes only through it, or by a revocation.
+/// Keeps out other calls that take the turn. It does not keep out a revocation.
 pub(super) struct Turn<'a, S: State> {
-    pub(super) shared: &'a Shared<S>,
+    shared: &'a Shared<S>,
     _guard: MutexGuard<'a, ()>,
 }
 
-impl<S: State> Turn<'_, S> {
+impl<S: State> Deref for Turn<'_, S> {
+    type Target = Shared<S>;
+
+    fn deref(&self) -> &Shared<S> {
+        self.shared
+    }
+}
+
+impl<S: State> Shared<S> {
     /// Runs `work`, which must not wait for memory. Its error or panic ends the collection.
     pub(super) fn with<R>(
         &self,
         work: impl FnOnce(&mut S) -> Result<R, Error>,
     ) -> Result<R, Error> {
-        self.shared.core.with(|live| work(&mut live.state))
+        self.core.with(|live| work(&mut live.state))
     }
 
     /// Reserves what `estimate` says in the state's tracker. It spills before it waits for other tasks.
     pub(super) fn reserve(&self, estimate: impl Fn(&S) -> usize) -> Result<Reservation, Error> {
-        self.reserve_in(self.shared.storage().context.tracker(), estimate)
+        self.reserve_in(self.storage().context.tracker(), estimate)
     }
 
     pub(super) fn reserve_in(
@@ -118,28 +132,42 @@ impl<S: State> Turn<'_, S> {
         tracker: &MemTracker,
         estimate: impl Fn(&S) -> usize,
     ) -> Result<Option<Reservation>, Error> {
-        let Shared { core, task, .. } = self.shared;
+        let Self { core, task, .. } = self;
         let (context, workspace_bytes) = (&core.storage.context, core.storage.workspace_bytes());
         let (bytes, needs_workspace) = core.with(|Live { state, workspace, .. }| {
             let bytes = estimate(state);
             let is_large = || state.revocable_bytes().saturating_add(bytes) > workspace_bytes;
             Ok((bytes, workspace.is_none() && (task.forces_spill() || is_large())))
         })?;
-        if needs_workspace && context.spill_enabled() {
-            let workspace = block_on(context.workspace().hold_minimum(workspace_bytes))?;
-            core.with(|live| Ok(live.workspace.replace(workspace)))?;
+        if needs_workspace {
+            self.hold_workspace()?;
         }
         if !context.may_spill_early() {
-            return Ok(tracker.try_reserve_optional(bytes)?);
+            return match tracker.try_reserve_optional(bytes)? {
+                None => self.with(S::trim).map(|()| None),
+                room => Ok(room),
+            };
         }
         if !task.forces_spill()
             && let Some(room) = block_on(tracker.reserve_optional(bytes))?
         {
             return Ok(Some(room));
         }
+        // From here on blocks may go to disk, however small the state is.
+        self.hold_workspace()?;
         let bytes =
             core.with(|live| core.spill(live, usize::MAX).map(|()| estimate(&live.state)))?;
         Ok(tracker.try_reserve_optional(bytes)?)
+    }
+
+    fn hold_workspace(&self) -> Result<(), Error> {
+        let (core, storage) = (&self.core, self.storage());
+        if storage.context.spill_enabled() && core.with(|live| Ok(live.workspace.is_none()))? {
+            let hold = storage.context.workspace().hold_minimum(storage.workspace_bytes());
+            let workspace = block_on(hold)?;
+            core.with(|live| Ok(live.workspace.replace(workspace)))?;
+        }
+        Ok(())
     }
 }
 

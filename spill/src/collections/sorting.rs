@@ -18,7 +18,7 @@ use super::reader::{READER_BLOCKS, RunReader, bytes_to_decode};
 use super::runs::Runs;
 use super::shared::{State, Turn};
 use super::storage::Storage;
-use super::writer::{Run, RunWriter};
+use super::writer::{Run, RunWriter, bytes_to_write};
 use crate::error::Error;
 
 const LARGEST_FAN_IN: usize = 512;
@@ -52,6 +52,10 @@ impl<T: Item> State for Sorting<T> {
         self.pass.as_mut().map_or(Ok(()), |pass| pass.writer.spill())?;
         self.merge.as_mut().map_or(Ok(()), |merge| merge.spill(&self.storage))?;
         self.runs.spill(bytes)
+    }
+
+    fn trim(&mut self) -> Result<(), Error> {
+        self.runs.join_jobs()
     }
 }
 
@@ -108,7 +112,11 @@ impl<T: Item> Sorting<T> {
     fn bytes_to_step(&self) -> usize {
         let folder = self.pass.as_ref().map_or(&self.folder, |pass| &pass.folder);
         let item_bytes = self.merge.as_ref().map_or(0, |merge| merge.largest_item_bytes);
-        2 * self.storage.batch_bytes() + bytes_to_decode(item_bytes) + folder.bytes_to_grow()
+        let bytes =
+            2 * self.storage.batch_bytes() + bytes_to_decode(item_bytes) + folder.bytes_to_grow();
+        // The room for the items and their copies also bounds what a pass writes of them.
+        let writes_blocks = self.pass.as_ref().is_some_and(|pass| pass.writer.is_reserved);
+        bytes + if writes_blocks { bytes_to_write(bytes, &self.storage) } else { 0 }
     }
 
     /// Says whether the pass has ended.
@@ -182,13 +190,17 @@ impl<T: Item> Turn<'_, Sorting<T>> {
     /// Empties `batch`, and returns the memory that it seems to have taken.
     pub(super) fn absorb(&self, batch: &mut Batch<T>) -> Result<usize, Error> {
         let room = self.reserve(|sorting| sorting.runs.bytes_to_add(batch))?;
-        let (bytes, is_pass_due) = self.with(|sorting| {
-            let bytes = sorting.runs.append(batch);
+        let (bytes, is_full) = self.with(|Sorting { runs, .. }| {
+            let bytes = runs.append(batch);
             drop(room);
-            if sorting.runs.is_full() {
-                sorting.runs.start_run()?;
+            Ok((bytes, runs.is_full()))
+        })?;
+        let room = if is_full { self.reserve_blocks()? } else { None };
+        let is_pass_due = self.with(|sorting| {
+            if is_full {
+                sorting.runs.start_run(room)?;
             }
-            Ok((bytes, sorting.is_pass_due()))
+            Ok(sorting.is_pass_due())
         })?;
         if is_pass_due {
             self.with(|sorting| sorting.runs.join_jobs())?;
@@ -197,11 +209,23 @@ impl<T: Item> Turn<'_, Sorting<T>> {
         Ok(bytes)
     }
 
+    /// Reserves the blocks of the buffer's run, unless its writer can turn to the disk.
+    fn reserve_blocks(&self) -> Result<Option<Reservation>, Error> {
+        if self.storage().context.may_spill_early() {
+            return Ok(None);
+        }
+        let bytes = self.with(|sorting| sorting.runs.bytes_to_encode())?;
+        self.reserve(|_| bytes).map(Some)
+    }
+
     pub(super) fn end_input(&self) -> Result<(), Error> {
+        let is_encoded = self.with(|sorting| Ok(!sorting.runs.is_only_buffer()))?;
+        let room = if is_encoded { self.reserve_blocks()? } else { None };
         self.with(|Sorting { runs, .. }| match runs.is_only_buffer() {
             true => untracked(|| runs.order.sort_in_parallel(runs.buffer.items.make_contiguous())),
             false => runs.finish_runs(),
         })?;
+        drop(room);
         self.open_last_merge()
     }
 
@@ -210,7 +234,7 @@ impl<T: Item> Turn<'_, Sorting<T>> {
         self.open_last_merge()?;
         let _room = self.reserve(Sorting::bytes_to_step)?;
         let has_ended = self.with(|sorting| sorting.step_output(output))?;
-        self.shared.storage().context.count_output(output.len());
+        self.storage().context.count_output(output.len());
         Ok(has_ended)
     }
 
@@ -223,7 +247,7 @@ impl<T: Item> Turn<'_, Sorting<T>> {
 
     /// Runs one pass, or opens the last merge if it `may_be_last` and all runs fit in one.
     fn merge_once(&self, may_be_last: bool) -> Result<(), Error> {
-        let tracker = self.shared.storage().context.side_tracker("merge");
+        let tracker = self.storage().context.side_tracker("merge");
         let mut budget_bytes = self.with(|sorting| Ok(sorting.merge_budget_bytes()))?;
         let (window, room, item_bytes) = loop {
             let (window, bytes, item_bytes) =

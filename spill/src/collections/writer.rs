@@ -3,7 +3,7 @@
 //! An item is one record, whose key is its fingerprint. A long one is preceded by records with no
 //! key that hold its first fragments. So no block is oversized, and writing needs only one block.
 
-use postcard::ser_flavors::Flavor;
+use postcard::ser_flavors::{Flavor, Size};
 
 use super::item::{Item, shape_of, unstorable};
 use super::storage::Storage;
@@ -14,6 +14,8 @@ use crate::storage::Block;
 
 /// Four fit in the smallest block.
 const FRAGMENT_BYTES: usize = 1000;
+/// A record's two lengths, and a fingerprint.
+const HEADER_BYTES: usize = 5;
 /// How many may be on their way to disk while memory is not short.
 const IN_FLIGHT_BLOCKS: usize = 12;
 
@@ -27,12 +29,29 @@ pub(super) struct Run {
     pub(super) largest_item_bytes: usize,
 }
 
+/// The most that the records of `item` take in a block.
+#[inline]
+pub(super) fn stored_bytes<T: Item>(item: &T) -> Result<usize, Error> {
+    let len: usize =
+        postcard::serialize_with_flavor(item, Size::default()).map_err(unstorable::<T>)?;
+    Ok(len + (len / FRAGMENT_BYTES + 1) * HEADER_BYTES)
+}
+
+/// The most memory that new blocks take for `stored_bytes` of records.
+pub(super) fn bytes_to_write(stored_bytes: usize, storage: &Storage) -> usize {
+    let blocks = stored_bytes.div_ceil(storage.block_bytes - FRAGMENT_BYTES - HEADER_BYTES);
+    blocks * Block::footprint(storage.block_bytes)
+}
+
 /// Never waits for memory. When a block is refused it goes on to disk, through the workspace.
+/// Where it cannot spill, its caller must reserve [`bytes_to_write`] first.
 pub(super) struct RunWriter {
     pub(super) run: Run,
     pub(super) block: Block,
     rows: u64,
     keeps_in_memory: bool,
+    /// Its caller reserves the blocks.
+    pub(super) is_reserved: bool,
     storage: Storage,
     fragment: [u8; FRAGMENT_BYTES],
 }
@@ -41,7 +60,8 @@ impl RunWriter {
     pub(super) fn new(storage: &Storage, keeps_in_memory: bool) -> Self {
         let (run, block, rows) = Default::default();
         let (storage, fragment) = (storage.clone(), [0; FRAGMENT_BYTES]);
-        Self { run, block, rows, keeps_in_memory, storage, fragment }
+        let is_reserved = !storage.context.may_spill_early();
+        Self { run, block, rows, keeps_in_memory, is_reserved, storage, fragment }
     }
 
     #[inline]
@@ -66,15 +86,15 @@ impl RunWriter {
     #[cold]
     fn next_block(&mut self) -> Result<(), Error> {
         let Storage { context, block_bytes, .. } = &self.storage.clone();
-        let room = match context.may_spill_early() {
-            true => context.tracker().try_reserve_optional(*block_bytes)?,
-            false if context.spill_enabled() => context.tracker().try_reserve(*block_bytes).ok(),
-            false => Some(context.tracker().try_reserve(*block_bytes)?),
+        let room = match self.is_reserved {
+            true => None,
+            false => context.tracker().try_reserve_optional(*block_bytes)?,
         };
-        self.keeps_in_memory &= room.is_some();
+        let has_room = self.is_reserved || room.is_some();
+        self.keeps_in_memory &= has_room;
         self.close_block()?;
-        self.storage.drain(if room.is_some() { IN_FLIGHT_BLOCKS } else { 0 })?;
-        let tracker = if room.is_some() { context.tracker() } else { context.workspace() };
+        self.storage.drain(if has_room { IN_FLIGHT_BLOCKS } else { 0 })?;
+        let tracker = if has_room { context.tracker() } else { context.workspace() };
         self.block = tracker.in_scope(|| Block::try_with_capacity(*block_bytes))?;
         Ok(())
     }

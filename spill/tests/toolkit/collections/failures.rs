@@ -74,6 +74,18 @@ fn a_failed_write_or_a_damaged_block_is_an_error() {
 }
 
 #[test]
+fn a_queue_that_fails_in_a_revocation_has_no_length() {
+    let rig = Rig::new(4 * MIB);
+    let task = rig.task();
+    let queue = task.queue();
+    (0..1000).for_each(|_| queue.push("x".repeat(KIB)).unwrap());
+    rig.faults.fail_write(0, WriteFault::DiskFull);
+    drop(rig.task_without_store("rival").reserve_blocking(4 * MIB - 256 * KIB).unwrap());
+    assert!(matches!(queue.pop(), Err(Error::Spill(_))));
+    assert_eq!(queue.len(), 0);
+}
+
+#[test]
 fn a_cancelled_task_ends_the_output_with_its_error() {
     let (rig, input) = (Rig::new(512 * KIB), visits(&mut seeded_rng(), 6000, 1000));
     let task = rig.task();

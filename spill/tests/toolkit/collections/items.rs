@@ -73,6 +73,28 @@ fn a_variant_that_would_come_back_as_another_is_an_error() {
     queue.push(Level::Low).and_then(|()| queue.push(Level::High)).unwrap();
     assert!(matches!(queue.pop(), Ok(Some(Level::Low))));
     assert!(matches!(queue.pop(), Err(Error::Item { .. })));
+    assert!(queue.is_empty());
+}
+
+#[test]
+fn a_field_that_would_come_back_as_another_is_an_error() {
+    #[derive(Debug, Serialize, Deserialize)]
+    struct Shifted {
+        #[serde(skip_serializing)]
+        first: u32,
+        middle: u32,
+        #[serde(skip_deserializing)]
+        last: u32,
+    }
+    let shifted = |middle, last| Shifted { first: 1, middle, last };
+    assert_refused(|| shifted(0, 2), "skipped in one direction");
+    assert_refused(|| shifted(2, 2), "skipped in one direction");
+
+    // The sample sees only the first.
+    let queue = Rig::new(MIB).task().queue();
+    queue.push(shifted(0, 0)).and_then(|()| queue.push(shifted(0, 2))).unwrap();
+    assert_eq!(queue.pop().unwrap().unwrap().first, 0);
+    assert!(matches!(queue.pop(), Err(Error::Item { .. })));
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod failures;
 mod items;
 mod limits;
 mod results;
+mod waits;
 
 use fastrand::Rng;
 use memweir_spill::collections::{Item, Sorted, Sorter};
