@@ -8,6 +8,8 @@ use crate::board::{Board, Target, median, time_text};
 
 const ROUNDS: usize = 3;
 const LIMIT_BYTES: usize = 64 << 20;
+/// Without its string.
+const VISIT_BYTES: usize = 40;
 
 /// Seconds and peak resident bytes, in a fresh process.
 fn measure(sorter: &str, count: usize, size: usize) -> (f64, usize) {
@@ -33,11 +35,16 @@ fn compare(board: &mut Board, work: &str, count: usize, sides: [(&str, usize); 2
     board.add(work, ours, format!("{} {peer}", sides[1].0), ratio, target);
 }
 
-/// The length of run that gives `peer` a peak of `peak_bytes`, from its peaks with two others.
+/// The longest run that keeps `peer` within `peak_bytes`, by bisection. A peak is not linear in
+/// the length, since buffers double.
 fn run_items_for(peer: &str, peak_bytes: usize) -> usize {
-    const STEP: usize = 300_000;
-    let [small, large] = [STEP, 2 * STEP].map(|items| measure(peer, 10 * STEP, items).1);
-    STEP + peak_bytes.saturating_sub(small) * STEP / (large - small)
+    let (mut within, mut above) = (0, peak_bytes / VISIT_BYTES);
+    while above - within > above / 50 {
+        let items = within.midpoint(above);
+        let fits = measure(peer, 3 * items, items).1 <= peak_bytes;
+        *(if fits { &mut within } else { &mut above }) = items;
+    }
+    within
 }
 
 pub fn run(board: &mut Board) {
