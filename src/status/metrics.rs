@@ -108,6 +108,7 @@ impl Families<'_> {
 
     fn process(&mut self, process: &ProcessSnapshot) -> fmt::Result {
         self.gauge("resident_bytes", "Resident memory", process.resident_bytes)?;
+        self.gauge("peak_resident_bytes", "Its sampled peak", process.peak_resident_bytes)?;
         self.gauge("soft_limit_bytes", "Where a Minor GC starts", process.soft_limit_bytes)?;
         let parts = &process.resident_parts;
         let parts = [

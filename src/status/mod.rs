@@ -43,6 +43,7 @@ const PAGE: &str = concat!(
     include_str!("page/text.js"),
     include_str!("page/dom.js"),
     include_str!("page/chart.js"),
+    include_str!("page/selection.js"),
     include_str!("page/tasks.js"),
     include_str!("page/panels.js"),
     include_str!("page/main.js"),

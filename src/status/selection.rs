@@ -4,6 +4,7 @@
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
 
+use alphanumeric_sort::compare_str;
 use memweir_tracker::{TaskSnapshot, TaskState};
 use serde::{Deserialize, Deserializer, de};
 
@@ -21,6 +22,9 @@ pub(super) struct Selection {
     /// The only tasks to give with operators and inner trackers. `limit` does not cut them off.
     #[serde(deserialize_with = "ids")]
     open: Option<BTreeSet<u64>>,
+    /// More tasks that `limit` does not cut off.
+    #[serde(deserialize_with = "ids")]
+    keep: Option<BTreeSet<u64>>,
 }
 
 /// Each is named after the field that it compares.
@@ -61,14 +65,18 @@ fn urgency(state: TaskState) -> u8 {
     }
 }
 
+fn group_of(task: &TaskSnapshot) -> &str {
+    task.group.as_deref().unwrap_or_default()
+}
+
 impl Column {
     fn compare(self, a: &TaskSnapshot, b: &TaskSnapshot) -> Ordering {
         match self {
             Self::Id => a.id.cmp(&b.id),
-            Self::Label => a.label.cmp(&b.label),
+            Self::Label => compare_str(&a.label, &b.label),
             Self::Kind => (a.kind as u8).cmp(&(b.kind as u8)),
             Self::State => urgency(a.state).cmp(&urgency(b.state)),
-            Self::Group => a.group.cmp(&b.group),
+            Self::Group => compare_str(group_of(a), group_of(b)),
             Self::UsedBytes => a.used_bytes.cmp(&b.used_bytes),
             Self::PeakBytes => a.peak_bytes.cmp(&b.peak_bytes),
             Self::LimitBytes => a.limit_bytes.cmp(&b.limit_bytes),
@@ -93,7 +101,7 @@ impl Selection {
 
     /// Filters, sorts and cuts `tasks`, and returns how many passed the filter.
     pub(super) fn apply(&self, tasks: &mut Vec<TaskSnapshot>) -> usize {
-        let wanted = self.find.to_lowercase();
+        let wanted = self.find.trim().to_lowercase();
         let is_found = |text: &String| wanted.is_empty() || text.to_lowercase().contains(&wanted);
         tasks.retain(|task| {
             self.state.is_none_or(|state| state == task.state)
@@ -108,7 +116,8 @@ impl Selection {
         };
         if self.limit() < tasks.len() {
             tasks.select_nth_unstable_by(self.limit(), order);
-            let is_cut = |task: &mut TaskSnapshot| self.open.is_none() || !self.is_open(task);
+            let kept = || self.open.iter().chain(&self.keep);
+            let is_cut = |task: &mut TaskSnapshot| !kept().any(|ids| ids.contains(&task.id));
             tasks.extract_if(self.limit().., is_cut).for_each(drop);
         }
         tasks.sort_unstable_by(order);

@@ -29,6 +29,15 @@ const AWAIT_TEXTS: &str = "
     setTimeout(() => done(texts()), 25000);
     check();";
 
+/// The page polls again only when it is done with the last answer.
+const AWAIT_POLL: &str = "
+    const [done, original] = [arguments[0], fetch];
+    let calls = 0;
+    window.fetch = (...request) => {
+        if (++calls === 2) { window.fetch = original; done(); }
+        return original(...request);
+    };";
+
 pub struct Browser {
     driver: Child,
     /// The driver's address, and the session's once there is one.
@@ -77,6 +86,33 @@ impl Browser {
         self.post("/url", json!({ "url": page }));
     }
 
+    pub fn back(&self) {
+        self.post("/back", json!({}));
+    }
+
+    fn emulate(&self, command: &str, params: Value) {
+        self.post(
+            "/goog/cdp/execute",
+            json!({ "cmd": format!("Emulation.{command}"), "params": params }),
+        );
+    }
+
+    pub fn set_width(&self, width: u32) {
+        let metrics =
+            json!({ "width": width, "height": 900, "deviceScaleFactor": 1, "mobile": false });
+        self.emulate("setDeviceMetricsOverride", metrics);
+    }
+
+    pub fn set_color_scheme(&self, scheme: &str) {
+        let features = [json!({ "name": "prefers-color-scheme", "value": scheme })];
+        self.emulate("setEmulatedMedia", json!({ "features": features }));
+    }
+
+    /// Waits until the page has handled the answer to a poll that it began after this call.
+    pub fn await_poll(&self) {
+        self.post("/execute/async", json!({ "script": AWAIT_POLL, "args": [] }));
+    }
+
     pub fn evaluate(&self, expression: &str) -> Value {
         self.post("/execute/sync", json!({ "script": format!("return {expression}"), "args": [] }))
     }
@@ -95,8 +131,26 @@ impl Browser {
         assert_eq!(shown, json!(expected), "{selector}");
     }
 
+    fn find(&self, selector: &str) -> Value {
+        self.post("/element", json!({ "using": "css selector", "value": selector }))
+    }
+
+    /// Selects the text of a cell with the mouse.
+    pub fn drag_over(&self, selector: &str) {
+        let cell = format!("document.querySelector({})", json!(selector));
+        let reach = self.evaluate(&format!("{cell}.clientWidth >> 1")).as_i64().unwrap() - 3;
+        let to =
+            |x| json!({ "type": "pointerMove", "origin": self.find(selector), "x": x, "y": 0 });
+        let button = |action| json!({ "type": action, "button": 0 });
+        let actions = [to(-reach), button("pointerDown"), to(reach), button("pointerUp")];
+        self.post(
+            "/actions",
+            json!({ "actions": [{ "type": "pointer", "id": "mouse", "actions": actions }] }),
+        );
+    }
+
     fn act_on(&self, selector: &str, action: &str, body: Value) {
-        let found = self.post("/element", json!({ "using": "css selector", "value": selector }));
+        let found = self.find(selector);
         let id = found.as_object().unwrap().values().next().unwrap().as_str().unwrap();
         self.post(&format!("/element/{id}/{action}"), body);
     }

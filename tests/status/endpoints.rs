@@ -89,6 +89,8 @@ fn a_request_picks_its_tasks_and_totals_cover_them_all() {
         ("sort=label", &["a", "b", "c"], 3),
         ("sort=used_bytes&descending=true&limit=2&open=", &["c", "b"], 3),
         (&with_smallest_open, &["c", "a"], 3),
+        (&format!("limit=1&keep={}", tasks[2].id()), &["b", "a"], 3),
+        ("find=+night+", &["c"], 1),
         ("limit=0", &[], 3),
         ("state=cancelled", &["b"], 1),
         ("find=nIGHT", &["c"], 1),
@@ -100,6 +102,8 @@ fn a_request_picks_its_tasks_and_totals_cover_them_all() {
             [matching, 6 * M]
         );
     }
+    let _numbered = ["#100", "#11"].map(|label| runtime.query(label).start().unwrap());
+    assert_eq!(labels(&server.snapshot("sort=label&limit=1")), ["#11"]);
     for (query, named) in [("sort=size", "sort"), ("limit=-1", "limit"), ("open=1,x", "open")] {
         let (status, message) = server.get(&format!("/snapshot.json?{query}"));
         assert!(status == 400 && message.contains(named), "{status} {message}");

@@ -1,10 +1,13 @@
 //! The status page, its JSON and its metrics, over real HTTP.
 //!
-//! The tests in `page` need `chromium` and `chromedriver` on the path, and run with `--ignored`.
+//! The tests that open a browser need `chromium` and `chromedriver` on the path, and run with `--ignored`.
 
 mod browser;
+mod controls;
 mod endpoints;
+mod layout;
 mod page;
+mod scene;
 mod support;
 
 #[global_allocator]

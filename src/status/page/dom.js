@@ -16,21 +16,33 @@ const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 // Updates in place, so that a refresh keeps focus, selection, scrolling and a click under way.
+// An element with a `data-key` is only ever updated from one with the same key.
 function patch(parent, children) {
-  children.forEach((next, place) => {
-    const old = parent.childNodes[place];
-    if (!old) return parent.append(next);
-    if (old.nodeName !== next.nodeName) return old.replaceWith(next);
-    if (old.isEqualNode(next)) return;
-    if (old.nodeType === Node.TEXT_NODE) return void (old.data = next.data);
-    for (const name of old.getAttributeNames()) {
-      // Whether a <details> is open is the viewer's choice.
-      if (name !== "open" && !next.hasAttribute(name)) old.removeAttribute(name);
-    }
-    for (const { name, value } of next.attributes) old.setAttribute(name, value);
-    patch(old, [...next.childNodes]);
-  });
-  while (parent.childNodes.length > children.length) parent.lastChild.remove();
+  const keyOf = (node) => node.dataset?.key ?? node.nodeName;
+  const unused = Map.groupBy(parent.childNodes, keyOf);
+  const nodes = children.map((next) => update(unused.get(keyOf(next))?.shift(), next));
+  for (const node of [...unused.values()].flat()) node.remove();
+
+  // Moving a node drops its focus and selection, so the others move around such a node.
+  const isInUse = (node) => node.contains(document.activeElement) || node.contains(getSelection().anchorNode);
+  const isAhead = (node, of) => of?.compareDocumentPosition(node) & Node.DOCUMENT_POSITION_FOLLOWING;
+  let place = parent.firstChild;
+  for (const node of nodes) {
+    if (node === place || (isInUse(node) && isAhead(node, place))) place = node.nextSibling;
+    else parent.insertBefore(node, place);
+  }
+}
+
+function update(old, next) {
+  if (!old || old.isEqualNode(next)) return old ?? next;
+  if (old.nodeType === Node.TEXT_NODE) return Object.assign(old, { data: next.data });
+  for (const name of old.getAttributeNames()) {
+    // Whether a <details> is open is the viewer's choice.
+    if (name !== "open" && !next.hasAttribute(name)) old.removeAttribute(name);
+  }
+  for (const { name, value } of next.attributes) old.setAttribute(name, value);
+  patch(old, [...next.childNodes]);
+  return old;
 }
 
 const show = (id, ...children) => patch(byId(id), [...html("div", {}, children).childNodes]);
@@ -58,7 +70,11 @@ const rowOf = (columns, item, attributes = {}) =>
   html("tr", attributes, columns.map((column) =>
     html("td", { class: column.class, "data-field": column.key }, column.cell(item))));
 
-function table(columns, items, { header = headerOf, row = (item) => rowOf(columns, item) } = {}) {
+// A row of running text, which wraps to what is in view however wide its table is.
+const noteRow = (columns, text, attributes = {}) =>
+  html("tr", { class: "note", ...attributes }, html("td", { colspan: columns.length }, html("div", {}, text)));
+
+function table(columns, items, { header = headerOf, key, row = (item) => rowOf(columns, item, { "data-key": key?.(item) }) } = {}) {
   const head = html("thead", {}, html("tr", {}, columns.map(header)));
   return html("div", { class: "scroll" }, html("table", {}, head, html("tbody", {}, items.map(row))));
 }

@@ -1,6 +1,8 @@
-// Polls the server, and turns clicks into the next request.
+// Polls the server, and turns clicks into the next view.
 
 const POLL_MILLIS = 1000;
+// A hidden tab still polls, or it would miss how the process ended.
+const HIDDEN_POLL_MILLIS = 2000;
 const TIMEOUT_MILLIS = 10_000;
 const TASKS_PER_STEP = 50;
 const TEXT_COLUMNS = ["label", "kind", "group"];
@@ -8,96 +10,96 @@ const TEXT_COLUMNS = ["label", "kind", "group"];
 // The page may be under any prefix, with or without a trailing slash.
 const base = location.origin + location.pathname.replace(/\/?$/, "/");
 
-const view = { sort: "used_bytes", descending: true, find: "", state: "", limit: TASKS_PER_STEP, open: new Set(), range: 60 };
+const view = {
+  sort: "used_bytes", descending: true, state: "", limit: TASKS_PER_STEP, open: new Set(), range: 60,
+  isFrozen: false,
+  // Why the last poll failed.
+  problem: null,
+  get find() { return byId("find").value; },
+};
+// The last report that came, and the one that is drawn. They differ only while the page is frozen.
 let latest = null;
-let isFrozen = false;
+let shown = null;
 let timer;
 let request;
 
+function showConnection() {
+  const asOf = shown && clock(shown, shown.history.uptime);
+  const state = view.isFrozen ? "Frozen at" : view.problem ? "This is how it stood at" : "Live,";
+  document.body.classList.toggle("lost", Boolean(view.problem));
+  show("connection", present([view.problem && `${view.problem}.`, asOf && `${state} ${asOf}`]).join(" ") || "Loading");
+  byId("freeze").setAttribute("aria-pressed", view.isFrozen);
+}
+
 function draw() {
-  if (!latest) return;
+  if (!view.isFrozen || !shown) shown = latest;
+  showConnection();
+  if (!shown) return;
   document.querySelector("main").hidden = false;
-  showChart(latest, view.range);
-  showTasks(latest, view);
-  for (const panel of [showSummary, showResident, showKinds, showGroups, showSpill, showActions, showEnded, showLeftovers]) {
-    panel(latest);
+  showChart(shown, view.range);
+  for (const panel of [showSummary, showResident, showTasks, showKinds, showGroups, showSpill, showActions, showEnded, showLeftovers]) {
+    panel(shown, view);
   }
 }
 
 async function fetchReport(signal) {
-  const { sort, descending, find, limit, state, open } = view;
-  const query = new URLSearchParams({ sort, descending, find, limit, open: [...open], ...(state && { state }) });
-  const response = await fetch(`${base}snapshot.json?${query}`, { signal });
+  const query = taskQuery(latest, view);
+  const response = await fetch(`${base}snapshot.json?${query}&keep=${[...view.open]}`, { signal });
   if (!response.ok) throw new Error(`The server answered ${response.status}`);
   const report = await response.json();
   // Kept while it is about right, so that times on the page do not flicker by a second.
   const startedAt = Date.now() - 1000 * report.history.uptime;
-  return { ...report, startedAt: Math.abs(startedAt - latest?.startedAt) < 2000 ? latest.startedAt : startedAt };
+  return { ...report, taskQuery: query, startedAt: Math.abs(startedAt - latest?.startedAt) < 2000 ? latest.startedAt : startedAt };
 }
 
-function showConnection(problem) {
-  const asOf = latest ? clock(latest, latest.history.uptime) : "";
-  const live = isFrozen ? `Frozen at ${asOf}` : `Live, ${asOf}`;
-  document.body.classList.toggle("lost", Boolean(problem));
-  show("connection", problem ? `${problem}. ${asOf && `This is how it stood at ${asOf}.`}` : live);
-}
-
-function stopPolling() {
-  clearTimeout(timer);
-  request?.abort();
-}
+const describeFailure = (error) => (error.name === "Error" ? error.message : "No answer from the process");
 
 // One request at a time, so that a slow server is never given more to do.
 async function poll() {
-  stopPolling();
+  clearTimeout(timer);
+  request?.abort();
   const { signal } = (request = new AbortController());
   try {
     latest = await fetchReport(AbortSignal.any([signal, AbortSignal.timeout(TIMEOUT_MILLIS)]));
-    showConnection();
+    view.problem = null;
   } catch (error) {
-    if (signal.aborted) return;
-    showConnection(error.name === "Error" ? error.message : "No answer from the process");
+    if (!signal.aborted) view.problem = describeFailure(error);
   }
-  if (!isFrozen && !document.hidden) timer = setTimeout(poll, POLL_MILLIS);
-  draw();
+  if (signal.aborted) return;
+  timer = setTimeout(poll, document.hidden ? HIDDEN_POLL_MILLIS : POLL_MILLIS);
+  if (!document.hidden) draw();
 }
 
-function freeze() {
-  isFrozen = !isFrozen;
-  byId("freeze").setAttribute("aria-pressed", isFrozen);
-  stopPolling();
-  if (isFrozen) showConnection();
-  else poll();
+function refresh() {
+  draw();
+  if (latest && latest.taskQuery !== taskQuery(latest, view)) poll();
 }
 
 document.addEventListener("click", ({ target }) => {
-  const control = target.closest("[data-sort], [data-state], [data-task], [data-range], #more, #freeze");
-  if (!control) return;
-  if (control.id === "freeze") return freeze();
-  const { sort, state, task, range } = control.dataset;
-  if (range) {
-    view.range = Number(range);
-    return draw();
-  }
-  if (sort) {
-    view.descending = sort === view.sort ? !view.descending : !TEXT_COLUMNS.includes(sort);
-    view.sort = sort;
-  } else if (task) {
-    if (!view.open.delete(Number(task))) view.open.add(Number(task));
+  const control = target.closest("button, [data-task]");
+  // Dragging over a row's text ends in a click too.
+  if (!control || (control.dataset.task && !getSelection().isCollapsed)) return;
+  const { sort, state, range } = control.dataset;
+  const task = Number(control.closest("[data-task]")?.dataset.task);
+  if (control.id === "freeze") {
+    view.isFrozen = !view.isFrozen;
   } else if (control.id === "more") {
     view.limit += TASKS_PER_STEP;
-  } else {
+  } else if (range) {
+    view.range = Number(range);
+  } else if (sort) {
+    view.descending = sort === view.sort ? !view.descending : !TEXT_COLUMNS.includes(sort);
+    view.sort = sort;
+  } else if (state != null) {
     view.state = state;
+  } else if (!view.open.delete(task)) {
+    view.open.add(task);
   }
-  poll();
+  refresh();
 });
 
-byId("find").addEventListener("input", ({ target }) => {
-  view.find = target.value;
-  poll();
-});
-// A tab that nobody looks at costs the process nothing.
-document.addEventListener("visibilitychange", () => !document.hidden && !isFrozen && poll());
+byId("find").addEventListener("input", refresh);
+document.addEventListener("visibilitychange", draw);
 addEventListener("resize", draw);
 
 byId("json-link").href = `${base}snapshot.json`;

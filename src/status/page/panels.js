@@ -2,6 +2,8 @@
 
 // How long a cancellation for memory stays at the top of the page.
 const ALERT_SECONDS = 300;
+// A failure this close to the last answer may be why the process ended.
+const LAST_SECONDS = 10;
 
 const RESIDENT_PARTS = [
   ["task_bytes", "blue", "Tasks", "With leftovers, and caches that are charged to a task"],
@@ -15,19 +17,27 @@ const RESIDENT_PARTS = [
 const heading = (text) => html("h2", {}, text);
 const timeColumn = (report, field) => textColumn("When", (item) => clock(report, item[field]));
 
-function showSummary(report) {
-  const { process, history, spill_store: store } = report;
+// A task that ran out of memory lately, else the failure that the process ended on.
+function alarmingTask({ history }, view) {
+  const ended = (outcome, seconds) =>
+    history.ended_tasks.filter((task) => task.outcome === outcome && history.uptime - task.end_time < seconds);
+  // The first to fail is the cause of the others.
+  return ended("out_of_memory", ALERT_SECONDS)[0] ?? (view.problem && ended("failed", LAST_SECONDS).at(-1));
+}
+
+function showSummary(report, view) {
+  const { process, spill_store: store } = report;
   const tile = (name, value, note, tone = "") =>
     html("div", { class: `tile ${tone}`, "data-tile": name }, html("span", { class: "faint" }, name), html("b", {}, value), note);
   const held = process ? process.resident_bytes : report.used_bytes;
   const tone = held > report.limit_bytes ? "red" : held > (process?.soft_limit_bytes ?? Infinity) ? "amber" : "";
   const waiting = NOTABLE_STATES.filter((state) => tasksIn(report, state) > 0)
     .map((state) => `${count(tasksIn(report, state))} ${state}`);
-  const victim = history.ended_tasks.find((ended) =>
-    ended.outcome === "out_of_memory" && history.uptime - ended.end_time < ALERT_SECONDS);
+  const victim = alarmingTask(report, view);
   show("summary",
     tile(process ? "Resident" : "Budget", `${bytes(held)} of ${bytes(report.limit_bytes)}`,
-      `${Math.round((100 * held) / report.limit_bytes)}% of the limit${tone === "amber" ? ", past the soft limit" : ""}`, tone),
+      `${Math.round((100 * held) / report.limit_bytes)}% of the limit${tone === "amber" ? ", past the soft limit" : ""}` +
+      (process ? `; peak ${bytes(process.peak_resident_bytes)}` : ""), tone),
     tile("Used by tasks", bytes(report.used_bytes),
       `and ${bytes(report.reserved_bytes)} reserved; peak ${bytes(report.peak_bytes)}`),
     tile("Tasks", count(activeTasks(report)), waiting.join(", ") || "none is waiting or spilling"),
@@ -63,12 +73,13 @@ function showKinds(report) {
 function showGroups({ groups }) {
   const slots = (group) => `${group.running_slots}${group.max_concurrency ? ` of ${group.max_concurrency}` : ""}`;
   show("groups", heading("Workload groups"), groups.length === 0 ? faint("None are set up.") : table([
-    textColumn("Group", (group) => label(group.name)),
+    textColumn("Group", (group) => printable(group.name), { class: "prose" }),
     numberColumn("Used", (group) => [bytes(group.used_bytes), bar(group.limit_bytes, ["blue", group.used_bytes])]),
+    fieldColumn("Peak", "peak_bytes", bytes),
     fieldColumn("Limit", "limit_bytes", bytes),
     numberColumn("Slots", slots),
     fieldColumn("Queued", "queued_tasks", count),
-  ], groups));
+  ], groups, { key: (group) => group.name }));
 }
 
 function showSpill(report) {
@@ -90,33 +101,42 @@ function showActions(report) {
     textColumn("Task", (action) => orDash(label, action.label)),
     fieldColumn("Times", "count", count),
     textColumn("Why", (action) => action.reason, { class: "prose" }),
-  ], actions));
+  ], actions, { key: (action) => `${action.kind} ${action.id} ${action.reason}` }));
 }
 
-function showEnded(report) {
-  const { ended_tasks: ended } = report.history;
-  show("ended", heading("Ended tasks"), ended.length === 0 ? faint("None yet.") : table([
+function showEnded(report, view) {
+  const columns = present([
     timeColumn(report, "end_time"),
     textColumn("Task", (task) => label(task.label), { key: "label" }),
     ID_COLUMN,
-    textColumn("Outcome", (task) => html("span", { title: task.reason }, badge(task.outcome)), { key: "outcome" }),
+    textColumn("Outcome", (task) => badge(task.outcome), { key: "outcome" }),
+    report.groups.length > 0 && textColumn("Group", (task) => orDash(label, task.group), { key: "group" }),
     fieldColumn("Peak", "peak_bytes", bytes),
     fieldColumn("Spilled", "spill_written_bytes", bytes),
     fieldColumn("Read back", "spill_read_bytes", bytes),
     fieldColumn("Waited", "paused_time", duration),
     fieldColumn("Took", "elapsed_time", duration),
-  ], ended));
+  ]);
+  const row = (task) => [
+    rowOf(columns, task, { "data-key": task.id }),
+    task.reason && noteRow(columns, task.reason, { "data-key": `reason ${task.id}` }),
+  ];
+  const ended = listedEndedTasks(report, view);
+  const none = report.history.ended_tasks.length === 0 ? "None yet." : "None matches the search.";
+  show("ended", heading("Ended tasks"), ended.length === 0 ? faint(none) : table(columns, ended, { row }));
 }
 
 function showLeftovers({ leftovers, leftover_tasks, leftover_bytes }) {
+  // The id 0 stands for all that are too small to list.
+  const owners = leftovers.some(({ id }) => id === 0) || leftovers.length < leftover_tasks ? "ended tasks" : counted(leftover_tasks, "ended task");
   show("leftovers", heading("Leftovers"), leftovers.length === 0 ? faint("No ended task still owns memory.") : [
     table([
       textColumn("Task", (leftover) => label(leftover.label)),
       ID_COLUMN,
       textColumn("Kind", (leftover) => words(leftover.kind)),
       fieldColumn("Still owns", "used_bytes", bytes),
-    ], leftovers),
-    faint(`${bytes(leftover_bytes)} from ${counted(leftover_tasks, "ended task")}: results still in use, or a leak.`),
+    ], leftovers, { key: (leftover) => leftover.id }),
+    faint(`${bytes(leftover_bytes)} from ${owners}: results still in use, or a leak.`),
   ]);
 }
 

@@ -4,8 +4,6 @@ const NOTABLE_STATES = ["spilling", "paused", "queued", "cancelled"];
 
 const tasksIn = (report, state) => sum(report.totals, (total) => total[`${state}_tasks`]);
 
-const activeTasks = (report) => sum(report.totals, (total) => total.tasks);
-
 function largestHolder(task) {
   const holders = task.trackers.filter((tracker) => tracker.used_bytes > 0);
   return holders.sort((a, b) => b.used_bytes - a.used_bytes)[0];
@@ -73,8 +71,7 @@ function spillNote({ spill, ...operator }) {
 }
 
 function operatorTable(operators) {
-  const note = (operator) =>
-    html("tr", { class: "note" }, html("td", { colspan: OPERATOR_COLUMNS.length }, spillNote(operator)));
+  const note = (operator) => noteRow(OPERATOR_COLUMNS, spillNote(operator));
   const row = (operator) => [rowOf(OPERATOR_COLUMNS, operator, { class: "operator" }), operator.spilled && note(operator)];
   return table(OPERATOR_COLUMNS, operators, { row });
 }
@@ -94,6 +91,22 @@ function taskDetails(task, operators) {
   return [title, task.trackers.length > 0 ? trackerTable(task.trackers) : faint("It has no operators or trackers.")];
 }
 
+// Says what the list leaves out.
+function taskNotes(report, view, listed) {
+  const [loaded, all] = [report.tasks.length, activeTasks(report)];
+  if (loaded < all && report.taskQuery !== taskQuery(report, view)) {
+    return faint(`This covers only the ${count(loaded)} of ${counted(all, "task")} that the page had loaded.`);
+  }
+  if (loaded < report.matching_tasks) {
+    return faint(`${count(listed)} of ${count(report.matching_tasks)} are listed. `,
+      !view.isFrozen && !view.problem && html("button", { id: "more" }, "Show more"));
+  }
+  const ended = view.find.trim() && listedEndedTasks(report, view).length;
+  return (listed === 0 || ended > 0) && faint(
+    listed === 0 && (all === 0 ? "No task is running. " : "No running task matches. "),
+    ended > 0 && `The search finds ${counted(ended, "ended task")}, below.`);
+}
+
 function showTasks(report, view) {
   show("states", ["", ...NOTABLE_STATES].map((state) =>
     html("button", { "data-state": state, "aria-pressed": state === view.state },
@@ -105,15 +118,12 @@ function showTasks(report, view) {
     html("th", { class: column.class, title: column.hint, "aria-sort": column.key === view.sort ? order : null },
       html("button", { "data-sort": column.key }, column.title));
   const row = (task) => [
-    rowOf(columns, task, { class: "task", "data-task": task.id }),
-    view.open.has(task.id) && report.operators[task.id] &&
-      html("tr", { class: "details" }, html("td", { colspan: columns.length }, taskDetails(task, report.operators[task.id]))),
+    rowOf(columns, task, { class: "task", "data-task": task.id, "data-key": task.id }),
+    view.open.has(task.id) &&
+      html("tr", { class: "details", "data-key": `details ${task.id}` },
+        html("td", { colspan: columns.length }, html("div", {}, taskDetails(task, report.operators[task.id])))),
   ];
-  const { tasks, matching_tasks: matching } = report;
-  show("tasks",
-    table(columns, tasks, { header, row }),
-    matching === 0 && faint(view.find || view.state ? "No task matches." : "No task is running."),
-    matching > tasks.length &&
-      faint(`The first ${count(tasks.length)} of ${count(matching)}, in this order. `, html("button", { id: "more" }, "Show more")));
+  const tasks = listedTasks(report, view);
+  show("tasks", table(columns, tasks, { header, row }), taskNotes(report, view, tasks.length));
 }
 

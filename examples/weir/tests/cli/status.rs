@@ -6,6 +6,7 @@ use std::process::{Child, Stdio};
 use std::sync::Arc;
 
 use arrow::array::{Int64Array, RecordBatch};
+use serde_json::Value;
 
 use crate::support::Sandbox;
 
@@ -39,6 +40,38 @@ fn a_bare_port_serves_the_running_query_on_loopback() {
     }
     assert!(get("").contains("<title>memweir</title>"));
     assert!(get("metrics").contains("\nmemweir_resident_bytes "));
+}
+
+#[test]
+fn the_failure_that_ends_a_run_reaches_an_open_page() {
+    let sandbox = Sandbox::new();
+    let keys = Arc::new(Int64Array::from(vec![1; 100_000]));
+    sandbox.write("ones", &RecordBatch::try_from_iter([("key", keys as _)]).unwrap());
+    let client: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
+    for (line, label, cause) in [
+        ("join ones ones --on key --force-spill --spill-quota 1KiB", "join", "quota"),
+        ("sort missing --by key", "weir", "missing"),
+    ] {
+        let mut command = sandbox.command(&format!("{line} --status 0"));
+        let mut weir = KilledOnDrop(command.stderr(Stdio::piped()).spawn().unwrap());
+        let mut lines = BufReader::new(weir.0.stderr.take().unwrap()).lines().map(Result::unwrap);
+        let url = lines.next().unwrap().replace("status page: ", "") + "snapshot.json";
+        assert!(lines.next().unwrap().contains(cause));
+
+        let ended = loop {
+            let mut response =
+                client.get(&url).call().expect("weir ended before its page knew why");
+            let snapshot: Value = serde_json::from_reader(response.body_mut().as_reader()).unwrap();
+            if let Some(ended) = snapshot["history"]["ended_tasks"].get(0) {
+                break ended.clone();
+            }
+        };
+        assert_eq!([&ended["label"], &ended["outcome"]], [label, "failed"]);
+        assert!(ended["reason"].as_str().unwrap().contains(cause), "{ended}");
+        if label == "weir" {
+            assert_eq!(weir.0.wait().unwrap().code(), Some(1));
+        }
+    }
 }
 
 #[test]
