@@ -58,7 +58,8 @@
 //! | `spill` | yes | The `spill` module, `Driver`, `Operator`, `Error`, and a runtime's spill storage |
 //! | `mimalloc` | | `heap::Mimalloc`, which is the default heap when `jemalloc` is off |
 //! | `shared-library` | | A build that `dlopen` can load, for a Python extension or a plug-in |
-//! | `status` | | The `status` module |
+//! | `heap-profile` | | `Runtime::heap_profile`: the lines of code that hold a task's memory |
+//! | `status` | | The `status` module, and `heap-profile` |
 //! | `fault-injection` | | Chosen allocations and spill I/O that fail, for a host's tests |
 //!
 //! The manual is in the `docs` folder of this crate's source.
@@ -92,6 +93,8 @@ pub use memweir_tracker::{
     Bytes, Cache, GroupSettings, Lock, MemTracker, MemoryError, Settings, Size, SlotPolicy,
     Snapshot, Task, TaskBuilder, TaskKind, TrackedFutureExt, Worker, carry_scope, untracked,
 };
+#[cfg(feature = "heap-profile")]
+pub use memweir_tracker::{HeapProfile, ProfileMoment};
 pub use runtime::{Runtime, RuntimeBuilder};
 
 /// The heaps under [`TrackingAllocator`], and what [`Allocator`] and [`ChunkAllocator`] return.
@@ -133,6 +136,12 @@ pub mod snapshot {
     };
 }
 
+/// What [`Runtime::heap_profile`] gives: the lines of code that hold a task's memory.
+#[cfg(feature = "heap-profile")]
+pub mod heap_profile {
+    pub use memweir_tracker::{CallSite, Frame, HeapProfile, ProfileMoment};
+}
+
 /// What [`Runtime::history`] gives: memory over time, what was done about it, and how tasks ended.
 pub mod history {
     pub use memweir_tracker::{
@@ -148,3 +157,7 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/services.md")]
 struct Services;
+
+#[cfg(all(doctest, feature = "heap-profile"))]
+#[doc = include_str!("../docs/heap-profile.md")]
+struct HeapProfiles;

@@ -10,6 +10,8 @@ macro_rules! setters {
     )*};
 }
 
+#[cfg(feature = "heap-profile")]
+mod heap_profile;
 #[cfg(feature = "spill")]
 mod spill;
 

@@ -36,6 +36,8 @@ mod text;
 // The layers, lowest first. Each imports only those before it.
 mod account;
 
+mod heap_profile;
+
 mod root;
 mod task;
 
@@ -61,6 +63,7 @@ pub use handle::{
     Checked, EnteredOwned, MemTracker, Reservation, Reserve, Revocable, Run, SpillTarget, Stage,
     Task, TaskBuilder, Tracked, TrackedFutureExt, Worker, WorkloadGroup, admit, carry_scope,
 };
+pub use heap_profile::{CallSite, Frame, HeapProfile, ProfileMoment};
 pub use history::{Action, ActionKind, Counts, EndedCount, EndedTask, History, Sample};
 pub use lock::Lock;
 pub use manager::MemoryManager;

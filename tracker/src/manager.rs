@@ -7,13 +7,14 @@ use crate::account::untracked;
 use crate::arbiter::{Arbiter, View};
 use crate::collector::{self, Collector};
 use crate::handle::{ManagerCore, TaskBuilder, WorkloadGroup};
+use crate::heap_profile::{HeapProfile, ProfileMoment};
 use crate::history::{History, Recorder};
 use crate::os::{KernelProbe, Probe};
 use crate::profile::OperatorProfile;
 use crate::root::{Cache, CacheRegistration, HeapControl, Root};
 use crate::settings::{GroupSettings, Settings, SettingsError, Size};
 use crate::snapshot::{self, Snapshot, TaskSnapshot};
-use crate::task::TaskKind;
+use crate::task::{Registry, TaskKind};
 
 /// Shares out one limit among tasks, and runs the collector thread that guards it.
 ///
@@ -163,6 +164,45 @@ impl MemoryManager {
             let task = arbiter.inspect(arbiter.now(), find);
             task.map_or_else(Vec::new, |task| task.operator_profiles())
         })
+    }
+
+    fn in_registry<R: Default>(&self, read: impl FnOnce(&Registry) -> R) -> R {
+        self.unless_forked(|arbiter| arbiter.inspect(arbiter.now(), |view| read(view.registry())))
+    }
+
+    /// Samples the allocations of every task that has no switch of its own. Their call stacks need the
+    /// `heap-profile` feature.
+    pub fn set_heap_sampling(&self, is_on: bool) {
+        self.unless_forked(|_| self.root().account.set_sampling(is_on));
+    }
+
+    /// What [`set_heap_sampling`](Self::set_heap_sampling) last set.
+    pub fn is_heap_sampling(&self) -> bool {
+        self.root().account.is_sampling()
+    }
+
+    /// Overrides the manager's switch for one task. Returns false if no such task is queued or running.
+    pub fn set_task_heap_sampling(&self, task_id: u64, is_on: bool) -> bool {
+        // Under the lock, or it could turn on a task that has just ended.
+        self.in_registry(|registry| {
+            registry.task(task_id).inspect(|task| task.account.set_sampling(is_on)).is_some()
+        })
+    }
+
+    /// Whether this task is queued or running, and is being sampled.
+    pub fn is_task_heap_sampling(&self, task_id: u64) -> bool {
+        self.in_registry(|registry| {
+            registry.task(task_id).is_some_and(|task| task.account.is_sampling())
+        })
+    }
+
+    /// Which code holds the memory of a running or recently ended task, if it was sampled.
+    pub fn heap_profile(&self, task_id: u64, moment: ProfileMoment) -> Option<HeapProfile> {
+        let heap = self.in_registry(|registry| match registry.task(task_id) {
+            Some(task) => task.heap().map(Arc::new),
+            None => registry.ended_heaps.get(task_id),
+        })?;
+        untracked(|| heap.profile(moment))
     }
 
     /// Memory over the last hour, the last things done about it, and the last tasks that ended.

@@ -46,8 +46,7 @@ pub(crate) fn take(size: usize) -> Option<(NonNull<u8>, Owner)> {
     drop(cache);
     // SAFETY: the chunk is ours now, and this long.
     unsafe { unpoison(start.as_ptr(), size) };
-    counters.charge_cached(size);
-    Some((start, counters.owner()))
+    Some((start, counters.charge_cached(size)))
 }
 
 /// Credits `owner`, and keeps the chunk for this thread or else for its core.

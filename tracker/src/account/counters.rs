@@ -7,11 +7,13 @@
 //! Half of an account's batch size goes to the thread's own scope. The other half is shared by a
 //! small direct-mapped cache, whose entries (ways) add up frees of other owners' blocks.
 //! Another thread can claim a way's bytes and credit them, so that limits see a sleeping thread's frees.
+//!
+//! One countdown of allocated bytes leads to the slow path, both for a full batch and for a sample.
 
 use crossbeam_utils::atomic::AtomicCell;
 
-use super::Account;
 use super::table::{PROCESS, account, add_used};
+use super::{Account, sampling};
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::sync::atomic::{AtomicBool, AtomicIsize, AtomicU32, AtomicU64, AtomicUsize};
 use crate::sync::{constructor, filled, global};
@@ -26,11 +28,16 @@ const OWN_FREES_DIVISOR: isize = 16;
 /// One step of the count in the high half of `claimed`.
 const EPOCH: u64 = 1 << 32;
 
+/// Only its own thread reads it, so loom need not model it.
+type Private = std::sync::atomic::AtomicIsize;
+
 #[derive(Debug)]
 #[repr(C, align(128))]
 pub(super) struct Counters {
     /// Net bytes allocated by `owner`.
     own_bytes: AtomicIsize,
+    /// What may be allocated before the batch can be full or a sample is due. Frees add nothing.
+    countdown_bytes: Private,
     own_batch_bytes: AtomicIsize,
     /// `own_bytes` plus the free blocks that the allocator keeps for this thread. Moving a block
     /// between the two, which is the hook's fast path, leaves the sum alone.
@@ -47,6 +54,8 @@ pub(super) struct Counters {
     freed_batch_bytes: [AtomicU32; WAYS],
     /// The allocator's function that credits the frees that it has deferred.
     deferred: AtomicCell<Option<fn()>>,
+    /// How far the next sample point lies past the end of the countdown.
+    sample_gap_bytes: Private,
 }
 
 global! {
@@ -73,6 +82,7 @@ impl Counters {
         fn new() -> Self {
             Self {
                 own_bytes: AtomicIsize::new(0),
+                countdown_bytes: Private::new(0),
                 own_batch_bytes: AtomicIsize::new(0),
                 own_and_cached_bytes: AtomicIsize::new(0),
                 uncached_bytes: AtomicIsize::new(0),
@@ -82,6 +92,7 @@ impl Counters {
                 claimed: filled![AtomicU64::new(0); WAYS],
                 freed_batch_bytes: filled![AtomicU32::new(0); WAYS],
                 deferred: AtomicCell::new(None),
+                sample_gap_bytes: Private::new(0),
             }
         }
     }
@@ -91,6 +102,7 @@ impl Counters {
             !counters.taken.load(Relaxed) && !counters.taken.swap(true, Acquire)
         })?;
         EVER_TAKEN.fetch_max(index + 1, Release);
+        counters.start_countdown(sampling::next_interval(), 0);
         counters.switch_to(owner);
         Some(counters)
     }
@@ -105,25 +117,59 @@ impl Counters {
         self.owner.load(Relaxed)
     }
 
-    /// Counts a cached block as allocated by the thread's own scope.
+    /// Counts `bytes` of a cached block as allocated by the thread's own scope, and returns the owner
+    /// that the block must carry. `block_bytes` is more than `bytes` for a block that was resized.
     #[inline(always)]
-    pub(super) fn charge(&self, bytes: usize) {
-        let own_bytes = self.own_bytes.load(Relaxed).wrapping_add(bytes as isize);
-        self.own_bytes.store(own_bytes, Relaxed);
-        if own_bytes > self.own_batch_bytes.load(Relaxed) {
-            self.flush_own();
+    pub(super) fn charge(&self, bytes: usize, block_bytes: usize) -> u32 {
+        if self.try_charge(bytes, block_bytes) {
+            self.owner()
+        } else {
+            self.charge_slowly(bytes, block_bytes)
         }
     }
 
-    /// Like [`charge`](Self::charge), but does nothing if the batch has no room.
+    /// Like [`charge`](Self::charge), but does nothing if the countdown would end.
     #[inline(always)]
-    pub(super) fn try_charge(&self, bytes: usize) -> bool {
-        let own_bytes = self.own_bytes.load(Relaxed).wrapping_add(bytes as isize);
-        let fits = own_bytes <= self.own_batch_bytes.load(Relaxed);
-        if fits {
-            self.own_bytes.store(own_bytes, Relaxed);
+    pub(super) fn try_charge(&self, bytes: usize, block_bytes: usize) -> bool {
+        let left_bytes = self.countdown_bytes.load(Relaxed).wrapping_sub(block_bytes as isize);
+        if left_bytes >= 0 {
+            self.countdown_bytes.store(left_bytes, Relaxed);
+            self.own_bytes.store(self.own_bytes().wrapping_add(bytes as isize), Relaxed);
         }
-        fits
+        left_bytes >= 0
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn charge_slowly(&self, bytes: usize, block_bytes: usize) -> u32 {
+        let (mut owner, mut until_sample) = (self.owner(), self.bytes_until_sample());
+        until_sample -= block_bytes as isize;
+        if until_sample < 0 {
+            owner = sampling::mark(owner, block_bytes);
+            until_sample = sampling::next_interval();
+        }
+        let mut own_bytes = self.own_bytes().wrapping_add(bytes as isize);
+        self.own_bytes.store(own_bytes, Relaxed);
+        // A batch that stayed nearly full would bring every allocation here.
+        let batch_bytes = self.own_batch_bytes.load(Relaxed);
+        if own_bytes > batch_bytes - batch_bytes / 8 {
+            self.flush_own();
+            own_bytes = 0;
+        }
+        self.start_countdown(until_sample, batch_bytes - own_bytes.max(0));
+        owner
+    }
+
+    #[inline]
+    fn bytes_until_sample(&self) -> isize {
+        self.countdown_bytes.load(Relaxed) + self.sample_gap_bytes.load(Relaxed)
+    }
+
+    #[inline]
+    fn start_countdown(&self, until_sample: isize, until_full: isize) {
+        let bytes = until_sample.min(until_full);
+        self.countdown_bytes.store(bytes, Relaxed);
+        self.sample_gap_bytes.store(until_sample - bytes, Relaxed);
     }
 
     /// Counts a freed block of any owner as cached.
@@ -165,6 +211,11 @@ impl Counters {
 
     #[cold]
     fn restart_way(&self, way: usize, owner: u32, bytes: usize) {
+        let real_owner = sampling::unmark(owner);
+        if real_owner != owner {
+            self.add_cached(-(bytes as isize));
+            return self.credit(real_owner, bytes);
+        }
         self.flush_way(way);
         let batch = batch_bytes(owner) / (2 * WAYS as u32);
         if bytes < batch as usize {
@@ -196,7 +247,9 @@ impl Counters {
     pub(super) fn switch_to(&self, owner: &'static Account) {
         self.flush();
         self.owner.store(owner.owner(), Relaxed);
-        self.own_batch_bytes.store(owner.batch_bytes() as isize / 2, Relaxed);
+        let batch_bytes = owner.batch_bytes() as isize / 2;
+        self.own_batch_bytes.store(batch_bytes, Relaxed);
+        self.start_countdown(self.bytes_until_sample(), batch_bytes);
     }
 
     #[inline]

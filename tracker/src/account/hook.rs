@@ -8,10 +8,13 @@ use std::marker::PhantomData;
 
 use super::counters::{self, Counters};
 use super::pin::AccountPin;
+use super::sampling;
 use super::stack::{in_scope, untracked, with_thread};
 use super::table::{self, PROCESS, account, add_used, process_account, uncounted_account};
 
 /// The scope that a block is charged to. The number stays valid until the block is credited.
+///
+/// It is under 2^31. A block that is sampled for a heap profile gets a number of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Owner(pub u32);
@@ -25,15 +28,32 @@ pub fn owner() -> Owner {
 /// Charges a new block to the calling thread's scope.
 #[inline(always)]
 pub fn charge(bytes: usize) -> Owner {
-    let (owner, counters) = current();
-    match counters {
-        Some(counters) => {
+    charge_part(bytes, bytes)
+}
+
+#[inline(always)]
+fn charge_part(bytes: usize, block_bytes: usize) -> Owner {
+    Owner(match current() {
+        (_, Some(counters)) => {
             counters.add_cached(bytes as isize);
-            counters.charge(bytes);
+            counters.charge(bytes, block_bytes)
         }
-        None => add_used(owner, bytes as isize),
-    }
-    Owner(owner)
+        (owner, None) => charge_directly(owner, bytes, block_bytes),
+    })
+}
+
+#[cold]
+fn charge_directly(owner: u32, bytes: usize, block_bytes: usize) -> u32 {
+    let is_due = sampling::next_interval() < block_bytes as isize;
+    let marked = if is_due { sampling::mark(owner, block_bytes) } else { owner };
+    add_used(owner, bytes as isize);
+    marked
+}
+
+/// Whether a live block of `owner` is charged to the scope that the calling thread is in.
+#[inline(always)]
+pub fn is_current(owner: Owner) -> bool {
+    owner.0 == current().0 || sampling::real_owner(owner.0) == current().0
 }
 
 /// Credits a freed block to its owner.
@@ -44,7 +64,7 @@ pub fn credit(owner: Owner, bytes: usize) {
             counters.add_cached(-(bytes as isize));
             counters.credit(owner.0, bytes);
         }
-        None => add_used(owner.0, -(bytes as isize)),
+        None => add_used(sampling::unmark(owner.0), -(bytes as isize)),
     }
 }
 
@@ -71,17 +91,19 @@ impl ThreadCounters {
         self.0.credit(owner.0, bytes);
     }
 
-    /// Charges a cached block to [`owner`](Self::owner).
+    /// Charges a cached block to the thread's scope, and returns the owner to keep with it.
     #[inline(always)]
-    pub fn charge_cached(self, bytes: usize) {
-        self.0.charge(bytes);
+    #[must_use]
+    pub fn charge_cached(self, bytes: usize) -> Owner {
+        Owner(self.0.charge(bytes, bytes))
     }
 
-    /// Like [`charge_cached`](Self::charge_cached), but does nothing if that would take a flush.
+    /// Like [`charge_cached`](Self::charge_cached), for a block that keeps [`owner`](Self::owner).
+    /// It does nothing if a flush or a sample may be due.
     #[inline(always)]
     #[must_use]
     pub fn try_charge_cached(self, bytes: usize) -> bool {
-        self.0.try_charge(bytes)
+        self.0.try_charge(bytes, bytes)
     }
 
     /// Asks to defer crediting a few frees. If it may, `report` is called before the thread's
@@ -117,11 +139,13 @@ impl ThreadCounters {
 /// Moves a block that was resized in place to the calling thread's scope.
 #[inline]
 pub fn recharge(owner: Owner, old_bytes: usize, new_bytes: usize) -> Owner {
+    // To a heap profile it is a new block.
+    let owner = Owner(sampling::unmark(owner.0));
     // Crediting all of it first would let a rival take the room, and use up reservations twice.
     let stays = owner.0 == with_thread(|thread| thread.owner.get());
     let kept_bytes = if stays { old_bytes.min(new_bytes) } else { 0 };
     credit(owner, old_bytes - kept_bytes);
-    charge(new_bytes - kept_bytes)
+    charge_part(new_bytes - kept_bytes, new_bytes)
 }
 
 /// Lets the calling thread batch its counting, unless too many threads do already.
@@ -153,7 +177,8 @@ pub fn uncounted<R>(work: impl FnOnce() -> R) -> R {
 /// How many bytes a block of `owner` adds to the calling thread's task by growing and moving there.
 pub fn growth_bytes(owner: Owner, old_bytes: usize, new_bytes: usize) -> usize {
     let task = |id| account(id).map(|account| account.task().id());
-    let stays = task(owner.0) == task(with_thread(|thread| thread.owner.get()));
+    let stays =
+        task(sampling::real_owner(owner.0)) == task(with_thread(|thread| thread.owner.get()));
     if stays { new_bytes.saturating_sub(old_bytes) } else { new_bytes }
 }
 

@@ -14,6 +14,7 @@ pub mod hook;
 mod lease;
 mod pin;
 mod reservations;
+pub(crate) mod sampling;
 mod slots;
 mod stack;
 mod table;
@@ -24,6 +25,7 @@ use crossbeam_utils::atomic::AtomicCell;
 pub(crate) use lease::Lease;
 pub(crate) use pin::AccountPin;
 use reservations::Reservations;
+use sampling::Sampling;
 pub use stack::{Entered, untracked};
 pub(crate) use stack::{current_scope, flush, in_scope, is_admitted_at_once, thread_number};
 pub(crate) use table::{process_account, retired_bytes, trim};
@@ -129,6 +131,7 @@ pub(crate) struct Account {
     pub(crate) paused: AtomicBool,
     /// Identifies the first thread that entered the account with a guard.
     first_thread: AtomicUsize,
+    pub(crate) sampling: Sampling,
     /// How often a reservation changed `committed`.
     #[cfg(all(test, not(memweir_loom)))]
     pub(crate) writes: AtomicUsize,
@@ -136,7 +139,7 @@ pub(crate) struct Account {
 
 #[cfg(not(memweir_loom))]
 #[allow(unsafe_code)]
-// SAFETY: each field is an atomic number or flag, or a `Link`, whose zero is `None`.
+// SAFETY: each field is of atomic numbers or flags, or is a `Link`, whose zero is `None`.
 unsafe impl crate::sync::AllAtomic for Account {}
 
 #[cfg(memweir_loom)]
@@ -177,6 +180,7 @@ impl Account {
                 is_active: AtomicBool::new(false),
                 paused: AtomicBool::new(false),
                 first_thread: AtomicUsize::new(0),
+                sampling: Sampling::new(),
                 #[cfg(all(test, not(memweir_loom)))]
                 writes: AtomicUsize::new(0),
             }
@@ -208,6 +212,7 @@ impl Account {
         self.is_active.store(true, Relaxed);
         self.paused.store(false, Relaxed);
         self.first_thread.store(0, Relaxed);
+        self.sampling.reset();
     }
 
     #[inline]

@@ -10,8 +10,8 @@ use crate::sync::{AllAtomic, Pages};
 
 /// Segment `n` holds `FIRST_SEGMENT << n` entries.
 const FIRST_SEGMENT: usize = if cfg!(memweir_loom) { 16 } else { 1024 };
-/// Indexes stay under 2^31.
-const SEGMENTS: usize = 21;
+/// Indexes stay under 2^30, above which are the ids of sampled blocks.
+const SEGMENTS: usize = 20;
 
 /// Fewer freed bytes than this are not worth system calls.
 const LEAST_TRIM_BYTES: usize = 64 << 10;

@@ -92,7 +92,7 @@ pub(super) fn overdue(registry: &mut Registry, now: Instant, effects: &mut Effec
             return deadline - now;
         }
         registry.deadlines.pop_first();
-        if let Some(task) = registry.running.get(&id).or(registry.queued.get(&id)) {
+        if let Some(task) = registry.task(id) {
             let reason = || CancelReason::TimedOut(deadline - task.submitted_at);
             cancel(
                 task,
@@ -167,8 +167,15 @@ fn cancel(
     effects: &mut Effects,
 ) {
     let (for_task, for_host) = (error(Audience::Task(task.id)), error(Audience::Host));
+    let is_out_of_memory = outcome == TaskOutcome::OutOfMemory;
+    // First, since the task frees its memory as soon as it sees the cancellation. One that reports a
+    // refusal as its failure may have done so already.
+    if !task.is_cancelled() {
+        task.note_failure(!is_out_of_memory || for_host.limit_report().is_some());
+    }
     if task.cancel(Cancelled { for_task, for_host: for_host.clone(), outcome, at }) {
-        effects.record(task, Event::Cancelled(for_host));
+        let heap = is_out_of_memory.then(|| task.heap().map(Box::new)).flatten();
+        effects.record(task, Event::Cancelled(for_host, heap));
         effects.wake(task.live_workers().into_iter().map(Waker::from));
         effects.wake(task.listeners.wakers());
     }

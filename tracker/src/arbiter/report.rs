@@ -53,6 +53,7 @@ pub(super) fn refusal(
     bytes: usize,
     shortage: &Shortage,
 ) -> MemoryError {
+    task.note_failure(!task.is_cancelled());
     let report = describe(view, task, bytes, shortage, Audience::Task(task.id));
     MemoryError::LimitExceeded(Arc::new(report))
 }

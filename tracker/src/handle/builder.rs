@@ -203,6 +203,7 @@ impl TaskBuilder {
             paused_nanos: AtomicU64::new(0),
             spill_counter,
             cancelled: Mutex::new(None),
+            heap_notes: Default::default(),
             listeners: Default::default(),
             trackers: Mutex::default(),
             workers: Mutex::default(),

@@ -4,6 +4,7 @@
 //! decides anything or calls the arbiter.
 
 mod group;
+mod heap;
 mod kind;
 mod listener;
 mod registry;
@@ -17,6 +18,8 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 pub(crate) use group::GroupCore;
+pub(crate) use heap::TaskHeap;
+use heap::{HeapNotes, holdings};
 pub use kind::{TaskKind, TaskOutcome, TaskState};
 pub(crate) use listener::{Listener, Listeners};
 pub(crate) use registry::{Ended, Registry, UNLISTED_LABEL};
@@ -27,8 +30,10 @@ pub(crate) use spill_counter::SpillTotals;
 pub(crate) use stage::StageCore;
 pub(crate) use worker::{IDLE_GRACE, Role, WorkerCore};
 
-use crate::account::{Account, AccountPin, UNLIMITED};
+use crate::account::sampling::SiteRef;
+use crate::account::{Account, AccountPin, UNLIMITED, untracked};
 use crate::error::{CancelReason, Cancellation, MemoryError};
+use crate::lock::Lock;
 use crate::profile::OperatorProfile;
 use crate::sync::Mutex;
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -64,6 +69,7 @@ pub(crate) struct TaskCore {
     pub(crate) paused_nanos: AtomicU64,
     pub(crate) spill_counter: SpillCounter,
     pub(crate) cancelled: Mutex<Option<Cancelled>>,
+    pub(crate) heap_notes: Lock<HeapNotes>,
     pub(crate) listeners: Listeners,
     pub(crate) trackers: Mutex<Vec<Weak<Scope>>>,
     pub(crate) workers: Mutex<Vec<Weak<WorkerCore>>>,
@@ -194,6 +200,39 @@ impl TaskCore {
         // A copy, so that the list is not locked while a host's instances are read.
         let stages = self.stages.lock().clone();
         stages.iter().map(|stage| stage.profile()).collect()
+    }
+
+    fn has_heap_profile(&self) -> bool {
+        self.account.has_sites() || self.account.is_sampling()
+    }
+
+    /// Keeps what it holds now as its failure's profile. An earlier one stays unless it `replaces`.
+    pub(crate) fn note_failure(&self, replaces: bool) {
+        if self.has_heap_profile() {
+            let failure = &mut self.heap_notes.lock().failure;
+            if replaces || failure.is_none() {
+                *failure = Some(holdings(&self.account.sites(), SiteRef::live_bytes));
+            }
+        }
+    }
+
+    /// `None` if it has no samples and is not being sampled.
+    pub(crate) fn heap(&self) -> Option<TaskHeap> {
+        self.has_heap_profile().then(|| {
+            let (sites, mark) = (self.account.sites(), self.account.high_water());
+            let peak = holdings(&sites, |site| site.bytes_at(mark));
+            self.live_trackers().iter().for_each(|tracker| tracker.note_operator());
+            let notes = self.heap_notes.lock().clone();
+            TaskHeap { task_id: self.id, label: heap::cut(&self.label), sites, peak, notes }
+        })
+    }
+}
+
+impl Drop for TaskCore {
+    fn drop(&mut self) {
+        if self.account.has_sites() {
+            untracked(|| self.account.drop_sites());
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use super::TaskCore;
 use super::group::GroupCore;
+use super::heap::EndedHeaps;
 use super::kind::TaskKind;
 use crate::account::{Account, AccountPin};
 use crate::settings::SlotPolicy;
@@ -27,6 +28,7 @@ pub(crate) struct Registry {
     pub(crate) ended: VecDeque<Ended>,
     /// The accounts of other ended tasks that a tracker may still keep open, with their groups' ids.
     pub(crate) unlisted: Vec<(Weak<AccountPin>, Option<u32>)>,
+    pub(crate) ended_heaps: EndedHeaps,
     pub(crate) groups: Vec<Weak<GroupCore>>,
     /// Of tasks that have a timeout and have not passed it, with their ids.
     pub(crate) deadlines: BTreeSet<(Instant, u64)>,
@@ -50,6 +52,10 @@ pub(crate) struct Ended {
 impl Registry {
     pub(crate) fn tasks(&self) -> impl Iterator<Item = &Arc<TaskCore>> {
         self.running.values().chain(self.queued.values())
+    }
+
+    pub(crate) fn task(&self, id: u64) -> Option<&Arc<TaskCore>> {
+        self.running.get(&id).or(self.queued.get(&id))
     }
 
     pub(crate) fn running_within(
@@ -105,6 +111,8 @@ impl Registry {
             };
             self.reshare_if_dynamic(group);
         }
+        task.account.set_sampling(false);
+        task.heap().into_iter().for_each(|heap| self.ended_heaps.push(heap));
         if task.has_heir {
             return self.unlist(&task.account, task.group_id());
         }

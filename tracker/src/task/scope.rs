@@ -1,11 +1,15 @@
 //! One scope of a task: the task's own, or a tracker's.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use super::{TaskCore, push_weak};
-use crate::account::{AccountPin, MAX_REPORTED_BYTES};
+use super::{TaskCore, heap, push_weak};
+use crate::account::{AccountPin, MAX_REPORTED_BYTES, untracked};
 use crate::sync::atomic::AtomicUsize;
 use crate::sync::atomic::Ordering::Relaxed;
+
+/// A heap profile names a tracker by at most this many labels, the innermost ones.
+const OPERATOR_LEVELS: usize = 8;
 
 pub(crate) struct Scope {
     pub(crate) account: Arc<AccountPin>,
@@ -31,8 +35,32 @@ impl Scope {
             manual_bytes: AtomicUsize::new(0),
         }
         .open();
+        let mut hasher = DefaultHasher::new();
+        (self.operator_key(), label).hash(&mut hasher);
+        tracker.account.sampling.operator_key.store(hasher.finish() | 1, Relaxed);
         push_weak(&mut self.task.trackers.lock(), &tracker);
         tracker
+    }
+
+    fn operator_key(&self) -> u64 {
+        self.account.sampling.operator_key.load(Relaxed)
+    }
+
+    /// Has the task keep a sampled tracker's labels, since its sites may outlive it.
+    pub(super) fn note_operator(&self) {
+        if self.operator_key() == 0 || !self.account.sampling.has_samples.load(Relaxed) {
+            return;
+        }
+        let path = || {
+            let chain = std::iter::successors(Some(self), |scope| scope.parent.as_deref());
+            let mut labels: Vec<_> =
+                chain.take(OPERATOR_LEVELS).map(|scope| &*scope.label).collect();
+            labels.reverse();
+            heap::cut(&labels.join("/"))
+        };
+        untracked(|| {
+            self.task.heap_notes.lock().operators.entry(self.operator_key()).or_insert_with(path);
+        });
     }
 
     fn open(self) -> Arc<Self> {
@@ -63,6 +91,7 @@ impl Scope {
 
 impl Drop for Scope {
     fn drop(&mut self) {
+        self.note_operator();
         for account in [**self.task.account, self.task.account.root()] {
             account.bookkeeping_bytes.fetch_sub(self.bookkeeping_bytes(), Relaxed);
         }

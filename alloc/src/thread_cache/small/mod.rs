@@ -85,8 +85,7 @@ impl Class {
     #[inline(never)]
     unsafe fn charge_slowly(self, block: *mut u8, counters: ThreadCounters) -> *mut u8 {
         // SAFETY: as for this function.
-        unsafe { self.retag(block, counters.owner()) };
-        counters.charge_cached(self.bytes());
+        unsafe { self.retag(block, counters.charge_cached(self.bytes())) };
         block
     }
 
@@ -153,7 +152,8 @@ impl Class {
                 }
             }
         }
-        hook::charge(self.bytes());
+        // SAFETY: the block is ours, and has a tag. Its owner differs from that only if it is sampled.
+        unsafe { self.retag(first, hook::charge(self.bytes())) };
         first
     }
 
@@ -191,7 +191,7 @@ impl Class {
         // SAFETY: as for this function, so it has a tag.
         unsafe {
             let owner = Tag::read(block, self).owner();
-            if owner != hook::owner() {
+            if !hook::is_current(owner) {
                 self.retag(block, hook::recharge(owner, self.bytes(), self.bytes()));
             }
         }
