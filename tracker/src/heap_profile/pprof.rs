@@ -1,158 +1,107 @@
-//! The pprof format: gzipped protocol buffers. The messages are the part of `profile.proto` in use.
+//! The pprof format: a gzipped `Profile` message. The field numbers are those of `profile.proto`.
 
 use std::collections::HashMap;
+use std::hash::Hash;
 use std::io::Write;
 
 use flate2::write::GzEncoder;
-use prost::Message;
+use prost::encoding::{bytes, uint64};
 
 use super::{Frame, HeapProfile};
 use crate::account::sampling::MEAN_INTERVAL_BYTES;
 
-#[derive(Message)]
-struct Profile {
-    #[prost(message, repeated, tag = "1")]
-    sample_type: Vec<ValueType>,
-    #[prost(message, repeated, tag = "2")]
-    sample: Vec<Sample>,
-    #[prost(message, repeated, tag = "3")]
-    mapping: Vec<Mapping>,
-    #[prost(message, repeated, tag = "4")]
-    location: Vec<Location>,
-    #[prost(message, repeated, tag = "5")]
-    function: Vec<Function>,
-    #[prost(string, repeated, tag = "6")]
-    string_table: Vec<String>,
-    #[prost(message, optional, tag = "11")]
-    period_type: Option<ValueType>,
-    #[prost(int64, tag = "12")]
-    period: i64,
-}
+const SAMPLE_TYPE: u32 = 1;
+const SAMPLE: u32 = 2;
+const MAPPING: u32 = 3;
+const LOCATION: u32 = 4;
+const FUNCTION: u32 = 5;
+const STRING_TABLE: u32 = 6;
+const PERIOD_TYPE: u32 = 11;
+const PERIOD: u32 = 12;
 
-#[derive(Message)]
-struct ValueType {
-    #[prost(int64, tag = "1")]
-    kind: i64,
-    #[prost(int64, tag = "2")]
-    unit: i64,
-}
-
-#[derive(Message)]
-struct Sample {
-    #[prost(uint64, repeated, tag = "1")]
-    location_id: Vec<u64>,
-    #[prost(int64, repeated, tag = "2")]
-    value: Vec<i64>,
-    #[prost(message, repeated, tag = "3")]
-    label: Vec<Label>,
-}
-
-#[derive(Message)]
-struct Label {
-    #[prost(int64, tag = "1")]
-    key: i64,
-    #[prost(int64, tag = "2")]
-    text: i64,
-}
-
-#[derive(Message)]
-struct Mapping {
-    #[prost(uint64, tag = "1")]
-    id: u64,
-    #[prost(bool, tag = "7")]
-    has_functions: bool,
-}
-
-#[derive(Message)]
-struct Location {
-    #[prost(uint64, tag = "1")]
-    id: u64,
-    #[prost(uint64, tag = "2")]
-    mapping_id: u64,
-    #[prost(message, repeated, tag = "4")]
-    line: Vec<Line>,
-}
-
-#[derive(Message)]
-struct Line {
-    #[prost(uint64, tag = "1")]
-    function_id: u64,
-    #[prost(int64, tag = "2")]
-    line: i64,
-}
-
-#[derive(Message)]
-struct Function {
-    #[prost(uint64, tag = "1")]
-    id: u64,
-    #[prost(int64, tag = "2")]
-    name: i64,
-    #[prost(int64, tag = "4")]
-    filename: i64,
-}
-
-/// The one mapping, which tells a viewer not to look for the program's symbols.
 const MAPPING_ID: u64 = 1;
 
+/// A message of numeric fields. No number is negative, so `int64` and `bool` encode alike.
+fn message(fields: &[(u32, u64)]) -> Vec<u8> {
+    let mut message = Vec::new();
+    fields.iter().for_each(|(field, value)| uint64::encode(*field, value, &mut message));
+    message
+}
+
+/// The id of `key`, counted from one, and whether it is new.
+fn intern<K: Eq + Hash>(ids: &mut HashMap<K, u64>, key: K) -> (u64, bool) {
+    let next = ids.len() as u64 + 1;
+    let id = *ids.entry(key).or_insert(next);
+    (id, id == next)
+}
+
+/// Appends each string, function and location when it is first used.
 #[derive(Default)]
-struct Builder<'a> {
-    profile: Profile,
-    strings: HashMap<&'a str, i64>,
-    functions: HashMap<(i64, i64), u64>,
+struct Encoder<'a> {
+    profile: Vec<u8>,
+    strings: HashMap<&'a str, u64>,
+    functions: HashMap<(u64, u64), u64>,
     locations: HashMap<&'a Frame, u64>,
 }
 
-impl<'a> Builder<'a> {
-    fn string(&mut self, text: &'a str) -> i64 {
-        let table = &mut self.profile.string_table;
-        *self.strings.entry(text).or_insert_with(|| {
-            table.push(text.to_owned());
-            table.len() as i64 - 1
-        })
+impl<'a> Encoder<'a> {
+    fn add(&mut self, field: u32, value: Vec<u8>) {
+        bytes::encode(field, &value, &mut self.profile);
     }
 
-    fn in_bytes(&mut self, kind: &'a str) -> ValueType {
-        ValueType { kind: self.string(kind), unit: self.string("bytes") }
+    fn string(&mut self, text: &'a str) -> u64 {
+        let (id, is_new) = intern(&mut self.strings, text);
+        if is_new {
+            self.add(STRING_TABLE, text.into());
+        }
+        id - 1
+    }
+
+    /// A `ValueType` or a `Label`.
+    fn string_pair(&mut self, first: &'a str, second: &'a str) -> Vec<u8> {
+        message(&[(1, self.string(first)), (2, self.string(second))])
     }
 
     fn location(&mut self, frame: &'a Frame) -> u64 {
         let name = self.string(&frame.function);
-        let filename = self.string(frame.file.as_deref().unwrap_or_default());
-        let Profile { function, location, .. } = &mut self.profile;
-        let function_id = *self.functions.entry((name, filename)).or_insert_with(|| {
-            let id = function.len() as u64 + 1;
-            function.push(Function { id, name, filename });
-            id
-        });
-        *self.locations.entry(frame).or_insert_with(|| {
-            let id = location.len() as u64 + 1;
-            let line = vec![Line { function_id, line: frame.line.unwrap_or(0).into() }];
-            location.push(Location { id, mapping_id: MAPPING_ID, line });
-            id
-        })
+        let file = self.string(frame.file.as_deref().unwrap_or_default());
+        let (function_id, is_new) = intern(&mut self.functions, (name, file));
+        if is_new {
+            self.add(FUNCTION, message(&[(1, function_id), (2, name), (4, file)]));
+        }
+        let (id, is_new) = intern(&mut self.locations, frame);
+        if is_new {
+            let line = message(&[(1, function_id), (2, frame.line.unwrap_or(0).into())]);
+            let mut location = message(&[(1, id), (2, MAPPING_ID)]);
+            bytes::encode(4, &line, &mut location);
+            self.add(LOCATION, location);
+        }
+        id
     }
 }
 
 pub(super) fn encode(heap: &HeapProfile) -> Vec<u8> {
     let task_id = heap.task_id.to_string();
-    let mut builder = Builder::default();
+    let mut encoder = Encoder::default();
     // The format requires the first string to be empty.
-    builder.string("");
-    builder.profile.sample_type = vec![builder.in_bytes("inuse_space")];
-    builder.profile.period_type = Some(builder.in_bytes("space"));
-    builder.profile.period = MEAN_INTERVAL_BYTES as i64;
-    builder.profile.mapping = vec![Mapping { id: MAPPING_ID, has_functions: true }];
+    encoder.string("");
+    for (field, name) in [(SAMPLE_TYPE, "inuse_space"), (PERIOD_TYPE, "space")] {
+        let value_type = encoder.string_pair(name, "bytes");
+        encoder.add(field, value_type);
+    }
+    uint64::encode(PERIOD, &(MEAN_INTERVAL_BYTES as u64), &mut encoder.profile);
+    // `has_functions` tells a viewer not to look for the program's symbols.
+    encoder.add(MAPPING, message(&[(1, MAPPING_ID), (7, 1)]));
     for site in &heap.sites {
+        let locations: Vec<_> = site.frames.iter().map(|frame| encoder.location(frame)).collect();
+        let mut sample = message(&[(2, site.bytes as u64)]);
+        uint64::encode_packed(1, &locations, &mut sample);
         let operator = site.operator.as_deref().map(|operator| ("operator", operator));
         let labels = [("task", &*heap.task), ("task_id", &*task_id)].into_iter().chain(operator);
-        let label = labels
-            .map(|(key, text)| Label { key: builder.string(key), text: builder.string(text) })
-            .collect();
-        let location_id = site.frames.iter().map(|frame| builder.location(frame)).collect();
-        builder.profile.sample.push(Sample { location_id, value: vec![site.bytes as i64], label });
+        labels
+            .for_each(|(key, text)| bytes::encode(3, &encoder.string_pair(key, text), &mut sample));
+        encoder.add(SAMPLE, sample);
     }
     let mut gzip = GzEncoder::new(Vec::new(), flate2::Compression::fast());
-    gzip.write_all(&builder.profile.encode_to_vec())
-        .and_then(|()| gzip.finish())
-        .expect("a Vec takes every write")
+    gzip.write_all(&encoder.profile).and_then(|()| gzip.finish()).expect("a Vec takes every write")
 }
