@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `/` | The page. It refreshes itself, and loads nothing but its own data |
 //! | `/snapshot.json` | That data |
+//! | `/heap.json?task=ID`, `/heap.pb.gz?task=ID` | A task's heap profile, for the page and for pprof |
 //! | `/metrics` | Prometheus metrics, with no label per task |
 //!
 //! ```no_run
@@ -13,9 +14,11 @@
 //! # }
 //! ```
 //!
-//! It has no login, and it shows tasks' labels. Keep it on loopback, or behind the host's own
-//! authentication. It costs nothing between requests, and charges no task during one.
+//! It has no login, and it shows tasks' labels and the program's symbols. Keep it on loopback, or
+//! behind the host's own authentication. It costs nothing between requests, and charges no task
+//! during one.
 
+mod heap;
 mod metrics;
 mod report;
 mod selection;
@@ -44,6 +47,8 @@ const PAGE: &str = concat!(
     include_str!("page/dom.js"),
     include_str!("page/chart.js"),
     include_str!("page/selection.js"),
+    include_str!("page/flame.js"),
+    include_str!("page/heap.js"),
     include_str!("page/tasks.js"),
     include_str!("page/panels.js"),
     include_str!("page/main.js"),
@@ -61,6 +66,8 @@ pub fn router<S: Clone + Send + Sync + 'static>(runtime: &Runtime) -> Router<S> 
     Router::new()
         .route("/", get(page))
         .route("/snapshot.json", get(snapshot))
+        .route("/heap.json", get(heap::json))
+        .route("/heap.pb.gz", get(heap::pprof))
         .route("/metrics", get(metrics))
         .with_state(runtime.clone())
 }

@@ -5,6 +5,7 @@
 mod browser;
 mod controls;
 mod endpoints;
+mod heap;
 mod layout;
 mod page;
 mod scene;

@@ -13,6 +13,8 @@ const base = location.origin + location.pathname.replace(/\/?$/, "/");
 const view = {
   sort: "used_bytes", descending: true, state: "", limit: TASKS_PER_STEP, open: new Set(), range: 60,
   isFrozen: false,
+  // The heap profile that is open: its task, its moment, and what has been loaded for each moment.
+  heap: null,
   // Why the last poll failed.
   problem: null,
   get find() { return byId("find").value; },
@@ -37,16 +39,20 @@ function draw() {
   if (!shown) return;
   document.querySelector("main").hidden = false;
   showChart(shown, view.range);
-  for (const panel of [showSummary, showResident, showTasks, showKinds, showGroups, showSpill, showActions, showEnded, showLeftovers]) {
+  for (const panel of [showSummary, showResident, showTasks, showHeap, showKinds, showGroups, showSpill, showActions, showEnded, showLeftovers]) {
     panel(shown, view);
   }
 }
 
+async function fetchJson(path, signal) {
+  const response = await fetch(base + path, { signal });
+  if (!response.ok) throw new Error(`The server answered ${response.status}`);
+  return response.json();
+}
+
 async function fetchReport(signal) {
   const query = taskQuery(latest, view);
-  const response = await fetch(`${base}snapshot.json?${query}&keep=${[...view.open]}`, { signal });
-  if (!response.ok) throw new Error(`The server answered ${response.status}`);
-  const report = await response.json();
+  const report = await fetchJson(`snapshot.json?${query}&keep=${[...view.open]}`, signal);
   // Kept while it is about right, so that times on the page do not flicker by a second.
   const startedAt = Date.now() - 1000 * report.history.uptime;
   return { ...report, taskQuery: query, startedAt: Math.abs(startedAt - latest?.startedAt) < 2000 ? latest.startedAt : startedAt };
@@ -75,14 +81,29 @@ function refresh() {
   if (latest && latest.taskQuery !== taskQuery(latest, view)) poll();
 }
 
+function chooseHeap({ heap: task, name, moment }) {
+  if (task && task !== view.heap?.task) view.heap = { task, name, loaded: {}, hasAllFrames: false };
+  Object.assign(view.heap, { moment, zoom: "" });
+  loadHeap(view, draw);
+  if (task) byId("heap").focus();
+}
+
 document.addEventListener("click", ({ target }) => {
   const control = target.closest("button, [data-task]");
   // Dragging over a row's text ends in a click too.
   if (!control || (control.dataset.task && !getSelection().isCollapsed)) return;
-  const { sort, state, range } = control.dataset;
+  const { sort, state, range, moment, zoom, frames } = control.dataset;
+  if (moment) return chooseHeap(control.dataset);
   const task = Number(control.closest("[data-task]")?.dataset.task);
   if (control.id === "freeze") {
     view.isFrozen = !view.isFrozen;
+    if (view.heap && !view.heap.loaded[view.heap.moment]) loadHeap(view, draw);
+  } else if (control.id === "close-heap") {
+    view.heap = null;
+  } else if (zoom) {
+    view.heap.zoom = zoom;
+  } else if (frames) {
+    Object.assign(view.heap, { hasAllFrames: frames === "all", zoom: "" });
   } else if (control.id === "more") {
     view.limit += TASKS_PER_STEP;
   } else if (range) {

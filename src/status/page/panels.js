@@ -42,7 +42,7 @@ function showSummary(report, view) {
       `and ${bytes(report.reserved_bytes)} reserved; peak ${bytes(report.peak_bytes)}`),
     tile("Tasks", count(activeTasks(report)), waiting.join(", ") || "none is waiting or spilling"),
     tile("Spill data on disk", store ? bytes(store.used_bytes) : "Spill is off", `${bytes(report.spill_written_bytes)} written so far`),
-    victim && html("div", { class: "tile alert" }, badge(victim.outcome), ` ${clock(report, victim.end_time)}: `, victim.reason));
+    victim && html("div", { class: "tile alert" }, badge(victim.outcome), ` ${clock(report, victim.end_time)}: `, victim.reason, " ", heapButton(victim, "failure")));
 }
 
 function showResident({ process, cached_bytes, revocable_bytes }) {
@@ -116,6 +116,7 @@ function showEnded(report, view) {
     fieldColumn("Read back", "spill_read_bytes", bytes),
     fieldColumn("Waited", "paused_time", duration),
     fieldColumn("Took", "elapsed_time", duration),
+    textColumn("", (task) => heapButton(task, task.reason ? "failure" : "peak")),
   ]);
   const row = (task) => [
     rowOf(columns, task, { "data-key": task.id }),
@@ -135,6 +136,7 @@ function showLeftovers({ leftovers, leftover_tasks, leftover_bytes }) {
       ID_COLUMN,
       textColumn("Kind", (leftover) => words(leftover.kind)),
       fieldColumn("Still owns", "used_bytes", bytes),
+      textColumn("", (leftover) => leftover.id !== 0 && heapButton(leftover, "live")),
     ], leftovers, { key: (leftover) => leftover.id }),
     faint(`${bytes(leftover_bytes)} from ${owners}: results still in use, or a leak.`),
   ]);

@@ -84,7 +84,7 @@ function trackerTable(trackers) {
 }
 
 function taskDetails(task, operators) {
-  const title = faint(`Task ${task.id}: ${printable(task.label)}`);
+  const title = html("div", { class: "heading" }, faint(`Task ${task.id}: ${printable(task.label)}`), heapButton(task, "live"));
   if (operators.length > 0) {
     return [title, operatorTable(operators), html("details", {}, html("summary", {}, "All trackers"), trackerTable(task.trackers))];
   }
