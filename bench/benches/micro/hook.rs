@@ -6,7 +6,7 @@ use std::sync::mpsc::sync_channel;
 use std::time::Duration;
 
 use memweir::heap::Jemalloc;
-use memweir::{MemTracker, TrackingAllocator};
+use memweir::{MemTracker, Runtime, TrackingAllocator};
 use mimalloc::MiMalloc;
 
 use crate::board::{Board, Target, looped};
@@ -139,4 +139,25 @@ pub fn run(board: &mut Board, scope: &MemTracker) {
     board.bound("entering and leaving a scope", 1, Duration::from_nanos(25), in_scope);
     let enter = looped("memweir", || drop(black_box(black_box(scope).enter())));
     board.bound("  with a guard", 1, Duration::from_nanos(25), enter);
+}
+
+/// The same work in a task that is sampled for its heap profile, and in one that is not.
+pub fn run_sampled(board: &mut Board, runtime: &Runtime) {
+    if !board.wants("sampling") {
+        return;
+    }
+    let [on, off] =
+        ["on", "off"].map(|label| runtime.query(label).start().expect("nothing queues"));
+    runtime.set_task_heap_sampling(on.id(), true);
+    for (work, sizes, live) in [
+        ("sampled malloc and free, 64 bytes", vec![64; OPERATIONS], 256),
+        ("sampled malloc and free, 8 bytes to 2 KiB", sizes(2048), 256),
+        ("sampled malloc and free, 1M live blocks", sizes(128), OPERATIONS),
+    ] {
+        let sizes = &sizes;
+        let tasks = [("memweir", &on), ("sampling off", &off)].map(|(name, task)| {
+            looped(name, move || task.in_scope(|| churn(&TRACKED, sizes, live)))
+        });
+        board.compare(work, OPERATIONS, Target::AtMost(1.03), tasks.into());
+    }
 }

@@ -28,6 +28,7 @@ fn main() {
 
     let mut board = Board::new();
     hook::run(&mut board, &operator);
+    hook::run_sampled(&mut board, &runtime);
     chunks::run(&mut board, &operator);
     containers::run(&mut board, &operator);
     tables::run(&mut board, &operator);

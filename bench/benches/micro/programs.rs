@@ -5,6 +5,7 @@ use std::process::{Command, Stdio};
 use crate::board::{Board, Target, median, time_text, timed};
 
 const RUNS: usize = 11;
+const LINES_TRACKED: &str = env!("CARGO_BIN_EXE_lines_tracked");
 
 /// Runs both in turn, and returns each one's median and the median of their ratios.
 pub fn alternate(mut measure: impl FnMut(bool) -> f64) -> (f64, f64, f64) {
@@ -17,25 +18,36 @@ pub fn run(board: &mut Board) {
     if board.wants("lines") {
         lines(board);
     }
+    if board.wants("sampling") {
+        sampled_lines(board);
+    }
     if board.wants("query") {
         query(board);
     }
 }
 
+/// The seconds and the peak resident bytes that one of the programs that group lines prints.
+fn group_lines(program: &str, arguments: &[&str]) -> (f64, usize) {
+    let output = Command::new(program).args(arguments).output().expect("it was built");
+    let output = String::from_utf8(output.stdout).expect("it prints text");
+    let (seconds, bytes) = output.trim().split_once(' ').expect("it prints two figures");
+    (seconds.parse().expect("a time"), bytes.parse().expect("a size"))
+}
+
+fn sampled_lines(board: &mut Board) {
+    let (on, off, ratio) =
+        alternate(|is_on| group_lines(LINES_TRACKED, if is_on { &["sample"] } else { &[] }).0);
+    let peer = format!("sampling off {}", time_text(off));
+    board.add("sampled grouping of 1M lines", time_text(on), peer, ratio, Target::AtMost(1.03));
+}
+
 fn lines(board: &mut Board) {
     let mut peak_bytes = [0; 2];
     let (ours, peer, ratio) = alternate(|is_ours| {
-        let program = if is_ours {
-            env!("CARGO_BIN_EXE_lines_tracked")
-        } else {
-            env!("CARGO_BIN_EXE_lines_plain")
-        };
-        let output =
-            String::from_utf8(Command::new(program).output().expect("it was built").stdout)
-                .expect("it prints text");
-        let (seconds, bytes) = output.trim().split_once(' ').expect("it prints two figures");
-        peak_bytes[usize::from(is_ours)] = bytes.parse().expect("a size");
-        seconds.parse().expect("a time")
+        let program = if is_ours { LINES_TRACKED } else { env!("CARGO_BIN_EXE_lines_plain") };
+        let (seconds, bytes) = group_lines(program, &[]);
+        peak_bytes[usize::from(is_ours)] = bytes;
+        seconds
     });
     let work = "splitting and grouping 1M lines";
     board.add(

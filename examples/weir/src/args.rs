@@ -145,6 +145,9 @@ pub struct Options {
     /// Also write the profile as JSON
     #[arg(long, global = true, value_name = "FILE.json")]
     pub profile: Option<PathBuf>,
+    /// Write which code held the memory at the peak, for pprof, even if the run fails
+    #[arg(long, global = true, value_name = "FILE.pb.gz")]
+    pub heap_profile: Option<PathBuf>,
     /// Serve a live status page during the run, like 9090 (loopback only) or 0.0.0.0:9090
     #[arg(long, global = true, value_name = "ADDR", value_parser = parse_address)]
     pub status: Option<SocketAddr>,

@@ -6,6 +6,7 @@ mod args;
 mod columns;
 mod execute;
 mod failure;
+mod heap_profile;
 mod job;
 mod os;
 mod report;
@@ -56,11 +57,18 @@ fn run(args: Args) -> Result<()> {
         if let Some(address) = options.status {
             status::serve(&runtime, address).await?;
         }
+        let heap_file = options
+            .heap_profile
+            .as_ref()
+            .map(|path| heap_profile::start(&runtime, path))
+            .transpose()?;
         let job = tokio::select! {
             job = tokio::task::spawn_blocking(move || Job::open(command)) => job??,
             stopped = &mut stop => return Err(stopped.into()),
         };
-        execute::run(&runtime, &job, &options, stop).await
+        let result = execute::run(&runtime, &job, &options, stop).await;
+        let written = heap_file.map_or(Ok(()), |file| heap_profile::write(&runtime, &file));
+        result.and(written)
     });
     // After a signal, the thread that opens the input may still be waiting for the generator.
     control.shutdown_background();

@@ -211,8 +211,11 @@ impl ProfileFile {
     }
 
     pub fn write(&self, profile: &Profile) -> Result<()> {
-        fs::write(&self.0, serde_json::to_string_pretty(profile)? + "\n")
-            .map_err(|error| self.failed(error))
+        self.write_bytes((serde_json::to_string_pretty(profile)? + "\n").as_bytes())
+    }
+
+    pub fn write_bytes(&self, bytes: &[u8]) -> Result<()> {
+        fs::write(&self.0, bytes).map_err(|error| self.failed(error))
     }
 
     fn failed(&self, error: io::Error) -> anyhow::Error {

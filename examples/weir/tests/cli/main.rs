@@ -2,6 +2,7 @@
 
 mod commands;
 mod failures;
+mod heap_profile;
 mod limits;
 mod status;
 mod support;
