@@ -35,10 +35,10 @@ fn main() -> ExitCode {
         return tpch::generate::serve(request);
     }
     let may_spill = !args.options.no_spill;
-    run(args).map_or_else(|error| failure::report(&error, may_spill), |()| ExitCode::SUCCESS)
+    run(args).unwrap_or_else(|error| failure::report(&error, may_spill))
 }
 
-fn run(args: Args) -> Result<()> {
+fn run(args: Args) -> Result<ExitCode> {
     let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = control.block_on(async {
         let (mut interrupt, mut terminate) =
@@ -57,18 +57,27 @@ fn run(args: Args) -> Result<()> {
         if let Some(address) = options.status {
             status::serve(&runtime, address).await?;
         }
-        let heap_file = options
-            .heap_profile
-            .as_ref()
-            .map(|path| heap_profile::start(&runtime, path))
-            .transpose()?;
-        let job = tokio::select! {
-            job = tokio::task::spawn_blocking(move || Job::open(command)) => job??,
-            stopped = &mut stop => return Err(stopped.into()),
-        };
-        let result = execute::run(&runtime, &job, &options, stop).await;
-        let written = heap_file.map_or(Ok(()), |file| heap_profile::write(&runtime, &file));
-        result.and(written)
+        let result = async {
+            let heap_file = options
+                .heap_profile
+                .as_ref()
+                .map(|path| heap_profile::start(&runtime, path))
+                .transpose()?;
+            let job = tokio::select! {
+                job = tokio::task::spawn_blocking(move || Job::open(command)) => job??,
+                stopped = &mut stop => return Err(stopped.into()),
+            };
+            let result = execute::run(&runtime, &job, &options, &mut stop).await;
+            let written = heap_file.map_or(Ok(()), |file| heap_profile::write(&runtime, &file));
+            result.and(written)
+        }
+        .await;
+        let Err(error) = result else { return Ok(ExitCode::SUCCESS) };
+        let code = failure::report(&error, !options.no_spill);
+        if options.status.is_some() {
+            status::show_failure(&runtime, &error, stop).await;
+        }
+        Ok(code)
     });
     // After a signal, the thread that opens the input may still be waiting for the generator.
     control.shutdown_background();

@@ -51,6 +51,7 @@ pub(crate) struct ProcessMonitor {
     /// Apart from `sampling`, since the arbiter reads it under its own lock.
     growth: Mutex<Growth>,
     resident_bytes: AtomicUsize,
+    peak_resident_bytes: AtomicUsize,
     non_task_bytes: AtomicUsize,
     /// The part of the non-task bytes that a purge would not give back.
     overhead_bytes: AtomicUsize,
@@ -93,6 +94,7 @@ impl ProcessMonitor {
             sampling: Mutex::default(),
             growth: Mutex::default(),
             resident_bytes: AtomicUsize::new(0),
+            peak_resident_bytes: AtomicUsize::new(0),
             non_task_bytes: AtomicUsize::new(0),
             overhead_bytes: AtomicUsize::new(0),
         };
@@ -144,6 +146,10 @@ impl ProcessMonitor {
 
     pub(crate) fn resident_bytes(&self) -> usize {
         self.resident_bytes.load(Relaxed)
+    }
+
+    pub(crate) fn peak_resident_bytes(&self) -> usize {
+        self.peak_resident_bytes.load(Relaxed)
     }
 
     pub(crate) fn code_bytes(&self) -> usize {
@@ -268,6 +274,7 @@ impl ProcessMonitor {
         let [non_task_bytes, overhead_bytes] =
             [non_task_bytes, overhead_bytes].map(|bytes| bytes + reload_bytes);
         self.resident_bytes.store(resident.bytes, Relaxed);
+        self.peak_resident_bytes.fetch_max(resident.bytes, Relaxed);
         self.non_task_bytes.store(non_task_bytes, Relaxed);
         self.overhead_bytes.store(overhead_bytes, Relaxed);
         activity.code_bytes = resident.code_bytes;

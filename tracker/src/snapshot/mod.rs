@@ -53,6 +53,8 @@ pub struct Snapshot {
 pub struct ProcessSnapshot {
     /// Resident memory, without mapped data files.
     pub resident_bytes: usize,
+    /// The most that `resident_bytes` has been in any of the runtime's samples.
+    pub peak_resident_bytes: usize,
     /// A Minor GC starts above this.
     pub soft_limit_bytes: usize,
     /// Allocated outside any task.

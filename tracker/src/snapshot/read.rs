@@ -114,6 +114,7 @@ fn describe_process(
     let peak_bytes = root.heap().map_or(0, HeapControl::peak_cached_bytes);
     ProcessSnapshot {
         resident_bytes,
+        peak_resident_bytes: monitor.peak_resident_bytes(),
         soft_limit_bytes: Marks::soft_limit_bytes(root.limit_bytes()),
         unowned_bytes: known.unowned_bytes,
         chunk_cache_bytes,
