@@ -128,6 +128,10 @@ impl Account {
 /// Draws the bytes from here to the calling thread's next sample point.
 pub(super) fn next_interval() -> isize {
     static THREADS: AtomicU64 = AtomicU64::new(1);
+    // A model must take the same steps in each run.
+    if cfg!(memweir_loom) {
+        return MEAN_INTERVAL_BYTES as isize;
+    }
     let mut rng = match SEED.get() {
         0 => fastrand::Rng::with_seed(THREADS.fetch_add(1, Relaxed)).fork(),
         seed => fastrand::Rng::with_seed(seed),
