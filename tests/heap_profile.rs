@@ -183,6 +183,7 @@ fn a_switch_acts_on_a_running_task_and_its_own_wins() {
     assert_eq!(blocks(&runtime, one.id(), ProfileMoment::Live), None);
 
     assert!(runtime.set_task_heap_sampling(one.id(), true));
+    assert_eq!(blocks(&runtime, one.id(), ProfileMoment::Peak), Some([0, 0, 0]));
     let seen = allocate(second_site);
     runtime.set_heap_sampling(true);
     runtime.set_task_heap_sampling(one.id(), false);
@@ -235,7 +236,6 @@ fn a_refusal_and_a_cancellation_keep_their_moments_and_the_event_names_the_sites
     let id = query.id();
     drop((held, query));
     assert_eq!(blocks(&runtime, id, ProfileMoment::Failure), Some([0, 2, 1]));
-    // The collector may be the one that finds the task over its limit.
     let event = events.recv_timeout(Duration::from_secs(60)).unwrap();
     let (largest, next) = event.split_once("; ").expect(&event);
     assert!(largest.contains("64.0 MiB in ") && largest.contains("second_site"), "{event}");
@@ -279,4 +279,21 @@ fn threads_share_sites_and_ended_tasks_give_theirs_back() {
         let live = runtime.heap_profile(query.id(), ProfileMoment::Live).unwrap();
         assert_eq!([live.total_bytes(), bytes_in(&live, "second_site")], [SURE_BYTES; 2]);
     }
+}
+
+#[test]
+fn leftovers_of_many_tasks_do_not_use_up_the_sites() {
+    let runtime = Runtime::builder().budget(1usize << 40).build().unwrap();
+    runtime.set_heap_sampling(true);
+    let leave = |_| {
+        let query = runtime.query("q").start().unwrap();
+        // These are never touched, so they take no memory.
+        (query.id(), query.in_scope(|| black_box(Vec::<u8>::with_capacity(2 * M))))
+    };
+    let leftovers: Vec<_> = (0..18_000).map(leave).collect();
+    let has_stack = |&(id, _): &(u64, _)| {
+        let profile = runtime.heap_profile(id, ProfileMoment::Live).unwrap();
+        profile.sites().iter().any(|site| !site.frames.is_empty())
+    };
+    assert!(leftovers.iter().rev().take(16).any(has_stack));
 }

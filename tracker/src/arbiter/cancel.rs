@@ -174,8 +174,7 @@ fn cancel(
         task.note_failure(!is_out_of_memory || for_host.limit_report().is_some());
     }
     if task.cancel(Cancelled { for_task, for_host: for_host.clone(), outcome, at }) {
-        let heap = is_out_of_memory.then(|| task.heap().map(Box::new)).flatten();
-        effects.record(task, Event::Cancelled(for_host, heap));
+        effects.record(task, Event::Cancelled(for_host));
         effects.wake(task.live_workers().into_iter().map(Waker::from));
         effects.wake(task.listeners.wakers());
     }

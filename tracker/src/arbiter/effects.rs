@@ -7,31 +7,16 @@ use std::task::Waker;
 use std::time::Duration;
 
 use crate::error::MemoryError;
-use crate::heap_profile::ProfileMoment;
-use crate::task::{TaskCore, TaskHeap};
+use crate::task::TaskCore;
 use crate::text::Printable;
-
-const TOP_SITES: usize = 3;
 
 /// Something that happened to one task.
 pub(crate) enum Event {
-    Queued {
-        reason: &'static str,
-    },
-    Paused {
-        requested_bytes: usize,
-        reason: &'static str,
-    },
-    Resumed {
-        waited: Duration,
-    },
-    AskedToSpill {
-        tracker: Arc<str>,
-        bytes: usize,
-        reason: &'static str,
-    },
-    /// With its profiles, if it was sampled and ran out of memory.
-    Cancelled(MemoryError, Option<Box<TaskHeap>>),
+    Queued { reason: &'static str },
+    Paused { requested_bytes: usize, reason: &'static str },
+    Resumed { waited: Duration },
+    AskedToSpill { tracker: Arc<str>, bytes: usize, reason: &'static str },
+    Cancelled(MemoryError),
 }
 
 /// Sees every event under the arbiter's lock, so in order. It must run no host code.
@@ -72,14 +57,7 @@ impl Effects {
                     let tracker = Printable(&tracker);
                     tracing::debug!(%task, id, %tracker, bytes, reason, "asked to spill");
                 }
-                Event::Cancelled(error, heap) => {
-                    // Symbols are read only if a subscriber wants the event.
-                    let top_sites = || {
-                        let profile = heap?.profile(ProfileMoment::Failure)?;
-                        Some(profile.top_lines(TOP_SITES).to_string())
-                    };
-                    tracing::warn!(%task, id, reason = %error, top_sites = top_sites(), "cancelled");
-                }
+                Event::Cancelled(error) => tracing::warn!(%task, id, reason = %error, "cancelled"),
             }
         }
     }

@@ -8,7 +8,7 @@ use super::reservation::Reservation;
 use super::{ManagerCore, SpillShare};
 use crate::account::untracked;
 use crate::history::EndedTask;
-use crate::task::TaskCore;
+use crate::task::{TaskCore, TaskHeap, TaskOutcome};
 
 pub(super) struct Running {
     pub(super) task: Arc<TaskCore>,
@@ -40,5 +40,9 @@ impl Drop for Running {
         });
         untracked(|| ended.audit(&task.label));
         arbiter.arbitrate_for(task, None);
+        // Symbols take memory and time, so they are not read at the cancellation, when memory is full.
+        if ended.outcome == TaskOutcome::OutOfMemory {
+            untracked(|| task.heap().iter().for_each(TaskHeap::report_top_sites));
+        }
     }
 }

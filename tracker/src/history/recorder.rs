@@ -50,7 +50,7 @@ impl Observer for Recorder {
                 timeline.at(time).spill_requests += 1;
                 actions.note(time, ActionKind::AskedToSpill, task, reason);
             }
-            Event::Cancelled(error, _) => {
+            Event::Cancelled(error) => {
                 counts.cancellations += 1;
                 timeline.at(time).cancellations += 1;
                 actions.note(time, ActionKind::Cancelled, task, &error.to_string());

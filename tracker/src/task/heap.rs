@@ -1,14 +1,19 @@
 //! What a task keeps for its heap profiles, while it runs and after it has ended.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use crate::account::sampling::SiteRef;
 use crate::heap_profile::{HeapProfile, ProfileMoment, RawSite};
+use crate::text::Printable;
 
 const KEPT_TASKS: usize = 128;
 /// Ended tasks together keep at most this many sites from running ones.
 const KEPT_SITES: usize = 4096;
+/// An event names this many lines, from among that many sites.
+const TOP_LINES: usize = 3;
+const TOP_SITES: usize = 256;
 const LABEL_BYTES: usize = 1 << 10;
 
 /// The sites that held something at one moment, with their bytes.
@@ -48,12 +53,36 @@ impl TaskHeap {
             ProfileMoment::Peak => Arc::clone(&self.peak),
             ProfileMoment::Failure => self.notes.failure.clone()?,
         };
+        Some(self.resolve(&held))
+    }
+
+    /// Logs the lines that held the most at the failure. It reads symbols only if a subscriber listens.
+    pub(crate) fn report_top_sites(&self) {
+        let Some(failure) = &self.notes.failure else { return };
+        let top_sites = || {
+            let mut held = failure.to_vec();
+            held.sort_by_key(|&(_, bytes)| Reverse(bytes));
+            held.truncate(TOP_SITES);
+            self.resolve(&held).top_lines(TOP_LINES).to_string()
+        };
+        let (task, id) = (Printable(&self.label), self.task_id);
+        tracing::warn!(%task, id, top_sites = top_sites(), "ran out of memory");
+    }
+
+    /// How many entries of the table of sites it may keep.
+    fn kept_sites(&self) -> usize {
+        self.sites.len()
+            + self.peak.len()
+            + self.notes.failure.as_ref().map_or(0, |held| held.len())
+    }
+
+    fn resolve(&self, held: &[(SiteRef, usize)]) -> HeapProfile {
         let raw = held.iter().map(|(site, bytes)| RawSite {
             bytes: *bytes,
             operator: self.notes.operators.get(&site.operator_key()).cloned(),
             return_addresses: site.return_addresses(),
         });
-        Some(HeapProfile::resolve(self.task_id, Arc::clone(&self.label), raw.collect()))
+        HeapProfile::resolve(self.task_id, Arc::clone(&self.label), raw.collect())
     }
 }
 
@@ -67,10 +96,12 @@ impl EndedHeaps {
     }
 
     /// Makes room in the older half, where tasks with leftovers or a failure go last.
-    pub(super) fn push(&mut self, heap: TaskHeap) {
+    pub(super) fn push(&mut self, mut heap: TaskHeap) {
+        // Nothing is sampled after a task's end, so an empty site stays empty.
+        heap.sites.retain(|site| site.live_bytes() > 0);
         self.0.push_back(Arc::new(heap));
         while self.0.len() > KEPT_TASKS
-            || self.0.iter().map(|heap| heap.sites.len()).sum::<usize>() > KEPT_SITES
+            || self.0.iter().map(|heap| heap.kept_sites()).sum::<usize>() > KEPT_SITES
         {
             let is_of_interest = |heap: &Arc<TaskHeap>| {
                 heap.notes.failure.is_some() || heap.sites.iter().any(|site| site.live_bytes() > 0)

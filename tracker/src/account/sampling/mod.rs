@@ -39,7 +39,8 @@ thread_local! {
 #[derive(Default)]
 struct Sample {
     owner: AtomicU32,
-    site: AtomicU32,
+    /// From [`SiteRef::downgrade`], so that a block which outlives its task's profile keeps no site.
+    site: AtomicU64,
     estimated_bytes: AtomicUsize,
 }
 
@@ -118,6 +119,9 @@ impl Account {
     /// It follows the counted bytes, since the largest of many estimates would be too high.
     pub(crate) fn high_water(&self) -> usize {
         let Sampling { earlier_peak_bytes, high_water, .. } = &self.sampling;
+        if !self.has_sites() {
+            return 0;
+        }
         let (peak_bytes, known) = (self.peak_bytes(), high_water.load(Relaxed));
         let is_new = peak_bytes > earlier_peak_bytes.load(Relaxed);
         let bytes = if is_new { peak_bytes } else { self.flushed_bytes() };
@@ -128,6 +132,10 @@ impl Account {
 /// Draws the bytes from here to the calling thread's next sample point.
 pub(super) fn next_interval() -> isize {
     static THREADS: AtomicU64 = AtomicU64::new(1);
+    // A model must take the same steps in each of its runs.
+    if cfg!(memweir_loom) {
+        return isize::MAX / 2;
+    }
     // A model must take the same steps in each run.
     if cfg!(memweir_loom) {
         return MEAN_INTERVAL_BYTES as isize;
@@ -169,7 +177,7 @@ fn record(scope: &'static Account, owner: u32, bytes: usize) -> Option<u32> {
     site.add_bytes(estimated_bytes as isize);
     // Another thread reads these only after the program has passed it the block.
     sample.owner.store(owner, Relaxed);
-    sample.site.store(site.into_index(), Relaxed);
+    sample.site.store(site.downgrade(), Relaxed);
     sample.estimated_bytes.store(estimated_bytes, Relaxed);
     Some(index)
 }
@@ -193,7 +201,7 @@ pub(super) fn unmark(owner: u32) -> u32 {
 
 #[cold]
 fn end(sample: &Sample, index: u32) -> u32 {
-    if let Some(site) = SiteRef::from_index(sample.site.load(Relaxed)) {
+    if let Some(site) = SiteRef::upgrade(sample.site.load(Relaxed)) {
         site.add_bytes(-(sample.estimated_bytes.load(Relaxed) as isize));
     }
     let owner = sample.owner.load(Relaxed);

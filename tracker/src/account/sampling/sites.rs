@@ -25,8 +25,10 @@ struct Site {
     hash: AtomicU64,
     /// Each is an index plus one, or zero.
     children: [AtomicU32; 2],
-    /// One for the tree, one for each live sample, and one for each `SiteRef`.
+    /// One for the tree, and one for each `SiteRef`.
     references: AtomicU32,
+    /// How often the entry has been given back.
+    generation: AtomicU32,
     depth: AtomicU32,
     /// Cleared when the tree is dropped.
     task: Link,
@@ -80,7 +82,9 @@ impl SiteRef {
         let (index, site) = SITES.take(if stack.is_empty() { MOST_SITES } else { MOST_STACKS })?;
         site.hash.store(hash, Relaxed);
         site.children.iter().for_each(|child| child.store(0, Relaxed));
-        site.references.store(1, Relaxed);
+        site.live_bytes.store(0, Relaxed);
+        // A stale `upgrade` that sees this sees the new generation too.
+        site.references.store(1, Release);
         site.depth.store(stack.len() as u32, Relaxed);
         site.task.store(Some(task));
         site.operator_key.store(key, Relaxed);
@@ -99,12 +103,21 @@ impl SiteRef {
         site.references.fetch_update(Acquire, Relaxed, add).ok().map(|_| Self(index, site))
     }
 
+    /// A number that finds this site again while it lives, and does not keep it.
+    pub(super) fn downgrade(&self) -> u64 {
+        u64::from(self.1.generation.load(Relaxed)) << 32 | u64::from(self.0)
+    }
+
+    pub(super) fn upgrade(weak: u64) -> Option<Self> {
+        Self::share(weak as u32).filter(|site| site.downgrade() == weak)
+    }
+
     /// Keeps the reference, for [`from_index`](Self::from_index) to take over.
-    pub(super) fn into_index(self) -> u32 {
+    fn into_index(self) -> u32 {
         std::mem::ManuallyDrop::new(self).0
     }
 
-    pub(super) fn from_index(index: u32) -> Option<Self> {
+    fn from_index(index: u32) -> Option<Self> {
         Some(Self(index, SITES.get(index)?))
     }
 
@@ -149,6 +162,7 @@ impl Clone for SiteRef {
 impl Drop for SiteRef {
     fn drop(&mut self) {
         if self.1.references.fetch_sub(1, AcqRel) == 1 {
+            self.1.generation.fetch_add(1, Relaxed);
             SITES.give_back(self.0);
         }
     }
