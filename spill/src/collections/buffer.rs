@@ -9,6 +9,7 @@ use memweir_tracker::{MemTracker, untracked};
 
 use super::item::{Item, shape_of};
 use super::order::{Folder, Order};
+use super::sizes::Sizes;
 use super::writer::{Run, RunWriter};
 use crate::error::Error;
 
@@ -80,9 +81,9 @@ impl<T: Item> Buffer<T> {
 
     /// The first item, with an estimate of its memory. It counts until [`uncount`](Self::uncount).
     #[inline(always)]
-    pub(super) fn pop(&mut self) -> Result<Option<(T, usize)>, Error> {
+    pub(super) fn pop(&mut self, sizes: &Sizes) -> Result<Option<(T, usize)>, Error> {
         let Some(item) = self.items.pop_front() else { return Ok(None) };
-        let bytes = shape_of(&item)?.memory_bytes::<T>();
+        let bytes = sizes.memory_bytes::<T>(shape_of(&item)?);
         Ok(Some((item, bytes)))
     }
 

@@ -3,6 +3,7 @@
 use std::any::type_name;
 use std::fmt::Display;
 
+use memweir_tracker::untracked;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -22,13 +23,13 @@ pub(super) fn shape_of<T: Item>(item: &T) -> Result<Shape, Error> {
     Shape::of(item).map_err(unstorable::<T>)
 }
 
-/// Puts the item in `bytes` into `slot`, and returns an estimate of its memory.
+/// Puts the item in `bytes` into `slot`, and returns its shape.
 #[inline(always)]
 pub(super) fn decode<T: Item>(
     bytes: &[u8],
     fingerprint: [u8; 2],
     slot: &mut Option<T>,
-) -> Result<usize, Error> {
+) -> Result<Shape, Error> {
     let mut deserializer = postcard::Deserializer::from_bytes(bytes);
     let outcome = T::deserialize(&mut deserializer);
     // Moving the one-byte error out with `?` makes the compiler copy the item in unaligned pieces.
@@ -40,13 +41,7 @@ pub(super) fn decode<T: Item>(
     if !deserializer.finalize().is_ok_and(<[u8]>::is_empty) || shape.fingerprint() != fingerprint {
         return Err(unstorable::<T>(ASYMMETRIC));
     }
-    Ok(shape.memory_bytes::<T>())
-}
-
-/// Encodes and decodes `item`, so that a type that cannot be stored fails before anything spills.
-pub(super) fn check_round_trip<T: Item>(item: &T, shape: Shape) -> Result<(), Error> {
-    let bytes = postcard::to_extend(item, Vec::new()).map_err(unstorable::<T>)?;
-    decode::<T>(&bytes, shape.fingerprint(), &mut None).map(drop)
+    Ok(shape)
 }
 
 const ASYMMETRIC: &str = "it does not deserialize to what it serialized, as when a field or a \
@@ -66,5 +61,5 @@ fn unreadable<T>(error: &postcard::Error) -> Error {
 
 #[cold]
 pub(super) fn unstorable<T>(problem: impl Display) -> Error {
-    Error::Item { type_name: type_name::<T>(), problem: problem.to_string().into() }
+    Error::Item { type_name: type_name::<T>(), problem: untracked(|| problem.to_string().into()) }
 }

@@ -17,7 +17,8 @@ pub(super) struct Merge<T> {
     head_bytes: Vec<usize>,
     tree: LoserTree,
     pub(super) largest_item_bytes: usize,
-    /// Covers the readers' blocks and the heads, whichever scope those are decoded in.
+    pub(super) tracker: MemTracker,
+    /// Covers the readers' blocks, the heads and the decoding of one more, in whichever scope.
     _room: Reservation,
 }
 
@@ -38,7 +39,15 @@ impl<T: Item> Merge<T> {
         let tree = LoserTree::new(heads.len(), |a, b| precedes(&heads, a, b, compare));
         let largest_item_bytes =
             readers.iter().map(|reader| reader.largest_item_bytes).fold(0, usize::max);
-        Ok(Self { readers, heads, head_bytes, tree, largest_item_bytes, _room: room })
+        Ok(Self {
+            readers,
+            heads,
+            head_bytes,
+            tree,
+            largest_item_bytes,
+            tracker: tracker.clone(),
+            _room: room,
+        })
     }
 
     /// The least item, with an estimate of its memory.

@@ -22,6 +22,7 @@ mod item;
 mod reader;
 mod shape;
 mod shared;
+mod sizes;
 mod storage;
 mod writer;
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use memweir_tracker::Task;
 
-use super::item::{Item, check_round_trip, shape_of};
+use super::item::{Item, shape_of};
 use super::reader::{RunReader, bytes_to_decode};
 use super::shared::{Shared, State};
 use super::storage::Storage;
@@ -108,10 +108,11 @@ impl<T: Item> Queue<T> {
             Ok(true)
         };
         let fits = |ends: &Ends| bytes <= ends.back.block.remaining();
+        if storage.sizes.needs_sample::<T>(shape) {
+            shared.sample(&item, shape)?;
+        }
         if !shared.with(|ends| if fits(ends) { push(ends) } else { Ok(false) })? {
-            if shape.memory_bytes::<T>() <= storage.batch_bytes() {
-                check_round_trip(&item, shape)?;
-            }
+            shared.sample(&item, shape)?;
             let _room = shared.reserve(|_| bytes_to_write(bytes, storage))?;
             shared.with(push)?;
         }
@@ -142,7 +143,8 @@ impl<T: Item> Queue<T> {
             }
         })?;
         let Some(bytes) = large_item_bytes else { return Ok(item) };
-        let _room = turn.reserve(|_| bytes_to_decode(bytes))?;
+        let _room =
+            turn.reserve_in(turn.storage().context.workspace(), |_| bytes_to_decode(bytes))?;
         turn.with(pop)
     }
 

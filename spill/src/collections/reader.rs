@@ -15,9 +15,9 @@ use crate::storage::Block;
 /// The block that is being decoded, and the one that is read ahead.
 pub(super) const READER_BLOCKS: usize = 2;
 
-/// What decoding an item takes at most: the item, and a growing buffer for its fragments.
+/// What decoding an item takes at most: the item, and a buffer for its fragments.
 pub(super) const fn bytes_to_decode(item_bytes: usize) -> usize {
-    item_bytes.saturating_mul(3)
+    item_bytes.saturating_mul(2)
 }
 
 /// Items are allocated in the calling thread's scope.
@@ -26,16 +26,20 @@ pub(super) struct RunReader {
     pub(super) largest_item_bytes: usize,
     block: Block,
     offset: usize,
+    storage: Storage,
+    tracker: MemTracker,
 }
 
 impl RunReader {
-    /// `tracker` must hold [`READER_BLOCKS`] for it, since it never waits for memory.
+    /// `tracker` must hold [`READER_BLOCKS`] for it, since it never waits for memory. It also takes the
+    /// fragments of an item that is larger than a block.
     pub(super) fn new(run: Run, storage: &Storage, tracker: &MemTracker) -> Self {
         // The reader allows for a block that its caller still holds, and this one drops it first.
         let buffer_bytes = (READER_BLOCKS + 1) * storage.block_bytes;
         let blocks = run.partition.into_reader(&storage.context, buffer_bytes).charged_to(tracker);
         let largest_item_bytes = run.largest_item_bytes;
-        Self { blocks, largest_item_bytes, block: Block::default(), offset: 0 }
+        let (storage, tracker) = (storage.clone(), tracker.clone());
+        Self { blocks, largest_item_bytes, block: Block::default(), offset: 0, storage, tracker }
     }
 
     /// Puts the next item, if there is one, in the empty `slot`. Returns an estimate of its memory.
@@ -48,7 +52,8 @@ impl RunReader {
             self.offset = records.offset();
             // A merge reads more blocks in turn than the processor's own prefetcher can follow.
             prefetch(self.block.as_ptr().wrapping_add(self.offset + 64));
-            return decode(record.value, fingerprint, slot);
+            let shape = decode(record.value, fingerprint, slot)?;
+            return Ok(self.storage.sizes.memory_bytes::<T>(shape));
         }
         self.next_across_records(slot)
     }
@@ -59,10 +64,18 @@ impl RunReader {
         loop {
             let mut records = self.block.records_from(self.offset);
             while let Some(record) = records.next() {
+                if bytes.len() + record.value.len() > self.storage.block_bytes {
+                    // Growth by doubling would take up to three times the item.
+                    let rest_bytes = self.largest_item_bytes.saturating_sub(bytes.len());
+                    if bytes.capacity() < self.largest_item_bytes {
+                        self.tracker.in_scope(|| bytes.reserve_exact(rest_bytes));
+                    }
+                }
                 bytes.extend_from_slice(record.value);
                 if let Ok(fingerprint) = record.key.try_into() {
                     self.offset = records.offset();
-                    return decode(&bytes, fingerprint, slot);
+                    let shape = decode(&bytes, fingerprint, slot)?;
+                    return Ok(self.storage.sizes.memory_bytes::<T>(shape));
                 }
             }
             (self.block, self.offset) = Default::default();

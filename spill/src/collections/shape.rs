@@ -47,7 +47,7 @@ impl Shape {
 
     /// What a `T` of this shape owns on the heap. Spare capacity is not visible to the walk.
     #[inline]
-    pub(super) fn heap_bytes<T>(self) -> usize {
+    fn heap_bytes<T>(self) -> usize {
         if needs_drop::<T>() { self.bytes.saturating_sub(size_of::<T>()) } else { 0 }
     }
 

@@ -12,7 +12,10 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use memweir_tracker::{Lock, MemTracker, Reservation, Revocable, Task, untracked};
 
+use super::item::Item;
+use super::shape::Shape;
 use super::storage::{Storage, block_on, start_helper};
+use super::writer::stored_bytes;
 use crate::error::Error;
 
 pub(super) trait State: Send + 'static {
@@ -158,6 +161,21 @@ impl<S: State> Shared<S> {
         let bytes =
             core.with(|live| core.spill(live, usize::MAX).map(|()| estimate(&live.state)))?;
         Ok(tracker.try_reserve_optional(bytes)?)
+    }
+
+    /// Checks and measures `item`. A large one is taken only if it is the first of its size.
+    #[cold]
+    pub(super) fn sample<T: Item>(&self, item: &T, shape: Shape) -> Result<(), Error> {
+        let (storage, sizes) = (self.storage(), &self.storage().sizes);
+        let memory_bytes = sizes.memory_bytes::<T>(shape);
+        let is_large = memory_bytes > storage.batch_bytes().max(size_of::<T>());
+        if is_large && !sizes.needs_sample::<T>(shape) {
+            return Ok(());
+        }
+        let bytes = stored_bytes(item)?;
+        let reserve = || self.reserve_in(&sizes.tracker, |_| bytes + memory_bytes);
+        let _room = is_large.then(reserve).transpose()?;
+        sizes.sample(item, shape, bytes)
     }
 
     fn hold_workspace(&self) -> Result<(), Error> {

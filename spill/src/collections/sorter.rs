@@ -3,14 +3,17 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::iter::FusedIterator;
+use std::mem::needs_drop;
 use std::sync::Arc;
 
 use memweir_tracker::Task;
 
 use super::buffer::Batch;
-use super::item::{Item, check_round_trip, shape_of};
+use super::item::{Item, shape_of};
 use super::order::Order;
+use super::shape::Shape;
 use super::shared::Shared;
+use super::sizes::Sizes;
 use super::sorting::Sorting;
 use super::storage::Storage;
 use crate::error::Error;
@@ -25,6 +28,9 @@ pub struct Sorter<T: Item> {
     /// The batch is passed on at either size.
     batch_items: usize,
     batch_bytes: usize,
+    /// The least memory in use since the batch began. Growth from there shows what no estimate sees.
+    least_used_bytes: usize,
+    sizes: Arc<Sizes>,
 }
 
 impl<T: Item> Sorter<T> {
@@ -35,7 +41,9 @@ impl<T: Item> Sorter<T> {
 
     fn of(shared: Arc<Shared<Sorting<T>>>) -> Self {
         let batch = Batch { items: Vec::new(), heap_bytes: 0 };
-        Self { batch_bytes: shared.storage().batch_bytes(), batch_items: 1, batch, shared }
+        let (batch_bytes, sizes) =
+            (shared.storage().batch_bytes(), Arc::clone(&shared.storage().sizes));
+        Self { shared, batch, batch_items: 1, batch_bytes, least_used_bytes: usize::MAX, sizes }
     }
 
     /// Keeps one of each set of items that compare equal. A stable sorter keeps the first.
@@ -58,38 +66,55 @@ impl<T: Item> Sorter<T> {
     #[inline(always)]
     pub fn push(&mut self, item: T) -> Result<(), Error> {
         let shape = shape_of(&item)?;
-        let heap_bytes = shape.heap_bytes::<T>();
+        if self.batch.items.is_empty() || self.sizes.needs_sample::<T>(shape) {
+            return self.push_sample(item, shape);
+        }
+        self.add(item, shape)
+    }
+
+    #[cold]
+    fn push_sample(&mut self, item: T, shape: Shape) -> Result<(), Error> {
+        match self.shared.sample(&item, shape) {
+            Ok(()) => self.add(item, shape),
+            Err(error @ Error::Item { .. }) => Err(error),
+            Err(error) => self.fail(error),
+        }
+    }
+
+    #[inline(always)]
+    fn add(&mut self, item: T, shape: Shape) -> Result<(), Error> {
         self.batch.items.push(item);
-        if let [first] = &self.batch.items[..]
-            && heap_bytes <= self.batch_bytes
-        {
-            check_round_trip(first, shape).inspect_err(|_| self.batch.items.clear())?;
+        let mut is_full = self.batch.items.len() >= self.batch_items;
+        if needs_drop::<T>() {
+            let used_bytes = self.shared.task.flushed_and_process_bytes();
+            self.least_used_bytes = self.least_used_bytes.min(used_bytes);
+            self.batch.heap_bytes += self.sizes.memory_bytes::<T>(shape) - size_of::<T>();
+            is_full |=
+                self.batch.heap_bytes.max(used_bytes - self.least_used_bytes) >= self.batch_bytes;
         }
-        self.batch.heap_bytes += heap_bytes;
-        if self.batch.items.len() >= self.batch_items || self.batch.heap_bytes >= self.batch_bytes {
-            return self.flush();
-        }
-        Ok(())
+        if is_full { self.flush() } else { Ok(()) }
     }
 
     #[cold]
     fn flush(&mut self) -> Result<(), Error> {
-        let (turn, items) = (self.shared.turn(), self.batch.items.len());
+        let items = self.batch.items.len();
         if items == 0 {
             return Ok(());
         }
-        match turn.absorb(&mut self.batch) {
-            Ok(bytes) => {
-                self.batch_items =
-                    (items * self.batch_bytes / bytes).clamp(1, 2 * self.batch_items);
-                Ok(())
-            }
-            Err(error) => {
-                (self.batch, self.batch_items) = (Batch { items: Vec::new(), heap_bytes: 0 }, 1);
-                // A sort that lacks these items must give no result.
-                turn.with(|_| Err(error))
-            }
-        }
+        let outcome = self.shared.turn().absorb(&mut self.batch);
+        let bytes = match outcome {
+            Ok(bytes) => bytes,
+            Err(error) => return self.fail(error),
+        };
+        self.batch_items = (items * self.batch_bytes / bytes).clamp(1, 2 * self.batch_items);
+        self.least_used_bytes = self.shared.task.flushed_and_process_bytes();
+        Ok(())
+    }
+
+    /// A sort that lacks items must give no result.
+    fn fail(&mut self, error: Error) -> Result<(), Error> {
+        (self.batch, self.batch_items) = (Batch { items: Vec::new(), heap_bytes: 0 }, 1);
+        self.shared.turn().with(|_| Err(error))
     }
 
     /// Ends the input, and gives the items in order.

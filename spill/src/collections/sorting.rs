@@ -66,8 +66,9 @@ impl<T: Item> Sorting<T> {
     }
 
     fn cost(&self, run: &Run) -> Cost {
+        // A head that is decoded in the caller's scope counts there, and in the merge's reservation.
         let memory_bytes = READER_BLOCKS * self.storage.block_bytes
-            + run.largest_item_bytes
+            + 2 * run.largest_item_bytes
             + size_of::<(RunReader, [usize; 32])>();
         Cost { memory_bytes, stored_bytes: run.bytes }
     }
@@ -90,13 +91,21 @@ impl<T: Item> Sorting<T> {
         finished.len() > 4 * fan_in.max(16) || order.fold.is_some() && !has_spilled && has_doubled()
     }
 
-    /// The runs to merge next, what their merge holds, and their largest item.
-    fn plan(&self, budget_bytes: usize) -> (Range<usize>, usize, usize) {
+    /// The runs to merge next, and what their merge reserves.
+    ///
+    /// That includes the room for its steps, or merges of large items could all wait for each other.
+    fn plan(&self, budget_bytes: usize) -> (Range<usize>, usize) {
         let costs: Vec<_> = self.runs.finished.iter().map(|run| self.cost(run)).collect();
         let window = next_merge(&costs, budget_bytes);
-        let bytes = costs[window.clone()].iter().map(|cost| cost.memory_bytes).sum();
-        let runs = self.runs.finished[window.clone()].iter();
-        (window, bytes, runs.map(|run| run.largest_item_bytes).fold(0, usize::max))
+        let bytes: usize = costs[window.clone()].iter().map(|cost| cost.memory_bytes).sum();
+        let items = self.runs.finished[window.clone()].iter().map(|run| run.largest_item_bytes);
+        let step_bytes = self.bytes_for_items(items.clone().fold(0, usize::max));
+        (window, bytes - items.sum::<usize>() + step_bytes)
+    }
+
+    /// What a merge needs beside its heads: to decode an item, and to keep one for a fold.
+    fn bytes_for_items(&self, item_bytes: usize) -> usize {
+        bytes_to_decode(item_bytes) + if self.runs.order.fold.is_some() { item_bytes } else { 0 }
     }
 
     fn open_merge(
@@ -112,18 +121,27 @@ impl<T: Item> Sorting<T> {
     fn bytes_to_step(&self) -> usize {
         let folder = self.pass.as_ref().map_or(&self.folder, |pass| &pass.folder);
         let item_bytes = self.merge.as_ref().map_or(0, |merge| merge.largest_item_bytes);
-        let bytes =
-            2 * self.storage.batch_bytes() + bytes_to_decode(item_bytes) + folder.bytes_to_grow();
+        let bytes = 2 * self.storage.batch_bytes() + folder.bytes_to_grow();
         // The room for the items and their copies also bounds what a pass writes of them.
         let writes_blocks = self.pass.as_ref().is_some_and(|pass| pass.writer.is_reserved);
-        bytes + if writes_blocks { bytes_to_write(bytes, &self.storage) } else { 0 }
+        let written_bytes = bytes_to_write(bytes + item_bytes, &self.storage);
+        // The merge has reserved the item that the folder keeps.
+        bytes - folder.bytes_to_grow().min(item_bytes)
+            + if writes_blocks { written_bytes } else { 0 }
     }
 
     /// Says whether the pass has ended.
     fn step_pass(&mut self) -> Result<bool, Error> {
         let (Some(merge), Some(pass)) = (&mut self.merge, &mut self.pass) else { return Ok(true) };
         let (order, Pass { at, folder, writer }) = (&self.runs.order, pass);
-        let (pop, push) = (|| merge.pop(order), |item| writer.push(&item));
+        // Large items are decoded where they are reserved, so that they count once.
+        let is_large = merge.largest_item_bytes > self.storage.batch_bytes();
+        let scope = is_large.then(|| merge.tracker.clone());
+        let pop = || {
+            let _scope = scope.as_ref().map(MemTracker::enter);
+            merge.pop(order)
+        };
+        let push = |item| writer.push(&item);
         if !step(order, folder, self.storage.batch_bytes(), pop, push)? {
             return Ok(false);
         }
@@ -157,7 +175,7 @@ impl<T: Item> Sorting<T> {
         }
         let mut heap_bytes = 0;
         let pop = || {
-            let next = buffer.pop()?;
+            let next = buffer.pop(&self.storage.sizes)?;
             heap_bytes += next.as_ref().map_or(0, |(_, bytes)| bytes - size_of::<T>());
             Ok(next)
         };
@@ -249,27 +267,24 @@ impl<T: Item> Turn<'_, Sorting<T>> {
     fn merge_once(&self, may_be_last: bool) -> Result<(), Error> {
         let tracker = self.storage().context.side_tracker("merge");
         let mut budget_bytes = self.with(|sorting| Ok(sorting.merge_budget_bytes()))?;
-        let (window, room, item_bytes) = loop {
-            let (window, bytes, item_bytes) =
-                self.with(|sorting| Ok(sorting.plan(budget_bytes)))?;
+        let (window, room) = loop {
+            let (window, bytes) = self.with(|sorting| Ok(sorting.plan(budget_bytes)))?;
             if window.len() <= 2 {
-                break (window, self.reserve_in(&tracker, |_| bytes)?, item_bytes);
+                break (window, self.reserve_in(&tracker, |_| bytes)?);
             }
             match self.reserve_optional_in(&tracker, |_| bytes)? {
-                Some(room) => break (window, room, item_bytes),
-                None => budget_bytes = bytes / 2,
+                Some(room) => break (window, room),
+                None => budget_bytes = budget_bytes.min(bytes) / 2,
             }
         };
-        let decoding_room = self.reserve(|_| bytes_to_decode(item_bytes))?;
         let is_last = self.with(|sorting| {
             if may_be_last && window.len() == sorting.runs.finished.len() {
                 return sorting.open_merge(window, (&tracker, room)).map(|()| true);
             }
             let (at, folder, writer) = (window.start, Folder::new(), sorting.runs.writer());
             sorting.pass = Some(Pass { at, folder, writer });
-            untracked(|| sorting.open_merge(window, (&tracker, room))).map(|()| false)
+            tracker.in_scope(|| sorting.open_merge(window, (&tracker, room))).map(|()| false)
         })?;
-        drop(decoding_room);
         let mut has_ended = is_last;
         while !has_ended {
             let _room = self.reserve(Sorting::bytes_to_step)?;

@@ -1,10 +1,12 @@
 //! A collection's trackers and spill space, and the sizes that follow from its task's room.
 
 use std::io;
+use std::sync::Arc;
 use std::thread;
 
 use memweir_tracker::{Task, untracked};
 
+use super::sizes::Sizes;
 use crate::driver::OperatorContext;
 use crate::error::Error;
 use crate::storage::SpillError;
@@ -18,6 +20,7 @@ pub(super) struct Storage {
     /// The most that the task could hold when the collection was made.
     pub(super) room_bytes: usize,
     pub(super) block_bytes: usize,
+    pub(super) sizes: Arc<Sizes>,
 }
 
 impl Storage {
@@ -26,8 +29,12 @@ impl Storage {
         // Small blocks let a merge read many runs at once, but below 64 KiB the disk is slow.
         let block_bytes =
             (room_bytes / 128).clamp(4 << 10, 64 << 10).max((room_bytes / 1024).min(256 << 10));
+        // Workspaces cannot be revoked, so each doubling of their number adds only a sixteenth of the room.
+        let count = task.live_stages() + 1;
+        let block_bytes = block_bytes.min(room_bytes / 32 / count).max(4 << 10);
         let context = OperatorContext::new(&task.repeated_stage(label));
-        Self { context, room_bytes, block_bytes: 1 << block_bytes.ilog2() }
+        let sizes = untracked(|| Arc::new(Sizes::new(context.side_tracker("sample"))));
+        Self { context, room_bytes, block_bytes: 1 << block_bytes.ilog2(), sizes }
     }
 
     /// One block for each of a sorter's three writers, or for a queue's writer and reader.

@@ -25,8 +25,15 @@ pub(super) struct Run {
     pub(super) partition: Partition,
     /// The length of its blocks together.
     pub(super) bytes: usize,
-    /// The memory of its largest item, once that is decoded.
+    /// The memory of its largest item, decoded or encoded, whichever is more.
     pub(super) largest_item_bytes: usize,
+}
+
+impl Run {
+    #[inline]
+    fn note_item(&mut self, bytes: usize) {
+        self.largest_item_bytes = self.largest_item_bytes.max(bytes);
+    }
 }
 
 /// The most that the records of `item` take in a block.
@@ -67,8 +74,8 @@ impl RunWriter {
     #[inline]
     pub(super) fn push<T: Item>(&mut self, item: &T) -> Result<(), Error> {
         let (shape, mut failure) = (shape_of(item)?, None);
-        self.run.largest_item_bytes = self.run.largest_item_bytes.max(shape.memory_bytes::<T>());
-        let fragments = Fragments { writer: self, len: 0, failure: &mut failure };
+        self.run.note_item(self.storage.sizes.memory_bytes::<T>(shape));
+        let fragments = Fragments { writer: self, len: 0, pushed_bytes: 0, failure: &mut failure };
         let len = postcard::serialize_with_flavor(item, fragments)
             .map_err(|error| failure.unwrap_or_else(|| unstorable::<T>(error)))?;
         self.push_fragment(&shape.fingerprint(), len)
@@ -131,6 +138,7 @@ impl RunWriter {
 struct Fragments<'a> {
     writer: &'a mut RunWriter,
     len: usize,
+    pushed_bytes: usize,
     /// The cause, for which postcard's error has no room.
     failure: &'a mut Option<Error>,
 }
@@ -144,6 +152,8 @@ impl Fragments<'_> {
                 *self.failure = Some(error);
                 return Err(postcard::Error::SerializeBufferFull);
             }
+            self.pushed_bytes += FRAGMENT_BYTES;
+            self.writer.run.note_item(self.pushed_bytes + FRAGMENT_BYTES);
             (self.len, bytes) = (0, tail);
         }
         self.try_extend(bytes)

@@ -4,6 +4,7 @@ mod failures;
 mod items;
 mod limits;
 mod results;
+mod sizes;
 mod waits;
 
 use fastrand::Rng;
