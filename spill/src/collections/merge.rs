@@ -18,7 +18,7 @@ pub(super) struct Merge<T> {
     tree: LoserTree,
     pub(super) largest_item_bytes: usize,
     pub(super) tracker: MemTracker,
-    /// Covers the readers' blocks, the heads and the decoding of one more, in whichever scope.
+    /// Covers the readers' blocks, the heads in whichever scope, and the steps of large items.
     _room: Reservation,
 }
 

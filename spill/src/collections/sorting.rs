@@ -99,13 +99,20 @@ impl<T: Item> Sorting<T> {
         let window = next_merge(&costs, budget_bytes);
         let bytes: usize = costs[window.clone()].iter().map(|cost| cost.memory_bytes).sum();
         let items = self.runs.finished[window.clone()].iter().map(|run| run.largest_item_bytes);
-        let step_bytes = self.bytes_for_items(items.clone().fold(0, usize::max));
+        let step_bytes = self.held_step_bytes(items.clone().fold(0, usize::max));
         (window, bytes - items.sum::<usize>() + step_bytes)
     }
 
-    /// What a merge needs beside its heads: to decode an item, and to keep one for a fold.
-    fn bytes_for_items(&self, item_bytes: usize) -> usize {
-        bytes_to_decode(item_bytes) + if self.runs.order.fold.is_some() { item_bytes } else { 0 }
+    /// What a merge reserves for its steps: to decode an item, to fold into one, and for a batch.
+    /// The steps of small items reserve for themselves.
+    fn held_step_bytes(&self, item_bytes: usize) -> usize {
+        let batch_bytes = self.storage.batch_bytes();
+        let fold_bytes = if self.runs.order.fold.is_some() { 3 * item_bytes } else { 0 };
+        if item_bytes > batch_bytes { self.step_bytes(item_bytes, fold_bytes) } else { 0 }
+    }
+
+    fn step_bytes(&self, item_bytes: usize, fold_bytes: usize) -> usize {
+        2 * self.storage.batch_bytes() + bytes_to_decode(item_bytes) + fold_bytes
     }
 
     fn open_merge(
@@ -121,13 +128,11 @@ impl<T: Item> Sorting<T> {
     fn bytes_to_step(&self) -> usize {
         let folder = self.pass.as_ref().map_or(&self.folder, |pass| &pass.folder);
         let item_bytes = self.merge.as_ref().map_or(0, |merge| merge.largest_item_bytes);
-        let bytes = 2 * self.storage.batch_bytes() + folder.bytes_to_grow();
+        let bytes = self.step_bytes(item_bytes, folder.bytes_to_grow());
         // The room for the items and their copies also bounds what a pass writes of them.
         let writes_blocks = self.pass.as_ref().is_some_and(|pass| pass.writer.is_reserved);
-        let written_bytes = bytes_to_write(bytes + item_bytes, &self.storage);
-        // The merge has reserved the item that the folder keeps.
-        bytes - folder.bytes_to_grow().min(item_bytes)
-            + if writes_blocks { written_bytes } else { 0 }
+        let written_bytes = if writes_blocks { bytes_to_write(bytes, &self.storage) } else { 0 };
+        bytes.saturating_sub(self.held_step_bytes(item_bytes)) + written_bytes
     }
 
     /// Says whether the pass has ended.
@@ -250,10 +255,19 @@ impl<T: Item> Turn<'_, Sorting<T>> {
     /// Adds the next items to `output`, if any are complete, and says whether they were the last.
     pub(super) fn read(&self, output: &mut VecDeque<T>) -> Result<bool, Error> {
         self.open_last_merge()?;
-        let _room = self.reserve(Sorting::bytes_to_step)?;
+        let _room = self.reserve_step()?;
         let has_ended = self.with(|sorting| sorting.step_output(output))?;
         self.storage().context.count_output(output.len());
         Ok(has_ended)
+    }
+
+    /// A step that its merge has reserved for goes on even while the limit is full, to free memory.
+    fn reserve_step(&self) -> Result<Option<Reservation>, Error> {
+        let is_held = self.with(|sorting| Ok(sorting.bytes_to_step() == 0))?;
+        if is_held && !self.task.forces_spill() && self.task.cancellation().is_none() {
+            return Ok(None);
+        }
+        self.reserve(Sorting::bytes_to_step).map(Some)
     }
 
     fn open_last_merge(&self) -> Result<(), Error> {
@@ -287,7 +301,7 @@ impl<T: Item> Turn<'_, Sorting<T>> {
         })?;
         let mut has_ended = is_last;
         while !has_ended {
-            let _room = self.reserve(Sorting::bytes_to_step)?;
+            let _room = self.reserve_step()?;
             has_ended = self.with(|sorting| untracked(|| sorting.step_pass()))?;
         }
         Ok(())

@@ -54,6 +54,18 @@ fn every_item_can_be_an_eighth_of_the_capacity_when_it_is_read_in_the_task() {
 }
 
 #[test]
+fn an_open_merge_of_large_items_needs_no_more_memory() {
+    let (rig, input) = (Rig::new(4 * MIB), vec!["x".repeat(200 * KIB); 12]);
+    let task = rig.task();
+    let items = filled(task.sorter(), &input).finish();
+    let rest = task.tracker("rest");
+    let fill = || std::iter::from_fn(|| rest.try_reserve(KIB).ok()).collect::<Vec<_>>();
+    let mut held = Vec::new();
+    let items = items.unwrap().map(Result::unwrap).inspect(|_| held.push(fill()));
+    assert!(items.eq(input));
+}
+
+#[test]
 fn more_sorters_than_full_workspaces_would_fit_all_finish() {
     let rig = Rig::new(8 * MIB);
     let (task, input) = (rig.task(), vec!["x".repeat(KIB); 300]);
