@@ -261,10 +261,12 @@ impl<T: Item> Turn<'_, Sorting<T>> {
         Ok(has_ended)
     }
 
-    /// A step that its merge has reserved for goes on even while the limit is full, to free memory.
+    /// A step that its merge has reserved for never waits.
     fn reserve_step(&self) -> Result<Option<Reservation>, Error> {
         let is_held = self.with(|sorting| Ok(sorting.bytes_to_step() == 0))?;
-        if is_held && !self.task.forces_spill() && self.task.cancellation().is_none() {
+        if is_held && !self.task.forces_spill() {
+            // The caller may be keeping the items.
+            self.storage().context.tracker().checkpoint()?;
             return Ok(None);
         }
         self.reserve(Sorting::bytes_to_step).map(Some)

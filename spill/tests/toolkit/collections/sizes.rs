@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use memweir_spill::Error;
 use memweir_spill::collections::CollectionsExt;
 use serde::{Deserialize, Serialize};
 
@@ -63,6 +64,15 @@ fn an_open_merge_of_large_items_needs_no_more_memory() {
     let mut held = Vec::new();
     let items = items.unwrap().map(Result::unwrap).inspect(|_| held.push(fill()));
     assert!(items.eq(input));
+}
+
+#[test]
+fn a_reader_that_keeps_large_items_is_stopped_at_the_limit() {
+    let rig = Rig::new(4 * MIB);
+    let task = rig.task();
+    let sorter = filled(task.sorter(), &vec!["x".repeat(200 * KIB); 40]);
+    let kept = task.in_scope(|| sorter.finish()?.collect::<Result<Vec<_>, _>>());
+    assert!(matches!(kept, Err(Error::Memory(_))));
 }
 
 #[test]
