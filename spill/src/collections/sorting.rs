@@ -265,8 +265,8 @@ impl<T: Item> Turn<'_, Sorting<T>> {
     fn reserve_step(&self) -> Result<Option<Reservation>, Error> {
         let is_held = self.with(|sorting| Ok(sorting.bytes_to_step() == 0))?;
         if is_held && !self.task.forces_spill() {
-            // The caller may be keeping the items.
-            self.storage().context.tracker().checkpoint()?;
+            // The caller may be keeping the items. A lease of the state's tracker would hide that.
+            self.storage().context.instance().checkpoint()?;
             return Ok(None);
         }
         self.reserve(Sorting::bytes_to_step).map(Some)

@@ -29,9 +29,9 @@ impl Storage {
         // Small blocks let a merge read many runs at once, but below 64 KiB the disk is slow.
         let block_bytes =
             (room_bytes / 128).clamp(4 << 10, 64 << 10).max((room_bytes / 1024).min(256 << 10));
-        // Workspaces cannot be revoked, so each doubling of their number adds only a sixteenth of the room.
+        // Workspaces cannot be revoked, so each doubling of their number adds at most 3% of the room.
         let count = task.live_stages() + 1;
-        let block_bytes = block_bytes.min(room_bytes / 32 / count).max(4 << 10);
+        let block_bytes = block_bytes.min(room_bytes / 64 / count).max(4 << 10);
         let context = OperatorContext::new(&task.repeated_stage(label));
         let sizes = untracked(|| Arc::new(Sizes::new(context.side_tracker("sample"))));
         Self { context, room_bytes, block_bytes: 1 << block_bytes.ilog2(), sizes }

@@ -72,7 +72,8 @@ fn a_reader_that_keeps_large_items_is_stopped_at_the_limit() {
     let task = rig.task();
     let sorter = filled(task.sorter(), &vec!["x".repeat(200 * KIB); 40]);
     let kept = task.in_scope(|| sorter.finish()?.collect::<Result<Vec<_>, _>>());
-    assert!(matches!(kept, Err(Error::Memory(_))));
+    let kept = kept.map(|items| items.len());
+    assert!(matches!(kept, Err(Error::Memory(_))), "{kept:?}");
 }
 
 #[test]
