@@ -243,6 +243,7 @@ impl Account {
     }
 
     /// Live bytes, without what threads still hold back.
+    #[inline]
     pub(crate) fn flushed_bytes(&self) -> usize {
         self.used.load(Acquire).max(0) as usize
     }

@@ -157,6 +157,12 @@ impl Task {
         stage
     }
 
+    /// How many of its stages have an instance that has not ended.
+    pub fn live_stages(&self) -> usize {
+        let stages = self.running.task.stages.lock();
+        stages.iter().filter(|stage| stage.instances.lock().iter().any(|i| !i.has_ended())).count()
+    }
+
     /// What the task and its operators have done so far.
     pub fn profile(&self) -> TaskProfile {
         let spilled = self.spill_counter().totals();

@@ -76,6 +76,14 @@ impl MemTracker {
         self.account().used_bytes()
     }
 
+    /// The used bytes of this scope and of no scope, without what threads still hold back.
+    ///
+    /// It takes two loads, for code that watches for growth after every item.
+    #[inline]
+    pub fn flushed_and_process_bytes(&self) -> usize {
+        self.account().flushed_bytes() + account::process_account().flushed_bytes()
+    }
+
     /// The most that [`used_bytes`](Self::used_bytes) has been.
     pub fn peak_bytes(&self) -> usize {
         self.used_bytes().max(self.account().peak_bytes())
