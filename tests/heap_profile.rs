@@ -297,3 +297,17 @@ fn leftovers_of_many_tasks_do_not_use_up_the_sites() {
     };
     assert!(leftovers.iter().rev().take(16).any(has_stack));
 }
+
+#[test]
+fn a_hash_map_has_its_callers_line_and_labels_stay_text() {
+    let (runtime, query) = sampled(1 << 30);
+    let new_map = || std::collections::HashMap::<u64, [u64; 7]>::with_capacity(400_000);
+    let _map = query.tracker("red\x1b[31m").in_scope(|| black_box(new_map()));
+    let profile = runtime.heap_profile(query.id(), ProfileMoment::Live).unwrap();
+    let top = profile.top_lines(1).to_string();
+    assert!(top.contains("tests/heap_profile.rs:"), "{top}");
+
+    let mut file = Vec::new();
+    flate2::read::GzDecoder::new(&profile.to_pprof()[..]).read_to_end(&mut file).unwrap();
+    assert!(String::from_utf8_lossy(&file).contains(r"red\u{1b}[31m"));
+}

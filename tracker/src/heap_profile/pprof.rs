@@ -9,6 +9,7 @@ use prost::encoding::{bytes, uint64};
 
 use super::{Frame, HeapProfile};
 use crate::account::sampling::MEAN_INTERVAL_BYTES;
+use crate::text::Printable;
 
 const SAMPLE_TYPE: u32 = 1;
 const SAMPLE: u32 = 2;
@@ -52,7 +53,8 @@ impl<'a> Encoder<'a> {
     fn string(&mut self, text: &'a str) -> u64 {
         let (id, is_new) = intern(&mut self.strings, text);
         if is_new {
-            self.add(STRING_TABLE, text.into());
+            // Viewers print labels to a terminal as they are.
+            self.add(STRING_TABLE, Printable(text).to_string().into());
         }
         id - 1
     }

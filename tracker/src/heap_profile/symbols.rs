@@ -61,8 +61,16 @@ fn resolve(return_address: usize) -> Vec<Frame> {
 ///
 /// Without debug information a frame has no file, and with line tables alone its name has no path.
 fn is_plumbing(Frame { function, file, .. }: &Frame) -> bool {
-    const CRATES: [&str; 7] =
-        ["alloc", "core", "std", "__rustc", "backtrace", "memweir_alloc", "memweir_tracker"];
+    const CRATES: [&str; 8] = [
+        "alloc",
+        "core",
+        "std",
+        "hashbrown",
+        "__rustc",
+        "backtrace",
+        "memweir_alloc",
+        "memweir_tracker",
+    ];
     const ENTRIES: [&str; 6] =
         ["malloc", "calloc", "realloc", "aligned_alloc", "memalign", "posix_memalign"];
     let path = function.trim_start_matches('<');
