@@ -17,6 +17,8 @@ use crate::error::Error;
 const HELPERS: usize = 2;
 /// A smaller buffer is sorted by the caller.
 const LEAST_JOB_BYTES: usize = 256 << 10;
+/// So is one of fewer items. They are large, and jobs would leave no room for the caller's next.
+const LEAST_JOB_ITEMS: usize = 16;
 /// A buffer of this size is sorted and encoded within the processor's cache.
 const FIRST_RUN_BYTES: usize = 4 << 20;
 /// A revocation waits for a run to be sorted, which this bounds.
@@ -101,7 +103,7 @@ impl<T: Item> Runs<T> {
 
     /// Makes a run of a full buffer, on a helper thread if that pays. `room` is for its blocks.
     pub(super) fn start_run(&mut self, room: Option<Reservation>) -> Result<(), Error> {
-        if self.buffer.used_bytes() < LEAST_JOB_BYTES {
+        if self.buffer.used_bytes() < LEAST_JOB_BYTES || self.buffer.items.len() < LEAST_JOB_ITEMS {
             return self.finish_runs();
         }
         let spare = if self.jobs.len() == HELPERS { self.join_oldest()? } else { None };

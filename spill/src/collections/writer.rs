@@ -3,6 +3,7 @@
 //! An item is one record, whose key is its fingerprint. A long one is preceded by records with no
 //! key that hold its first fragments. So no block is oversized, and writing needs only one block.
 
+use memweir_tracker::MemoryError;
 use postcard::ser_flavors::{Flavor, Size};
 
 use super::item::{Item, shape_of, unstorable};
@@ -102,7 +103,16 @@ impl RunWriter {
         self.close_block()?;
         self.storage.drain(if has_room { IN_FLIGHT_BLOCKS } else { 0 })?;
         let tracker = if has_room { context.tracker() } else { context.workspace() };
-        self.block = tracker.in_scope(|| Block::try_with_capacity(*block_bytes))?;
+        let allocate = || Block::try_with_capacity(*block_bytes);
+        self.block = match tracker.in_scope(allocate) {
+            // Items that are pushed meanwhile count in the same tracker, and may have spent the room.
+            Err(MemoryError::LimitExceeded(_)) if room.is_some() => {
+                self.spill()?;
+                self.storage.drain(0)?;
+                context.workspace().in_scope(allocate)?
+            }
+            block => block?,
+        };
         Ok(())
     }
 
