@@ -6,7 +6,7 @@
 //! |---|---|
 //! | Synchronous code | [`collections`] |
 //! | Running operators | [`Task`], [`Driver`], [`Operator`], [`AsyncOperator`] |
-//! | Key-value [`Record`]s that spill | [`Partitioner`], [`Partition`], [`PartitionQueue`], [`Sorter`], [`Merger`] |
+//! | Key-value [`Record`]s that spill | [`RowLayout`], [`Partitioner`], [`Partition`], [`PartitionQueue`], [`Sorter`], [`Merger`] |
 //! | Blocks on disk | [`SpillStore`], [`SpillStream`], [`Block`] |
 
 #[macro_use]
@@ -19,6 +19,7 @@ mod os;
 mod partition;
 mod per_thread;
 mod record;
+mod row_layout;
 mod sort;
 mod storage;
 pub mod varint;
@@ -35,5 +36,6 @@ pub use partition::{
     Restored, Restorer, SpillLayout,
 };
 pub use record::{Record, Records};
+pub use row_layout::RowLayout;
 pub use sort::{Merger, Sorter};
 pub use storage::*;

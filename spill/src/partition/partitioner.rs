@@ -7,6 +7,7 @@ use super::{Partition, Partitioning, SpillLayout};
 use crate::driver::{OperatorContext, Phase, Spillable};
 use crate::error::Error;
 use crate::record::Record;
+use crate::row_layout::RowLayout;
 use crate::storage::Block;
 
 /// A partition in memory starts with a block this small, so that a small input stays small.
@@ -92,6 +93,17 @@ impl Partitioner {
         hashes: &[u64],
         record_at: impl Fn(usize) -> Record<'r>,
     ) -> Result<(), Error> {
+        self.push_as(RowLayout::VARIABLE, hashes, record_at).await
+    }
+
+    /// [`push`](Self::push) for records with the widths of `rows`, which are stored without their
+    /// lengths. One of other widths is stored too, but ends its partition's open block.
+    pub async fn push_as<'r>(
+        &self,
+        rows: RowLayout,
+        hashes: &[u64],
+        record_at: impl Fn(usize) -> Record<'r>,
+    ) -> Result<(), Error> {
         let (mut row, mut refused_row) = (0, None);
         while row < hashes.len() {
             let step_bytes =
@@ -99,7 +111,7 @@ impl Partitioner {
             // Spilling a block allocates its index entry and its request before it frees anything.
             let list_bytes = self.state.lock().resident_bytes / 32;
             let room = self.context.reserve_workspace(step_bytes + list_bytes).await?;
-            let scatter = || self.scatter(hashes, &record_at, &mut row, step_bytes);
+            let scatter = || self.scatter(rows, hashes, &record_at, &mut row, step_bytes);
             let result = self.context.timed(Phase::Partition, scatter);
             drop(room);
             match result {
@@ -137,6 +149,7 @@ impl Partitioner {
     /// moves it to the first row that it left.
     fn scatter<'r>(
         &self,
+        rows: RowLayout,
         hashes: &[u64],
         record_at: &impl Fn(usize) -> Record<'r>,
         next_row: &mut usize,
@@ -154,7 +167,7 @@ impl Partitioner {
                 continue;
             }
             *next_row = row;
-            if !self.push_to_new_block(state, index, record, &mut step_bytes)? {
+            if !self.push_to_new_block(state, index, rows, record, &mut step_bytes)? {
                 return Ok(());
             }
         }
@@ -172,6 +185,7 @@ impl Partitioner {
         &self,
         state: &mut State,
         index: usize,
+        rows: RowLayout,
         record: Record<'_>,
         step_bytes: &mut usize,
     ) -> Result<bool, Error> {
@@ -183,7 +197,8 @@ impl Partitioner {
         let bytes = usual_bytes.max(Block::footprint(record.max_stored_bytes()));
         let Some(left_bytes) = step_bytes.checked_sub(bytes) else { return Ok(false) };
         *step_bytes = left_bytes;
-        let mut block = Block::try_with_capacity(bytes)?;
+        let layout = rows.admitting(record.key.len(), record.value.len());
+        let mut block = Block::try_with_capacity(bytes)?.with_layout(layout);
         let rows = u64::from(block.push_record(record));
         let earlier = std::mem::replace(&mut state.open[index], OpenBlock { block, rows });
         self.close(state, index, earlier)?;

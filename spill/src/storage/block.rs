@@ -11,6 +11,7 @@ use memweir_alloc::{Allocation, Allocator, prefetch};
 use memweir_tracker::MemoryError;
 
 use super::PAGE_BYTES;
+use crate::row_layout::RowLayout;
 
 /// A byte buffer of fixed capacity, aligned for direct I/O. It reads as the bytes appended so far.
 ///
@@ -29,6 +30,7 @@ pub struct Block {
     memory: Allocation,
     /// At most the size of `memory`.
     len: usize,
+    layout: RowLayout,
 }
 
 impl Block {
@@ -44,7 +46,21 @@ impl Block {
         }
         let layout = Layout::from_size_align(bytes, PAGE_BYTES)
             .map_err(|_| MemoryError::CapacityOverflow)?;
-        Ok(Self { memory: Allocator.allocate(layout.pad_to_align())?, len: 0 })
+        let memory = Allocator.allocate(layout.pad_to_align())?;
+        Ok(Self { memory, len: 0, layout: RowLayout::VARIABLE })
+    }
+
+    /// Sets how its bytes are read and written as [records](Self::records).
+    #[must_use]
+    pub fn with_layout(mut self, layout: RowLayout) -> Self {
+        self.layout = layout;
+        self
+    }
+
+    /// The layout of its records. A new block's is [`RowLayout::VARIABLE`].
+    #[inline(always)]
+    pub fn layout(&self) -> RowLayout {
+        self.layout
     }
 
     /// The memory that a block made with room for `bytes` is charged, for reserving ahead.
@@ -159,7 +175,7 @@ unsafe fn copy(from: &[u8], to: *mut u8) {
 impl Default for Block {
     /// A block with no capacity, which holds no memory.
     fn default() -> Self {
-        Self { memory: Allocation::empty(PAGE_BYTES), len: 0 }
+        Self { memory: Allocation::empty(PAGE_BYTES), len: 0, layout: RowLayout::VARIABLE }
     }
 }
 

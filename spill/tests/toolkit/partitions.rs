@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use futures::executor::block_on;
 use memweir_spill::{
-    Error, OperatorContext, PartitionQueue, Partitioner, Record, SpillLayout, Spillable, Task,
+    Error, OperatorContext, PartitionQueue, Partitioner, Record, RowLayout, SpillLayout, Spillable,
+    Task,
 };
 use memweir_testing::seeded_rng;
 
@@ -161,4 +162,28 @@ fn without_a_quota_a_refused_spill_loses_nothing() {
     assert!(matches!(partition.spill(&context), Err(Error::SpillDisabled)));
     let blocks = partition.into_resident().unwrap();
     assert!(blocks.iter().flat_map(|block| block.records()).eq(rows.iter().map(record)));
+}
+
+#[test]
+fn rows_of_fixed_width_lose_their_lengths_and_others_are_kept_too() {
+    let (rig, mut rng) = (Rig::new(64 * MIB), seeded_rng());
+    let context = OperatorContext::new(&rig.task().stage("partition"));
+    let widths = [None, Some(0), Some(3), Some(200), Some(300)];
+    for (key, value) in widths.into_iter().flat_map(|key| widths.map(|value| (key, value))) {
+        let layout = RowLayout::new(key, value);
+        let mut bytes = |width: Option<usize>| vec![rng.u8(..); width.unwrap_or(rng.usize(..200))];
+        let mut rows: Vec<_> = (0..100).map(|_| (bytes(key), bytes(value))).collect();
+        rows.extend([(vec![1; 5], vec![]), (vec![], vec![2; 5])]);
+
+        let partitioner = Partitioner::spilling(&context, SpillLayout::new(0, 1), 0);
+        block_on(partitioner.push_as(layout, &[0; 102], |row| record(&rows[row]))).unwrap();
+        let mut reader = partitioner.finish().unwrap().remove(0).into_reader(&context, 0);
+        let blocks: Vec<_> =
+            std::iter::from_fn(|| block_on(reader.next_block()).unwrap()).collect();
+        assert!(blocks.iter().flat_map(|block| block.records()).eq(rows.iter().map(record)));
+        assert_eq!(blocks[0].layout(), layout);
+        if let Some(row_bytes) = layout.row_bytes() {
+            assert_eq!(blocks[0].len(), row_bytes * blocks[0].records().map(|_| 1).sum::<usize>());
+        }
+    }
 }

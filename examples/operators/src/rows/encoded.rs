@@ -39,6 +39,11 @@ impl Encoded {
         self.make_room(rows * width);
     }
 
+    /// The width of every row, if they were begun as fixed.
+    pub(crate) fn width(&self) -> Option<usize> {
+        self.fixed_width
+    }
+
     /// The width and the bytes of all rows, if they were begun as fixed.
     pub(crate) fn as_fixed(&self) -> Option<(usize, &[u8])> {
         self.fixed_width.map(|width| (width, &self.bytes[..self.total_bytes()]))

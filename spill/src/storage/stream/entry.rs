@@ -2,6 +2,7 @@
 
 use memweir_tracker::MemoryError;
 
+use crate::row_layout::RowLayout;
 use crate::storage::disk::Address;
 use crate::storage::encoding::{MAX_COMPRESSIBLE_BYTES, Nonce, Tag};
 use crate::storage::store::Store;
@@ -9,13 +10,16 @@ use crate::storage::{Block, PAGE_BYTES, SpillError};
 
 /// The bytes that compression saves in one block fit in this many bits.
 const SAVED_BITS: u32 = MAX_COMPRESSIBLE_BYTES.ilog2();
+/// Set in the sizes of a compressed block.
+const COMPRESSED: u64 = 1 << 47;
 
 /// The default is the entry of an empty block, which takes no file space and has no address.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Entry {
     pub address: Address,
-    /// The raw length, and in the low `SAVED_BITS` the bytes that compression saved.
-    sizes: u64,
+    /// From the top, 16 bits of row layout, [`COMPRESSED`], and the raw length. In a compressed
+    /// block, that is followed by `SAVED_BITS` for the bytes that compression saved.
+    format: u64,
     /// Covers all of the block's bytes on disk, so that damage never reaches a decompressor.
     tag: Tag,
 }
@@ -26,11 +30,17 @@ impl Entry {
     /// Compresses, pads and encrypts `block` in place. The entry has no address yet.
     pub fn encode(store: &Store, nonce: Nonce, block: &mut Block) -> Result<Self, MemoryError> {
         let raw_bytes = block.len() as u64;
-        let sizes = raw_bytes.checked_mul(1 << SAVED_BITS).ok_or(MemoryError::CapacityOverflow)?;
+        if raw_bytes >= COMPRESSED {
+            return Err(MemoryError::CapacityOverflow);
+        }
         store.shared.codec.compress(block);
-        let sizes = sizes | (raw_bytes - block.len() as u64);
+        let sizes = match raw_bytes - block.len() as u64 {
+            0 => raw_bytes,
+            saved_bytes => COMPRESSED | raw_bytes << SAVED_BITS | saved_bytes,
+        };
+        let format = u64::from(block.layout().to_bits()) << 48 | sizes;
         block.pad_to_page();
-        Ok(Self { address: Address::default(), sizes, tag: store.cipher.seal(nonce, block)? })
+        Ok(Self { address: Address::default(), format, tag: store.cipher.seal(nonce, block)? })
     }
 
     /// Turns the bytes that were read into the block that was appended, in place.
@@ -51,15 +61,29 @@ impl Entry {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.sizes == 0
+        self.raw_bytes() == 0
+    }
+
+    pub fn layout(&self) -> RowLayout {
+        RowLayout::from_bits((self.format >> 48) as u16)
+    }
+
+    /// The raw length, and the bytes that compression saved.
+    fn sizes(&self) -> (usize, usize) {
+        let sizes = (self.format % COMPRESSED) as usize;
+        match self.format & COMPRESSED {
+            0 => (sizes, 0),
+            _ => (sizes >> SAVED_BITS, sizes % (1 << SAVED_BITS)),
+        }
     }
 
     pub fn raw_bytes(&self) -> usize {
-        (self.sizes >> SAVED_BITS) as usize
+        self.sizes().0
     }
 
     fn compressed_bytes(&self) -> usize {
-        self.raw_bytes() - (self.sizes % (1 << SAVED_BITS)) as usize
+        let (raw_bytes, saved_bytes) = self.sizes();
+        raw_bytes - saved_bytes
     }
 
     pub fn disk_bytes(&self) -> u64 {

@@ -124,7 +124,8 @@ impl SpillReader {
             } else {
                 let place =
                     writer.store().find_site()?.disk.find(entry.address, entry.disk_bytes())?;
-                let block = Block::try_with_capacity(entry.raw_bytes())?;
+                let block =
+                    Block::try_with_capacity(entry.raw_bytes())?.with_layout(entry.layout());
                 requests.push(untracked(|| {
                     let on_end = self.requested.push(Block::footprint(block.capacity()));
                     Request::new(Direction::Read, place, block, on_end)
