@@ -159,6 +159,11 @@ impl HashIndex {
         self.table.iter().map(|bucket| bucket.value)
     }
 
+    /// The values, each of which may be overwritten with another for the same key.
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut u32> {
+        self.table.iter_mut().map(|bucket| &mut bucket.value)
+    }
+
     /// Removes every key and keeps the capacity.
     pub fn clear(&mut self) {
         self.table.clear();

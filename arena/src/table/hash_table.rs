@@ -220,6 +220,11 @@ impl<B: Bucket> HashTable<B> {
         })
     }
 
+    /// Like [`iter`](Self::iter). Changes to a bucket must keep its key and hash.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut B> {
+        self.slots.iter_mut().filter(|bucket| !bucket.is_vacant())
+    }
+
     /// Removes every key and keeps the capacity.
     pub fn clear(&mut self) {
         if mem::take(&mut self.len) > 0 {

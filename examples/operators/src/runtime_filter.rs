@@ -18,6 +18,9 @@ use crate::rows::{fixed_values, for_each_value, is_bytes, live_bytes};
 /// The most batches that pass untested after one from which the filter dropped few rows.
 const LONGEST_BACKOFF: usize = 64;
 
+/// A list of keys up to this size is not reserved for.
+const SHORT_LIST_BYTES: usize = 256 << 10;
+
 /// A smaller batch says too little about the next ones.
 const LEAST_SAMPLE_ROWS: usize = 32;
 
@@ -227,19 +230,27 @@ struct FilterBuilder {
 impl FilterBuilder {
     async fn add(&self, column: &ArrayRef) -> Outcome {
         let most_bytes = self.resources.runtime_filter_bytes();
-        let is_list_full = match &*self.revocable.0.lock() {
-            State::Listing { keys, .. } => {
-                8 * (keys.len() + column.len()) > most_bytes.min(256 << 10)
+        let grown_bytes = match &*self.revocable.0.lock() {
+            State::Listing { keys, .. } if keys.len() + column.len() > keys.capacity() => {
+                8 * (keys.len() + column.len()).next_power_of_two()
             }
-            State::Filling { .. } => false,
+            State::Listing { .. } | State::Filling { .. } => 0,
             State::Complete(_) | State::Disabled => return Ok(()),
         };
-        if is_list_full {
+        let (mut room, is_short) = (None, grown_bytes <= most_bytes.min(SHORT_LIST_BYTES));
+        // The largest filter takes milliseconds to clear and to fold, which a list saves.
+        if !is_short && grown_bytes <= most_bytes / 4 && self.context.may_spill_early() {
+            room = self.context.tracker().try_reserve_optional(grown_bytes)?;
+        }
+        if !is_short && room.is_none() {
             self.start_filling(most_bytes).await?;
         }
         let key_words = key_words(column, &self.resources);
         match &mut *self.revocable.0.lock() {
-            State::Listing { keys, .. } => keys.extend(key_words),
+            State::Listing { keys, .. } => {
+                keys.reserve_exact((keys.len() + key_words.len()).next_power_of_two() - keys.len());
+                keys.extend(key_words);
+            }
             State::Filling { filter, .. } => filter.extend(key_words),
             State::Complete(_) | State::Disabled => {}
         }

@@ -143,6 +143,12 @@ impl BoundJoin {
         (2 + usize::from(self.condition.is_some())) * self.resources.scratch_bytes()
     }
 
+    /// The most rows' bytes that are one table. One driver indexes it, and revoking it sends all of
+    /// the probe side to disk.
+    pub(super) fn most_single_bytes(&self) -> usize {
+        (self.resources.driver_bytes() / 16 * self.resources.drivers()).min(16 << 20)
+    }
+
     /// The least that a chunk of the build side is given: a few blocks, and their index.
     pub(super) fn least_chunk_bytes(&self) -> usize {
         32 * self.layout.block_bytes()

@@ -1,146 +1,56 @@
-//! Looks one batch of probe rows up, and builds the output.
-
-use std::ops::Range;
+//! Visits the pairs of one batch of probe rows, and builds the output.
 
 use arrow::array::{ArrayRef, BooleanArray, RecordBatch, UInt32Array};
 use arrow::compute::{filter, take};
 use memweir::spill::Record;
 
 use super::bound::BoundJoin;
+use super::build_rows::Decoded;
+use super::keys::Keys;
+use super::lookup::{Lookup, STRIDE, Tables};
+use super::rank_index::END;
 use super::spec::JoinSide;
-use super::table::{END, JoinTable, Link};
 use crate::error::Result;
 use crate::rows::{make_batch, widest_row_bytes};
 
-/// The prefetch distance, in rows.
-const STRIDE: usize = 32;
-
-/// A probe row that may have a match in `table`.
-#[derive(Clone, Copy)]
-pub(super) struct Lookup<'a> {
-    pub(super) table: &'a JoinTable,
-    pub(super) hash: u64,
-    pub(super) row: u32,
-    link: Link,
-}
-
-impl<'a> Lookup<'a> {
-    #[inline(always)]
-    pub(super) fn new(table: &'a JoinTable, hash: u64, row: usize) -> Self {
-        Self { table, hash, row: row as u32, link: END }
-    }
-}
-
-/// The probe rows whose keys are in a table, and how far their pairs have been visited.
-pub(super) struct Matches<'a> {
-    found: Vec<Lookup<'a>>,
+/// The probe rows whose keys are in a table, and how far their pairs have been visited. It borrows no
+/// table, so those can be revoked while pairs go downstream.
+pub(super) struct Matches {
+    found: Vec<Lookup>,
     next: usize,
     /// For each probe row, whether a pair of it has met the join's condition.
     matched: Vec<bool>,
-}
-
-/// [`Matches`] without their tables, so that those can be revoked while pairs go downstream.
-pub(super) struct Paused {
-    /// The hash, row and link of each lookup that has pairs left. Only the first may have given some.
-    rest: Vec<(u64, u32, Link)>,
-    matched: Vec<bool>,
-}
-
-impl Paused {
-    /// The hash of the row in progress, whose table must stay in memory.
-    pub(super) fn next_hash(&self) -> Option<u64> {
-        self.rest.first().map(|&(hash, ..)| hash)
-    }
-
-    /// Which rows are known to have a match so far. Empty unless the join flags probe matches.
-    pub(super) fn into_matched(self) -> Vec<bool> {
-        self.matched
-    }
-
-    /// Resumes in the remaining tables. Each row whose table is gone goes to `defer`, with its hash.
-    pub(super) fn resume<'a>(
-        self,
-        table_of: impl Fn(u64) -> Option<&'a JoinTable>,
-        mut defer: impl FnMut(usize, u64),
-    ) -> Matches<'a> {
-        let lookup = |(hash, row, link)| match table_of(hash) {
-            Some(table) => Some(Lookup { table, hash, row, link }),
-            None => {
-                defer(row as usize, hash);
-                None
-            }
-        };
-        Matches {
-            found: self.rest.into_iter().filter_map(lookup).collect(),
-            next: 0,
-            matched: self.matched,
-        }
-    }
 }
 
 /// A batch of pairs with equal keys.
 #[derive(Default)]
 struct Pairs<'a> {
     rows: Vec<u32>,
-    /// Empty if the build side carries no columns.
+    /// For each pair, its build row among the decoded columns, or else among `records`.
+    picks: Vec<u32>,
+    /// The build rows, if their columns are needed and not decoded. Neighbouring pairs share one.
     records: Vec<Record<'a>>,
-    /// Filled only where a build row's match flag depends on the condition.
-    places: Vec<(&'a JoinTable, u32)>,
+    /// Each pair with its build row as the link, where a match flag depends on the condition.
+    unflagged: Vec<Lookup>,
     repeats_a_row: bool,
 }
 
-/// Moves those of `rows` that have a link down to follow the first `kept`, and returns the new count.
-#[inline(always)]
-fn keep_found(lookups: &mut [Lookup<'_>], mut kept: usize, rows: Range<usize>) -> usize {
-    if kept == rows.start
-        && lookups[rows.clone()].iter().fold(true, |all, lookup| all & (lookup.link != END))
-    {
-        return rows.end;
-    }
-    for at in rows {
-        lookups[kept] = lookups[at];
-        kept += usize::from(lookups[at].link != END);
-    }
-    kept
+/// Only a build side that is one table is decoded.
+fn decoded<'a>(tables: &Tables<'a>) -> Option<&'a Decoded> {
+    tables.0[0]?.rows.decoded.as_ref()
 }
 
-impl<'a> Matches<'a> {
-    /// Each pass is short and prefetches what the next one reads, so cache misses overlap.
-    #[inline(never)]
-    pub(super) fn find<'k>(
-        mut lookups: Vec<Lookup<'a>>,
-        key_at: impl Fn(usize) -> &'k [u8],
-    ) -> Self {
-        let mut kept = 0;
-        for start in (0..lookups.len()).step_by(STRIDE) {
-            let end = lookups.len().min(start + STRIDE);
-            for ahead in lookups[end..].iter().take(STRIDE) {
-                ahead.table.prefetch_bucket(ahead.hash);
-            }
-            for lookup in &mut lookups[start..end] {
-                lookup.link = lookup.table.candidate(lookup.hash);
-            }
-            kept = keep_found(&mut lookups, kept, start..end);
-        }
-        lookups.truncate(kept);
+fn take_rows(columns: &[ArrayRef], rows: &UInt32Array) -> Result<Vec<ArrayRef>> {
+    Ok(columns.iter().map(|column| take(column, rows, None)).collect::<Result<_, _>>()?)
+}
 
-        kept = 0;
-        for start in (0..lookups.len()).step_by(STRIDE) {
-            let end = lookups.len().min(start + STRIDE);
-            for ahead in lookups[end..].iter().take(STRIDE) {
-                ahead.table.prefetch_link(ahead.link);
-            }
-            for lookup in &mut lookups[start..end] {
-                lookup.link =
-                    lookup.table.confirm(lookup.link, lookup.hash, key_at(lookup.row as usize));
-            }
-            kept = keep_found(&mut lookups, kept, start..end);
-        }
-        lookups.truncate(kept);
+impl Matches {
+    pub(super) fn find(tables: &Tables<'_>, mut lookups: Vec<Lookup>, keys: &Keys<'_>) -> Self {
+        tables.find(&mut lookups, keys);
         Self { found: lookups, next: 0, matched: Vec::new() }
     }
 
-    /// Whether each of the batch's `rows` has a match. Ask once all pairs have been visited.
+    /// Which of the batch's `rows` are known to have a match. It is final once all pairs are visited.
     pub(super) fn into_matched(mut self, join: &BoundJoin, rows: usize) -> Vec<bool> {
         self.matched.resize(rows, false);
         if join.condition.is_none() {
@@ -149,37 +59,30 @@ impl<'a> Matches<'a> {
         self.matched
     }
 
-    pub(super) fn pause(mut self, join: &BoundJoin, rows: usize) -> Paused {
-        let rest =
-            self.found.drain(self.next..).map(|lookup| (lookup.hash, lookup.row, lookup.link));
-        let rest = rest.collect();
-        let matched = if join.join_type.flags_probe_matches() {
-            self.into_matched(join, rows)
-        } else {
-            Vec::new()
-        };
-        Paused { rest, matched }
+    /// Takes out the rows still to visit whose tables are gone. The row in progress must have its own.
+    pub(super) fn defer(&mut self, tables: &Tables<'_>) -> Vec<u32> {
+        tables.defer(&mut self.found, self.next)
     }
 
-    pub(super) fn has_more_pairs(&self, join: &BoundJoin) -> bool {
-        join.visits_pairs() && self.next < self.found.len()
+    /// The lookup of the next pair to visit.
+    pub(super) fn next_lookup(&self, join: &BoundJoin) -> Option<Lookup> {
+        self.found.get(self.next).copied().filter(|_| join.visits_pairs())
     }
 
-    /// The probe row and the build row's place of the next pair to visit.
-    pub(super) fn next_pair(&self, join: &BoundJoin) -> Option<(usize, u32)> {
-        let lookup = self.found.get(self.next).filter(|_| join.visits_pairs())?;
-        Some((lookup.row as usize, lookup.table.follow(lookup.link).0))
-    }
-
-    /// Passes over the leading pairs of `row` whose places `was_visited`. No earlier row may be here.
-    pub(super) fn skip_pairs(&mut self, row: usize, was_visited: impl Fn(u32) -> bool) {
+    /// Passes over the leading pairs of `row` whose build rows `was_visited`. No earlier row may be here.
+    pub(super) fn skip_pairs(
+        &mut self,
+        tables: &Tables<'_>,
+        row: usize,
+        was_visited: impl Fn(u32) -> bool,
+    ) {
         let Some(lookup) = self.found.first_mut().filter(|lookup| lookup.row as usize == row)
         else {
             return;
         };
         while lookup.link != END {
-            let (place, link) = lookup.table.follow(lookup.link);
-            if !was_visited(place) {
+            let (build_row, link) = tables.of(lookup).index.follow(lookup.link);
+            if !was_visited(build_row) {
                 return;
             }
             lookup.link = link;
@@ -192,22 +95,32 @@ impl<'a> Matches<'a> {
     pub(super) fn next_pairs(
         &mut self,
         join: &BoundJoin,
+        tables: &Tables<'_>,
         columns: &[ArrayRef],
     ) -> Result<Option<RecordBatch>> {
         let gives_pairs = join.join_type.gives_pairs();
         if !gives_pairs && join.condition.is_none() {
-            self.flag_all();
+            self.flag_all(tables);
             return Ok(None);
         }
-        let Pairs { rows, records, places, repeats_a_row } = self.gather(join, columns);
-        let (mut rows, mut build) = (UInt32Array::from(rows), join.build.decode(&records)?);
+        let Pairs { rows, picks, records, unflagged, repeats_a_row } =
+            self.take_rest(join, tables).unwrap_or_else(|| self.gather(join, tables, columns));
+        let mut build = match decoded(tables) {
+            Some(decoded) => take_rows(&decoded.columns, &picks.into())?,
+            None if records.len() == picks.len() => join.build.decode(&records)?,
+            None if records.len() > picks.len() / 2 => {
+                join.build.decode_each(picks.len(), |pair| records[picks[pair] as usize])?
+            }
+            None => take_rows(&join.build.decode(&records)?, &picks.into())?,
+        };
+        let mut rows = UInt32Array::from(rows);
         if let Some(condition) = &join.condition {
             let inputs = condition.columns.iter().map(|&(side, at)| match side {
                 JoinSide::Left => take(&columns[at], &rows, None),
                 JoinSide::Right => Ok(build[at].clone()),
             });
             let met = condition.test(inputs.collect::<Result<_, _>>()?, rows.len())?;
-            self.flag_matches(&met, rows.values(), &places);
+            self.flag_matches(tables, &met, rows.values(), &unflagged);
             if !gives_pairs {
                 return Ok(None);
             }
@@ -217,81 +130,130 @@ impl<'a> Matches<'a> {
             build = outputs.map(|column| filter(column, &met)).collect::<Result<_, _>>()?;
         }
 
-        // With no row repeated, as many rows as the batch has are the batch itself.
+        // Rows rise, so with none repeated and none left out they are a slice of the batch.
         let outputs = &columns[..join.probe.output_count()];
-        let is_whole = !repeats_a_row && outputs.iter().all(|column| column.len() == rows.len());
-        let mut output = match is_whole {
-            true => outputs.to_vec(),
-            false => {
-                outputs.iter().map(|column| take(column, &rows, None)).collect::<Result<_, _>>()?
+        let mut output = match rows.values()[..] {
+            [first, .., last] if !repeats_a_row && (last - first) as usize == rows.len() - 1 => {
+                outputs.iter().map(|column| column.slice(first as usize, rows.len())).collect()
             }
+            _ => take_rows(outputs, &rows)?,
         };
         output.extend(build);
         make_batch(&join.schema, output, rows.len()).map(Some)
     }
 
     /// Sets the match flag of every build row whose key was found.
-    fn flag_all(&mut self) {
-        for &Lookup { table, mut link, .. } in &self.found[self.next..] {
+    fn flag_all(&mut self, tables: &Tables<'_>) {
+        for lookup in &self.found[self.next..] {
+            let (table, mut link) = (tables.of(lookup), lookup.link);
             // The prober that flags a key's first row flags the rest, so a hot key is walked once.
-            if !table.is_matched(table.follow(link).0) {
+            if !table.is_matched(table.index.follow(link).0) {
                 while link != END {
-                    let place;
-                    (place, link) = table.follow(link);
-                    table.set_matched(place);
+                    let build_row;
+                    (build_row, link) = table.index.follow(link);
+                    table.set_matched(build_row);
                 }
             }
         }
         self.next = self.found.len();
     }
 
-    fn gather(&mut self, join: &BoundJoin, columns: &[ArrayRef]) -> Pairs<'a> {
+    /// All remaining pairs, if each lookup is one, they fit a batch, and no record has to be read.
+    fn take_rest<'a>(&mut self, join: &BoundJoin, tables: &Tables<'a>) -> Option<Pairs<'a>> {
+        let (rest, decoded) = (&self.found[self.next..], decoded(tables));
+        let bytes = rest.len() * decoded.map_or(0, |decoded| decoded.widest_row_bytes);
+        if join.join_type.flags_build_matches()
+            || join.build.carries_columns() && decoded.is_none()
+            || rest.len() > join.resources.batch_rows()
+            || bytes > join.resources.batch_bytes()
+            || tables.resident().any(|table| table.index.has_duplicates())
+        {
+            return None;
+        }
+        let rows = rest.iter().map(|lookup| lookup.row).collect();
+        let picks = decoded.map_or_else(Vec::new, |_| rest.iter().map(|it| it.link).collect());
+        self.next = self.found.len();
+        Some(Pairs { rows, picks, ..Pairs::default() })
+    }
+
+    #[inline(never)]
+    fn gather<'a>(
+        &mut self,
+        join: &BoundJoin,
+        tables: &Tables<'a>,
+        columns: &[ArrayRef],
+    ) -> Pairs<'a> {
         let (most_rows, most_bytes) = (join.resources.batch_rows(), join.resources.batch_bytes());
         let (has_flags, has_condition) =
             (join.join_type.flags_build_matches(), join.condition.is_some());
-        let has_records = join.build.carries_columns();
+        let (has_columns, is_decoded) = (join.build.carries_columns(), decoded(tables).is_some());
         let needs_one_pair = !has_flags && !join.join_type.gives_pairs();
-        let mut pairs = Pairs { rows: Vec::with_capacity(most_rows), ..Pairs::default() };
-        let (mut bytes, mut repeat_bytes) = (0, None);
-        while pairs.rows.len() < most_rows
+        let list = |is_used: bool| if is_used { most_rows } else { 0 };
+        let (mut rows, mut picks) =
+            (Vec::with_capacity(most_rows), Vec::with_capacity(list(has_columns)));
+        let mut records = Vec::with_capacity(list(has_columns && !is_decoded));
+        let (mut unflagged, mut bytes, mut repeat_bytes) = (Vec::new(), 0, None);
+        let (found, mut next, mut previous) = (&mut self.found[..], self.next, (0, END));
+        while rows.len() < most_rows
             && bytes < most_bytes
-            && let Some(lookup) = self.found.get_mut(self.next)
+            && let Some(&lookup) = found.get(next)
         {
             if needs_one_pair && self.matched.get(lookup.row as usize) == Some(&true) {
-                self.next += 1;
+                next += 1;
                 continue;
             }
-            let (place, link) = lookup.table.follow(lookup.link);
-            pairs.rows.push(lookup.row);
-            if has_records {
-                let record = lookup.table.record(place);
+            let table = tables.of(&lookup);
+            let (build_row, link) = table.index.follow(lookup.link);
+            rows.push(lookup.row);
+            if has_columns {
+                if let Some(ahead) = found.get(next + STRIDE) {
+                    let table = tables.of(ahead);
+                    table.index.prefetch_link(&table.rows, ahead.link);
+                }
+                let record = table.rows.record(build_row);
                 bytes += record.key.len() + record.value.len();
-                pairs.records.push(record);
+                if is_decoded {
+                    picks.push(build_row);
+                } else {
+                    // A branch on the repeat would be mispredicted.
+                    let this = (lookup.partition, build_row);
+                    let is_repeat = std::mem::replace(&mut previous, this) == this;
+                    records.push(record);
+                    records.truncate(records.len() - usize::from(is_repeat));
+                    picks.push(records.len() as u32 - 1);
+                }
             }
             match (has_flags, has_condition) {
-                (true, true) => pairs.places.push((lookup.table, place)),
-                (true, false) => lookup.table.set_matched(place),
+                (true, true) => unflagged.push(Lookup { link: build_row, ..lookup }),
+                (true, false) => table.set_matched(build_row),
                 (false, _) => {}
             }
-            lookup.link = link;
             if link == END {
-                self.next += 1;
+                next += 1;
             } else {
+                found[next].link = link;
                 // The probe batch fitted once; only repeats of its rows can make it larger.
                 bytes += *repeat_bytes.get_or_insert_with(|| widest_row_bytes(columns));
             }
         }
-        Pairs { repeats_a_row: repeat_bytes.is_some(), ..pairs }
+        self.next = next;
+        Pairs { rows, picks, records, unflagged, repeats_a_row: repeat_bytes.is_some() }
     }
 
-    fn flag_matches(&mut self, met: &BooleanArray, rows: &[u32], places: &[(&JoinTable, u32)]) {
+    fn flag_matches(
+        &mut self,
+        tables: &Tables<'_>,
+        met: &BooleanArray,
+        rows: &[u32],
+        unflagged: &[Lookup],
+    ) {
         // Rows are visited in order, so the last is the highest.
         let seen_rows = rows.last().map_or(0, |&row| row as usize + 1);
         self.matched.resize(self.matched.len().max(seen_rows), false);
         for pair in met.values().set_indices() {
             self.matched[rows[pair] as usize] = true;
-            if let Some(&(table, place)) = places.get(pair) {
-                table.set_matched(place);
+            if let Some(pair) = unflagged.get(pair) {
+                tables.of(pair).set_matched(pair.link);
             }
         }
     }

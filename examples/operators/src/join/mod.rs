@@ -1,17 +1,22 @@
 //! Hybrid hash join, and a nested-loop join for when there are no keys.
 //!
-//! The build side is partitioned by hash, and as many partitions as fit stay in memory. Probe rows
-//! of those are joined at once. The others follow their partitions to disk, and the pairs are
-//! joined afterwards.
+//! A small build side is one table. A larger one is partitioned by hash, and as many partitions as fit
+//! stay in memory. Probe rows of those are joined at once. The others follow their partitions to
+//! disk, and the pairs are joined afterwards.
 
 mod all_pairs;
 mod bound;
 mod build;
+mod build_rows;
 mod chunks;
+mod index;
+mod keys;
+mod lookup;
 mod matcher;
 mod nested_loop;
 mod pass;
 mod probe;
+mod rank_index;
 mod restore;
 mod restored;
 mod side;
@@ -48,7 +53,9 @@ impl Flow {
     ///
     /// It is a hybrid hash join that builds on `right`, and applies a runtime filter of its keys to
     /// the left rows where unmatched ones are not wanted. If the right side shows that no left row
-    /// can matter, what has yet to run of the left side is skipped. When revoked it writes whole
+    /// can matter, what has yet to run of the left side is skipped. Dense integer keys are
+    /// found by their rank in a bitmap, with no hashing. A right side of up to a sixteenth of the
+    /// plan's memory, and at most 16 MiB, is not partitioned. When revoked it writes whole
     /// build partitions, also in mid-probe, and keeps the rest. A partition that does not fit when
     /// it is read back is split again. One that splitting does not shrink, as with one hot key, is
     /// joined in chunks, each against all of its probe rows. A table that was read back is revoked
@@ -93,15 +100,17 @@ impl Flow {
         self.stop_upstream_on(&left_unwanted);
         let (schema, layout) = (Arc::clone(&join.schema), join.layout);
 
-        let build_pipelines = right.end_in(
-            pipeline,
-            Step::new("hash_join build", resources.scratch_bytes(), layout.workspace_bytes(), {
-                let (join, state, built) = (Arc::clone(&join), Arc::clone(&state), Latch::new());
-                move |context| {
-                    build::operator(context, Arc::clone(&join), Arc::clone(&state), built.guard())
-                }
-            }),
-        );
+        // Partitioning the gathered rows takes the lists of one batch.
+        let workspace_bytes = layout.workspace_bytes() + resources.batch_bytes();
+        let build = Step::new("hash_join build", resources.scratch_bytes(), workspace_bytes, {
+            let (join, state) = (Arc::clone(&join), Arc::clone(&state));
+            let latches = [Latch::new(), Latch::new()];
+            move |context| {
+                let guards = latches.each_ref().map(Latch::guard);
+                build::operator(context, Arc::clone(&join), Arc::clone(&state), guards)
+            }
+        });
+        let build_pipelines = right.end_in(pipeline, build);
         // What was read ahead for a chunk may still be in flight while the chunk is probed.
         let minimum_bytes = join.probe_bytes() + join.least_chunk_bytes() + layout.reader_bytes();
         let workspace_bytes = layout.workspace_bytes() + layout.reader_bytes();

@@ -5,9 +5,12 @@ use memweir::PodArray;
 use memweir::spill::{OperatorContext, Partition, Phase, Record};
 
 use super::bound::BoundJoin;
-use super::matcher::{Lookup, Matches, Paused};
+use super::build_rows::Position;
+use super::keys::Keys;
+use super::lookup::{Lookup, Tables};
+use super::matcher::Matches;
 use super::probe::Prober;
-use super::table::{JoinTable, Position};
+use super::table::JoinTable;
 use super::unpaired::UnpairedRows;
 use crate::error::{Outcome, Result};
 use crate::rows::{batches_of, send_pieces};
@@ -84,7 +87,7 @@ struct ProbeBatch<'a> {
 /// How far a [`ProbeBatch`] has got in one table.
 enum Lookups {
     NotStarted,
-    Paused(Paused),
+    Paused(Matches),
     /// With each row's match flag, if the join needs them.
     Done(Vec<bool>),
 }
@@ -155,7 +158,7 @@ impl Prober {
             drop(room);
             let Some(pairs) = pairs.transpose()? else {
                 if let Lookups::Paused(paused) = lookups {
-                    let mut matched = paused.into_matched();
+                    let mut matched = paused.into_matched(join, records.len());
                     probe.keep_match_flags(context, join).await?;
                     probe.merge_match_flags(first_row, &mut matched);
                 }
@@ -186,18 +189,21 @@ impl Pass {
         batch: &ProbeBatch<'_>,
         lookups: &mut Lookups,
     ) -> Result<Option<RecordBatch>> {
+        let tables = Tables(vec![Some(table)]);
         let mut matches = match std::mem::replace(lookups, Lookups::NotStarted) {
-            Lookups::Paused(paused) => paused.resume(|_| Some(table), |_, _| ()),
+            Lookups::Paused(matches) => matches,
             _ => self.find(join, table, batch),
         };
-        let has_pairs = matches.has_more_pairs(join);
-        let pairs = if has_pairs { matches.next_pairs(join, batch.columns)? } else { None };
+        let pairs = match matches.next_lookup(join) {
+            Some(_) => matches.next_pairs(join, &tables, batch.columns)?,
+            None => None,
+        };
         let rows = batch.records.len();
-        *lookups = match matches.next_pair(join) {
-            Some((row, place)) => {
-                let last = Some(table.position(self.first_block, place));
-                self.progress = Progress::Probing { row: batch.first_row + row, last };
-                Lookups::Paused(matches.pause(join, rows))
+        *lookups = match matches.next_lookup(join) {
+            Some(Lookup { row, link, .. }) => {
+                let last = Some(self.position(table, table.index.follow(link).0));
+                self.progress = Progress::Probing { row: batch.first_row + row as usize, last };
+                Lookups::Paused(matches)
             }
             None if join.join_type.flags_probe_matches() => {
                 Lookups::Done(matches.into_matched(join, rows))
@@ -207,24 +213,21 @@ impl Pass {
         Ok(pairs)
     }
 
+    fn position(&self, table: &JoinTable, build_row: u32) -> Position {
+        table.position(self.first_block, table.rows.place(build_row))
+    }
+
     /// Looks up `batch`, without the pairs that were visited before a revocation.
-    fn find<'a>(
-        &self,
-        join: &BoundJoin,
-        table: &'a JoinTable,
-        batch: &ProbeBatch<'_>,
-    ) -> Matches<'a> {
+    fn find(&self, join: &BoundJoin, table: &JoinTable, batch: &ProbeBatch<'_>) -> Matches {
         let (next_row, last) = match self.progress {
             Progress::Probing { row, last } => (row - batch.first_row, last),
             Progress::Unpaired(_) => (batch.records.len(), None),
         };
-        let lookup = |(row, record): (usize, &Record<'_>)| {
-            Lookup::new(table, join.resources.hash(record.key), row)
-        };
-        let lookups = batch.records.iter().enumerate().skip(next_row).map(lookup).collect();
-        let mut matches = Matches::find(lookups, |row| batch.records[row].key);
+        let (tables, keys) = (Tables(vec![Some(table)]), Keys::of_records(join, batch.records));
+        let lookups = (next_row..batch.records.len()).map(|row| Lookup::new(row, 0)).collect();
+        let mut matches = Matches::find(&tables, lookups, &keys);
         if let Some(last) = last {
-            matches.skip_pairs(next_row, |place| table.position(self.first_block, place) > last);
+            matches.skip_pairs(&tables, next_row, |row| self.position(table, row) > last);
         }
         matches
     }

@@ -6,16 +6,20 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::RecordBatch;
 use arrow::buffer::NullBuffer;
+use memweir::MemTracker;
+use memweir::limits::Reservation;
 use memweir::spill::{
-    LatchGuard, OperatorContext, Partitioner, Partitioning, Phase, Record, Spillable,
+    LatchGuard, OperatorContext, Partition, Partitioner, Partitioning, Phase, Spillable,
 };
 
 use super::bound::BoundJoin;
-use super::matcher::{Lookup, Matches};
+use super::build_rows::{BuildRows, Position};
+use super::keys::{Keys, Records, Routing};
+use super::matcher::Matches;
 use super::restored::RestoredTable;
 use super::spec::JoinType;
 use super::state::{JoinState, PinnedTable};
-use super::table::{JoinTable, Position};
+use super::table::JoinTable;
 use super::unpaired::UnpairedRows;
 use crate::error::Outcome;
 use crate::plan::{Operator, Port};
@@ -40,7 +44,7 @@ impl Spillable for Revocable {
     }
 
     fn is_last_resort(&self) -> bool {
-        self.restored.is_last_resort()
+        self.state.is_single() || self.restored.is_last_resort()
     }
 
     async fn spill(&self, context: &OperatorContext, bytes: usize) -> Outcome {
@@ -49,14 +53,24 @@ impl Spillable for Revocable {
     }
 }
 
+/// A batch that is about to be probed.
+struct Input<'a> {
+    batch: &'a RecordBatch,
+    keys: &'a Keys<'a>,
+    /// The rows that can have a match, unless all can.
+    valid: Option<NullBuffer>,
+    /// A reservation of `estimate`, which is what one batch of its pairs takes.
+    room: Reservation,
+    estimate: usize,
+}
+
 /// The results of a batch that are sent or spilled after its snapshot of the tables is dropped.
 struct Probed {
     /// The last batch of pairs.
     pairs: Option<RecordBatch>,
     unpaired: Option<UnpairedRows>,
-    /// The rows whose partitions are on disk, and their hashes.
-    deferred: Vec<usize>,
-    hashes: Vec<u64>,
+    /// The rows whose partitions are on disk.
+    deferred: Vec<u32>,
 }
 
 pub(super) fn operator(
@@ -107,6 +121,10 @@ impl Prober {
                 }
                 _ => None,
             };
+            let (spare_bytes, decodes, _spare) = match room.is_some() && state.is_single() {
+                true => reserve_for_single(join, &indexes, &partition)?,
+                false => (0, false, None),
+            };
             let resident = if room.is_some() || rows == 0 {
                 partition.into_resident()
             } else {
@@ -114,7 +132,11 @@ impl Prober {
             };
             match resident {
                 Ok(blocks) => {
-                    let table = indexes.in_scope(|| JoinTable::build(join, blocks, rows))?;
+                    let mut rows = BuildRows::new(blocks, rows);
+                    if decodes {
+                        indexes.in_scope(|| rows.decode(&join.build))?;
+                    }
+                    let table = indexes.in_scope(|| JoinTable::build(join, rows, spare_bytes))?;
                     state.add_table(number, table);
                 }
                 Err(partition) => {
@@ -128,10 +150,19 @@ impl Prober {
 
     async fn probe_input(&mut self, state: &JoinState) -> Outcome {
         let partitioner = Partitioner::spilling(&self.context, self.join.layout, 0);
-        let (mut keys, mut values) = (Encoded::default(), Encoded::default());
+        let routing = *state.routing.get_or_init(|| Routing::Single);
+        let (mut keys, mut values, mut key_bytes) = (Encoded::default(), Encoded::default(), 0);
         while let Some(batch) = self.port.recv().await {
-            let Probed { pairs, unpaired, deferred, hashes } =
-                self.probe_batch(&batch, state, &partitioner, &mut keys).await?;
+            let Self { context, join, .. } = &*self;
+            let estimate = 2 * live_bytes(batch.columns()) + join.resources.batch_bytes();
+            let room = context.reserve(|| estimate).await?;
+            let valid =
+                context.timed(Phase::Serialise, || join.probe.encode_keys(&batch, &mut keys))?;
+            let valid = NullBuffer::union(valid.as_ref(), join.guarded_rows(&batch).as_ref());
+            let typed = Keys::of_encoded(join, &keys);
+            let input = Input { batch: &batch, keys: &typed, valid, room, estimate };
+            let Probed { pairs, unpaired, deferred } =
+                self.probe_batch(input, state, (routing, partitioner.partitioning())).await?;
             if state.retire(&self.context)? {
                 self.context.drain(0).await?;
             }
@@ -139,13 +170,11 @@ impl Prober {
                 self.context.timed(Phase::Serialise, || {
                     self.join.probe.encode_values(&batch, &mut values)
                 })?;
-                let record_at = |at: usize| Record {
-                    key: keys.get(deferred[at]),
-                    value: values.get(deferred[at]),
-                };
-                partitioner.push(&hashes, record_at).await?;
+                key_bytes = typed.needed_bytes().max(key_bytes);
+                let records = Records { keys: &keys, values: &values, key_bytes };
+                routing.push(&partitioner, &typed, records, &deferred).await?;
             }
-            drop((batch, deferred, hashes));
+            drop((batch, deferred, typed));
             if let Some(pairs) = pairs {
                 send_pieces(&mut self.port, pairs, &self.join.resources).await;
             }
@@ -160,36 +189,35 @@ impl Prober {
     /// Joins the rows whose partitions are in memory.
     async fn probe_batch(
         &mut self,
-        batch: &RecordBatch,
+        Input { batch, keys, valid, room, estimate }: Input<'_>,
         state: &JoinState,
-        partitioner: &Partitioner,
-        keys: &mut Encoded,
+        routing: (Routing, Partitioning),
     ) -> Outcome<Probed> {
         let Self { port, context, join, .. } = self;
-        let estimate = 2 * live_bytes(batch.columns()) + join.resources.batch_bytes();
-        let mut _room = context.reserve(|| estimate).await?;
-        let valid = context.timed(Phase::Serialise, || join.probe.encode_keys(batch, keys))?;
-        let valid = NullBuffer::union(valid.as_ref(), join.guarded_rows(batch).as_ref());
-
-        let partitioning = partitioner.partitioning();
-        let (mut tables, mut pin) = (state.snapshot(), None);
-        let (lookups, mut deferred, mut hashes) =
-            route(join, &tables, partitioning, keys, valid.as_ref());
-        let mut matches = Matches::find(lookups, |row| keys.get(row));
+        let (mut snapshot, mut pin, mut _room) = (state.snapshot(), None, room);
+        let tables = state.tables(&snapshot, None);
+        let (lookups, mut deferred) = tables.route(routing, keys, valid.as_ref());
+        let mut matches = Matches::find(&tables, lookups, keys);
+        let mut resident = tables.resident().count();
+        drop(tables);
 
         let (columns, mut pairs, mut unpaired) = (join.probe.carried(batch), None, None);
-        while matches.has_more_pairs(join) {
-            pairs = matches.next_pairs(join, &columns)?;
-            if !matches.has_more_pairs(join) {
-                break;
+        while matches.next_lookup(join).is_some() {
+            let tables = state.tables(&snapshot, pin.as_ref());
+            // Tables only ever leave, so their number tells whether any has.
+            if tables.resident().count() < resident {
+                resident = tables.resident().count();
+                deferred.extend(matches.defer(&tables));
+                continue;
             }
+            pairs = matches.next_pairs(join, &tables, &columns)?;
+            drop(tables);
+            let Some(next) = matches.next_lookup(join) else { break };
             // A consumer can take any time, so only the table of the row in progress is kept for it.
-            let paused = matches.pause(join, batch.num_rows());
-            let kept = paused.next_hash().map(|hash| partitioning.of(hash));
-            if pin.as_ref().map(PinnedTable::number) != kept {
-                pin = kept.and_then(|number| PinnedTable::new(&tables, number));
+            if pin.as_ref().map(PinnedTable::number) != Some(next.partition as usize) {
+                pin = PinnedTable::new(&snapshot, next.partition as usize);
             }
-            drop((tables, _room));
+            drop((snapshot, _room));
             if state.retire(context)? {
                 context.drain(0).await?;
             }
@@ -198,15 +226,7 @@ impl Prober {
             }
             // This is a safe point even if no pair was output, so a long loop can be cancelled.
             _room = context.reserve(|| estimate).await?;
-            tables = state.snapshot();
-            let table_of = |hash| match (&pin, partitioning.of(hash)) {
-                (Some(pin), number) if pin.number() == number => Some(pin.table()),
-                (_, number) => tables[number].as_deref(),
-            };
-            matches = paused.resume(table_of, |row, hash| {
-                deferred.push(row);
-                hashes.push(hash);
-            });
+            snapshot = state.snapshot();
         }
         if join.join_type.flags_probe_matches() {
             // `NULL NOT IN (...)` is unknown, unless the list is empty.
@@ -216,11 +236,11 @@ impl Prober {
                 Some(valid) => valid.iter().collect(),
                 None => vec![true; batch.num_rows()],
             };
-            deferred.iter().for_each(|&row| is_final[row] = false);
+            deferred.iter().for_each(|&row| is_final[row as usize] = false);
             let matched = matches.into_matched(join, batch.num_rows());
             unpaired = Some(UnpairedRows::of_probe(join, &columns, matched, |row| is_final[row])?);
         }
-        Ok(Probed { pairs, unpaired, deferred, hashes })
+        Ok(Probed { pairs, unpaired, deferred })
     }
 
     /// Sends the rows of `table` that are output unpaired.
@@ -239,40 +259,18 @@ impl Prober {
     }
 }
 
-/// Sorts the rows that have a key into lookups in `tables`, and rows for disk with their hashes.
-#[inline(never)]
-fn route<'a>(
+/// Reserves, if it is free, what makes a single table faster. Returns the bytes that its index may take
+/// besides, and whether it is decoded.
+fn reserve_for_single(
     join: &BoundJoin,
-    tables: &'a [Option<Arc<JoinTable>>],
-    partitioning: Partitioning,
-    keys: &Encoded,
-    valid: Option<&NullBuffer>,
-) -> (Vec<Lookup<'a>>, Vec<usize>, Vec<u64>) {
-    let hashes = join.resources.hashes(keys);
-    if valid.is_none()
-        && let Some(tables) = tables.iter().map(Option::as_deref).collect::<Option<Vec<_>>>()
-    {
-        let lookup = |(row, &hash)| Lookup::new(tables[partitioning.of(hash)], hash, row);
-        return (hashes.iter().enumerate().map(lookup).collect(), Vec::new(), Vec::new());
-    }
-    let table_of = |row: usize| tables[partitioning.of(hashes[row])].as_deref();
-
-    // Which of the two a row is cannot be predicted, so it is written to both and counted in one.
-    let (mut resident, mut deferred) = (vec![0; hashes.len()], vec![0; hashes.len()]);
-    let (mut resident_rows, mut deferred_rows) = (0, 0);
-    for row in (0..hashes.len()).filter(|&row| valid.is_none_or(|valid| valid.is_valid(row))) {
-        let is_resident = table_of(row).is_some();
-        (resident[resident_rows], deferred[deferred_rows]) = (row, row);
-        resident_rows += usize::from(is_resident);
-        deferred_rows += usize::from(!is_resident);
-    }
-    deferred.truncate(deferred_rows);
-    let mut lookups = Vec::with_capacity(resident_rows);
-    lookups.extend(
-        resident[..resident_rows]
-            .iter()
-            .filter_map(|&row| Some(Lookup::new(table_of(row)?, hashes[row], row))),
-    );
-    let deferred_hashes = deferred.iter().map(|&row| hashes[row]).collect();
-    (lookups, deferred, deferred_hashes)
+    tracker: &MemTracker,
+    partition: &Partition,
+) -> Outcome<(usize, bool, Option<Reservation>)> {
+    let spare_bytes = join.resources.batch_bytes();
+    let decoded_bytes = BuildRows::bytes_to_decode(&join.build, partition)
+        .filter(|&bytes| bytes <= 4 * join.most_single_bytes());
+    Ok(match tracker.try_reserve_optional(spare_bytes + decoded_bytes.unwrap_or(0))? {
+        Some(room) => (spare_bytes, decoded_bytes.is_some(), Some(room)),
+        None => (0, false, None),
+    })
 }

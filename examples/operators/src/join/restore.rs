@@ -3,11 +3,11 @@
 use memweir::spill::{Partition, Partitioner, SpillLayout};
 
 use super::chunks::Room;
+use super::keys::Routing;
 use super::probe::Prober;
 use super::table::JoinTable;
 use crate::error::Outcome;
 use crate::resources::{huge_row_bytes, split_layout};
-use crate::rows::batches_of;
 
 /// The deepest split. With eight partitions a level, it allows more than a million parts.
 const MAX_DEPTH: u32 = 6;
@@ -84,12 +84,7 @@ impl Prober {
         let partitioner = Partitioner::spilling(&self.context, layout, depth);
         let mut reader = partition.into_reader(&self.context, self.join.layout.reader_bytes());
         while let Some(block) = reader.next_block().await? {
-            for (records, _) in batches_of(block.records(), &self.join.resources) {
-                self.join
-                    .resources
-                    .partition(&partitioner, records.len(), |row| records[row])
-                    .await?;
-            }
+            Routing::ByKey.scatter(&self.join, &block, &partitioner).await?;
         }
         let parts = partitioner.finish()?;
         self.context.drain(0).await?;

@@ -7,6 +7,7 @@ use memweir::limits::Reservation;
 use memweir::spill::{Block, OperatorContext, Partition, Spillable};
 
 use super::bound::BoundJoin;
+use super::build_rows::BuildRows;
 use super::table::JoinTable;
 use crate::error::Outcome;
 
@@ -51,7 +52,7 @@ impl RestoredTable {
         let Content::Loading(blocks, _room) = std::mem::take(&mut state.content) else {
             return Ok(false);
         };
-        let table = JoinTable::build(join, blocks, rows)?;
+        let table = JoinTable::build(join, BuildRows::new(blocks, rows), 0)?;
         let above_minimum_bytes = table.allocated_bytes().saturating_sub(join.least_chunk_bytes());
         state.revocable_bytes = state.revocable_bytes.min(above_minimum_bytes);
         state.content = Content::Table(table);

@@ -126,20 +126,49 @@ impl Side {
         self.output_count
     }
 
+    /// How many columns it carries, unless one is nested.
+    pub(super) fn flat_columns(&self) -> Option<usize> {
+        (self.keys.is_flat() && self.values.is_flat()).then_some(self.carried_columns.len())
+    }
+
+    pub(super) fn has_integer_keys(&self) -> bool {
+        matches!(self.keys.width(), Some(1 | 2 | 4 | 8))
+    }
+
     /// The carried columns of `records`.
     pub(super) fn decode(&self, records: &[Record<'_>]) -> Result<Vec<ArrayRef>> {
+        self.decode_each(records.len(), |row| records[row])
+    }
+
+    pub(super) fn decode_each<'a>(
+        &self,
+        rows: usize,
+        record_at: impl Fn(usize) -> Record<'a>,
+    ) -> Result<Vec<ArrayRef>> {
         let keys = match self.placement.uses_keys() {
-            true => {
-                self.keys.decode(&records.iter().map(|record| record.key).collect::<Vec<_>>())?
+            true if self.has_integer_keys() => {
+                let widen = |row| read_integer(record_at(row).key).to_le_bytes();
+                let keys: Vec<_> = (0..rows).map(widen).collect();
+                self.keys.decode_each(rows, |row| &keys[row])?
             }
+            true => self.keys.decode_each(rows, |row| record_at(row).key)?,
             false => Vec::new(),
         };
         let values = match self.placement.value_columns.is_empty() {
             true => Vec::new(),
-            false => self
-                .values
-                .decode(&records.iter().map(|record| record.value).collect::<Vec<_>>())?,
+            false => self.values.decode_each(rows, |row| record_at(row).value)?,
         };
         Ok(self.placement.assemble(&keys, &values))
+    }
+}
+
+/// An integer key, which a record may keep in fewer bytes than its type has.
+#[inline(always)]
+pub(super) fn read_integer(stored: &[u8]) -> i64 {
+    match *stored {
+        [a, b, c, d] => i32::from_le_bytes([a, b, c, d]).into(),
+        [a, b] => i16::from_le_bytes([a, b]).into(),
+        [a] => i8::from_le_bytes([a]).into(),
+        _ => stored.first_chunk().map_or(0, |&bytes| i64::from_le_bytes(bytes)),
     }
 }

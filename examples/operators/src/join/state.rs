@@ -4,22 +4,28 @@
 //! of the tables for each batch. A revoked table leaves the next snapshot at once, and is written
 //! by the prober that drops the last reference to it.
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 
 use memweir::spill::{LatchGuard, OperatorContext, Partition, PartitionQueue, Spillable};
 
+use super::keys::Routing;
+use super::lookup::Tables;
 use super::spec::JoinType;
 use super::table::JoinTable;
 use crate::error::Outcome;
 use memweir::Lock;
 
 /// By partition number. `None` where the partition is on disk.
-pub(super) type Tables = Arc<Vec<Option<Arc<JoinTable>>>>;
+pub(super) type Snapshot = Arc<Vec<Option<Arc<JoinTable>>>>;
 
 pub(super) struct JoinState {
     pub(super) queue: PartitionQueue,
+    /// Chosen by the first builder that partitions, or else at the end of the build.
+    pub(super) routing: OnceLock<Routing>,
+    /// What the builders have gathered before that.
+    pub(super) gathered_bytes: AtomicUsize,
     pub(super) build_has_rows: AtomicBool,
     pub(super) build_has_null: AtomicBool,
     /// Some build row has a key that a probe row could match.
@@ -27,11 +33,12 @@ pub(super) struct JoinState {
     /// Keeps the pipelines that feed the probe side from being skipped.
     probe_side_wanted: Lock<Option<LatchGuard>>,
     probers: usize,
+    most_partitions: usize,
     inner: Lock<Inner>,
 }
 
 struct Inner {
-    tables: Tables,
+    tables: Snapshot,
     table_bytes: usize,
     /// Revoked, and still in some prober's snapshot or pin.
     retiring: Vec<(usize, Arc<JoinTable>)>,
@@ -51,7 +58,7 @@ impl Inner {
 pub(super) struct PinnedTable(usize, Arc<JoinTable>);
 
 impl PinnedTable {
-    pub(super) fn new(tables: &Tables, number: usize) -> Option<Self> {
+    pub(super) fn new(tables: &Snapshot, number: usize) -> Option<Self> {
         let table = tables[number].clone()?;
         table.pins.fetch_add(1, Relaxed);
         Some(Self(number, table))
@@ -59,10 +66,6 @@ impl PinnedTable {
 
     pub(super) fn number(&self) -> usize {
         self.0
-    }
-
-    pub(super) fn table(&self) -> &JoinTable {
-        &self.1
     }
 }
 
@@ -84,6 +87,9 @@ impl JoinState {
         let (build_has_rows, build_has_null, build_has_keys) = Default::default();
         Self {
             queue: PartitionQueue::new(probers),
+            routing: OnceLock::new(),
+            gathered_bytes: AtomicUsize::new(0),
+            most_partitions: partitions,
             build_has_rows,
             build_has_null,
             build_has_keys,
@@ -91,6 +97,28 @@ impl JoinState {
             probers,
             inner: Lock::new(inner),
         }
+    }
+
+    pub(super) fn is_single(&self) -> bool {
+        self.routing.get() == Some(&Routing::Single)
+    }
+
+    pub(super) fn partitions(&self) -> usize {
+        if self.is_single() { 1 } else { self.most_partitions }
+    }
+
+    /// The tables of `snapshot`, and the pinned one.
+    pub(super) fn tables<'a>(
+        &self,
+        snapshot: &'a Snapshot,
+        pin: Option<&'a PinnedTable>,
+    ) -> Tables<'a> {
+        let mut tables: Vec<_> =
+            snapshot[..self.partitions()].iter().map(Option::as_deref).collect();
+        if let Some(PinnedTable(number, table)) = pin {
+            tables[*number] = Some(table);
+        }
+        Tables(tables)
     }
 
     /// After the build: cancels the probe side if none of its rows can change the result.
@@ -132,7 +160,7 @@ impl JoinState {
             .for_each(|((_, probe), more)| probe.merge(more));
     }
 
-    pub(super) fn snapshot(&self) -> Tables {
+    pub(super) fn snapshot(&self) -> Snapshot {
         Arc::clone(&self.inner.lock().tables)
     }
 

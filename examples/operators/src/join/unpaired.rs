@@ -8,8 +8,9 @@ use arrow::compute::filter;
 use memweir::spill::Record;
 
 use super::bound::BoundJoin;
+use super::build_rows::Position;
 use super::spec::JoinSide;
-use super::table::{JoinTable, Position};
+use super::table::JoinTable;
 use crate::error::{Outcome, Result};
 use crate::plan::Port;
 use crate::rows::{batches_of, make_batch, send_pieces};
@@ -41,7 +42,7 @@ impl UnpairedRows {
 
     /// The most that [`next_of_build`](Self::next_of_build) allocates.
     pub(super) fn bytes_for(join: &BoundJoin, table: &JoinTable) -> usize {
-        2 * (join.resources.batch_bytes() + table.largest_block_bytes())
+        2 * (join.resources.batch_bytes() + table.rows.largest_block_bytes)
     }
 
     /// A batch of the build rows that are output unpaired, starting at `from`, and where the next

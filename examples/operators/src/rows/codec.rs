@@ -102,6 +102,16 @@ impl RowCodec {
         Ok(Self { columns, header_bytes, fixed_bytes, last_variable })
     }
 
+    /// The width of every row, if it is fixed.
+    pub(crate) fn width(&self) -> Option<usize> {
+        self.last_variable.is_none().then_some(self.fixed_bytes)
+    }
+
+    /// Whether no column is nested, so that a decoded row is not much larger than its bytes.
+    pub(crate) fn is_flat(&self) -> bool {
+        !self.columns.iter().any(|column| matches!(column.kind, Kind::Nested(_)))
+    }
+
     pub(crate) fn encode(&self, arrays: &[ArrayRef], rows: usize, out: &mut Encoded) -> Result<()> {
         let mut variable = Vec::new();
         for (index, (column, array)) in self.columns.iter().zip(arrays).enumerate() {
@@ -152,8 +162,16 @@ impl RowCodec {
     }
 
     pub(crate) fn decode(&self, rows: &[&[u8]]) -> Result<Vec<ArrayRef>> {
+        self.decode_each(rows.len(), |row| rows[row])
+    }
+
+    pub(crate) fn decode_each<'a>(
+        &self,
+        rows: usize,
+        row_at: impl Fn(usize) -> &'a [u8],
+    ) -> Result<Vec<ArrayRef>> {
         let mut rests: Vec<&[u8]> = match self.last_variable {
-            Some(_) => rows.iter().map(|row| &row[self.fixed_bytes..]).collect(),
+            Some(_) => (0..rows).map(|row| &row_at(row)[self.fixed_bytes..]).collect(),
             None => Vec::new(),
         };
         let decode = |(index, column): (usize, &Column)| {
@@ -162,7 +180,7 @@ impl RowCodec {
                 None if Some(index) == self.last_variable => std::mem::take(&mut rests),
                 None => rests.iter_mut().map(split_off_value).collect(),
             };
-            Ok(column.read(rows, &values)?)
+            Ok(column.read(rows, &row_at, &values)?)
         };
         self.columns.iter().enumerate().map(decode).collect()
     }
@@ -234,15 +252,20 @@ impl Column {
     }
 
     /// `values` are its own bytes in each of `rows`, if its width varies.
-    fn read(&self, rows: &[&[u8]], values: &[&[u8]]) -> Result<ArrayRef, ArrowError> {
+    fn read<'a>(
+        &self,
+        rows: usize,
+        row_at: &impl Fn(usize) -> &'a [u8],
+        values: &[&[u8]],
+    ) -> Result<ArrayRef, ArrowError> {
         let bits = |at: usize, mask: u8| {
-            BooleanBuffer::collect_bool(rows.len(), |row| rows[row][at] & mask == 0)
+            BooleanBuffer::collect_bool(rows, |row| row_at(row)[at] & mask == 0)
         };
         let nulls = self.null_bit.map(|bit| NullBuffer::new(bits(bit / 8, 1 << (bit % 8))));
         let nulls = nulls.filter(|nulls| nulls.null_count() > 0);
-        let fixed = rows.iter().map(|row| &row[self.offset..]);
+        let fixed = (0..rows).map(|row| &row_at(row)[self.offset..]);
         match &self.kind {
-            Kind::Null => Ok(Arc::new(NullArray::new(rows.len()))),
+            Kind::Null => Ok(Arc::new(NullArray::new(rows))),
             Kind::Boolean => Ok(Arc::new(BooleanArray::new(!&bits(self.offset, 1), nulls))),
             Kind::Fixed(width) => build_fixed(&self.data_type, *width, fixed, nulls),
             Kind::ShortDecimal => {

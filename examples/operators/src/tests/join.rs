@@ -324,3 +324,65 @@ fn a_right_side_with_no_key_skips_the_left_side_where_that_cannot_matter() {
         assert_eq!(*was_read.lock(), !is_skipped, "{join_type:?}");
     }
 }
+
+/// Large enough for a build side of 1 MiB to be one table.
+const PLANNED: Setup = Setup { memory_bytes: 16 << 20, ..ROOMY };
+
+#[test]
+fn integer_keys_match_whether_dense_sparse_narrow_or_wide() {
+    let rng = &mut seeded_rng();
+    // The last two outgrow 32 bits after the first batches.
+    let spreads: [fn(i64) -> i64; 4] = [
+        |id| id / 2 - 200,
+        |id| (id / 2).wrapping_mul(0x5851_f42d_4c95_7f2d),
+        |id| i64::from(i32::MAX) - 400 + id,
+        |id| i64::from(i32::MIN) + 400 - id,
+    ];
+    for (join_type, spread) in JOIN_TYPES.into_iter().flat_map(|kind| spreads.map(|it| (kind, it)))
+    {
+        let left = keyed(500, 20, |id| (id % 50 > 0).then(|| spread(id * 3)));
+        let right = keyed(900, 20, |id| (id % 7 > 0 || id < 7).then(|| spread(id)));
+        let setup = if rng.bool() { PLANNED } else { Setup::random(rng) };
+        check(&setup, &left, &right, &[1], join_type);
+    }
+}
+
+#[test]
+fn a_small_build_side_is_one_table_that_can_still_be_revoked() {
+    let (left, right) =
+        (keyed(3000, 2000, |id| Some(id / 2)), keyed(2000, 300, |id| Some(id % 1700)));
+    let join = Join::new(JoinType::Full, &[("key", "key")]);
+    let expected = oracle::join(&rows_of(&left), &rows_of(&right), 3, &[1], JoinType::Full);
+    let (mut plan, mut spills) = (PLANNED.plan(), Vec::new());
+    for revokes in [false, true] {
+        let runtime = memweir::Runtime::builder().budget(256 << 20).build().unwrap();
+        let (rows, least_bytes) = (Arc::new(Lock::new(Vec::new())), Arc::new(Lock::new(None)));
+        let (sink, limit, host) = (Arc::clone(&rows), Arc::clone(&least_bytes), runtime.clone());
+        input(&plan, &left).probe(input(&plan, &right).build_side(), &join).unwrap().for_each(
+            move |batch| {
+                untracked(|| sink.lock().extend(rows_of(&batch)));
+                limit.lock().take().into_iter().for_each(|bytes| host.set_limit(bytes).unwrap());
+                std::future::ready(Ok(()))
+            },
+        );
+        *least_bytes.lock() = revokes.then(|| plan.minimum_bytes());
+        let query = runtime.query("join").minimum(plan.minimum_bytes()).start().unwrap();
+        let drivers = std::mem::replace(&mut plan, PLANNED.plan()).into_drivers(&query);
+        futures::executor::block_on(futures::future::try_join_all(drivers)).unwrap();
+        assert_same_rows(&rows.lock(), &expected);
+        let stages = query.profile().operators;
+        let probe = stages.iter().find(|stage| stage.label == "hash_join probe").unwrap();
+        spills.push(probe.written_rows > 2000);
+    }
+    assert_eq!(spills, [false, true]);
+}
+
+#[test]
+fn dense_keys_are_partitioned_by_page_in_memory_and_on_disk() {
+    let (left, right) = (keyed(3000, 9, |id| Some(id * 37)), keyed(40_000, 9, |id| Some(id * 2)));
+    let setup = Setup { memory_bytes: 8 << 20, drivers: 1, ..ROOMY };
+    assert!(!check(&setup, &left, &right, &[1], JoinType::Left).spilled());
+    let setup = Setup { spare_bytes: 700 << 10, ..setup };
+    let wide = keyed(60_000, 30, |id| Some(id * 2));
+    assert!(check(&setup, &left, &wide, &[1], JoinType::Inner).spilled());
+}

@@ -170,9 +170,12 @@ fn join(scan: impl Fn(Table, &[&str]) -> Result<Flow>) -> Result<Flow> {
 fn character_counts(column: &ArrayRef) -> Result<ArrayRef, ArrowError> {
     let views = cast(column, &DataType::Utf8View)?;
     let texts = views.as_string_view();
-    // A view holds a short string itself. Checking whole buffers is faster than string by string.
+    // A view holds a short string itself. Checking whole buffers is faster than string by string,
+    // unless they are those of a whole table.
+    let buffer_bytes: usize = texts.data_buffers().iter().map(|bytes| bytes.len()).sum();
     let is_ascii = |view: &u128| *view as u32 > 12 || view.to_le_bytes().is_ascii();
-    let all_ascii = texts.views().iter().all(is_ascii)
+    let all_ascii = buffer_bytes <= 256 * texts.len()
+        && texts.views().iter().all(is_ascii)
         && texts.data_buffers().iter().all(|bytes| bytes.is_ascii());
     let counts = match all_ascii {
         true => texts.lengths().map(i64::from).collect(),
