@@ -26,12 +26,14 @@ pub(super) struct BuildRows {
     /// A place is a block's number above this many bits of offset.
     pub(super) offset_bits: u32,
     pub(super) decoded: Option<Decoded>,
+    /// The offset of an average record's last byte, or of its second cache line.
+    prefetched_bytes: usize,
 }
 
 pub(super) struct Decoded {
     /// The columns that the build side carries.
     pub(super) columns: Vec<ArrayRef>,
-    pub(super) widest_row_bytes: usize,
+    pub(super) row_bytes: Vec<u32>,
     places: Vec<u32>,
 }
 
@@ -44,7 +46,9 @@ impl BuildRows {
     pub(super) fn new(blocks: Vec<Block>, count: usize) -> Self {
         let largest_block_bytes = blocks.iter().map(|block| block.len()).max().unwrap_or(0);
         let offset_bits = offset_bits(largest_block_bytes);
-        Self { blocks, count, largest_block_bytes, offset_bits, decoded: None }
+        let bytes: usize = blocks.iter().map(|block| block.len()).sum();
+        let prefetched_bytes = (bytes.saturating_sub(1) / count.max(1)).min(64);
+        Self { blocks, count, largest_block_bytes, offset_bits, decoded: None, prefetched_bytes }
     }
 
     /// The most that [`decode`](Self::decode) allocates, or `None` if that would be of no use or
@@ -55,20 +59,20 @@ impl BuildRows {
     }
 
     pub(super) fn decode(&mut self, side: &Side) -> Result<()> {
-        let (mut places, mut widest_row_bytes) = (Vec::with_capacity(self.count), 0);
+        let [mut places, mut row_bytes] = [(); 2].map(|()| Vec::with_capacity(self.count));
         for (place, Record { key, value }) in self.places(Position::default()) {
             places.push(place);
-            widest_row_bytes = widest_row_bytes.max(key.len() + value.len());
+            row_bytes.push((key.len() + value.len()) as u32);
         }
         let columns = side.decode_each(places.len(), |row| self.record_at(places[row]))?;
-        self.decoded = Some(Decoded { columns, widest_row_bytes, places });
+        self.decoded = Some(Decoded { columns, row_bytes, places });
         Ok(())
     }
 
     pub(super) fn allocated_bytes(&self) -> usize {
         let decoded_bytes =
             self.decoded.as_ref().map_or(0, |Decoded { columns, places, .. }| {
-                4 * places.len()
+                8 * places.len()
                     + columns.iter().map(|it| it.get_buffer_memory_size()).sum::<usize>()
             });
         self.blocks.iter().map(Block::capacity).sum::<usize>() + decoded_bytes
@@ -126,6 +130,8 @@ impl BuildRows {
     #[inline(always)]
     pub(super) fn prefetch(&self, row: u32) {
         let Position { block, offset } = self.position(self.place(row));
-        prefetch(self.blocks[block].as_ptr().wrapping_add(offset));
+        let start = self.blocks[block].as_ptr().wrapping_add(offset);
+        prefetch(start);
+        prefetch(start.wrapping_add(self.prefetched_bytes));
     }
 }

@@ -35,12 +35,14 @@ pub(super) struct Room {
 }
 
 impl Prober {
-    /// Joins in one table if there is room for the `whole` build side, and otherwise in chunks.
+    /// Joins in one table if there is room for the `whole` build side, and otherwise in chunks of
+    /// up to `most_bytes`.
     pub(super) async fn join_pair(
         &mut self,
         build: Partition,
         probe: Partition,
         mut whole: Option<Room>,
+        most_bytes: usize,
     ) -> Outcome {
         let probe_bytes = self.probe_bytes(&build, &probe);
         let block_bytes = Block::footprint(build.largest_block_bytes());
@@ -56,7 +58,7 @@ impl Prober {
             first_block: 0,
             loaded_blocks: 0,
             progress: Progress::START,
-            most_bytes: self.join.resources.driver_bytes(),
+            most_bytes,
             was_revoked: false,
         }];
         while let Some(mut piece) = pieces.pop() {

@@ -104,7 +104,7 @@ impl Matches {
             return Ok(None);
         }
         let Pairs { rows, picks, records, unflagged, repeats_a_row } =
-            self.take_rest(join, tables).unwrap_or_else(|| self.gather(join, tables, columns));
+            self.gather_unique(join, tables).unwrap_or_else(|| self.gather(join, tables, columns));
         let mut build = match decoded(tables) {
             Some(decoded) => take_rows(&decoded.columns, &picks.into())?,
             None if records.len() == picks.len() => join.build.decode(&records)?,
@@ -158,21 +158,28 @@ impl Matches {
         self.next = self.found.len();
     }
 
-    /// All remaining pairs, if each lookup is one, they fit a batch, and no record has to be read.
-    fn take_rest<'a>(&mut self, join: &BoundJoin, tables: &Tables<'a>) -> Option<Pairs<'a>> {
+    /// The next pairs, if each lookup is one and no record has to be read.
+    fn gather_unique<'a>(&mut self, join: &BoundJoin, tables: &Tables<'a>) -> Option<Pairs<'a>> {
         let (rest, decoded) = (&self.found[self.next..], decoded(tables));
-        let bytes = rest.len() * decoded.map_or(0, |decoded| decoded.widest_row_bytes);
         if join.join_type.flags_build_matches()
             || join.build.carries_columns() && decoded.is_none()
-            || rest.len() > join.resources.batch_rows()
-            || bytes > join.resources.batch_bytes()
             || tables.resident().any(|table| table.index.has_duplicates())
         {
             return None;
         }
+        let (mut rest, mut picks) =
+            (&rest[..rest.len().min(join.resources.batch_rows())], Vec::new());
+        if let Some(Decoded { row_bytes, .. }) = decoded {
+            let (mut bytes, most_bytes) = (0, join.resources.batch_bytes());
+            let fills = |lookup: &Lookup| {
+                bytes += row_bytes[lookup.link as usize] as usize;
+                bytes >= most_bytes
+            };
+            rest = rest.iter().position(fills).map_or(rest, |last| &rest[..=last]);
+            picks = rest.iter().map(|lookup| lookup.link).collect();
+        }
+        self.next += rest.len();
         let rows = rest.iter().map(|lookup| lookup.row).collect();
-        let picks = decoded.map_or_else(Vec::new, |_| rest.iter().map(|it| it.link).collect());
-        self.next = self.found.len();
         Some(Pairs { rows, picks, ..Pairs::default() })
     }
 
@@ -186,14 +193,15 @@ impl Matches {
         let (most_rows, most_bytes) = (join.resources.batch_rows(), join.resources.batch_bytes());
         let (has_flags, has_condition) =
             (join.join_type.flags_build_matches(), join.condition.is_some());
-        let (has_columns, is_decoded) = (join.build.carries_columns(), decoded(tables).is_some());
+        let (has_columns, decoded) = (join.build.carries_columns(), decoded(tables));
         let needs_one_pair = !has_flags && !join.join_type.gives_pairs();
         let list = |is_used: bool| if is_used { most_rows } else { 0 };
         let (mut rows, mut picks) =
             (Vec::with_capacity(most_rows), Vec::with_capacity(list(has_columns)));
-        let mut records = Vec::with_capacity(list(has_columns && !is_decoded));
+        let mut records = Vec::with_capacity(list(has_columns && decoded.is_none()));
         let (mut unflagged, mut bytes, mut repeat_bytes) = (Vec::new(), 0, None);
-        let (found, mut next, mut previous) = (&mut self.found[..], self.next, (0, END));
+        let (found, mut next) = (&mut self.found[..], self.next);
+        let (mut previous, mut row_bytes) = ((0, END), 0);
         while rows.len() < most_rows
             && bytes < most_bytes
             && let Some(&lookup) = found.get(next)
@@ -205,23 +213,22 @@ impl Matches {
             let table = tables.of(&lookup);
             let (build_row, link) = table.index.follow(lookup.link);
             rows.push(lookup.row);
-            if has_columns {
-                if let Some(ahead) = found.get(next + STRIDE) {
-                    let table = tables.of(ahead);
-                    table.index.prefetch_link(&table.rows, ahead.link);
-                }
-                let record = table.rows.record(build_row);
-                bytes += record.key.len() + record.value.len();
-                if is_decoded {
-                    picks.push(build_row);
-                } else {
-                    // A branch on the repeat would be mispredicted.
-                    let this = (lookup.partition, build_row);
-                    let is_repeat = std::mem::replace(&mut previous, this) == this;
+            if let Some(decoded) = decoded {
+                bytes += decoded.row_bytes[build_row as usize] as usize;
+                picks.push(build_row);
+            } else if has_columns {
+                if previous != (lookup.partition, build_row) {
+                    previous = (lookup.partition, build_row);
+                    if let Some(ahead) = found.get(next + STRIDE) {
+                        let table = tables.of(ahead);
+                        table.index.prefetch_link(&table.rows, ahead.link);
+                    }
+                    let record = table.rows.record(build_row);
+                    row_bytes = record.key.len() + record.value.len();
                     records.push(record);
-                    records.truncate(records.len() - usize::from(is_repeat));
-                    picks.push(records.len() as u32 - 1);
                 }
+                bytes += row_bytes;
+                picks.push(records.len() as u32 - 1);
             }
             match (has_flags, has_condition) {
                 (true, true) => unflagged.push(Lookup { link: build_row, ..lookup }),

@@ -53,13 +53,15 @@ impl Flow {
     ///
     /// It is a hybrid hash join that builds on `right`, and applies a runtime filter of its keys to
     /// the left rows where unmatched ones are not wanted. If the right side shows that no left row
-    /// can matter, what has yet to run of the left side is skipped. Dense integer keys are
-    /// found by their rank in a bitmap, with no hashing. A right side of up to a sixteenth of the
-    /// plan's memory, and at most 16 MiB, is not partitioned. When revoked it writes whole
-    /// build partitions, also in mid-probe, and keeps the rest. A partition that does not fit when
-    /// it is read back is split again. One that splitting does not shrink, as with one hot key, is
-    /// joined in chunks, each against all of its probe rows. A table that was read back is revoked
-    /// only as a last resort, and the join then resumes at the same pair, in chunks if need be.
+    /// can matter, what has yet to run of the left side is skipped. Dense integer keys are found by
+    /// their rank in a bitmap, with no hashing. A right side of up to a sixteenth of the plan's
+    /// memory, and at most 16 MiB, is not partitioned.
+    ///
+    /// When revoked it writes whole build partitions, also in mid-probe, and keeps the rest. A
+    /// partition that does not fit when it is read back is joined in two or three chunks, each against
+    /// all of its probe rows, or else split again. One that splitting does not shrink, as with one hot
+    /// key, takes more chunks. An unpartitioned table, or one that was read back, is revoked only as a
+    /// last resort, and the join then resumes at the same pair.
     ///
     /// The minimum for each driver is an open block for each partition, 32 blocks for a chunk, and a
     /// few batches. In chunks, a join that can give left rows without a partner takes a bit for each

@@ -28,7 +28,12 @@ impl Prober {
                 Some(bytes) => self.reserve_table(bytes, probe_bytes).await?,
                 None => None,
             };
-            if room.is_none() && may_split && build.depth() < MAX_DEPTH && build.blocks() > 1 {
+            let chunk_bytes = match whole_bytes.filter(|_| room.is_none()) {
+                Some(bytes) => self.few_chunks_bytes(bytes, probe_bytes).await?,
+                None => None,
+            };
+            let fits = room.is_some() || chunk_bytes.is_some();
+            if !fits && may_split && build.depth() < MAX_DEPTH && build.blocks() > 1 {
                 let wanted = whole_bytes.map_or(usize::MAX, |bytes| {
                     8 * bytes / self.join.resources.driver_bytes().max(1)
                 });
@@ -42,10 +47,28 @@ impl Prober {
                     (build, probe, shrank)
                 }));
             } else {
-                self.join_pair(build, probe, room).await?;
+                let most_bytes = chunk_bytes.unwrap_or(self.join.resources.driver_bytes());
+                self.join_pair(build, probe, room, most_bytes).await?;
             }
         }
         Ok(())
+    }
+
+    /// The size of a chunk that there is room for, if two or three hold a table of `whole_bytes`.
+    /// Reading the probe rows that often costs less than writing both sides again.
+    async fn few_chunks_bytes(
+        &self,
+        whole_bytes: usize,
+        probe_bytes: usize,
+    ) -> Outcome<Option<usize>> {
+        for chunks in [2, 3] {
+            // A chunk's index is rounded up more than its share of the whole one.
+            let bytes = whole_bytes / chunks / 8 * 9 + self.join.layout.reader_bytes();
+            if self.reserve_table(bytes, probe_bytes).await?.is_some() {
+                return Ok(Some(bytes));
+            }
+        }
+        Ok(None)
     }
 
     /// What probing takes, with the copies of a row that has a block to itself.

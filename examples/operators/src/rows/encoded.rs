@@ -67,7 +67,10 @@ impl Encoded {
 
     #[inline(always)]
     pub(crate) fn get(&self, row: usize) -> &[u8] {
-        let (start, end) = self.spans[row];
+        let (start, end) = match self.fixed_width {
+            Some(width) => (row * width, (row + 1) * width),
+            None => self.spans[row],
+        };
         &self.bytes[start..end]
     }
 
