@@ -51,6 +51,8 @@ pub async fn run(
     let sizing = sizing::choose(runtime, threads, job.copies, |resources| {
         Ok(plan(job, resources, output, 0)?.0.minimum_bytes())
     })?;
+    // The code that started the program and planned the query is not needed again.
+    runtime.unload_code();
     let executor = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(sizing.threads)
         .thread_name("weir")
