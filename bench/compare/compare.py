@@ -17,7 +17,10 @@ from peer import SQL, THREADS
 
 HERE = Path(__file__).resolve().parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", HERE.parents[1] / "target"))
-ENGINES = ["weir", "duckdb", "datafusion", "polars"]
+# weir's options: by default it spills through the page cache if memory is spare, as the peers do.
+WEIRS = {"weir": [], "weir-direct": ["--spill-io", "direct"]}
+PEERS = ["duckdb", "datafusion", "polars"]
+ENGINES = [*WEIRS, *PEERS]
 
 
 @dataclass
@@ -59,13 +62,16 @@ def generate(folder: Path, scale: str, shuffle: bool) -> Path:
     return shuffled
 
 
-def measure(engine: str, query: str, limit_mib: int, data: Path, timeout: int) -> Measurement | str:
+def measure(
+    engine: str, query: str, limit_mib: int, data: Path, timeout: int, copies: int = 1
+) -> Measurement | str:
     with tempfile.TemporaryDirectory(dir=data.parent) as spill:
         output, errors, profile = (Path(spill, name) for name in ("out", "errors", "profile"))
-        if engine == "weir":
+        if engine in WEIRS:
             command = [str(TARGET / "release/weir"), "tpch", "--query", query, "--data", str(data)]
             command += ["--threads", str(THREADS), "--spill-dir", spill, "--profile", str(profile)]
             command += ["--memory-limit", f"{limit_mib}MiB"] if limit_mib else []
+            command += ["--copies", str(copies), *WEIRS[engine]]
         else:
             command = [sys.executable, str(HERE / "peer.py"), engine, query, str(data)]
             command += [str(limit_mib), spill]
@@ -83,7 +89,7 @@ def measure(engine: str, query: str, limit_mib: int, data: Path, timeout: int) -
             lines = errors.read_text().strip().splitlines() or ["killed"]
             cause = next((line for line in lines if "emory" in line), lines[-1])
             return f"not done in {timeout} s" if seconds >= timeout else cause[:160]
-        if engine != "weir":
+        if engine in PEERS:
             peer = json.loads(output.read_text())
             return Measurement(
                 peer["seconds"], usage.ru_maxrss << 10, peer["spilled"], peer["answer"]
@@ -102,8 +108,8 @@ def compare(arguments: argparse.Namespace, data: Path) -> Results:
             runs: dict[str, list[Measurement]] = {engine: [] for engine in arguments.engines}
             for engine in arguments.engines * arguments.runs:
                 times = [done[0].seconds for done in runs.values() if done]
-                is_far_behind = runs[engine] and runs[engine][0].seconds > 2 * min(times)
-                # A failure, or a time over twice the best, is not worth measuring again.
+                is_far_behind = runs[engine] and runs[engine][0].seconds > 3 * min(times)
+                # A failure, or a time over three times the best, is not worth measuring again.
                 if (query, limit, engine) in results or is_far_behind:
                     continue
                 run = measure(engine, query, limit, data, arguments.timeout)
@@ -147,22 +153,40 @@ def print_table(results: Results, arguments: argparse.Namespace) -> None:
 
 
 def print_ratios(results: Results, queries: list[str]) -> None:
-    def fastest(query: str, limit: int, engines: list[str]) -> float | None:
-        runs = [results.get((query, limit, engine)) for engine in engines]
-        return min((run.seconds for run in runs if isinstance(run, Measurement)), default=None)
+    def seconds(query: str, limit: int, engine: str) -> float | None:
+        run = results.get((query, limit, engine))
+        return run.seconds if isinstance(run, Measurement) else None
 
-    print(f"\n| weir's time against | {' | '.join(queries)} | Geometric mean |")
-    print("|---" * (2 + len(queries)) + "|")
-    for title, our_limit, their_limit, peers in [
-        ("the fastest peer, both at 256 MiB", 256, 256, ENGINES[1:]),
-        ("DuckDB at 256 MiB, with weir at 64 MiB", 64, 256, ["duckdb"]),
-        ("DuckDB, both with no limit", 0, 0, ["duckdb"]),
+    print(f"\n| Time of | Against | {' | '.join(queries)} | Geometric mean |")
+    print("|---" * (3 + len(queries)) + "|")
+    for ours, our_limit, their_limit in [
+        ("weir", 256, 256),
+        ("weir-direct", 256, 256),
+        ("weir", 64, 256),
+        ("weir-direct", 64, 256),
+        ("weir", 0, 0),
     ]:
-        times = [(fastest(q, our_limit, ["weir"]), fastest(q, their_limit, peers)) for q in queries]
-        ratios = [ours / theirs for ours, theirs in times if ours and theirs]
+        title = f"{ours}, {limit_text(our_limit)} | DuckDB, {limit_text(their_limit)}"
+        times = [(seconds(q, our_limit, ours), seconds(q, their_limit, "duckdb")) for q in queries]
+        ratios = [one / other for one, other in times if one and other]
         if len(ratios) == len(queries):
             cells = [f"{ratio:.2f}x" for ratio in [*ratios, statistics.geometric_mean(ratios)]]
             print(f"| {title} | {' | '.join(cells)} |")
+
+
+def print_copies(arguments: argparse.Namespace, data: Path) -> None:
+    """Copies of each query at once under one limit, against the same in turn."""
+    copies, limit = arguments.copies, arguments.limits[0]
+    print(
+        f"| Query | {copies} at once in {limit_text(limit)} | In turn | Ratio |\n|---|---|---|---|"
+    )
+    for query in arguments.queries:
+        seconds = []
+        for count in [copies] + [1] * copies:
+            run = measure("weir", query, limit, data, arguments.timeout * count, count)
+            seconds.append(sys.exit(run) if isinstance(run, str) else run.seconds)
+        at_once, in_turn = seconds[0], sum(seconds[1:])
+        print(f"| {query} | {at_once:.2f} | {in_turn:.2f} | {at_once / in_turn:.2f}x |")
 
 
 def draw_chart(results: Results, arguments: argparse.Namespace) -> None:
@@ -171,7 +195,7 @@ def draw_chart(results: Results, arguments: argparse.Namespace) -> None:
     count = len(arguments.queries)
     figure, panels = pyplot.subplots(1, count, figsize=(2.9 * count, 3.1), squeeze=False)
     for panel, query in zip(panels[0], arguments.queries, strict=True):
-        for engine, marker in zip(arguments.engines, "os^D", strict=False):
+        for engine, marker in zip(arguments.engines, "oxs^D", strict=False):
             runs = [results[query, limit, engine] for limit in arguments.limits]
             seconds = [float("nan") if isinstance(run, str) else run.seconds for run in runs]
             width = 2.8 if engine == "weir" else 1.2
@@ -181,7 +205,7 @@ def draw_chart(results: Results, arguments: argparse.Namespace) -> None:
         panel.spines[["top", "right"]].set_visible(False)
     panels[0][0].set_ylabel("seconds (no point: failed)")
     figure.legend(
-        *panels[0][0].get_legend_handles_labels(), loc="lower center", ncols=4, frameon=False
+        *panels[0][0].get_legend_handles_labels(), loc="lower center", ncols=5, frameon=False
     )
     figure.tight_layout(rect=(0, 0.08, 1, 1))
     figure.savefig(arguments.chart, dpi=90)
@@ -202,15 +226,21 @@ def main() -> None:
         "--folder", type=Path, default=TARGET / "compare", help="for data and spill"
     )
     parser.add_argument("--chart", type=Path, help="draw time against limit into this image")
+    parser.add_argument(
+        "--copies", type=int, help="instead, time so many at once in the first limit"
+    )
     arguments = parser.parse_args()
 
-    results = compare(arguments, generate(arguments.folder, arguments.scale, arguments.shuffle))
+    data = generate(arguments.folder, arguments.scale, arguments.shuffle)
+    if arguments.copies:
+        return print_copies(arguments, data)
+    results = compare(arguments, data)
     print_table(results, arguments)
     print_ratios(results, arguments.queries)
     if arguments.chart:
         draw_chart(results, arguments)
     # A peer may fail under a limit, which is a result. weir may not.
-    if failed := [key for key, run in results.items() if key[2] == "weir" and isinstance(run, str)]:
+    if failed := [key for key, run in results.items() if key[2] in WEIRS and isinstance(run, str)]:
         sys.exit(f"weir failed, so these answers were not compared: {failed}")
 
 
