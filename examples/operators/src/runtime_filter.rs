@@ -229,36 +229,44 @@ struct FilterBuilder {
 
 impl FilterBuilder {
     async fn add(&self, column: &ArrayRef) -> Outcome {
-        let most_bytes = self.resources.runtime_filter_bytes();
-        let grown_bytes = match &*self.revocable.0.lock() {
-            State::Listing { keys, .. } if keys.len() + column.len() > keys.capacity() => {
-                8 * (keys.len() + column.len()).next_power_of_two()
-            }
-            State::Listing { .. } | State::Filling { .. } => 0,
-            State::Complete(_) | State::Disabled => return Ok(()),
-        };
-        let (mut room, is_short) = (None, grown_bytes <= most_bytes.min(SHORT_LIST_BYTES));
-        // The largest filter takes milliseconds to clear and to fold, which a list saves.
-        if !is_short && grown_bytes <= most_bytes / 4 && self.context.may_spill_early() {
-            room = self.context.tracker().try_reserve_optional(grown_bytes)?;
-        }
-        if !is_short && room.is_none() {
-            self.start_filling(most_bytes).await?;
+        if matches!(*self.revocable.0.lock(), State::Complete(_) | State::Disabled) {
+            return Ok(());
         }
         let key_words = key_words(column, &self.resources);
-        match &mut *self.revocable.0.lock() {
-            State::Listing { keys, .. } => {
-                keys.reserve_exact((keys.len() + key_words.len()).next_power_of_two() - keys.len());
-                keys.extend(key_words);
+        if !self.list(&key_words)? {
+            self.start_filling(self.resources.runtime_filter_bytes()).await?;
+            if let State::Filling { filter, .. } = &mut *self.revocable.0.lock() {
+                filter.extend(key_words);
             }
-            State::Filling { filter, .. } => filter.extend(key_words),
-            State::Complete(_) | State::Disabled => {}
         }
         Ok(())
     }
 
+    /// Adds to the list, if there is one and it may grow. The largest filter takes milliseconds to
+    /// clear and to fold, which a list saves.
+    fn list(&self, key_words: &[u64]) -> Outcome<bool> {
+        let State::Listing { keys, .. } = &mut *self.revocable.0.lock() else { return Ok(false) };
+        let most_bytes = self.resources.runtime_filter_bytes();
+        let capacity = (keys.len() + key_words.len()).next_power_of_two();
+        let mut room = None;
+        if capacity > keys.capacity() && 8 * capacity > most_bytes.min(SHORT_LIST_BYTES) {
+            if 8 * capacity <= most_bytes / 4 && self.context.may_spill_early() {
+                room = self.context.tracker().try_reserve_optional(8 * capacity)?;
+            }
+            if room.is_none() {
+                return Ok(false);
+            }
+        }
+        keys.reserve_exact(capacity - keys.len());
+        keys.extend(key_words);
+        Ok(true)
+    }
+
     /// Moves the listed keys to a filter of `bytes`, unless another driver has done so.
     async fn start_filling(&self, bytes: usize) -> Outcome {
+        if !matches!(*self.revocable.0.lock(), State::Listing { .. }) {
+            return Ok(());
+        }
         // Nothing would revoke it in a task that may not spill.
         let room = match self.context.may_spill_early() {
             true => self.context.reserve_or_spill(|| bytes).await?,

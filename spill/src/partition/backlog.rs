@@ -98,8 +98,11 @@ impl BacklogReader<'_> {
                 continue;
             };
             let Some(block) = segment.resident.get(index) else { return Ok(None) };
-            let mut copy =
-                self.context.workspace().in_scope(|| Block::try_with_capacity(block.len()))?;
+            let mut copy = self
+                .context
+                .workspace()
+                .in_scope(|| Block::try_with_capacity(block.len()))?
+                .with_layout(block.layout());
             self.next += usize::from(copy.append([block]));
             return Ok(Some(copy));
         }

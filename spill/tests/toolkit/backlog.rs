@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures::executor::block_on;
-use memweir_spill::{Backlog, OperatorContext, Spillable};
+use memweir_spill::{Backlog, Block, OperatorContext, Partition, Record, RowLayout, Spillable};
 use memweir_testing::seeded_rng;
 
 use crate::support::*;
@@ -63,4 +63,18 @@ fn only_clones_that_report_share_the_revocable_bytes() {
     assert_eq!((second.revocable_bytes(), first.revocable_bytes()), (bytes / 2, bytes / 2));
     drop(second);
     assert_eq!(first.revocable_bytes(), bytes);
+}
+
+#[test]
+fn a_block_that_is_read_from_memory_keeps_its_layout() {
+    let rig = Rig::new(MIB);
+    let context = OperatorContext::new(&rig.task().stage("cte"));
+    let (layout, record) = (RowLayout::new(Some(3), Some(1)), Record { key: b"fig", value: b"7" });
+    let mut block = Block::try_with_capacity(4096).unwrap().with_layout(layout);
+    assert!(block.push_record(record));
+    let (mut segment, backlog) = (Partition::default(), Backlog::default());
+    segment.push(block, 1);
+    backlog.append(vec![segment]);
+    let copy = block_on(backlog.reader(0, &context, 0).unwrap().next_block()).unwrap().unwrap();
+    assert!(copy.records().eq([record]));
 }

@@ -143,8 +143,8 @@ impl BoundJoin {
         (2 + usize::from(self.condition.is_some())) * self.resources.scratch_bytes()
     }
 
-    /// The most rows' bytes that are one table. One driver indexes it, and revoking it sends all of
-    /// the probe side to disk.
+    /// The most bytes of rows and index that are one table. One driver indexes it, and revoking it
+    /// sends all of the probe side to disk.
     pub(super) fn most_single_bytes(&self) -> usize {
         (self.resources.driver_bytes() / 16 * self.resources.drivers()).min(16 << 20)
     }

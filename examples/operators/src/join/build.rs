@@ -11,13 +11,15 @@ use memweir::{Lock, MemTracker};
 
 use super::bound::BoundJoin;
 use super::keys::{Keys, Records, Routing};
-use super::side::NULL_KEY;
+use super::side::{NULL_KEY, read_integer};
 use super::state::JoinState;
 use crate::error::Outcome;
 use crate::plan::{Operator, Port};
 use crate::rows::{Encoded, live_bytes};
 
 const FIRST_BLOCK_BYTES: usize = 4 << 10;
+/// About what an index takes for a row.
+const INDEX_ROW_BYTES: usize = 16;
 
 struct Sink {
     context: OperatorContext,
@@ -110,10 +112,12 @@ impl Sink {
         let (block_bytes, record_at) =
             (join.layout.block_bytes(), |&row| records.get(row as usize));
         let bytes = records.keys.total_bytes() + records.values.total_bytes() + 2 * rows.len();
+        let table_bytes = bytes + INDEX_ROW_BYTES * rows.len();
         // A revocation has no room to copy a row that needs a block of its own.
         let is_long = |record: Record<'_>| record.max_stored_bytes() > block_bytes / 2;
         if state.routing.get().is_some()
-            || state.gathered_bytes.fetch_add(bytes, Relaxed) + bytes > join.most_single_bytes()
+            || state.gathered_bytes.fetch_add(table_bytes, Relaxed) + table_bytes
+                > join.most_single_bytes()
             || rows.iter().map(record_at).any(is_long)
         {
             return Ok(false);
@@ -135,7 +139,14 @@ impl Sink {
     /// Moves the gathered rows to their partitions. The first driver to get here chooses how.
     async fn partition_gathered(&self) -> Outcome<Routing> {
         let Self { join, state, gathered, .. } = self;
-        let routing = *state.routing.get_or_init(|| Routing::for_sample(join, &gathered.lock()));
+        let routing = *state.routing.get_or_init(|| match join.build.has_integer_keys() {
+            true => {
+                let blocks = gathered.lock();
+                let records = blocks.iter().flat_map(Block::records);
+                Routing::for_sample(records.map(|record| read_integer(record.key)))
+            }
+            false => Routing::ByKey,
+        });
         // One block at a time, so that the rest stay revocable.
         let next_block = || gathered.lock().pop();
         while let Some(block) = next_block() {
@@ -164,13 +175,16 @@ impl Spillable for Sink {
     }
 
     async fn spill(&self, context: &OperatorContext, bytes: usize) -> Outcome {
-        let partitioned_bytes = self.partitioner.revocable_bytes();
-        if bytes <= partitioned_bytes || self.revocable_bytes() == partitioned_bytes {
-            return self.partitioner.spill(context, bytes).await;
+        let (partitioned_bytes, all_bytes) =
+            (self.partitioner.revocable_bytes(), self.revocable_bytes());
+        if bytes > partitioned_bytes && all_bytes > partitioned_bytes {
+            // The gathered rows reach the disk through the partitions.
+            if bytes >= all_bytes {
+                self.partitioner.spill(context, usize::MAX).await?;
+                context.drain(0).await?;
+            }
+            self.partition_gathered().await?;
         }
-        // The gathered rows reach the disk through the partitions, so all of those are spilled first.
-        self.partitioner.spill(context, usize::MAX).await?;
-        context.drain(0).await?;
-        self.partition_gathered().await.map(drop)
+        self.partitioner.spill(context, bytes).await
     }
 }

@@ -12,7 +12,7 @@ use super::table::JoinTable;
 use crate::error::Outcome;
 
 /// Links address 2 GiB, and blocks may be part empty.
-const LARGEST_CHUNK_BYTES: usize = 256 << 20;
+pub(super) const LARGEST_CHUNK_BYTES: usize = 256 << 20;
 
 /// Consecutive blocks of the build side that are on disk, and have all got equally far.
 struct Piece {

@@ -169,20 +169,22 @@ pub(super) enum Routing {
 }
 
 impl Routing {
-    /// The routing for a build side that starts with `blocks`.
-    pub(super) fn for_sample(join: &BoundJoin, blocks: &[Block]) -> Self {
-        let (mut least, mut most, mut rows) = (i64::MAX, i64::MIN, 0);
-        for record in
-            blocks.iter().filter(|_| join.build.has_integer_keys()).flat_map(Block::records)
-        {
-            let key = i64::read(record.key);
+    /// The routing for a build side that starts with these integer keys.
+    pub(super) fn for_sample(keys: impl Iterator<Item = i64>) -> Self {
+        let (mut least, mut most, mut rows, mut seen) = (i64::MAX, i64::MIN, 0, [false; 1024]);
+        for key in keys {
             (least, most, rows) = (least.min(key), most.max(key), rows + 1);
+            seen[(key >> PAGE_BITS) as usize % seen.len()] = true;
         }
-        // With many rows for each key, a few pages would hold them all.
-        match rows >= 8 << PAGE_BITS && (rows / 2..rows * 64).contains(&most.abs_diff(least)) {
-            true => Self::ByPage,
-            false => Self::ByKey,
-        }
+        // Rows that crowd into a few pages would crowd into a few partitions.
+        let pages = seen.iter().filter(|&&is_seen| is_seen).count() as u64;
+        let is_spread = pages >= (rows >> (PAGE_BITS + 1)).max(32);
+        if is_spread && most.abs_diff(least) < 64 * rows { Self::ByPage } else { Self::ByKey }
+    }
+
+    /// The routing of probe rows whose table is on disk.
+    pub(super) fn on_disk(self) -> Self {
+        if self == Self::Single { Self::ByKey } else { self }
     }
 
     /// The hash by which each of `keys` is partitioned.
@@ -222,5 +224,22 @@ impl Routing {
             partitioner.push_as(block.layout(), &self.hashes(&keys), |row| records[row]).await?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_dense_keys_in_many_pages_are_routed_by_page() {
+        let routing = |key: fn(i64) -> i64| Routing::for_sample((0..100_000).map(key));
+        assert_eq!([routing(|row| row), routing(|row| -4 * row)], [Routing::ByPage; 2]);
+        let crowded = routing(|row| if row == 0 { 999_999 } else { row % 1000 });
+        assert_eq!(
+            [crowded, routing(|row| row % 40_000), routing(|row| row << 8)],
+            [Routing::ByKey; 3]
+        );
+        assert_eq!(Routing::for_sample(std::iter::empty()), Routing::ByKey);
     }
 }

@@ -18,6 +18,8 @@ use crate::rows::{make_batch, widest_row_bytes};
 pub(super) struct Matches {
     found: Vec<Lookup>,
     next: usize,
+    /// Some pairs of the next row have been visited.
+    is_in_mid_row: bool,
     /// For each probe row, whether a pair of it has met the join's condition.
     matched: Vec<bool>,
 }
@@ -47,7 +49,7 @@ fn take_rows(columns: &[ArrayRef], rows: &UInt32Array) -> Result<Vec<ArrayRef>> 
 impl Matches {
     pub(super) fn find(tables: &Tables<'_>, mut lookups: Vec<Lookup>, keys: &Keys<'_>) -> Self {
         tables.find(&mut lookups, keys);
-        Self { found: lookups, next: 0, matched: Vec::new() }
+        Self { found: lookups, next: 0, is_in_mid_row: false, matched: Vec::new() }
     }
 
     /// Which of the batch's `rows` are known to have a match. It is final once all pairs are visited.
@@ -67,6 +69,10 @@ impl Matches {
     /// The lookup of the next pair to visit.
     pub(super) fn next_lookup(&self, join: &BoundJoin) -> Option<Lookup> {
         self.found.get(self.next).copied().filter(|_| join.visits_pairs())
+    }
+
+    pub(super) fn is_in_mid_row(&self) -> bool {
+        self.is_in_mid_row
     }
 
     /// Passes over the leading pairs of `row` whose build rows `was_visited`. No earlier row may be here.
@@ -207,7 +213,7 @@ impl Matches {
             && let Some(&lookup) = found.get(next)
         {
             if needs_one_pair && self.matched.get(lookup.row as usize) == Some(&true) {
-                next += 1;
+                (next, self.is_in_mid_row) = (next + 1, false);
                 continue;
             }
             let table = tables.of(&lookup);
@@ -235,6 +241,7 @@ impl Matches {
                 (true, false) => table.set_matched(build_row),
                 (false, _) => {}
             }
+            self.is_in_mid_row = link != END;
             if link == END {
                 next += 1;
             } else {

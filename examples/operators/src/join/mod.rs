@@ -116,7 +116,7 @@ impl Flow {
         // What was read ahead for a chunk may still be in flight while the chunk is probed.
         let minimum_bytes = join.probe_bytes() + join.least_chunk_bytes() + layout.reader_bytes();
         let workspace_bytes = layout.workspace_bytes() + layout.reader_bytes();
-        let latches = [Latch::new(), Latch::new()];
+        let latches = [(); 3].map(|()| Latch::new());
         let probe = Step::new("hash_join probe", minimum_bytes, workspace_bytes, move |context| {
             probe::operator(
                 context,

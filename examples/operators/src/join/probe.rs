@@ -77,13 +77,13 @@ pub(super) fn operator(
     context: OperatorContext,
     join: Arc<BoundJoin>,
     state: Arc<JoinState>,
-    guards: [LatchGuard; 2],
+    guards: [LatchGuard; 3],
 ) -> Operator {
     let restored = Arc::new(RestoredTable::default());
     let spillable =
         Arc::new(Revocable { state: Arc::clone(&state), restored: Arc::clone(&restored) });
     let operator = Operator::new(&context.clone(), async move |port: Port| {
-        let [indexed, probed] = guards;
+        let [indexed, probed, partitioned] = guards;
         let mut prober = Prober { port, context: context.clone(), join, restored };
         if !state.wants_probe_side() && !prober.join.join_type.keeps_unmatched_build() {
             return Ok(());
@@ -96,7 +96,15 @@ pub(super) fn operator(
         }
         context.wait_for(&probed.arrive()).await;
 
-        while let Some(table) = state.take_table() {
+        // After this, a single table cannot be revoked, so its rows are on disk now or never.
+        let mut first_table = state.take_table();
+        if state.is_single() {
+            if let Some(build) = state.take_unpartitioned() {
+                state.add_partitioned(prober.split(build, prober.join.layout, 0).await?);
+            }
+            context.wait_for(&partitioned.arrive()).await;
+        }
+        while let Some(table) = first_table.take().or_else(|| state.take_table()) {
             prober.send_unpaired_build(&table).await?;
         }
         while let Some((build, probe)) = state.take_spilled() {
@@ -121,7 +129,9 @@ impl Prober {
                 }
                 _ => None,
             };
-            let (spare_bytes, decodes, _spare) = match room.is_some() && state.is_single() {
+            // Nothing would revoke the extra memory in a task that may not spill.
+            let may_speed_up = room.is_some() && state.is_single() && context.may_spill_early();
+            let (spare_bytes, decodes, _spare) = match may_speed_up {
                 true => reserve_for_single(join, &indexes, &partition)?,
                 false => (0, false, None),
             };
@@ -172,7 +182,7 @@ impl Prober {
                 })?;
                 key_bytes = typed.needed_bytes().max(key_bytes);
                 let records = Records { keys: &keys, values: &values, key_bytes };
-                routing.push(&partitioner, &typed, records, &deferred).await?;
+                routing.on_disk().push(&partitioner, &typed, records, &deferred).await?;
             }
             drop((batch, deferred, typed));
             if let Some(pairs) = pairs {
@@ -213,9 +223,10 @@ impl Prober {
             pairs = matches.next_pairs(join, &tables, &columns)?;
             drop(tables);
             let Some(next) = matches.next_lookup(join) else { break };
-            // A consumer can take any time, so only the table of the row in progress is kept for it.
-            if pin.as_ref().map(PinnedTable::number) != Some(next.partition as usize) {
-                pin = PinnedTable::new(&snapshot, next.partition as usize);
+            // A consumer can take any time, so only the table of a row in progress is kept for it.
+            let kept = matches.is_in_mid_row().then_some(next.partition as usize);
+            if pin.as_ref().map(PinnedTable::number) != kept {
+                pin = kept.and_then(|number| PinnedTable::new(&snapshot, number));
             }
             drop((snapshot, _room));
             if state.retire(context)? {

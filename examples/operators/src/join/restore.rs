@@ -2,7 +2,7 @@
 
 use memweir::spill::{Partition, Partitioner, SpillLayout};
 
-use super::chunks::Room;
+use super::chunks::{LARGEST_CHUNK_BYTES, Room};
 use super::keys::Routing;
 use super::probe::Prober;
 use super::table::JoinTable;
@@ -64,7 +64,9 @@ impl Prober {
         for chunks in [2, 3] {
             // A chunk's index is rounded up more than its share of the whole one.
             let bytes = whole_bytes / chunks / 8 * 9 + self.join.layout.reader_bytes();
-            if self.reserve_table(bytes, probe_bytes).await?.is_some() {
+            if bytes <= LARGEST_CHUNK_BYTES
+                && self.reserve_table(bytes, probe_bytes).await?.is_some()
+            {
                 return Ok(Some(bytes));
             }
         }
@@ -98,7 +100,7 @@ impl Prober {
         Ok(reservation.map(|reservation| Room { reservation, bytes, revocable_bytes }))
     }
 
-    async fn split(
+    pub(super) async fn split(
         &self,
         partition: Partition,
         layout: SpillLayout,

@@ -44,6 +44,8 @@ struct Inner {
     retiring: Vec<(usize, Arc<JoinTable>)>,
     /// The build and probe rows on disk, by partition number.
     spilled: Vec<(Partition, Partition)>,
+    /// A single table's rows on disk. They are partitioned later, so that all drivers can join them.
+    unpartitioned: Option<Partition>,
 }
 
 impl Inner {
@@ -83,6 +85,7 @@ impl JoinState {
             table_bytes: 0,
             retiring: Vec::new(),
             spilled,
+            unpartitioned: None,
         };
         let (build_has_rows, build_has_null, build_has_keys) = Default::default();
         Self {
@@ -143,12 +146,34 @@ impl JoinState {
     pub(super) fn add_spilled_build(
         &self,
         number: usize,
+        build: Partition,
+        context: &OperatorContext,
+    ) -> Outcome {
+        self.spill_build(&mut self.inner.lock(), number, build, context)
+    }
+
+    fn spill_build(
+        &self,
+        inner: &mut Inner,
+        number: usize,
         mut build: Partition,
         context: &OperatorContext,
     ) -> Outcome {
         build.spill(context)?;
-        self.inner.lock().spilled[number].0.merge(build);
+        match self.is_single() {
+            true => inner.unpartitioned = Some(build),
+            false => inner.spilled[number].0.merge(build),
+        }
         Ok(())
+    }
+
+    pub(super) fn take_unpartitioned(&self) -> Option<Partition> {
+        self.inner.lock().unpartitioned.take()
+    }
+
+    pub(super) fn add_partitioned(&self, partitions: Vec<Partition>) {
+        let spilled = &mut self.inner.lock().spilled;
+        spilled.iter_mut().zip(partitions).for_each(|((build, _), more)| build.merge(more));
     }
 
     pub(super) fn add_spilled_probe(&self, partitions: Vec<Partition>) {
@@ -171,9 +196,7 @@ impl JoinState {
         for (number, table) in std::mem::take(&mut inner.retiring) {
             match Arc::try_unwrap(table) {
                 Ok(table) => {
-                    let mut build = table.into_partition();
-                    build.spill(context)?;
-                    inner.spilled[number].0.merge(build);
+                    self.spill_build(inner, number, table.into_partition(), context)?;
                     wrote_any = true;
                 }
                 Err(table) => inner.retiring.push((number, table)),
@@ -196,7 +219,7 @@ impl JoinState {
             .lock()
             .spilled
             .iter_mut()
-            .find(|(build, _)| !build.is_empty())
+            .find(|(build, probe)| !build.is_empty() || !probe.is_empty())
             .map(std::mem::take)
     }
 }

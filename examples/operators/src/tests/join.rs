@@ -379,10 +379,10 @@ fn a_small_build_side_is_one_table_that_can_still_be_revoked() {
 
 #[test]
 fn dense_keys_are_partitioned_by_page_in_memory_and_on_disk() {
-    let (left, right) = (keyed(3000, 9, |id| Some(id * 37)), keyed(40_000, 9, |id| Some(id * 2)));
+    let (left, right) = (keyed(3000, 9, |id| Some(id * 37)), keyed(40_000, 9, |id| Some(id * 8)));
     let setup = Setup { memory_bytes: 8 << 20, drivers: 1, ..ROOMY };
     assert!(!check(&setup, &left, &right, &[1], JoinType::Left).spilled());
     let setup = Setup { spare_bytes: 700 << 10, ..setup };
-    let wide = keyed(60_000, 30, |id| Some(id * 2));
+    let wide = keyed(60_000, 30, |id| Some(id * 8));
     assert!(check(&setup, &left, &wide, &[1], JoinType::Inner).spilled());
 }
