@@ -1,4 +1,4 @@
-"""What runs in the guest, and what must come of it. No case gives weir a memory limit."""
+"""What runs in the guest, and what must come of it. Most cases give weir no memory limit."""
 
 from dataclasses import dataclass, replace
 
@@ -29,6 +29,10 @@ class Case:
     gets_huge_pages: bool = False
     threads: int | None = None
     spills: bool | None = None
+    # The bounds of what is spilled to the page cache. None is for a container that changes.
+    cached_mib: tuple[float, float] | None = (0, 0)
+    # Some of the spill must bypass the page cache too.
+    overflows: bool = False
     # A pattern for the message, if weir must fail.
     error: str | None = None
     # The case whose capacity this one must match.
@@ -64,8 +68,27 @@ LOWERED = Case(
     "lowered", "sort", 256, during="resize_at 24 80", limit_mib=default_limit(80), spills=True
 )
 RAISED = Case(
-    "raised", "sort", during="resize_at 16 256", limit_mib=default_limit(256), least_peak_mib=64
+    "raised",
+    "sort",
+    during="resize_at 16 256",
+    limit_mib=default_limit(256),
+    least_peak_mib=64,
+    cached_mib=None,
 )
+# The limit leaves about 160 MiB spare, and the cache takes a tenth of that. The sort reads nothing
+# back until it has written everything, so it reuses no page.
+SPARE = Case(
+    "spare",
+    "sort",
+    256,
+    options="--memory-limit 56MiB",
+    limit_mib=(56, 56),
+    least_capacity_mib=26,
+    cached_mib=(8, 20),
+    overflows=True,
+)
+# The same, but another process takes all of the spare memory once some of it is dirty.
+CROWDED = replace(SPARE, name="crowded", during="crowd_at 6 180", cached_mib=(6, 20))
 LARGE = Case("large", "q13", 1536, gets_huge_pages=True)
 SPACE = Case("a space", "q13", before="mount_own_cgroup_only")
 FULL_DISK = Case("full-disk", "sort", options="--spill-dir /small", error="disk is full.* /small")
@@ -77,14 +100,15 @@ READ_ONLY_SPILL = Case(
 
 def select(version: int, full: bool) -> list[Case]:
     """The cases for one version of cgroups."""
-    container = [TMPFS, SLAB, LOWERED, RAISED, LARGE, SPACE]
+    container = [TMPFS, SLAB, LOWERED, RAISED, SPARE, CROWDED, LARGE, SPACE]
     disks = [FULL_DISK, READ_ONLY, READ_ONLY_SPILL]
     if full:
         modes = ["madvise", "never"] if version == 2 else ["madvise"]
         queries = [case for query in [*QUERIES, SORT_TO_FILE] for case in in_64_mib(query, modes)]
         return queries + container + (on_threads(8) + on_threads(16) + disks) * (version == 2)
     if version == 1:
-        return in_64_mib("join", ["never"]) + in_64_mib(SORT_TO_FILE, []) + [TMPFS, SLAB, LOWERED]
+        queries = in_64_mib("join", ["never"]) + in_64_mib(SORT_TO_FILE, [])
+        return queries + [TMPFS, SLAB, LOWERED, SPARE, CROWDED]
     queries = [
         case
         for query in [*QUERIES, SORT_TO_FILE]

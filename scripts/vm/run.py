@@ -102,12 +102,17 @@ def memory_problems(case: Case, folder: Path) -> Iterator[str]:
         yield f"the limit is {limit:.1f} MiB, not {low:.1f} to {high:.1f}"
     if capacity < case.least_capacity_mib:
         yield f"the capacity is {capacity:.1f} MiB, under {case.least_capacity_mib}"
-    if case.during and not case.cgroup_mib / 3 < capacity < case.cgroup_mib:
+    if "resize" in case.during and not case.cgroup_mib / 3 < capacity < case.cgroup_mib:
         yield "the cgroup was resized before the query was planned"
     if peak < case.least_peak_mib:
         yield f"tasks used {peak:.1f} MiB, under {case.least_peak_mib}"
     if case.spills not in (None, figures["spill_written_bytes"] > 0):
         yield "nothing was spilled" if case.spills else "it spilled"
+    cached, written = (figures[f"spill_{x}_bytes"] / MIB for x in ("cached", "written"))
+    if case.cached_mib and not case.cached_mib[0] <= cached <= case.cached_mib[1]:
+        yield f"{cached:.1f} MiB went to the page cache, outside {case.cached_mib}"
+    if case.overflows and cached >= written:
+        yield "nothing bypassed the page cache"
     if case.threads not in (None, figures["threads"]):
         yield f"it ran on {figures['threads']} threads"
     if case.least_slab_mib:
@@ -128,7 +133,7 @@ def memory_problems(case: Case, folder: Path) -> Iterator[str]:
 def summary(folder: Path) -> str:
     if not (figures := profile(folder)):
         return ""
-    names = ["limit", "capacity", "peak", "peak_resident", "spill_written"]
+    names = ["limit", "capacity", "peak", "peak_resident", "spill_written", "spill_cached"]
     sizes = ", ".join(f"{name} {figures[f'{name}_bytes'] / MIB:.1f}" for name in names)
     return f"{sizes.replace('_', ' ')} MiB in {figures['elapsed_time']:.0f} s"
 

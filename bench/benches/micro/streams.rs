@@ -89,9 +89,10 @@ pub fn run(board: &mut Board) {
     let data: Vec<u8> =
         (0..BLOCK_BYTES / 8).flat_map(|_| words[rng.usize(..words.len())]).collect();
     let kinds = [
-        ("io_uring", IoChoice::Auto, Compression::None, Target::AtMost(1.11)),
+        ("page cache", IoChoice::Auto, Compression::Auto, Target::None),
+        ("io_uring", IoChoice::Direct, Compression::None, Target::AtMost(1.11)),
         ("plain I/O", IoChoice::Threads, Compression::None, Target::None),
-        ("io_uring and LZ4", IoChoice::Auto, Compression::Lz4, Target::None),
+        ("io_uring and LZ4", IoChoice::Direct, Compression::Lz4, Target::None),
     ];
     let open = |io, compression| {
         SpillStore::open(SpillConfig { io, compression, ..SpillConfig::default() })

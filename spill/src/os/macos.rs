@@ -11,6 +11,18 @@ use rustix::fs;
 
 use super::Call;
 
+impl Call {
+    /// There is no way to read only what is cached, so this waits for pages that were evicted.
+    ///
+    /// # Safety
+    ///
+    /// The call must be a valid read.
+    pub unsafe fn read_cached(&self) -> io::Result<usize> {
+        // SAFETY: as for this function.
+        unsafe { self.run_blocking() }
+    }
+}
+
 pub(crate) fn is_in_ram(file: &File) -> io::Result<bool> {
     Ok(fs::fstatfs(file)?.f_fstypename.map(|letter| letter as u8).starts_with(b"tmpfs\0"))
 }

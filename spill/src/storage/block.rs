@@ -117,12 +117,21 @@ impl Block {
         true
     }
 
+    /// Appends zeros up to `len`, or returns `false` if that is below its length or does not fit.
+    pub(super) fn fill_to(&mut self, len: usize) -> bool {
+        let fits = (self.len..=self.capacity()).contains(&len);
+        if fits {
+            // SAFETY: the bytes lie in the spare capacity.
+            unsafe { self.as_raw().add(self.len).write_bytes(0, len - self.len) };
+            self.len = len;
+        }
+        fits
+    }
+
     /// Fills the last page with zeros, so that no stale heap contents reach the disk.
     pub(super) fn pad_to_page(&mut self) {
-        let padded = self.len.next_multiple_of(PAGE_BYTES);
-        // SAFETY: the capacity is a multiple of a page and at least `len`, so at least `padded`.
-        unsafe { self.as_raw().add(self.len).write_bytes(0, padded - self.len) };
-        self.len = padded;
+        // The capacity is a multiple of a page, so this always fits.
+        self.fill_to(self.len.next_multiple_of(PAGE_BYTES));
     }
 
     /// The start of the whole capacity. It stays valid when the block moves.

@@ -1,15 +1,16 @@
 //! Failures on demand, for one store.
 //!
 //! A fault replaces what the kernel answered, so the code that handles it is the code that handles
-//! the real thing. Blocks are counted as they are queued, which makes "the nth write" the same
+//! the real thing. Blocks are counted as they are requested, which makes "the nth write" the same
 //! block every time, however the I/O threads merge and order them.
 //!
 //! Without the `fault-injection` feature there is never a plan, so the hooks compile to nothing.
 
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use memweir_tracker::{Lock, untracked};
 
@@ -55,7 +56,7 @@ pub enum WriteFault {
 /// Holds back a store's completions until it is dropped. See [`SpillFaults::pause`].
 #[derive(Debug)]
 #[must_use = "I/O resumes when this is dropped"]
-pub struct IoPause(SpillFaults);
+pub struct IoPause(SpillFaults, PathBuf);
 
 #[derive(Debug, Default)]
 struct Inner {
@@ -74,7 +75,11 @@ struct Plan {
     disturbance: Option<fastrand::Rng>,
     free_bytes: Option<u64>,
     default_directories: Option<Vec<PathBuf>>,
-    pauses: usize,
+    spare_bytes: Option<u64>,
+    /// Each holds back the directories under it.
+    pauses: Vec<PathBuf>,
+    /// Bytes a second, and when the transfers so far will have ended.
+    throttle: Option<(u64, Instant)>,
     refuses_io_uring: bool,
     refuses_direct_io: bool,
 }
@@ -127,15 +132,31 @@ impl SpillFaults {
         self.edit(|plan| plan.free_bytes = Some(free_bytes));
     }
 
+    /// Makes the container seem to have this much memory beyond the limit, for this store alone.
+    pub fn set_spare_bytes(&self, spare_bytes: u64) {
+        self.edit(|plan| plan.spare_bytes = Some(spare_bytes));
+    }
+
+    /// Slows the transfers of I/O threads to this rate in all, as on a slow disk.
+    pub fn throttle(&self, bytes_per_second: u64) {
+        self.edit(|plan| plan.throttle = Some((bytes_per_second.max(1), Instant::now())));
+    }
+
     /// Replaces the places that a store searches when it is given no directory.
     pub fn set_default_directories(&self, directories: &[PathBuf]) {
         self.edit(|plan| plan.default_directories = Some(directories.to_vec()));
     }
 
-    /// Keeps every block that is queued from now on in flight, until the guard is dropped.
+    /// Keeps every block that is requested from now on in flight, until the guard is dropped.
     pub fn pause(&self) -> IoPause {
-        self.edit(|plan| plan.pauses += 1);
-        IoPause(self.clone())
+        self.pause_in(Path::new("/"))
+    }
+
+    /// As [`pause`](Self::pause), for the directories under a canonical `path`. Others on the same
+    /// disk may have to wait behind them.
+    pub fn pause_in(&self, path: &Path) -> IoPause {
+        self.edit(|plan| plan.pauses.push(path.into()));
+        untracked(|| IoPause(self.clone(), path.into()))
     }
 
     /// Cancels the faults that are set for blocks still to come.
@@ -143,12 +164,12 @@ impl SpillFaults {
         self.edit(|p| (p.write_faults.clear(), p.flipped_writes.clear(), p.read_faults.clear()));
     }
 
-    /// How many blocks have been queued for writing.
+    /// How many blocks have been given for writing.
     pub fn writes(&self) -> usize {
         self.0.plan.lock().writes
     }
 
-    /// How many blocks have been queued for reading.
+    /// How many blocks have been requested for reading.
     pub fn reads(&self) -> usize {
         self.0.plan.lock().reads
     }
@@ -171,6 +192,17 @@ impl SpillFaults {
 
     pub(super) fn free_bytes(&self) -> Option<u64> {
         self.plan()?.free_bytes
+    }
+
+    pub(super) fn spare_bytes(&self) -> Option<u64> {
+        self.plan()?.spare_bytes
+    }
+
+    /// Whether the next transfer must go to an I/O thread, where it can be paused or disturbed.
+    pub(super) fn holds_transfers_back(&self) -> bool {
+        self.plan().is_some_and(|mut plan| {
+            !plan.pauses.is_empty() || plan.disturbance.as_mut().is_some_and(fastrand::Rng::bool)
+        })
     }
 
     pub(super) fn default_directories(&self) -> Option<Vec<PathBuf>> {
@@ -202,15 +234,35 @@ impl SpillFaults {
     }
 
     /// Never raises a count: a read's buffer is taken to be initialised up to it.
-    pub(super) fn on_completion(&self, result: io::Result<usize>) -> io::Result<usize> {
+    pub(super) fn on_completion(
+        &self,
+        directory: &Path,
+        result: io::Result<usize>,
+    ) -> io::Result<usize> {
+        self.wait_for_throttle(*result.as_ref().unwrap_or(&0));
         let Some(plan) = self.plan() else { return result };
-        let resumed = self.0.resumed.wait_while(plan, |plan| plan.pauses > 0);
+        let is_paused =
+            |plan: &mut Plan| plan.pauses.iter().any(|path| directory.starts_with(path));
+        let resumed = self.0.resumed.wait_while(plan, is_paused);
         let mut plan = resumed.unwrap_or_else(PoisonError::into_inner);
         let (Some(rng), &Ok(bytes)) = (&mut plan.disturbance, &result) else { return result };
         match rng.u8(..4) {
             0 => Err(io::ErrorKind::Interrupted.into()),
             1 if bytes >= 2 * PAGE_BYTES => Ok(rng.usize(1..bytes / PAGE_BYTES) * PAGE_BYTES),
             _ => result,
+        }
+    }
+
+    fn wait_for_throttle(&self, bytes: usize) {
+        let end = self.plan().and_then(|mut plan| {
+            let (bytes_per_second, end) = plan.throttle.as_mut()?;
+            // A sleep overshoots, so a disk that has only just fallen idle makes up for it.
+            *end = (*end).max(Instant::now() - Duration::from_millis(1));
+            *end += Duration::from_secs_f64(bytes as f64 / *bytes_per_second as f64);
+            Some(*end)
+        });
+        if let Some(end) = end {
+            thread::sleep(end.saturating_duration_since(Instant::now()));
         }
     }
 }
@@ -223,7 +275,7 @@ impl Default for SpillFaults {
 
 impl Drop for IoPause {
     fn drop(&mut self) {
-        self.0.edit(|plan| plan.pauses -= 1);
+        self.0.edit(|plan| drop(plan.pauses.extract_if(.., |path| *path == self.1).next()));
         self.0.0.resumed.notify_all();
     }
 }

@@ -67,7 +67,7 @@ fn the_default_quota_counts_a_file_system_once() {
 fn blocks_are_striped_over_all_directories() {
     let folders = [folder(), folder(), folder()];
     let directories = folders.iter().map(|folder| folder.path().into()).collect();
-    let config = SpillConfig { directories, allow_ram: true, ..Default::default() };
+    let config = SpillConfig { directories, allow_ram: true, ..plain() };
     let store = SpillStore::open(config).unwrap();
     let (space, blocks) = (store.quota(None).space(), patterns(&mut seeded_rng(), 40, 100 * KIB));
     let stream = write(&space, &blocks).unwrap();
@@ -77,4 +77,24 @@ fn blocks_are_striped_over_all_directories() {
     assert_reads(stream.into_reader(&space, 16), &blocks);
     store.wait_idle();
     assert_eq!((store.open_files(), store.created_files(), store.used_bytes()), (0, 3, 0));
+}
+
+#[test]
+fn a_disk_that_hangs_holds_up_only_its_own_blocks() {
+    let (folders, faults) = ([folder(), folder_in_ram()], SpillFaults::new());
+    let directories = folders.iter().map(|folder| folder.path().into()).collect();
+    let config = SpillConfig { directories, allow_ram: true, ..plain() };
+    let store = SpillStore::open_with_faults(config, &faults).unwrap();
+    faults.set_free_bytes(1 << 40);
+    let pause = faults.pause_in(&folders[0].path().canonicalize().unwrap());
+
+    // The first stripe goes to the first directory. Forced results keep its blocks from merging, so
+    // they occupy every thread of their queue.
+    let (stuck, blocks) = (store.quota(None).space(), patterns(&mut seeded_rng(), 16, 64 * KIB));
+    (0..blocks.len()).for_each(|nth| faults.fail_write(nth, WriteFault::Io));
+    let _stream = write(&stuck, &blocks).unwrap();
+    assert_round_trip(&store.quota(None).space(), &blocks);
+    assert_eq!(stuck.in_flight_bytes(), MIB);
+    drop(pause);
+    assert!(block_on(stuck.drain(0)).is_err());
 }

@@ -20,10 +20,7 @@ fn overwrite(fixture: &Fixture, offset: usize, bytes: &[u8]) {
 /// Runs `test` with encryption and without, and gives it what is then said of a bad block.
 fn with_and_without_encryption(test: impl Fn(&Fixture, &str)) {
     for (encryption, problem) in [(true, "fails authentication"), (false, "fails its checksum")] {
-        test(
-            &Fixture::with(Mode::IoUring, SpillConfig { encryption, ..Default::default() }),
-            problem,
-        );
+        test(&Fixture::with(Mode::IoUring, SpillConfig { encryption, ..plain() }), problem);
     }
 }
 
@@ -37,10 +34,10 @@ fn assert_refused(mut reader: SpillReader, expected: &str) {
 fn rows_reach_the_disk_in_clear_only_with_encryption_off() {
     let secret = noise(&mut seeded_rng(), 16);
     let blocks = [1, 255, 256, 257, 5000].map(|rows| secret.repeat(rows));
-    let compressions = [Compression::None, Compression::Lz4, Compression::Zstd];
+    let compressions = [Compression::None, Compression::Lz4, Compression::Zstd, Compression::None];
     for (mode, compression) in MODES.into_iter().zip(compressions) {
         for encryption in [true, false] {
-            let config = SpillConfig { compression, encryption, ..Default::default() };
+            let config = SpillConfig { compression, encryption, ..plain() };
             let fixture = Fixture::with(mode, config);
             let space = fixture.space();
             let stream = write(&space, &blocks).unwrap();

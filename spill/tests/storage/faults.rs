@@ -55,7 +55,7 @@ fn a_quota_reached_at_each_write_in_turn_says_which_it_is() {
             (QuotaScope::Query, None, limit, "the query's spill quota"),
             (QuotaScope::Total, limit, None, "the total spill quota"),
         ] {
-            let config = SpillConfig { quota_bytes: total, ..Default::default() };
+            let config = SpillConfig { quota_bytes: total, ..plain() };
             let fixture = Fixture::with(Mode::IoUring, config);
             let quota = fixture.store.quota(own);
             let space = quota.space();
@@ -152,10 +152,13 @@ fn a_bad_block_at_each_place_in_turn_is_an_error_after_the_good_ones() {
         (SpillFaults::fail_read, "cannot read a spill file"),
     ];
     let blocks = patterns(&mut seeded_rng(), BLOCKS, 20 * KIB);
-    for (mode, compression) in
-        MODES.into_iter().zip([Compression::None, Compression::Zstd, Compression::Lz4])
-    {
-        let fixture = Fixture::with(mode, SpillConfig { compression, ..Default::default() });
+    for (mode, compression) in MODES.into_iter().zip([
+        Compression::None,
+        Compression::Zstd,
+        Compression::Lz4,
+        Compression::None,
+    ]) {
+        let fixture = Fixture::with(mode, SpillConfig { compression, ..plain() });
         let space = fixture.space();
         for (inject, message) in faults {
             for nth in 0..BLOCKS {

@@ -1,6 +1,8 @@
 //! Spill storage through its public API, on real files, in every I/O mode.
 
 mod block;
+mod cache;
+mod compression;
 mod directories;
 mod encryption;
 mod faults;

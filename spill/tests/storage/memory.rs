@@ -17,10 +17,13 @@ fn query() -> Task {
 #[test]
 fn a_drained_stream_costs_only_its_index_and_a_finished_query_nothing() {
     let blocks = patterns(&mut seeded_rng(), 1024, 8 * KIB);
-    for (mode, compression) in
-        MODES.into_iter().zip([Compression::Zstd, Compression::Lz4, Compression::None])
-    {
-        let fixture = Fixture::with(mode, SpillConfig { compression, ..Default::default() });
+    for (mode, compression) in MODES.into_iter().zip([
+        Compression::Zstd,
+        Compression::Lz4,
+        Compression::None,
+        Compression::Lz4,
+    ]) {
+        let fixture = Fixture::with(mode, SpillConfig { compression, ..plain() });
         let query = query();
         let space = query.in_scope(|| fixture.space());
         let stream = query.in_scope(|| write(&space, &blocks).unwrap());
@@ -127,8 +130,7 @@ fn a_refused_buffer_loses_no_block() {
 fn spilling_asks_for_no_memory_that_can_be_refused() {
     let bytes = pattern(&mut seeded_rng(), 64 * KIB);
     for compression in [Compression::None, Compression::Lz4, Compression::Zstd] {
-        let fixture =
-            Fixture::with(Mode::IoUring, SpillConfig { compression, ..Default::default() });
+        let fixture = Fixture::with(Mode::IoUring, SpillConfig { compression, ..plain() });
         let (space, block, mut stream) = (fixture.space(), block(&bytes), SpillStream::default());
         let fault = fail_allocation(0);
         stream.append(&space, block).unwrap();

@@ -74,7 +74,7 @@ fn threads_and_descriptors_go_with_the_last_handle() {
         return assert_passes(&mut child(test, folder().path()));
     };
     let before = held();
-    for io in [IoChoice::Auto, IoChoice::Threads] {
+    for io in [IoChoice::Auto, IoChoice::Direct, IoChoice::Threads] {
         let space = SpillStore::open(SpillConfig { io, ..config_for(&folder) })
             .unwrap()
             .quota(None)

@@ -17,7 +17,7 @@ fn sibling(store: &SpillStore, folder: impl AsRef<Path>) -> SpillStore {
 fn a_sibling_spills_in_its_own_directory_with_the_same_settings() {
     let blocks = patterns(&mut seeded_rng(), 4, 64 * KIB);
     for mode in MODES {
-        let config = SpillConfig { compression: Compression::Lz4, ..Default::default() };
+        let config = SpillConfig { compression: Compression::Lz4, ..plain() };
         let (fixture, folder) = (Fixture::with(mode, config), folder());
         let store = sibling(&fixture.store, &folder);
         let io = |store: &SpillStore| (store.io_mode(), store.is_direct());
@@ -59,7 +59,7 @@ fn a_sibling_outlives_the_store_that_it_came_from() {
 
 #[test]
 fn a_total_quota_holds_across_siblings() {
-    let config = SpillConfig { quota_bytes: Some(8192), ..Default::default() };
+    let config = SpillConfig { quota_bytes: Some(8192), ..plain() };
     let (fixture, folders) = (Fixture::with(Mode::IoUring, config), [folder(), folder()]);
     let space_in = |nth: usize| sibling(&fixture.store, &folders[nth]).quota(None).space();
     let blocks = [vec![1; 10]];

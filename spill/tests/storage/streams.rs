@@ -1,9 +1,8 @@
 //! Streams and readers when nothing fails.
 
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::task::{Context, Poll};
-use std::{fs, io, thread};
+use std::{fs, thread};
 
 use futures::executor::block_on;
 use memweir_spill::*;
@@ -47,7 +46,7 @@ fn blocks_of_any_size_come_back_with_their_boundaries() {
     blocks.push(noise(&mut rng, 100 * KIB));
     for mode in MODES {
         for compression in [Compression::None, Compression::Lz4, Compression::Zstd] {
-            let fixture = Fixture::with(mode, SpillConfig { compression, ..Default::default() });
+            let fixture = Fixture::with(mode, SpillConfig { compression, ..plain() });
             let space = fixture.space();
             let stream = write(&space, &blocks).unwrap();
             assert_eq!(stream.blocks(), blocks.len());
@@ -76,8 +75,7 @@ fn stats_count_bytes_before_and_after_compression() {
     for (compression, disk_kib) in
         [(Compression::None, 128), (Compression::Lz4, 68), (Compression::Zstd, 68)]
     {
-        let fixture =
-            Fixture::with(Mode::IoUring, SpillConfig { compression, ..Default::default() });
+        let fixture = Fixture::with(Mode::IoUring, SpillConfig { compression, ..plain() });
         let quota = fixture.store.quota(None);
         let (writing, reading) = (quota.space(), quota.space());
         let stream = write(&writing, &blocks).unwrap();
@@ -204,7 +202,7 @@ fn thousands_of_streams_share_one_private_file() {
 
 #[test]
 fn a_block_is_padded_with_zeros_and_not_with_old_contents() {
-    let in_clear = SpillConfig { encryption: false, ..Default::default() };
+    let in_clear = SpillConfig { encryption: false, ..plain() };
     let fixture = Fixture::with(Mode::Buffered, in_clear);
     let (space, mut stream) = (fixture.space(), SpillStream::default());
     let mut reused = block(&[0xff; 4096]);
@@ -249,10 +247,13 @@ fn surplus_space_goes_back_while_the_file_is_in_use() {
 #[test]
 fn random_work_on_many_threads_survives_short_interrupted_and_reordered_completions() {
     let mut rng = seeded_rng();
-    for (mode, compression) in
-        MODES.into_iter().zip([Compression::None, Compression::Lz4, Compression::Zstd])
-    {
-        let fixture = Fixture::with(mode, SpillConfig { compression, ..Default::default() });
+    for (mode, compression) in MODES.into_iter().zip([
+        Compression::None,
+        Compression::Lz4,
+        Compression::Zstd,
+        Compression::Auto,
+    ]) {
+        let fixture = Fixture::with(mode, SpillConfig { compression, ..plain() });
         fixture.faults.disturb_completions(rng.u64(..));
         let space = fixture.space();
         thread::scope(|scope| {
@@ -302,8 +303,6 @@ fn work_at_random(mut rng: fastrand::Rng, space: &SpillSpace) {
 
 #[test]
 fn without_direct_io_few_bytes_stay_dirty() {
-    const SYS_CACHESTAT: libc::c_long = 451;
-
     let fixture = Fixture::new(Mode::Buffered);
     assert!(!is_tmpfs(fixture.folder.path()), "this test needs the target directory on a disk");
     let (space, mut stream) = (fixture.space(), SpillStream::default());
@@ -311,20 +310,7 @@ fn without_direct_io_few_bytes_stay_dirty() {
         stream.append(&space, block(&vec![1; mib * MIB])).unwrap();
         block_on(space.drain(0)).unwrap();
 
-        let file = fs::File::open(fixture.file()).unwrap();
-        let (whole_file, mut pages) = ([0u64; 2], [0u64; 5]);
-        // SAFETY: the arrays have the layouts of `struct cachestat_range` and `struct cachestat`.
-        let status = unsafe {
-            libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), &raw const whole_file, &raw mut pages, 0)
-        };
-        assert_eq!(
-            status,
-            0,
-            "this test needs cachestat (Linux 6.5): {}",
-            io::Error::last_os_error()
-        );
-        let [_cached, dirty, writing_back, ..] = pages;
-        let unflushed_bytes = (dirty + writing_back) as usize * rustix::param::page_size();
+        let (_, unflushed_bytes) = page_cache_bytes(&fixture.file());
         // The kernel dirties whole folios, of up to 2 MiB.
         assert!(unflushed_bytes <= (8 + 2 * 2) * MIB, "{unflushed_bytes}");
     }

@@ -1,16 +1,17 @@
 //! A store in a folder of its own, and blocks to put in it.
 
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock};
 use std::task::{Wake, Waker};
-use std::{fs, thread};
+use std::{fs, io, thread};
 
 use fastrand::Rng;
 use futures::executor::block_on;
 use memweir_spill::{
-    Block, IoChoice, IoMode, SpillConfig, SpillError, SpillFaults, SpillReader, SpillSpace,
-    SpillStore, SpillStream,
+    Block, Compression, IoChoice, IoMode, SpillConfig, SpillError, SpillFaults, SpillReader,
+    SpillSpace, SpillStore, SpillStream,
 };
 use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_setfl, statx};
 use tempfile::TempDir;
@@ -25,9 +26,10 @@ pub enum Mode {
     IoUring,
     Threads,
     Buffered,
+    Cached,
 }
 
-pub const MODES: [Mode; 3] = [Mode::IoUring, Mode::Threads, Mode::Buffered];
+pub const MODES: [Mode; 4] = [Mode::IoUring, Mode::Threads, Mode::Buffered, Mode::Cached];
 
 pub struct Fixture {
     pub store: SpillStore,
@@ -37,7 +39,7 @@ pub struct Fixture {
 
 impl Fixture {
     pub fn new(mode: Mode) -> Self {
-        Self::with(mode, SpillConfig::default())
+        Self::with(mode, plain())
     }
 
     pub fn with(mode: Mode, settings: SpillConfig) -> Self {
@@ -46,16 +48,20 @@ impl Fixture {
         let directories = vec![folder.path().into()];
         let mut config = SpillConfig { directories, allow_ram: true, ..settings };
         match mode {
-            Mode::IoUring => {}
+            Mode::IoUring => config.io = IoChoice::Direct,
             Mode::Threads => config.io = IoChoice::Threads,
             Mode::Buffered => faults.refuse_direct_io(),
+            Mode::Cached => {
+                config.io = IoChoice::Auto;
+                faults.set_spare_bytes(1 << 40);
+            }
         }
         let store = SpillStore::open_with_faults(config, &faults).unwrap();
         let is_direct = !matches!(mode, Mode::Buffered) && allows_direct_io(folder.path());
         // Closing the probe's ring interrupts the thread that used it, so it has a thread of its own.
         static IO_URING: LazyLock<bool> =
             LazyLock::new(|| thread::spawn(allows_io_uring).join().unwrap());
-        let uses_io_uring = matches!(mode, Mode::IoUring) && is_direct && *IO_URING;
+        let uses_io_uring = matches!(mode, Mode::IoUring | Mode::Cached) && is_direct && *IO_URING;
         let io_mode = if uses_io_uring { IoMode::IoUring } else { IoMode::Threads };
         assert_eq!((store.io_mode(), store.is_direct()), (io_mode, is_direct));
         Self { store, faults, folder }
@@ -115,8 +121,13 @@ pub fn is_tmpfs(path: &Path) -> bool {
     rustix::fs::statfs(path).is_ok_and(|found| found.f_type == 0x0102_1994)
 }
 
+/// Settings under which no measurement decides where a block goes, or how large it is.
+pub fn plain() -> SpillConfig {
+    SpillConfig { io: IoChoice::Direct, compression: Compression::None, ..SpillConfig::default() }
+}
+
 pub fn config_for(folder: &Path) -> SpillConfig {
-    SpillConfig { directories: vec![folder.into()], allow_ram: true, ..SpillConfig::default() }
+    SpillConfig { directories: vec![folder.into()], allow_ram: true, ..plain() }
 }
 
 /// This process's descriptors for files in `folder`, as paths under `/proc`.
@@ -124,6 +135,21 @@ pub fn open_files_in(folder: &Path) -> Vec<PathBuf> {
     let folder = folder.canonicalize().unwrap();
     let descriptors = fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path());
     descriptors.filter(|fd| fs::read_link(fd).is_ok_and(|to| to.starts_with(&folder))).collect()
+}
+
+/// The bytes of `file` that are in the page cache, and those of them that are not on disk yet.
+pub fn page_cache_bytes(file: &Path) -> (usize, usize) {
+    const SYS_CACHESTAT: libc::c_long = 451;
+
+    let file = fs::File::open(file).unwrap();
+    let (whole_file, mut pages) = ([0u64; 2], [0u64; 5]);
+    // SAFETY: the arrays have the layouts of `struct cachestat_range` and `struct cachestat`.
+    let status = unsafe {
+        libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), &raw const whole_file, &raw mut pages, 0)
+    };
+    assert_eq!(status, 0, "this test needs cachestat (Linux 6.5): {}", io::Error::last_os_error());
+    let [cached, dirty, writing_back, ..] = pages.map(|n| n as usize * rustix::param::page_size());
+    (cached, dirty + writing_back)
 }
 
 /// Bytes that do not compress.

@@ -6,6 +6,8 @@ use std::{fs, io};
 use procfs_core::process::MountInfo;
 use procfs_core::{FromRead, ProcessCGroups};
 
+use super::spill_cache::SpillCache;
+
 /// Version 1 writes "no limit" as the largest number of whole pages.
 const NO_LIMIT_FROM: usize = 1 << 62;
 
@@ -56,7 +58,7 @@ pub(super) struct Limits {
 pub(super) struct Room {
     /// Once the kernel has dropped all page cache and reclaimable slab.
     pub(super) bytes: usize,
-    /// Without the page cache that must be written first.
+    /// Without the page cache that must be written first, unless spill files hold it.
     pub(super) clean_bytes: usize,
 }
 
@@ -143,7 +145,10 @@ impl Cgroups {
             limit_bytes.saturating_sub(usage_bytes.saturating_sub(cache_bytes + slab_bytes))
         };
         let cache_bytes = sum(&self.files.page_cache);
-        let clean_bytes = room_without(cache_bytes.saturating_sub(sum(&self.files.unwritten)));
+        // Spill storage writes its own pages back when room is short, so no task is cancelled for them.
+        let unwritten_bytes =
+            sum(&self.files.unwritten).saturating_sub(SpillCache::cached_bytes() as usize);
+        let clean_bytes = room_without(cache_bytes.saturating_sub(unwritten_bytes));
         Ok((!statistics.is_empty()).then(|| Room { bytes: room_without(cache_bytes), clean_bytes }))
     }
 

@@ -6,10 +6,13 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum IoChoice {
-    /// io_uring where both it and direct I/O work, else [`Threads`](Self::Threads).
+    /// Through the page cache while the container has memory to spare beyond the limit, and
+    /// otherwise as [`Direct`](Self::Direct).
     #[default]
     Auto,
-    /// Blocking positioned I/O on a few threads.
+    /// Direct I/O through io_uring where both work, else [`Threads`](Self::Threads).
+    Direct,
+    /// Blocking positioned I/O on a few threads, direct where the file system allows it.
     Threads,
 }
 
@@ -19,8 +22,10 @@ pub enum IoChoice {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Compression {
-    /// No compression: the fastest choice unless the disk is slow.
+    /// LZ4, but only while an operator waits for the disk and the measured rates say that it pays.
     #[default]
+    Auto,
+    /// No compression.
     None,
     /// LZ4.
     Lz4,

@@ -9,6 +9,23 @@ use std::ops::Range;
 use rustix::fs::{self, Advice, AtFlags, FallocateFlags, OFlags, StatxFlags};
 pub(crate) use uring::Uring;
 
+use super::Call;
+
+impl Call {
+    /// Reads on this thread, but only what is in the page cache. Returns the bytes read.
+    ///
+    /// # Safety
+    ///
+    /// The call must be a valid read.
+    pub unsafe fn read_cached(&self) -> io::Result<usize> {
+        let (list, count) = (self.buffers.as_ptr(), self.buffers.len() as libc::c_int);
+        let offset = self.offset as libc::off_t;
+        // SAFETY: `list` has `count` buffers, and the caller guarantees that the call is valid.
+        let returned = unsafe { libc::preadv2(self.fd, list, count, offset, libc::RWF_NOWAIT) };
+        usize::try_from(returned).map_err(|_| io::Error::last_os_error())
+    }
+}
+
 pub(crate) fn is_in_ram(file: &File) -> io::Result<bool> {
     // `TMPFS_MAGIC` and `RAMFS_MAGIC` of statfs(2).
     Ok(matches!(fs::fstatfs(file)?.f_type as u32, 0x0102_1994 | 0x8584_58f6))

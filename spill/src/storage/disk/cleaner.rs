@@ -1,4 +1,4 @@
-//! The thread that gives space back to the file system.
+//! The thread that gives space back to the file system, and page cache to the container.
 //!
 //! Freeing disk blocks is slow on file systems mounted with `discard`, so neither queries nor I/O
 //! threads do it. An empty file is closed at once. Holes are punched late and slowly: that locks
@@ -10,15 +10,20 @@ use std::time::{Duration, Instant};
 
 use memweir_tracker::untracked;
 
+use super::cache::MEASURE_INTERVAL;
 use crate::storage::{SpillError, thread};
 
 const TRIM_DELAY: Duration = Duration::from_secs(5);
 /// After each step of a trim, the thread pauses this many times as long as the step took.
 const TRIM_PAUSE: u32 = 9;
 
+/// Returns whether it is to be called again.
+type Step = Box<dyn Fn() -> bool + Send>;
+
 enum Job {
     Close(Box<dyn FnOnce() + Send>),
-    Trim(Box<dyn Fn() -> bool + Send>),
+    Trim(Step),
+    Watch(Step),
     /// Finish all other jobs without pauses, then drop the sender.
     Flush(Sender<()>),
 }
@@ -42,6 +47,11 @@ impl Cleaner {
         untracked(|| _ = self.0.send(Job::Trim(Box::new(step))));
     }
 
+    /// Calls `step` whenever spare memory is due to be measured, until it returns `false`.
+    pub(super) fn watch(&self, step: impl Fn() -> bool + Send + 'static) {
+        untracked(|| _ = self.0.send(Job::Watch(Box::new(step))));
+    }
+
     /// Blocks until all space that can go back to the file system has.
     pub fn flush(&self) {
         untracked(|| {
@@ -53,10 +63,15 @@ impl Cleaner {
 }
 
 fn serve(jobs: &Receiver<Job>) {
-    let (mut trims, mut flushes) = (VecDeque::new(), Vec::new());
-    let mut trim_at: Option<Instant> = None;
+    let (mut trims, mut watches, mut flushes) = (VecDeque::new(), Vec::<Step>::new(), Vec::new());
+    let (mut trim_at, mut watch_at) = (None::<Instant>, Instant::now());
     loop {
-        let job = match trim_at {
+        if Instant::now() >= watch_at {
+            watches.retain(|step| step());
+            watch_at = Instant::now() + MEASURE_INTERVAL;
+        }
+        let due_at = trim_at.into_iter().chain(watches.first().map(|_| watch_at)).min();
+        let job = match due_at {
             _ if !flushes.is_empty() => jobs.recv_timeout(Duration::ZERO),
             Some(at) => jobs.recv_timeout(at.saturating_duration_since(Instant::now())),
             None => jobs.recv().map_err(RecvTimeoutError::from),
@@ -67,8 +82,13 @@ fn serve(jobs: &Receiver<Job>) {
                 trims.push_back(step);
                 trim_at = trim_at.or(Some(Instant::now() + TRIM_DELAY));
             }
-            Ok(Job::Flush(done)) => flushes.push(done),
+            Ok(Job::Watch(step)) => watches.push(step),
+            Ok(Job::Flush(done)) => {
+                flushes.push(done);
+                watch_at = Instant::now();
+            }
             Err(RecvTimeoutError::Disconnected) => return,
+            Err(RecvTimeoutError::Timeout) if flushes.is_empty() && due_at != trim_at => {}
             Err(RecvTimeoutError::Timeout) => match trims.pop_front() {
                 Some(step) => {
                     let started = Instant::now();

@@ -8,11 +8,15 @@ use std::fs::{File, Permissions};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{env, io};
 
 use crate::os;
 use crate::storage::faults::SpillFaults;
 use crate::storage::{PAGE_BYTES, SpillError};
+
+/// Room for a step of preallocation, and for what is written until the next measurement.
+const NEARLY_FULL_BYTES: u64 = 128 << 20;
 
 /// A directory that passed its checks, with what they found.
 #[derive(Clone)]
@@ -21,6 +25,8 @@ pub(crate) struct Directory {
     pub path: Arc<Path>,
     /// 90% of the space that was free.
     pub usable_bytes: u64,
+    /// The same, as the default quota last measured it. It only guides a choice.
+    measured_bytes: Arc<AtomicU64>,
     pub in_ram: bool,
     pub allows_direct: bool,
     pub device: u64,
@@ -42,12 +48,15 @@ pub(crate) fn check_directories(
 /// The default quota for `directories`: 90% of their free space and of the `own_bytes` that spill
 /// files have there. Each file system counts once, and with its first figure if it gives none now.
 pub(crate) fn usable_bytes(directories: &[Directory], own_bytes: u64, faults: &SpillFaults) -> u64 {
-    let devices: HashMap<_, _> = directories.iter().map(|d| (d.device, d)).collect();
-    let free = devices.into_values().map(|directory| {
-        let found = faults.free_bytes().or_else(|| os::free_bytes(&directory.path).ok());
-        found.map_or(directory.usable_bytes, usable_part)
-    });
-    free.fold(usable_part(own_bytes), u64::saturating_add)
+    let mut devices = HashMap::new();
+    for directory in directories {
+        let bytes = devices.entry(directory.device).or_insert_with(|| {
+            let found = faults.free_bytes().or_else(|| os::free_bytes(&directory.path).ok());
+            found.map_or(directory.usable_bytes, usable_part)
+        });
+        directory.measured_bytes.store(*bytes, Relaxed);
+    }
+    devices.into_values().fold(usable_part(own_bytes), u64::saturating_add)
 }
 
 fn usable_part(free_bytes: u64) -> u64 {
@@ -86,6 +95,10 @@ fn first_fit(places: &[PathBuf], allow_ram: bool) -> Result<Directory, SpillErro
 }
 
 impl Directory {
+    pub(super) fn is_nearly_full(&self) -> bool {
+        self.measured_bytes.load(Relaxed) < NEARLY_FULL_BYTES
+    }
+
     fn check(path: &Path, allow_ram: bool) -> Result<Self, SpillError> {
         let directory = Arc::from(path);
         match Self::inspect(path) {
@@ -109,8 +122,10 @@ impl Directory {
         let path = path.canonicalize()?;
         let probe = create_file(&path)?;
         let in_ram = os::is_in_ram(&probe)?;
+        let usable_bytes = usable_part(os::free_bytes(&path)?);
         Ok(Self {
-            usable_bytes: usable_part(os::free_bytes(&path)?),
+            usable_bytes,
+            measured_bytes: Arc::new(usable_bytes.into()),
             path: path.into(),
             in_ram,
             allows_direct: !in_ram && allows_direct(&probe),
@@ -145,6 +160,17 @@ fn allows_direct(probe: &File) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_measurement_tells_whether_a_directory_is_nearly_full() {
+        let (folder, faults) = (tempfile::tempdir().unwrap(), SpillFaults::new());
+        let directories = [(); 2].map(|()| Directory::check(folder.path(), true).unwrap());
+        for (free_bytes, expected) in [(1 << 20, true), (1 << 30, false)] {
+            faults.set_free_bytes(free_bytes);
+            usable_bytes(&directories, 0, &faults);
+            assert_eq!(directories.each_ref().map(Directory::is_nearly_full), [expected; 2]);
+        }
+    }
 
     #[test]
     fn when_no_place_will_do_the_error_says_why_for_each() {

@@ -4,7 +4,8 @@
 //! *current* extent (free, and next to be handed out) or *vacant* (past the end, or punched out).
 //!
 //! Blocks are cut from the current extent in the order they arrive, whatever their stream, so that
-//! neighbours in the I/O queue are neighbours on disk and go out as one write.
+//! neighbours in the I/O queue are neighbours on disk and go out as one write. A cached file merges
+//! no writes, so it has no current extent, and grows a block at a time.
 
 use std::mem;
 use std::ops::Range;
@@ -17,6 +18,8 @@ const MIB: u64 = 1 << 20;
 const MIN_EXTENT_BYTES: u64 = MIB;
 /// The current extent cannot be given back to the file system, so it is kept short.
 const MAX_CURRENT_BYTES: u64 = 8 * MIB;
+/// Larger folios make a cached write no cheaper.
+const MAX_FOLIO_BYTES: u64 = 256 << 10;
 /// Punching a hole locks the file, so it is done in steps.
 const TRIM_STEP_BYTES: u64 = 16 * MIB;
 
@@ -74,6 +77,28 @@ impl Extents {
         Some(growth)
     }
 
+    /// The offset of `bytes` in the free range that fits them best.
+    pub fn take_free(&mut self, bytes: u64) -> Option<u64> {
+        let range = self.free.take_shortest(bytes, bytes)?;
+        self.live_bytes += bytes;
+        Some(range.start)
+    }
+
+    /// Grows the file for `bytes`, by at most `room_bytes`. Returns the offset and the growth.
+    ///
+    /// The page cache gives a block one large folio only if the block is aligned to its size. The
+    /// bytes that are skipped for that become free.
+    pub fn take_vacant(&mut self, bytes: u64, room_bytes: u64) -> Option<(u64, u64)> {
+        let alignment = MAX_FOLIO_BYTES.min(1 << bytes.trailing_zeros());
+        let Range { start, end } = self.vacant.take_shortest(bytes, bytes + alignment)?;
+        let fits = |offset: &u64| offset + bytes <= end.min(start.saturating_add(room_bytes));
+        let offset = Some(start.next_multiple_of(alignment)).filter(fits).unwrap_or(start);
+        self.free.insert(start..offset);
+        self.vacant.insert(offset + bytes..end);
+        self.live_bytes += bytes;
+        Some((offset, offset + bytes - start))
+    }
+
     /// Frees a block's range.
     pub fn give_back(&mut self, range: Range<u64>) {
         self.live_bytes -= range.end - range.start;
@@ -86,9 +111,14 @@ impl Extents {
             && self.free.longest_bytes() >= MIN_EXTENT_BYTES
     }
 
-    /// Sets a range aside to be punched out. Nobody gets it until it is [vacated](Self::vacate).
+    /// [`take_hole`](Self::take_hole), if there is a surplus.
     pub fn take_surplus(&mut self) -> Option<Range<u64>> {
-        self.has_surplus().then(|| self.free.take_longest(MIN_EXTENT_BYTES, TRIM_STEP_BYTES))?
+        self.has_surplus().then(|| self.take_hole())?
+    }
+
+    /// Sets a range aside to be punched out. Nobody gets it until it is [vacated](Self::vacate).
+    pub fn take_hole(&mut self) -> Option<Range<u64>> {
+        self.free.take_longest(MIN_EXTENT_BYTES, TRIM_STEP_BYTES)
     }
 
     pub fn vacate(&mut self, range: Range<u64>) {
@@ -142,6 +172,16 @@ mod tests {
     }
 
     #[test]
+    fn a_cached_block_is_aligned_where_there_is_room_and_a_smaller_one_fills_the_gap() {
+        let mut extents = Extents::new(0, u64::MAX);
+        assert_eq!(extents.take_vacant(4096, MIB), Some((0, 4096)));
+        assert_eq!(extents.take_vacant(BLOCK, MIB), Some((BLOCK, 2 * BLOCK - 4096)));
+        assert_eq!((extents.take_free(BLOCK), extents.take_free(8192)), (None, Some(4096)));
+        assert_eq!(extents.take_vacant(4096, MIB), Some((2 * BLOCK, 4096)));
+        assert_eq!(extents.take_vacant(BLOCK, BLOCK), Some((2 * BLOCK + 4096, BLOCK)));
+    }
+
+    #[test]
     fn no_byte_is_handed_out_twice_or_lost() {
         let mut rng = memweir_testing::seeded_rng();
         let mut extents = Extents::new(rng.u64(..1 << 30), 1 << 40);
@@ -153,7 +193,12 @@ mod tests {
                 0 => (extents.take_surplus(), true),
                 choice if live.is_empty() || (choice < 8) == is_filling => {
                     let bytes = rng.u64(1..100) * PAGE_BYTES as u64;
-                    (extents.take(bytes).map(|(offset, _)| offset..offset + bytes), false)
+                    let offset = match rng.u8(..4) {
+                        0 => extents.take_free(bytes),
+                        1 => extents.take_vacant(bytes, MIB).map(|(offset, _)| offset),
+                        _ => extents.take(bytes).map(|(offset, _)| offset),
+                    };
+                    (offset.map(|offset| offset..offset + bytes), false)
                 }
                 _ => {
                     let range: Range<u64> = live.swap_remove(rng.usize(..live.len()));

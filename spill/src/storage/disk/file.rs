@@ -1,22 +1,21 @@
 //! One unlinked file, shared by all streams that have blocks in its directory.
 //!
-//! Creating and closing a file can both be slow, so neither happens on a query's thread: the first
-//! write creates it, and its last owner passes it to the cleaner.
+//! Its first write creates it. Closing it can be slow, so its last owner passes it to the cleaner.
 
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::{AtomicI64, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use memweir_tracker::Lock;
+use memweir_tracker::{Lock, SpillCache};
 
 use super::cleaner::Cleaner;
 use super::directory::{self, Directory};
 use crate::os;
 use crate::storage::SpillError;
 
-/// Without direct I/O, the most bytes of one file that may be dirty in the page cache, where they
+/// Without direct I/O, the most bytes of a main file that may be dirty in the page cache, where they
 /// count against the process's cgroup and cannot be reclaimed.
 const MAX_UNFLUSHED_BYTES: usize = 8 << 20;
 
@@ -29,22 +28,53 @@ pub(crate) struct Files {
     /// The disk space of all files under the same total quota. It rises before the file system's
     /// free space falls, and falls after that has risen, so their sum is never too low.
     pub allocated_bytes: Arc<AtomicI64>,
+    /// The size of its cached files, which is its part of [`SpillCache::cached_bytes`].
+    pub cached_bytes: AtomicI64,
+    /// All that was ever written to them.
+    pub cache_written_bytes: AtomicU64,
+}
+
+impl Files {
+    pub fn new(is_direct: bool, cleaner: Cleaner, allocated_bytes: Arc<AtomicI64>) -> Self {
+        let (open, created, cached_bytes, cache_written_bytes) = Default::default();
+        Self {
+            is_direct,
+            cleaner,
+            open,
+            created,
+            allocated_bytes,
+            cached_bytes,
+            cache_written_bytes,
+        }
+    }
+
+    fn count_allocated(&self, change_bytes: i64, is_cached: bool) {
+        self.allocated_bytes.fetch_add(change_bytes, Relaxed);
+        if is_cached {
+            self.cached_bytes.fetch_add(change_bytes, Relaxed);
+            SpillCache::count(change_bytes);
+        }
+    }
 }
 
 pub(crate) struct SpillFile {
     pub files: Arc<Files>,
     pub directory: Directory,
+    /// Its blocks are meant to stay in the page cache.
+    pub is_cached: bool,
+    /// It is cached, and was written since it was last evicted.
+    is_dirty: AtomicBool,
     file: OnceLock<File>,
     /// Its part of [`Files::allocated_bytes`].
     allocated_bytes: AtomicI64,
-    /// Held to create the file, and for each write that is not direct.
+    /// Held to create the file, and for each write to a main file that is not direct.
     unflushed_bytes: Lock<usize>,
 }
 
 impl SpillFile {
-    pub(super) fn new(files: Arc<Files>, directory: Directory) -> Self {
-        let (file, allocated_bytes, unflushed_bytes) = Default::default();
-        Self { files, directory, file, allocated_bytes, unflushed_bytes }
+    pub(super) fn new(files: Arc<Files>, directory: Directory, is_cached: bool) -> Self {
+        let (is_dirty, file, allocated_bytes, unflushed_bytes) = Default::default();
+        Self { files, directory, is_cached, is_dirty, file, allocated_bytes, unflushed_bytes }
     }
 
     /// The file, created if this is its first use. After a failure, the next call tries again.
@@ -62,7 +92,7 @@ impl SpillFile {
 
     fn create(&self) -> io::Result<File> {
         let file = directory::create_file(&self.directory.path)?;
-        if self.files.is_direct {
+        if self.files.is_direct && !self.is_cached {
             os::make_direct(&file)?;
         } else {
             // The kernel's read-ahead would fetch other streams' blocks.
@@ -88,9 +118,27 @@ impl SpillFile {
         }
     }
 
-    fn count_allocated(&self, change_bytes: i64) {
+    pub(super) fn count_allocated(&self, change_bytes: i64) {
         self.allocated_bytes.fetch_add(change_bytes, Relaxed);
-        self.files.allocated_bytes.fetch_add(change_bytes, Relaxed);
+        self.files.count_allocated(change_bytes, self.is_cached);
+    }
+
+    /// Notes a write that has ended.
+    pub fn count_written(&self, bytes: u64) {
+        if self.is_cached {
+            self.files.cache_written_bytes.fetch_add(bytes, Relaxed);
+            self.is_dirty.store(true, Relaxed);
+        }
+    }
+
+    /// Writes a cached file to disk, and drops its pages. A block that this loses fails its check.
+    pub(super) fn evict(&self) {
+        if let Some(file) = self.file.get()
+            && self.is_dirty.swap(false, Relaxed)
+            && let Err(error) = os::flush(file)
+        {
+            tracing::warn!(%error, "cannot write a cached spill file back");
+        }
     }
 
     /// Runs `call`. If it is a write that would leave too much dirty, flushes the file first.
@@ -99,7 +147,7 @@ impl SpillFile {
         write_bytes: Option<usize>,
         call: impl FnOnce() -> io::Result<usize>,
     ) -> io::Result<usize> {
-        let buffered = self.file.get().filter(|_| !self.files.is_direct);
+        let buffered = self.file.get().filter(|_| !self.files.is_direct && !self.is_cached);
         let Some((file, bytes)) = buffered.zip(write_bytes) else { return call() };
         let mut unflushed_bytes = self.unflushed_bytes.lock();
         if *unflushed_bytes + bytes > MAX_UNFLUSHED_BYTES {
@@ -113,11 +161,14 @@ impl SpillFile {
 
 impl Drop for SpillFile {
     fn drop(&mut self) {
-        let Some(file) = self.file.take() else { return };
-        let (files, allocated_bytes) = (Arc::clone(&self.files), *self.allocated_bytes.get_mut());
+        let (files, is_cached) = (Arc::clone(&self.files), self.is_cached);
+        let change_bytes = -*self.allocated_bytes.get_mut();
+        let Some(file) = self.file.take() else {
+            return files.count_allocated(change_bytes, is_cached);
+        };
         self.files.cleaner.close_now(move || {
             drop(file);
-            files.allocated_bytes.fetch_sub(allocated_bytes, Relaxed);
+            files.count_allocated(change_bytes, is_cached);
             files.open.fetch_sub(1, Relaxed);
         });
     }

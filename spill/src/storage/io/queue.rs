@@ -1,4 +1,4 @@
-//! Requests that wait for an I/O thread, and the rule for waking one.
+//! One disk's requests that wait for an I/O thread, and the rule for waking one.
 //!
 //! A transfer costs a wake-up and a system call whatever its size. So writes linger until there is
 //! a batch of them, someone waits for one, or a millisecond has passed. Reads never linger.
@@ -8,7 +8,7 @@
 
 use std::collections::VecDeque;
 use std::mem;
-use std::sync::Condvar;
+use std::sync::{Arc, Condvar};
 use std::task::Waker;
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 use memweir_tracker::Lock;
 
 use super::request::{Direction, Request};
+use crate::storage::disk::Pace;
 use crate::storage::faults::SpillFaults;
 
 const BATCH_BYTES: usize = 256 << 10;
@@ -26,6 +27,7 @@ const MAX_MERGED_BYTES: usize = 512 << 10;
 pub(crate) struct Queue {
     state: Lock<State>,
     all_finished: Condvar,
+    pub pace: Arc<Lock<Pace>>,
     pub(super) faults: SpillFaults,
 }
 
@@ -59,19 +61,17 @@ pub(super) enum Next {
 
 impl Queue {
     pub(super) fn new(faults: SpillFaults) -> Self {
-        Self { state: Lock::default(), all_finished: Condvar::new(), faults }
+        Self { state: Lock::default(), all_finished: Condvar::new(), pace: Arc::default(), faults }
     }
 
     pub fn push(&self, requests: impl IntoIterator<Item = Request>) {
         self.update(|state| {
-            for mut request in requests {
+            for request in requests {
                 state.unfinished += 1;
                 if request.direction == Direction::Write {
-                    request.forced = self.faults.on_write(&mut request.block);
                     state.write_bytes += request.place.bytes;
                     state.writes.push_back(request);
                 } else {
-                    request.forced = self.faults.on_read();
                     state.reads.push_back(request);
                 }
             }

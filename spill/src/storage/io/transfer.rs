@@ -9,13 +9,11 @@ use std::sync::Arc;
 use std::time::Instant;
 use std::{mem, ptr};
 
-use memweir_tracker::untracked;
-
 use super::queue::Queue;
 use super::request::{Direction, Request};
 use crate::os::Call;
+use crate::storage::SpillError;
 use crate::storage::disk::SpillFile;
-use crate::storage::{SpillError, SpillStats};
 
 /// Splits a huge block, so that it stays under the cap on unflushed bytes.
 const MAX_CALL_BYTES: usize = 4 << 20;
@@ -34,6 +32,7 @@ impl Transfer {
     /// Opens and preallocates the file for `requests`, or fails them.
     pub fn begin(requests: Vec<Request>, queue: &Queue) -> Option<Self> {
         let (call, started) = (Call::default(), Instant::now());
+        queue.pace.lock().begin_transfer(started);
         let mut transfer =
             Self { requests, fd: -1, done_bytes: 0, call, started, has_waited_for_space: false };
         match transfer.file().open() {
@@ -83,7 +82,7 @@ impl Transfer {
     ///
     /// The kernel must be done with that call, and a count in `result` must be the kernel's.
     pub unsafe fn advance(mut self, result: io::Result<usize>, queue: &Queue) -> Option<Self> {
-        let result = queue.faults.on_completion(result);
+        let result = queue.faults.on_completion(&self.file().directory.path, result);
         let error = match self.requests[0].forced.map_or(result, |forced| forced()) {
             Ok(0) if self.is_write() => Some(self.io_error(io::Error::from(ErrorKind::WriteZero))),
             Ok(0) => Some(self.cut_short()),
@@ -136,32 +135,19 @@ impl Transfer {
     /// Ends every request. There is an `error` unless all bytes were transferred, and it goes only
     /// to the requests that were not complete by then.
     fn finish(self, error: Option<SpillError>, queue: &Queue) {
-        let count = self.requests.len();
-        let time = self.started.elapsed() / count as u32;
+        let (count, now) = (self.requests.len(), Instant::now());
+        queue.pace.lock().end_transfer(self.done_bytes as u64, now);
+        let time = (now - self.started) / count as u32;
         let mut end = 0;
-        for Request { direction, place, mut block, created_at, on_end, .. } in self.requests {
-            let bytes = place.bytes;
-            // Whoever the callback wakes must not find the file held by this request.
-            drop(place);
-            end += bytes;
-            if let Some(error) = error.as_ref().filter(|_| end > self.done_bytes) {
-                // Leaving a scope flushes this thread's batch of frees, so limits see this one.
-                untracked(|| drop(block));
-                on_end(Err(error.clone()));
-                continue;
+        for request in self.requests {
+            end += request.place.bytes;
+            let queue_time = self.started.saturating_duration_since(request.created_at);
+            match error.as_ref().filter(|_| end > self.done_bytes) {
+                Some(error) => request.fail(error.clone()),
+                // SAFETY: by the contract of `advance`, the kernel has filled the first `done_bytes`
+                // of a read. This request's bytes end within them.
+                None => unsafe { request.complete(queue_time, time) },
             }
-            let queue_time = self.started.saturating_duration_since(created_at);
-            let mut stats = SpillStats { queue_time, ..SpillStats::default() };
-            if direction == Direction::Write {
-                (stats.written_blocks, stats.written_bytes, stats.write_time) =
-                    (1, bytes as u64, time);
-            } else {
-                (stats.read_blocks, stats.read_bytes, stats.read_time) = (1, bytes as u64, time);
-                // SAFETY: by the contract of `advance`, the kernel has filled the transfer's first
-                // `done_bytes`. This block's `bytes` end within them.
-                unsafe { block.set_len(bytes) };
-            }
-            on_end(Ok((block, stats)));
         }
         queue.finished(count);
     }

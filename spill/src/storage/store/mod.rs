@@ -147,7 +147,7 @@ impl SpillStore {
 
     /// A store in other `directories`, with this one's settings. With none, it is this store.
     ///
-    /// Siblings share their threads, so one that holds no block costs only a little memory. They
+    /// Siblings on one disk share their threads, so one that holds no block costs only a little memory. They
     /// also share the total quota: one that was set holds across all of them, and the default one
     /// across those on the same file systems. The same directories give the same store for as
     /// long as any handle to it lives. It fails as [`open`](Self::open) does.
@@ -165,14 +165,25 @@ impl SpillStore {
         open.filter(|store| !Arc::ptr_eq(store, &self.0)).map(Self).collect()
     }
 
-    /// The kind of I/O that the store settled on. It is `Threads` while the store has no directory.
+    /// The kind of I/O for blocks that are not cached. It is `Threads` while the store has no directory.
     pub fn io_mode(&self) -> IoMode {
-        self.0.site().map_or(IoMode::Threads, |site| site.pool.mode)
+        self.0.site().map_or(IoMode::Threads, |site| site.pools[0].mode)
     }
 
-    /// Whether I/O bypasses the page cache.
+    /// Whether that I/O is direct.
     pub fn is_direct(&self) -> bool {
         self.0.site().is_some_and(|site| site.disk.files.is_direct)
+    }
+
+    /// The most page cache that its files may be holding now, in the container's spare memory.
+    pub fn cached_bytes(&self) -> u64 {
+        self.0.site().map_or(0, |site| site.disk.files.cached_bytes.load(Relaxed).cast_unsigned())
+    }
+
+    /// The bytes written to that cache since the store opened. All others were written as
+    /// [`io_mode`](Self::io_mode) says.
+    pub fn cache_written_bytes(&self) -> u64 {
+        self.0.site().map_or(0, |site| site.disk.files.cache_written_bytes.load(Relaxed))
     }
 
     /// Whether blocks are encrypted.
@@ -198,7 +209,7 @@ impl SpillStore {
         self.0.site().map_or(set_bytes, |site| site.total.quota_bytes())
     }
 
-    /// Spill files open now: one for each directory that holds a block, and any still closing.
+    /// Spill files open now: those that hold a block, at most five in a directory, and any still closing.
     pub fn open_files(&self) -> usize {
         self.0.site().map_or(0, |site| site.disk.files.open.load(Relaxed))
     }
@@ -215,7 +226,7 @@ impl SpillStore {
         if self.0.shared.check_process().is_ok()
             && let Some(site) = self.0.site()
         {
-            untracked(|| site.pool.queue.wait_idle());
+            untracked(|| site.pools.iter().for_each(|pool| pool.queue.wait_idle()));
             self.0.shared.cleaner.flush();
         }
     }

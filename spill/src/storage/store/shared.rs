@@ -11,20 +11,22 @@ use std::sync::Arc;
 use memweir_tracker::Lock;
 
 use super::total::TotalQuota;
-use crate::storage::disk::{Cleaner, Directory};
+use crate::storage::disk::{Cleaner, Directory, PageCache};
 use crate::storage::encoding::Codec;
 use crate::storage::faults::SpillFaults;
 use crate::storage::io::Pool;
-use crate::storage::{IoMode, SpillConfig, SpillError};
+use crate::storage::{IoChoice, IoMode, SpillConfig, SpillError};
 
 pub(crate) struct Shared {
     pub config: SpillConfig,
     pub codec: Codec,
     pub faults: SpillFaults,
     pub cleaner: Cleaner,
+    /// `None` if the settings rule it out.
+    pub(super) cache: Option<Arc<PageCache>>,
     process_id: u32,
-    /// By the mode that was tried first.
-    pools: Lock<HashMap<IoMode, Arc<Pool>>>,
+    /// By device, and by the mode that was tried first.
+    pools: Lock<HashMap<(u64, IoMode), Arc<Pool>>>,
     /// A default quota is keyed by the devices whose free space it is, and one that was set by none.
     totals: Lock<HashMap<BTreeSet<u64>, Arc<TotalQuota>>>,
 }
@@ -32,8 +34,9 @@ pub(crate) struct Shared {
 impl Shared {
     pub(super) fn start(config: SpillConfig, faults: SpillFaults) -> Result<Self, SpillError> {
         let (codec, cleaner) = (Codec::new(config.compression), Cleaner::start()?);
+        let cache = (config.io == IoChoice::Auto).then(|| Arc::new(PageCache::new(faults.clone())));
         let (pools, totals) = Default::default();
-        Ok(Self { config, codec, faults, cleaner, process_id: process::id(), pools, totals })
+        Ok(Self { config, codec, faults, cleaner, cache, process_id: process::id(), pools, totals })
     }
 
     /// Refuses a forked child. It has none of the threads, and would repeat its parent's nonces.
@@ -41,10 +44,10 @@ impl Shared {
         if process::id() == self.process_id { Ok(()) } else { Err(SpillError::Forked) }
     }
 
-    /// The I/O threads for files that are direct or not, started on first use.
-    pub(super) fn pool(&self, is_direct: bool) -> Result<Arc<Pool>, SpillError> {
+    /// The I/O threads for files on `device` that are direct or not, started on first use.
+    pub(super) fn pool(&self, device: u64, is_direct: bool) -> Result<Arc<Pool>, SpillError> {
         let mode = IoMode::preferred(self.config.io, is_direct);
-        Ok(Arc::clone(match self.pools.lock().entry(mode) {
+        Ok(Arc::clone(match self.pools.lock().entry((device, mode)) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(Arc::new(Pool::start(mode, &self.faults)?)),
         }))

@@ -1,6 +1,7 @@
 //! The parts of a store that depend on its directories.
 
 use std::collections::BTreeSet;
+use std::iter;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -8,11 +9,12 @@ use super::shared::Shared;
 use super::total::TotalQuota;
 use crate::storage::SpillError;
 use crate::storage::disk::{Directory, Disk, Files};
-use crate::storage::io::Pool;
+use crate::storage::io::{Pool, Request};
 
 pub(crate) struct Site {
     pub disk: Arc<Disk>,
-    pub pool: Arc<Pool>,
+    /// For each directory. Those on one device share a pool.
+    pub pools: Vec<Arc<Pool>>,
     pub(super) total: Arc<TotalQuota>,
 }
 
@@ -20,13 +22,28 @@ impl Site {
     pub(super) fn open(shared: &Shared, directories: Vec<Directory>) -> Result<Self, SpillError> {
         let is_direct =
             directories.iter().all(|d| d.allows_direct) && !shared.faults.refuses_direct_io();
-        let (pool, total) = (shared.pool(is_direct)?, shared.total(&directories));
-        let (cleaner, allocated_bytes) = (shared.cleaner.clone(), total.allocated_bytes());
-        let files =
-            Files { is_direct, cleaner, open: 0.into(), created: 0.into(), allocated_bytes };
-        let (io_mode, quota_bytes) = (pool.mode, total.quota_bytes());
+        let pools = directories.iter().map(|directory| shared.pool(directory.device, is_direct));
+        let (pools, total) = (pools.collect::<Result<Vec<_>, _>>()?, shared.total(&directories));
+        let files = Files::new(is_direct, shared.cleaner.clone(), total.allocated_bytes());
+        let paces = pools.iter().map(|pool| Arc::clone(&pool.queue.pace)).collect();
+        let (io_mode, quota_bytes) = (pools[0].mode, total.quota_bytes());
         tracing::debug!(%io_mode, direct = is_direct, quota_bytes, "opened a spill store");
-        Ok(Self { disk: Arc::new(Disk::new(files, directories)), pool, total })
+        let disk = Arc::new(Disk::new(files, directories, paces, shared.cache.clone()));
+        Ok(Self { disk, pools, total })
+    }
+
+    /// Queues each request for its own disk.
+    pub fn push(&self, requests: impl IntoIterator<Item = Request>) {
+        let mut requests = requests.into_iter().peekable();
+        while let Some(directory) = requests.peek().map(Request::directory) {
+            let run = iter::from_fn(|| requests.next_if(|next| next.directory() == directory));
+            self.pools[directory].queue.push(run);
+        }
+    }
+
+    /// Stops the writes now queued from lingering.
+    pub fn hurry(&self) {
+        self.pools.iter().for_each(|pool| pool.queue.hurry());
     }
 
     pub(super) fn paths(&self) -> BTreeSet<Arc<Path>> {

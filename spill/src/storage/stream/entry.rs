@@ -27,13 +27,20 @@ pub(super) struct Entry {
 const _: () = assert!(size_of::<Entry>() <= 32 && MAX_COMPRESSIBLE_BYTES.is_power_of_two());
 
 impl Entry {
-    /// Compresses, pads and encrypts `block` in place. The entry has no address yet.
-    pub fn encode(store: &Store, nonce: Nonce, block: &mut Block) -> Result<Self, MemoryError> {
+    /// Compresses `block` if asked, and pads and encrypts it, in place. The entry has no address yet.
+    pub fn encode(
+        store: &Store,
+        nonce: Nonce,
+        block: &mut Block,
+        compresses: bool,
+    ) -> Result<Self, MemoryError> {
         let raw_bytes = block.len() as u64;
         if raw_bytes >= COMPRESSED {
             return Err(MemoryError::CapacityOverflow);
         }
-        store.shared.codec.compress(block);
+        if compresses {
+            store.shared.codec.compress(block);
+        }
         let sizes = match raw_bytes - block.len() as u64 {
             0 => raw_bytes,
             saved_bytes => COMPRESSED | raw_bytes << SAVED_BITS | saved_bytes,

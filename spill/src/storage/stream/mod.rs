@@ -30,7 +30,7 @@ pub struct SpillStream {
 }
 
 impl SpillStream {
-    /// Queues `block` to be written, and returns without waiting for the disk.
+    /// Writes `block` to the page cache or queues it, and returns without waiting for the disk.
     ///
     /// Its memory is freed when the write ends. Until then it counts in the space's
     /// [`in_flight_bytes`](SpillSpace::in_flight_bytes), which nothing but

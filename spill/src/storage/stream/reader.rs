@@ -2,6 +2,9 @@
 //!
 //! The polling thread allocates the buffers, so they are charged to its operator. It also decrypts
 //! and decompresses each block, which leaves the block in that thread's cache.
+//!
+//! Blocks in the page cache are copied by that thread too. They are not read ahead unless the window has a
+//! block that comes from the disk.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -36,6 +39,8 @@ pub struct SpillReader {
     /// The most blocks that are requested and not yet handed out.
     window: usize,
     requested: CompletionQueue,
+    /// How many of `requested` there are up to the last that went to an I/O thread.
+    until_last_queued: usize,
     error: Option<SpillError>,
 }
 
@@ -52,6 +57,7 @@ impl SpillReader {
             ahead: (0, first_entry),
             window: read_ahead.saturating_add(1),
             requested: CompletionQueue::new(space.clone()),
+            until_last_queued: 0,
             error: None,
         }
     }
@@ -83,6 +89,7 @@ impl SpillReader {
             store.shared.check_process()?;
             return Poll::Pending;
         };
+        self.until_last_queued = self.until_last_queued.saturating_sub(1);
         let directory = &store.find_site()?.disk.directories[0].path;
         let lost = |why| Err(SpillError::from_io("read", directory, io::Error::other(why)));
         let result = self.hand_out(outcome.unwrap_or_else(lost));
@@ -94,15 +101,20 @@ impl SpillReader {
         poll_fn(|cx| self.poll_next(cx)).await
     }
 
+    fn wants_more(&self) -> bool {
+        let requested = self.requested.len();
+        requested == 0 || (requested < self.window && self.until_last_queued > 0)
+    }
+
     /// Requests blocks until the window is full or the stream ends.
     fn refill(&mut self, waker: &Waker) -> Poll<Result<(), SpillError>> {
-        while self.requested.len() < self.window && self.ahead.0 < self.segments.len() {
+        while self.wants_more() && self.ahead.0 < self.segments.len() {
             // Segments can be in different stores, so each one's requests are queued apart.
             let (segment, mut requests) = (self.ahead.0, Vec::new());
             self.segments[segment].space.store().shared.check_process()?;
             let result = self.request_from_segment(waker, &mut requests);
             if let Some(site) = self.segments[segment].space.store().site() {
-                untracked(|| site.pool.queue.push(requests));
+                untracked(|| site.push(requests));
             }
             ready!(result)?;
         }
@@ -116,7 +128,10 @@ impl SpillReader {
         requests: &mut Vec<Request>,
     ) -> Poll<Result<(), SpillError>> {
         let Segment { space: writer, entries, .. } = &*self.segments[self.ahead.0];
-        for entry in entries[self.ahead.1..].iter().take(self.window - self.requested.len()) {
+        let faults = &writer.store().shared.faults;
+        while self.wants_more()
+            && let Some(entry) = entries.get(self.ahead.1)
+        {
             ready!(writer.poll_written(entry, (self.requested.len() == 0).then_some(waker)))?;
             if entry.is_empty() {
                 let stats = SpillStats { read_blocks: 1, ..SpillStats::default() };
@@ -126,10 +141,14 @@ impl SpillReader {
                     writer.store().find_site()?.disk.find(entry.address, entry.disk_bytes())?;
                 let block =
                     Block::try_with_capacity(entry.raw_bytes())?.with_layout(entry.layout());
-                requests.push(untracked(|| {
+                untracked(|| {
                     let on_end = self.requested.push(Block::footprint(block.capacity()));
-                    Request::new(Direction::Read, place, block, on_end)
-                }));
+                    let request = Request::new(Direction::Read, place, block, faults, on_end);
+                    if let Some(request) = request.try_inline(faults) {
+                        requests.push(request);
+                        self.until_last_queued = self.requested.len();
+                    }
+                });
             }
             self.ahead.1 += 1;
         }

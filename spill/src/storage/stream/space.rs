@@ -15,7 +15,7 @@ use memweir_tracker::{Lock, untracked};
 use super::entry::Entry;
 use super::file_stats::FileStats;
 use crate::storage::disk::Address;
-use crate::storage::encoding::Nonce;
+use crate::storage::encoding::{Nonce, Payoff};
 use crate::storage::io::{Direction, Outcome, Request};
 use crate::storage::store::Store;
 use crate::storage::thread::contain_panic;
@@ -46,6 +46,7 @@ struct State {
     error: Option<SpillError>,
     stats: SpillStats,
     files: FileStats,
+    payoff: Payoff,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -113,7 +114,7 @@ impl SpillSpace {
         self.0.state.lock().stats += stats;
     }
 
-    /// Encodes `block`, finds it a place and queues its write.
+    /// Encodes `block`, finds it a place, and writes it to the page cache or queues it.
     pub(super) fn write(&self, mut block: Block, nonce: Nonce) -> Result<Entry, SpillError> {
         let store = self.store();
         store.shared.check_process()?;
@@ -128,8 +129,11 @@ impl SpillSpace {
         }
 
         // Encoding here spreads the work over the queries' threads, while the block is in cache.
-        let started = Instant::now();
-        let mut entry = Entry::encode(store, nonce, &mut block)?;
+        let raw_bytes = block.len();
+        let pays =
+            || self.0.state.lock().payoff.compresses(raw_bytes, || site.disk.nanos_per_byte());
+        let (compresses, started) = (store.shared.codec.accepts(raw_bytes, pays), Instant::now());
+        let mut entry = Entry::encode(store, nonce, &mut block, compresses)?;
         let encode_time = started.elapsed();
 
         untracked(|| {
@@ -141,12 +145,18 @@ impl SpillSpace {
             state.files.add(site.disk.split(address).0, entry.disk_bytes(), &place.file);
             state.writing.insert(address, false);
             state.stats.encode_time += encode_time;
+            if compresses {
+                state.payoff.note_block(raw_bytes, block.len(), encode_time);
+            }
             drop(state);
 
             let (space, memory_bytes) = (self.clone(), Block::footprint(block.capacity()));
             self.begin_in_flight(memory_bytes);
             let on_end = move |outcome| space.end_write(entry, memory_bytes, outcome);
-            site.pool.queue.push([Request::new(Direction::Write, place, block, on_end)]);
+            let faults = &store.shared.faults;
+            site.push(
+                Request::new(Direction::Write, place, block, faults, on_end).try_inline(faults),
+            );
             Ok(entry)
         })
     }
@@ -211,8 +221,11 @@ impl SpillSpace {
         {
             untracked(|| state.waiters.push((until, waker.clone())));
         }
+        if waker.is_some() {
+            state.payoff.note_wait();
+        }
         drop(state);
-        self.store().find_site()?.pool.queue.hurry();
+        self.store().find_site()?.hurry();
         Poll::Pending
     }
 

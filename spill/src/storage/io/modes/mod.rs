@@ -18,7 +18,7 @@ use crate::storage::{IoChoice, SpillError};
 
 const THREAD_NAME: &str = "memweir-io";
 
-/// How a store does its I/O.
+/// How a store does the I/O that the page cache does not serve.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum IoMode {
@@ -31,7 +31,7 @@ pub enum IoMode {
 impl IoMode {
     /// The mode to try first, for files that do or do not take direct I/O.
     pub(crate) fn preferred(choice: IoChoice, is_direct: bool) -> Self {
-        if choice == IoChoice::Auto && is_direct { Self::IoUring } else { Self::Threads }
+        if choice != IoChoice::Threads && is_direct { Self::IoUring } else { Self::Threads }
     }
 }
 
@@ -41,7 +41,7 @@ impl fmt::Display for IoMode {
     }
 }
 
-/// The threads of one mode, and their queue. Dropping it ends them.
+/// The threads for one disk, and their queue. Dropping it ends them.
 pub(crate) struct Pool {
     pub queue: Arc<Queue>,
     pub mode: IoMode,
