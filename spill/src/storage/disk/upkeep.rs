@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::cache::Allowance;
 use super::extents::Extents;
+use super::volumes::Volume;
 use super::{Disk, State};
 
 impl Disk {
@@ -56,10 +57,11 @@ impl Disk {
     fn watch_step(&self) -> bool {
         let cached: Vec<_> = {
             let state = &mut *self.state.lock();
-            let files = (0..self.most_files()).filter_map(|number| {
-                Some((number, Arc::clone(&state.slot(number).as_ref()?.file)))
-            });
-            let cached: Vec<_> = files.filter(|(_, file)| file.is_cached).collect();
+            let cached_file = |number| {
+                let Volume { file, extents } = state.slot(number).as_ref()?;
+                (file.is_cached && extents.live_bytes > 0).then(|| (number, Arc::clone(file)))
+            };
+            let cached: Vec<_> = (0..self.most_files()).filter_map(cached_file).collect();
             state.is_watched = !cached.is_empty();
             cached
         };
