@@ -67,7 +67,7 @@ pub use heap_profile::{CallSite, Frame, HeapProfile, ProfileMoment};
 pub use history::{Action, ActionKind, Counts, EndedCount, EndedTask, History, Sample};
 pub use lock::Lock;
 pub use manager::MemoryManager;
-pub use os::{SystemMemory, TotalSource};
+pub use os::{SpillCache, SystemMemory, TotalSource};
 pub use profile::{OperatorProfile, Profiled, SpillStats, TaskProfile};
 pub use root::{Cache, CacheRegistration, HeapControl};
 pub use settings::{

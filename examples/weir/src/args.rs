@@ -116,15 +116,18 @@ impl From<JoinKind> for JoinType {
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum SpillIo {
-    /// io_uring, where the host allows it
-    #[value(alias = "io_uring")]
+    /// The page cache while memory is spare beyond the limit, and then direct I/O
     Auto,
-    /// Plain reads and writes on I/O threads
+    /// Direct I/O, through io_uring where the host allows it
+    #[value(alias = "io_uring")]
+    Direct,
+    /// Direct I/O on threads
     Threads,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum SpillCompression {
+    Auto,
     None,
     Lz4,
     Zstd,
@@ -159,7 +162,7 @@ pub struct Options {
     spill_quota: Option<Size>,
     #[arg(long, global = true, value_name = "MODE", value_enum, default_value_t = SpillIo::Auto)]
     spill_io: SpillIo,
-    #[arg(long, global = true, value_name = "CODEC", value_enum, default_value_t = SpillCompression::None)]
+    #[arg(long, global = true, value_name = "CODEC", value_enum, default_value_t = SpillCompression::Auto)]
     spill_compression: SpillCompression,
     /// Write spill data in clear
     #[arg(long, global = true)]
@@ -206,9 +209,11 @@ impl Options {
         settings.force_spill = self.force_spill;
         settings.spill_io = match self.spill_io {
             SpillIo::Auto => IoChoice::Auto,
+            SpillIo::Direct => IoChoice::Direct,
             SpillIo::Threads => IoChoice::Threads,
         };
         settings.spill_compression = match self.spill_compression {
+            SpillCompression::Auto => Compression::Auto,
             SpillCompression::None => Compression::None,
             SpillCompression::Lz4 => Compression::Lz4,
             SpillCompression::Zstd => Compression::Zstd,

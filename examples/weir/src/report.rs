@@ -85,6 +85,8 @@ pub struct Profile {
     /// On disk, over all copies.
     spill_written_bytes: u64,
     spill_read_bytes: u64,
+    /// The part of the bytes written that went to the page cache.
+    spill_cached_bytes: u64,
     spill_files: u64,
     io_mode: Option<IoMode>,
     direct_io: bool,
@@ -110,6 +112,7 @@ impl Profile {
             capacity_bytes: sizing.capacity_bytes,
             spill_written_bytes: tasks.iter().map(|task| task.spill_written_bytes).sum(),
             spill_read_bytes: tasks.iter().map(|task| task.spill_read_bytes).sum(),
+            spill_cached_bytes: store.map_or(0, |store| store.cache_written_bytes()),
             spill_files: store.map_or(0, |store| store.created_files()),
             io_mode: store.map(|store| store.io_mode()),
             direct_io: store.is_some_and(|store| store.is_direct()),
@@ -186,8 +189,15 @@ pub fn print_profile(profile: &Profile) {
             (written, read) => format!(" spill   {written} written, {read} read"),
         },
     );
-    let caching = if profile.direct_io { "direct" } else { "through the page cache" };
-    lines.extend(profile.io_mode.map(|mode| format!(" I/O     {mode}, {caching}")));
+    lines.extend(profile.io_mode.map(|mode| {
+        let queued = format!("{mode}, {}", if profile.direct_io { "direct" } else { "buffered" });
+        let cached = Bytes(profile.spill_cached_bytes as usize);
+        match profile.spill_written_bytes.saturating_sub(profile.spill_cached_bytes) as usize {
+            _ if cached.0 == 0 => format!(" I/O     {queued}"),
+            0 => " I/O     page cache".to_owned(),
+            rest => format!(" I/O     page cache for {cached}; {queued} for {}", Bytes(rest)),
+        }
+    }));
     // The result is out already, so a closed standard error does not fail the run.
     let _ = writeln!(io::stderr(), "{}", lines.join("\n"));
 }

@@ -11,6 +11,7 @@ mod linux;
 mod macos;
 #[cfg(not(memweir_loom))]
 pub(crate) mod pages;
+mod spill_cache;
 
 #[cfg(not(any(target_os = "linux", target_os = "macos")))]
 compile_error!("memweir supports Linux and macOS only");
@@ -25,6 +26,8 @@ use self::cgroup::{Cgroups, Limits};
 use self::linux as system;
 #[cfg(target_os = "macos")]
 use self::macos as system;
+pub(crate) use self::spill_cache::Claim;
+pub use self::spill_cache::SpillCache;
 pub(crate) use self::system::KernelProbe;
 use crate::text::Printable;
 
@@ -55,7 +58,8 @@ pub struct SystemMemory {
     pub total_bytes: usize,
     /// Which of them it is.
     pub source: TotalSource,
-    /// What could still be allocated, counting clean page cache and reclaimable slab as free.
+    /// What could still be allocated, counting as free clean page cache, reclaimable slab and what
+    /// [spill files have cached](SpillCache).
     pub available_bytes: usize,
 }
 

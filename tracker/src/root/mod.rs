@@ -16,7 +16,7 @@ use monitor::margin_bytes;
 use crate::account::{
     Account, AccountPin, Demand, Shortage, UNLIMITED, claim_frees, retired_bytes, untracked,
 };
-use crate::os::{Probe, SystemMemory};
+use crate::os::{Claim, Probe, SystemMemory};
 use crate::settings::{SettingsError, Size, require};
 use crate::sync::Mutex;
 use crate::sync::atomic::AtomicUsize;
@@ -37,6 +37,7 @@ pub(crate) struct Root {
     /// The setting, or less if the container has no room for that. The account's own limit is what
     /// this leaves for tasks.
     limit_bytes: AtomicUsize,
+    claim: Claim,
 }
 
 impl Root {
@@ -46,6 +47,7 @@ impl Root {
         heap: Option<Arc<dyn HeapControl>>,
     ) -> Result<Self, SettingsError> {
         let account = AccountPin::open(None, None);
+        let claim = Claim::new(probe.is_none());
         let monitor = probe.map(|probe| ProcessMonitor::new(probe, heap)).transpose();
         Ok(Self {
             leftovers: AccountPin::open(Some(&account), Some(&account)),
@@ -54,6 +56,7 @@ impl Root {
             setting: Mutex::new(Size::Percent(100.0)),
             caches: Caches::default(),
             limit_bytes: AtomicUsize::new(UNLIMITED),
+            claim,
         })
     }
 
@@ -105,6 +108,7 @@ impl Root {
     pub(crate) fn fit_limit(&self) -> bool {
         let setting = self.setting.lock();
         let bytes = self.monitor.as_ref().map_or(setting.of(0), |monitor| monitor.fit(*setting));
+        self.claim.set(bytes);
         self.limit_bytes.swap(bytes, Relaxed) != bytes
     }
 

@@ -46,9 +46,9 @@ pub struct Settings {
     pub spill_dirs: Vec<PathBuf>,
     /// The most spill data that all tasks may have on disk. The default is 90% of the free space.
     pub spill_quota: Option<Size>,
-    /// `auto` uses io_uring where the host allows it; `threads` never does.
+    /// `auto` uses the page cache while memory is spare; `direct` and `threads` bypass it.
     pub spill_io: IoChoice,
-    /// How blocks are compressed. The default is `none`.
+    /// How blocks are compressed. The default, `auto`, does so only while the disk is too slow.
     pub spill_compression: Compression,
     /// Encrypts spill data with a random key that lives only in this process. On by default.
     pub spill_encryption: bool,
