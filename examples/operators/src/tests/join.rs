@@ -229,11 +229,13 @@ fn not_in_heeds_one_null_in_any_partition() {
 }
 
 #[test]
-fn a_partition_that_does_not_fit_is_split_again() {
-    let (left, right) = (keyed(1000, 9, |id| Some(id * 7)), keyed(5000, 600, Some));
-    for join_type in [JoinType::Inner, JoinType::Full] {
-        let run = check(&TIGHT, &left, &right, &[1], join_type);
-        assert!(run.stage("hash_join probe").recursion_depth > 0);
+fn a_partition_that_does_not_fit_is_split_again_unless_a_few_chunks_hold_it() {
+    let left = keyed(1000, 9, |id| Some(id * 7));
+    for (note_bytes, is_split) in [(400, false), (2000, true)] {
+        for join_type in [JoinType::Inner, JoinType::Full] {
+            let run = check(&TIGHT, &left, &keyed(5000, note_bytes, Some), &[1], join_type);
+            assert_eq!(run.stage("hash_join probe").recursion_depth > 0, is_split);
+        }
     }
 }
 
