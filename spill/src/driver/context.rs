@@ -283,6 +283,11 @@ impl OperatorContext {
         self.0.call.wants_revocation.swap(false, Relaxed)
     }
 
+    #[inline]
+    pub(super) fn wants_revocation(&self) -> bool {
+        self.0.call.wants_revocation.load(Relaxed)
+    }
+
     pub(crate) fn is_revoking(&self) -> bool {
         self.0.call.revoking.load(Relaxed)
     }
@@ -364,10 +369,17 @@ impl OperatorContext {
         self.0.call.waits_for_memory.store(false, Relaxed);
         self.0.call.revoking.store(is_revocation, Relaxed);
         self.0.call.reservations.store(0, Relaxed);
-        let start = Instant::now();
-        let result = if is_revocation { self.workspace() } else { self.tracker() }.in_scope(call);
-        self.count(|counts| counts.busy_time += start.elapsed());
-        result
+        if is_revocation { self.workspace() } else { self.tracker() }.in_scope(call)
+    }
+
+    /// Counts a call, which has taken the time since `clock`, and moves `clock` on.
+    pub(super) fn count_call(&self, clock: &mut Instant, input_rows: usize, output_rows: usize) {
+        let start = std::mem::replace(clock, Instant::now());
+        self.count(|counts| {
+            counts.busy_time += *clock - start;
+            counts.input_rows += input_rows as u64;
+            counts.output_rows += output_rows as u64;
+        });
     }
 
     pub(super) fn is_parked(&self) -> bool {

@@ -78,6 +78,8 @@ pub struct Driver<B> {
     rows: fn(&B) -> usize,
     /// The slot whose turn it is. `None` until every operator has its minimum.
     current: Option<usize>,
+    /// When the last call ended, or this poll began. The next call is timed from here.
+    clock: Instant,
 }
 
 // Nothing is pinned in place: the futures that it holds are boxed.
@@ -97,6 +99,7 @@ impl<B> Driver<B> {
             is_among_peers: false,
             rows,
             current: None,
+            clock: Instant::now(),
         }
     }
 
@@ -150,9 +153,12 @@ impl<B> Driver<B> {
 
     fn run(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         let start = Instant::now();
+        self.clock = start;
+        // Registering takes a lock that all of the task's drivers share, so the turns only read.
+        self.stops.iter().for_each(|stop| _ = stop.poll_open(cx));
         while !self.slots.is_empty() {
             Error::of(&self.task).map_or(Ok(()), Err)?;
-            if self.stops.iter().any(|stop| stop.poll_open(cx).is_ready()) {
+            if self.is_stopped() {
                 self.draining.extend(self.slots.drain(..).map(|slot| slot.context.clone()));
                 break;
             }
@@ -171,7 +177,7 @@ impl<B> Driver<B> {
                     return Poll::Pending;
                 }
             }
-            if start.elapsed() >= TIME_SLICE {
+            if self.clock - start >= TIME_SLICE {
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
@@ -213,8 +219,8 @@ impl<B> Driver<B> {
     /// Serves revocations and makes one call, or says what it has to wait for.
     fn turn(&mut self, cx: &mut Context<'_>) -> Result<Option<Blocked>, Error> {
         let mut is_revoking = false;
-        for slot in &mut self.slots {
-            is_revoking |= slot.poll_revocation(cx)?.is_pending();
+        for slot in self.slots.iter_mut().filter(|slot| slot.has_revocation()) {
+            is_revoking |= slot.poll_revocation(&mut self.clock, cx)?.is_pending();
         }
         match self.current {
             _ if is_revoking => Ok(Some(Blocked::Externally)),
@@ -240,11 +246,11 @@ impl<B> Driver<B> {
 
     fn poll_slot(&mut self, index: usize, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         let slot = &mut self.slots[index];
-        if ready!(slot.poll_push(self.rows, cx))? {
+        if ready!(slot.poll_push(self.rows, &mut self.clock, cx))? {
             slot.has_fresh_input = self.task.forces_spill();
             return Poll::Ready(Ok(()));
         }
-        match ready!(slot.poll_pull(self.rows, cx))? {
+        match ready!(slot.poll_pull(self.rows, &mut self.clock, cx))? {
             Pull::Batch(batch) => {
                 if let Some(next) = self.slots.get_mut(index + 1) {
                     (next.input, self.current) = (Some(batch), Some(index + 1));

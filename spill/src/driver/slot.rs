@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Instant;
 
 use memweir_tracker::{MemTracker, MemoryError, Reservation, Reserve, Revocable, Stage};
 
@@ -175,14 +176,16 @@ impl<B> Slot<B> {
     pub(super) fn poll_push(
         &mut self,
         rows: fn(&B) -> usize,
+        clock: &mut Instant,
         cx: &mut Context<'_>,
     ) -> Poll<Result<bool, Error>> {
         let Some(batch) = &self.input else { return Poll::Ready(Ok(false)) };
         let _room = ready!(self.poll_step(self.operator.bytes_to_push(batch), cx))?;
         if let Some(batch) = self.input.take() {
-            let rows = rows(&batch) as u64;
-            self.context.count(|counts| counts.input_rows += rows);
-            self.context.call(false, || self.operator.push(batch))?;
+            let input_rows = rows(&batch);
+            let pushed = self.context.call(false, || self.operator.push(batch));
+            self.context.count_call(clock, input_rows, 0);
+            pushed?;
         }
         self.report_revocable();
         Poll::Ready(Ok(true))
@@ -191,6 +194,7 @@ impl<B> Slot<B> {
     pub(super) fn poll_pull(
         &mut self,
         rows: fn(&B) -> usize,
+        clock: &mut Instant,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Pull<B>, Error>> {
         // An operator that is suspended in its own wait for memory is at a safe point already. If the
@@ -206,9 +210,11 @@ impl<B> Slot<B> {
         self.is_suspended = poll.is_pending();
         self.freeing_bytes = if self.is_suspended { self.context.freeing_bytes() } else { 0 };
         self.blocked = if self.context.is_parked() { Blocked::InTask } else { Blocked::Externally };
-        if let Poll::Ready(Ok(Pull::Batch(batch))) = &poll {
-            self.context.count_output(rows(batch));
-        }
+        let output_rows = match &poll {
+            Poll::Ready(Ok(Pull::Batch(batch))) => rows(batch),
+            _ => 0,
+        };
+        self.context.count_call(clock, 0, output_rows);
         self.report_revocable();
         poll
     }
@@ -222,10 +228,24 @@ impl<B> Slot<B> {
         self.revocation.is_none() && self.revocable.poll_request(cx).is_ready()
     }
 
+    /// Whether a revocation is due or under way. Each turn asks every slot, so this only reads.
+    pub(super) fn has_revocation(&self) -> bool {
+        self.revocation.is_some()
+            || self.force_revocation
+            || self.context.wants_revocation()
+            || self.revocable.request().is_some()
+    }
+
     /// Starts a revocation that is due, and is ready when none is under way.
-    pub(super) fn poll_revocation(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+    pub(super) fn poll_revocation(
+        &mut self,
+        clock: &mut Instant,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), Error>> {
+        let poll = self.poll_spill(cx);
+        self.context.count_call(clock, 0, 0);
         // A limit refuses a spill only what its workspace does not cover.
-        self.poll_spill(cx).map_err(|error| match error {
+        poll.map_err(|error| match error {
             Error::Memory(MemoryError::LimitExceeded(report)) => Error::Workspace {
                 operator: self.stage.profile().label.into(),
                 workspace_bytes: self.operator.workspace_bytes()
