@@ -1,4 +1,4 @@
-"""Runs a folder of queries on the `sql` example, stock DataFusion and DuckDB, under one limit.
+"""Runs a folder of queries on the `sql` example, stock DataFusion and DuckDB, under any one limit.
 
 Each run is a fresh process that writes its result to Parquet. The right answer is stock
 DataFusion's, with no limit if it fails under this one.
@@ -21,8 +21,9 @@ ENGINES = ["memweir", "stock", "duckdb"]
 
 DUCKDB = """
 import sys, pathlib, duckdb
-data, query, output, limit = map(pathlib.Path, sys.argv[1:])
-config = {"memory_limit": limit.name, "temp_directory": str(output.with_name("spill"))}
+data, query, output = map(pathlib.Path, sys.argv[1:4])
+config = {"temp_directory": str(output.with_name("spill"))}
+config |= {"memory_limit": limit for limit in sys.argv[4:]}
 connection = duckdb.connect(config=config)
 connection.execute("SET enable_progress_bar = false")
 for table in data.glob("*.parquet"):
@@ -63,7 +64,8 @@ def measure(program: str | None, data: Path, query: Path, limit_mib: int | None)
             command = [program, "--data", data, "-o", output, query]
             command += [f"--memory-limit={limit_mib}MiB"] if limit_mib else []
         else:
-            command = [sys.executable, "-c", DUCKDB, data, query, output, f"{limit_mib}MiB"]
+            command = [sys.executable, "-c", DUCKDB, data, query, output]
+            command += [f"{limit_mib}MiB"] if limit_mib else []
         start, environment = time.perf_counter(), os.environ | {"TMPDIR": folder}
         with Path(folder, "errors").open("w+") as errors:
             process = subprocess.Popen(["timeout", "300", *command], stderr=errors, env=environment)
@@ -89,29 +91,40 @@ def agree(ours: list[list[Any]], theirs: list[list[Any]]) -> bool:
     return len(ours) == len(theirs) and all(all(map(same, *pair)) for pair in pairs)
 
 
-def print_totals(results: list[dict[str, Run]], limit_mib: int) -> None:
-    print("| | Finished | Of those, within the limit | Highest peak, MiB | memweir's time |")
-    print("|---|---|---|---|---|")
+def is_within(run: Run, limit_mib: int | None) -> bool:
+    return not limit_mib or run.resident_mib < limit_mib
+
+
+def print_totals(results: dict[str, dict[str, Run]], limit_mib: int | None) -> None:
+    print("| | Finished | Of those, within the limit | Highest peak, MiB ", end="")
+    print("| memweir's time, geometric mean | Its worst |\n|---|---|---|---|---|---|")
     for engine in ENGINES:
-        finished = [runs for runs in results if runs[engine].rows is not None]
-        within = sum(runs[engine].resident_mib < limit_mib for runs in finished)
-        peak = max(runs[engine].resident_mib for runs in results)
-        ratios = [runs["memweir"].seconds / runs[engine].seconds for runs in finished]
-        ratio = f"{statistics.geometric_mean(ratios):.2f}x" if ratios else ""
-        print(f"| {engine} | {len(finished)} | {within} | {peak} | {ratio} |")
+        finished = {name: runs for name, runs in results.items() if runs[engine].rows is not None}
+        within = sum(is_within(runs[engine], limit_mib) for runs in finished.values())
+        peak = max(runs[engine].resident_mib for runs in results.values())
+        ratios = {
+            name: runs["memweir"].seconds / runs[engine].seconds
+            for name, runs in finished.items()
+            if engine != "memweir" and runs["memweir"].rows is not None
+        }
+        mean = f"{statistics.geometric_mean(ratios.values()):.2f}x" if ratios else ""
+        worst = sorted(ratios, key=ratios.__getitem__, reverse=True)[:5]
+        shown = ", ".join(f"{name} {ratios[name]:.2f}x" for name in worst)
+        print(f"| {engine} | {len(finished)} | {within} | {peak} | {mean} | {shown} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a folder of NAME.parquet")
-    parser.add_argument("--limit", type=int, required=True, help="MiB")
+    parser.add_argument("--limit", type=int, help="MiB; without it, no engine is given a limit")
     parser.add_argument("queries", type=Path, nargs="+", help="files of one query each")
     arguments = parser.parse_args()
     data, limit_mib = arguments.data.resolve(), arguments.limit
 
     # The TPC-H benchmark is also the stock engine.
     programs = [build("--example", "sql"), build("--bench", "tpch"), None]
-    results, faults = [], []
+    results: dict[str, dict[str, Run]] = {}
+    faults = []
     for query in arguments.queries:
         runs = {
             engine: measure(program, data, query, limit_mib)
@@ -120,13 +133,13 @@ def main() -> None:
         ours, expected = runs["memweir"], runs["stock"].rows
         if expected is None:
             expected = measure(programs[1], data, query, None).rows
-        if ours.rows is None or ours.resident_mib >= limit_mib:
+        if ours.rows is None or not is_within(ours, limit_mib):
             faults.append(f"{query.name}, in {ours.resident_mib} MiB: {ours.message}")
         elif expected is None or not agree(ours.rows, expected):
             faults.append(f"{query.name}: not stock DataFusion's answer")
         shown = ("failed" if run.rows is None else f"{run.seconds:.2f} s" for run in runs.values())
         print(query.name, *shown, sep="\t", file=sys.stderr)
-        results.append(runs)
+        results[query.stem] = runs
     print_totals(results, limit_mib)
     if faults:
         sys.exit("\n".join(faults))

@@ -1,11 +1,14 @@
 //! The 22 TPC-H queries on the `sql` example and on stock DataFusion, each in a fresh process.
 //!
+//! With `--operators`, it runs one short query for each operator instead.
+//!
 //! This program is also the stock engine, which is why it runs on plain jemalloc.
 
-#[path = "../examples/sql/job/mod.rs"]
+#[path = "../../examples/sql/job/mod.rs"]
 #[allow(dead_code, reason = "the stock engine always writes a file")]
 mod job;
-#[path = "../tests/suite/tpch_queries.rs"]
+mod operators;
+#[path = "../../tests/suite/tpch_queries.rs"]
 mod tpch_queries;
 
 use std::fs::{self, File};
@@ -22,6 +25,7 @@ use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use memweir::Size;
+use tempfile::TempDir;
 
 #[global_allocator]
 static ALLOC: memweir::heap::Jemalloc = memweir::heap::Jemalloc;
@@ -31,8 +35,11 @@ const SUPPLIERS_PER_SCALE: f64 = 10_000.0;
 #[derive(Parser)]
 struct Args {
     /// A folder of Parquet tables from `tpchgen-cli`. At scale 1, the official answers are checked
-    #[arg(long)]
-    data: PathBuf,
+    #[arg(long, required_unless_present = "operators")]
+    data: Option<PathBuf>,
+    /// Time each operator on generated tables
+    #[arg(long, conflicts_with_all = ["data", "queries"])]
+    operators: bool,
     #[arg(long)]
     memory_limit: Option<Size>,
     /// For the example
@@ -55,20 +62,21 @@ struct Args {
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    let outcome = match (&args.query, &args.output) {
-        (Some(query), Some(output)) => run_stock(&args, query, output),
-        _ => compare(&args),
+    let outcome = match (&args.data, &args.query, &args.output) {
+        (Some(data), Some(query), Some(output)) => run_stock(&args, data, query, output),
+        (Some(data), ..) => Engines::build().and_then(|engines| compare(&args, data, &engines)),
+        (None, ..) => Engines::build().and_then(|engines| operators::compare(&args, &engines)),
     };
     outcome.map_or_else(|error| job::report(&error), |()| ExitCode::SUCCESS)
 }
 
 #[tokio::main]
-async fn run_stock(args: &Args, query: &Path, output: &Path) -> Result<()> {
+async fn run_stock(args: &Args, data: &Path, query: &Path, output: &Path) -> Result<()> {
     let mut environment = RuntimeEnvBuilder::new();
     if let Some(limit) = args.memory_limit {
         environment = environment.with_memory_pool(Arc::new(FairSpillPool::new(limit.of(0))));
     }
-    let (job, start) = (job::Job::open(&args.data, query)?, Instant::now());
+    let (job, start) = (job::Job::open(data, query)?, Instant::now());
     let context =
         SessionContext::new_with_config_rt(SessionConfig::new(), environment.build_arc()?);
     let rows = job.run(context, job::Output::File(output)).await?;
@@ -127,41 +135,59 @@ fn official_answer(number: i32) -> Vec<Vec<String>> {
     answer.trim().lines().skip(1).map(|row| row.split('|').map(str::to_owned).collect()).collect()
 }
 
-fn compare(args: &Args) -> Result<()> {
-    let build = ["build", "--release", "-p", env!("CARGO_PKG_NAME"), "--example", "sql"];
-    let mut cargo = Command::new(env!("CARGO"));
-    // Build scripts watch these, which Cargo has set for this package, and would all run again.
-    let inherited = std::env::vars_os().map(|(name, _)| name).filter(|name| {
-        let name = name.to_string_lossy();
-        name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
-    });
-    inherited.for_each(|name| _ = cargo.env_remove(name));
-    ensure!(cargo.args(build).status()?.success(), "the example does not build");
-    let stock = std::env::current_exe()?;
-    let example = stock.ancestors().nth(2).context("no target folder")?.join("examples/sql");
+/// The example and this program, and the file of the query that they run.
+struct Engines {
+    programs: [PathBuf; 2],
+    query: PathBuf,
+    folder: TempDir,
+}
+
+impl Engines {
+    fn build() -> Result<Self> {
+        let build = ["build", "--release", "-p", env!("CARGO_PKG_NAME"), "--example", "sql"];
+        let mut cargo = Command::new(env!("CARGO"));
+        // Build scripts watch these, which Cargo has set for this package, and would all run again.
+        let inherited = std::env::vars_os().map(|(name, _)| name).filter(|name| {
+            let name = name.to_string_lossy();
+            name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
+        });
+        inherited.for_each(|name| _ = cargo.env_remove(name));
+        ensure!(cargo.args(build).status()?.success(), "the example does not build");
+        let stock = std::env::current_exe()?;
+        let example = stock.ancestors().nth(2).context("no target folder")?.join("examples/sql");
+        let folder = tempfile::tempdir()?;
+        Ok(Self { programs: [example, stock], query: folder.path().join("query.sql"), folder })
+    }
+
+    /// The median run of each, in turn.
+    fn run(&self, args: &Args, data: &Path) -> Result<[Option<Finished>; 2]> {
+        let (mut runs, output) =
+            ([Vec::new(), Vec::new()], self.folder.path().join("result.parquet"));
+        for _ in 0..args.runs {
+            for (program, runs) in self.programs.iter().zip(&mut runs) {
+                let mut engine = Command::new(program);
+                engine.arg("--data").arg(data).arg("-o").args([&output, &self.query]);
+                engine.args(args.memory_limit.map(|limit| format!("--memory-limit={limit}")));
+                engine.args(args.force_spill.then_some("--force-spill"));
+                runs.push(measure(&mut engine, &output)?);
+            }
+        }
+        Ok(runs.map(median))
+    }
+}
+
+fn compare(args: &Args, data: &Path, engines: &Engines) -> Result<()> {
     let suppliers =
-        ParquetRecordBatchReaderBuilder::try_new(File::open(args.data.join("supplier.parquet"))?)?;
+        ParquetRecordBatchReaderBuilder::try_new(File::open(data.join("supplier.parquet"))?)?;
     let scale = suppliers.metadata().file_metadata().num_rows() as f64 / SUPPLIERS_PER_SCALE;
-    let folder = tempfile::tempdir()?;
-    let (query, output) = (folder.path().join("query.sql"), folder.path().join("result.parquet"));
 
     println!("| Query | With memweir: s | MiB | Stock: s | MiB |\n|---|---|---|---|---|");
     let mut results = Vec::new();
     for number in tpch_queries::NUMBERS
         .filter(|number| args.queries.is_empty() || args.queries.contains(number))
     {
-        fs::write(&query, tpch_queries::sql(number, scale))?;
-        let mut runs = [Vec::new(), Vec::new()];
-        for _ in 0..args.runs {
-            for (program, runs) in [&example, &stock].into_iter().zip(&mut runs) {
-                let mut engine = Command::new(program);
-                engine.arg("--data").arg(&args.data).arg("-o").args([&output, &query]);
-                engine.args(args.memory_limit.map(|limit| format!("--memory-limit={limit}")));
-                engine.args(args.force_spill.then_some("--force-spill"));
-                runs.push(measure(&mut engine, &output)?);
-            }
-        }
-        let [mut ours, stock] = runs.map(median);
+        fs::write(&engines.query, tpch_queries::sql(number, scale))?;
+        let [mut ours, stock] = engines.run(args, data)?;
         let expected = if scale == 1.0 {
             Some(official_answer(number))
         } else {
