@@ -19,6 +19,9 @@ static ALLOC: memweir::TrackingAllocator = memweir::TrackingAllocator::new();
 // Parquet's zstd codec allocates through C's malloc.
 memweir::hook_c_malloc!();
 
+/// With this much, the 35 MiB that unloading code gains are not worth the 10 ms that it takes.
+const AMPLE_BYTES: usize = 1 << 30;
+
 /// Runs one SQL query on a folder of Parquet tables, with DataFusion, inside a memory limit.
 #[derive(Parser)]
 struct Args {
@@ -63,7 +66,7 @@ async fn run(args: Args) -> Result<()> {
     let (runtime, mut job, start) =
         (builder.build()?, Job::open(&args.data, &args.query)?, Instant::now());
     job.runtime = Some(runtime.clone());
-    job.is_alone = args.sessions == 1;
+    job.unloads_code = args.sessions == 1 && runtime.capacity_bytes() < AMPLE_BYTES;
 
     let sessions = (0..args.sessions).map(|number| {
         let memory = SessionMemory::new(&runtime).label(args.query.to_string_lossy());

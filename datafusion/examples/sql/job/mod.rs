@@ -38,8 +38,8 @@ pub struct Job {
     tables: BTreeMap<String, PathBuf>,
     /// Where the writer of the result reserves memory for a long row.
     pub runtime: Option<Runtime>,
-    /// No other session plans meanwhile, so the planner's code can be unloaded after its last use.
-    pub is_alone: bool,
+    /// The planner's code is unloaded after its last use. No other session may plan meanwhile.
+    pub unloads_code: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -68,7 +68,7 @@ impl Job {
 
         let tables =
             list_tables(data).with_context(|| format!("cannot read {}", data.display()))?;
-        Ok(Self { statements, tables, runtime: None, is_alone: false })
+        Ok(Self { statements, tables, runtime: None, unloads_code: false })
     }
 
     /// Returns how many rows the result has.
@@ -85,7 +85,7 @@ impl Job {
             })?;
             let batches =
                 context.execute_logical_plan(plan.clone()).await?.execute_stream().await?;
-            if self.is_alone && at + 1 == self.statements.len() {
+            if self.unloads_code && at + 1 == self.statements.len() {
                 self.runtime.iter().for_each(Runtime::unload_code);
             }
             match (gives_result(statement), output) {
