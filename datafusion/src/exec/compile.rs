@@ -26,6 +26,8 @@ pub(super) struct Compiler {
     context: Option<Arc<TaskContext>>,
     /// The partition to read, if the fragment is partition-wise.
     partition: Option<usize>,
+    /// A limit may want only the first rows, so none may wait for more to make a batch.
+    is_limited: bool,
 }
 
 /// The children of the node that is being compiled.
@@ -41,7 +43,11 @@ impl Inputs<'_> {
     /// in the order of these calls.
     pub(super) fn read(&self, child: usize, own: Vec<PushedFilter>) -> Result<Relation> {
         let filters = [&self.filters[child][..], &own].concat();
-        let input = self.compiler.child(&self.node.children[child], filters)?;
+        let child = &self.node.children[child];
+        let input = match self.node.in_fragment(child) {
+            Some(node) => self.compiler.node(node, filters)?,
+            None => self.compiler.input(child, &filters)?,
+        };
         match self.node.children.len() {
             1 => Ok(input.cut_for(&self.node.operation.expressions())),
             _ => Ok(input),
@@ -69,6 +75,7 @@ impl Compiler {
             drivers: resources.drivers(),
             context: None,
             partition: None,
+            is_limited: false,
         }
     }
 
@@ -82,10 +89,11 @@ impl Compiler {
 
     /// The plan of the fragment under `top`, which gives each output batch to `consume`.
     pub(super) fn compile<F: Future<Output = ()> + Send>(
-        self,
+        mut self,
         top: &MemweirExec,
         consume: impl Fn(RecordBatch) -> F + Send + Sync + 'static,
     ) -> Result<Plan> {
+        self.is_limited = top.is_limited;
         let relation = self.node(top, Vec::new())?;
         // DataFusion's exchanges can allocate 1 MiB for the strings of each batch, however small.
         if top.is_limited { relation } else { relation.coalesce() }.for_each(consume);
@@ -112,14 +120,18 @@ impl Compiler {
         }
         let inputs = Inputs { compiler: self, node, filters: below };
         self.plan.in_section(&section, || {
-            node.operation.compile(&inputs, &node.schema())?.apply_filters(&here)
+            self.filtered(node.operation.compile(&inputs, &node.schema())?, &here)
         })
     }
 
-    fn child(&self, child: &Node, filters: Vec<PushedFilter>) -> Result<Relation> {
-        if let Some(node) = child.downcast_ref() {
-            return self.node(node, filters);
-        }
+    /// Selective filters leave a few rows of each batch, and every operator above pays by the batch.
+    fn filtered(&self, rows: Relation, filters: &[PushedFilter]) -> Result<Relation> {
+        let rows = rows.apply_filters(filters)?;
+        Ok(if filters.is_empty() || self.is_limited { rows } else { rows.coalesce() })
+    }
+
+    /// Reads a node that is outside the fragment.
+    fn input(&self, child: &Node, filters: &[PushedFilter]) -> Result<Relation> {
         let partitions = child.output_partitioning().partition_count();
         let read = match self.partition {
             Some(own) if partitions > 1 => own..own + 1,
@@ -132,7 +144,7 @@ impl Compiler {
         });
         let label = TrackedExec::of(child).map_or(child.name(), |tracked| &tracked.id.label);
         self.plan.in_section(&Section::new(label), || {
-            Relation::read(&self.plan, child.schema(), streams.collect()).apply_filters(&filters)
+            self.filtered(Relation::read(&self.plan, child.schema(), streams.collect()), filters)
         })
     }
 

@@ -184,6 +184,13 @@ impl MemweirExec {
         self.placement == Placement::PartitionWise
     }
 
+    /// `child`, if it runs in this node's fragment. A partition-wise child keeps its own drivers.
+    fn in_fragment<'a>(&self, child: &'a Node) -> Option<&'a Self> {
+        child
+            .downcast_ref::<Self>()
+            .filter(|it| self.is_partition_wise() || !it.is_partition_wise())
+    }
+
     fn partitions(&self) -> usize {
         self.properties.output_partitioning().partition_count()
     }
@@ -277,10 +284,16 @@ pub(crate) fn minimum_bytes(plan: &Node, resources: Resources) -> Result<usize> 
             Some(top) if !is_in_fragment => top.minimum_bytes(resources)?,
             _ => 0,
         };
-        let below = node.children().into_iter().map(|child| sum(child, resources, ours.is_some()));
+        let below = node.children().into_iter().map(|child| {
+            sum(child, resources, ours.is_some_and(|ours| ours.in_fragment(child).is_some()))
+        });
         let mut below = below.collect::<Result<Vec<_>>>()?;
         below.sort_unstable();
-        let at_once = node.downcast_ref().map_or(below.len(), BoundedUnionExec::branches_at_once);
+        let at_once = match ours {
+            // Each input of a fragment has a pipeline of its own, and those take turns.
+            Some(ours) if !ours.is_partition_wise() => 1,
+            _ => node.downcast_ref().map_or(below.len(), BoundedUnionExec::branches_at_once),
+        };
         Ok(own_bytes + below.iter().rev().take(at_once).sum::<usize>())
     }
     sum(plan, resources, false)

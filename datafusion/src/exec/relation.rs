@@ -12,6 +12,7 @@ use datafusion::arrow::compute::{and_kleene, concat, is_not_null, not, nullif};
 use datafusion::arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use datafusion::common::cast::as_boolean_array;
 use datafusion::common::{Result, not_impl_err};
+use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_plan::expressions::Column;
 use futures::stream::BoxStream;
 use memweir_operators::{Flow, Plan, cast_exactly, expanded_type};
@@ -35,6 +36,25 @@ pub(super) struct ColumnMap {
 impl ColumnMap {
     pub(super) fn of_all(schema: &SchemaRef) -> Self {
         Self { schema: Arc::clone(schema), columns: (0..schema.fields().len()).collect() }
+    }
+
+    /// A map for the evaluation of `exprs`. The columns that they do not read stay expanded.
+    pub(super) fn for_reading<'a>(self, exprs: impl IntoIterator<Item = &'a Expr>) -> Self {
+        let is_encoded = |field: &Field| expanded_type(field.data_type()) != *field.data_type();
+        if !self.schema.fields().iter().any(|field| is_encoded(field)) {
+            return self;
+        }
+        let read: Vec<_> =
+            exprs.into_iter().flat_map(collect_columns).map(|it| it.index()).collect();
+        let fields = self.schema.fields().iter().enumerate().map(|(at, field)| {
+            match is_encoded(field) && !read.contains(&at) {
+                true => Arc::new(Field::new(field.name(), expanded_type(field.data_type()), true)),
+                false => Arc::clone(field),
+            }
+        });
+        let schema =
+            Schema::new_with_metadata(Fields::from_iter(fields), self.schema.metadata().clone());
+        Self { schema: Arc::new(schema), ..self }
     }
 
     /// Gives several batches if the keys of a dictionary cannot number the values of all rows.
@@ -66,6 +86,8 @@ pub(super) struct Term {
     is_nullable: bool,
     /// The position in the relation, if nothing has to be computed.
     column: Option<usize>,
+    /// What `compute` evaluates.
+    exprs: Vec<Expr>,
     compute: Compute,
 }
 
@@ -78,6 +100,7 @@ impl Term {
             data_type: expr.data_type(input)?,
             is_nullable: expr.nullable(input)?,
             column,
+            exprs: vec![Arc::clone(expr)],
             compute: Arc::new(move |batch| computed.evaluate(batch)?.into_array(batch.num_rows())),
         })
     }
@@ -89,7 +112,7 @@ impl Term {
         if matches!(plain, DataType::Union(..)) {
             return not_impl_err!("{plain} has no NULLs of its own");
         }
-        let data_type = plain.clone();
+        let (data_type, exprs) = (plain.clone(), vec![Arc::clone(expr), Arc::clone(filter)]);
         let (expr, filter, cannot_fail) =
             (Arc::clone(expr), Arc::clone(filter), term.column.is_some());
         let compute = Arc::new(move |batch: &RecordBatch| {
@@ -103,7 +126,7 @@ impl Term {
             let values = cast_exactly(&values.into_array(batch.num_rows())?, &plain)?;
             Ok(nullif(&values, &not(&kept)?)?)
         });
-        Ok(Self { data_type, is_nullable: true, column: None, compute, ..term })
+        Ok(Self { data_type, is_nullable: true, column: None, exprs, compute, ..term })
     }
 
     pub(super) fn column(at: usize, input: &Schema) -> Self {
@@ -112,6 +135,7 @@ impl Term {
             data_type: input.field(at).data_type().clone(),
             is_nullable: input.field(at).is_nullable(),
             column: Some(at),
+            exprs: vec![Arc::new(Column::new(input.field(at).name(), at))],
             compute: Arc::new(move |batch| Ok(Arc::clone(batch.column(at)))),
         }
     }
@@ -129,20 +153,21 @@ impl Term {
             data_type: DataType::UInt64,
             is_nullable: false,
             column: None,
+            exprs: Vec::new(),
             compute,
         }
     }
 
-    /// `convert` gets the term's values and their batch. It may add NULLs only if the term is
-    /// nullable.
+    /// `convert` gets the term's values and their batch, whose other columns may be expanded. It may
+    /// add NULLs only if the term is nullable.
     pub(super) fn converted(
         self,
         data_type: DataType,
         convert: impl Fn(ArrayRef, &RecordBatch) -> Result<ArrayRef> + Send + Sync + 'static,
     ) -> Self {
-        let Self { name, is_nullable, compute, .. } = self;
+        let Self { name, is_nullable, exprs, compute, .. } = self;
         let compute = Arc::new(move |batch: &RecordBatch| convert(compute(batch)?, batch));
-        Self { name, data_type, is_nullable, column: None, compute }
+        Self { name, data_type, is_nullable, column: None, exprs, compute }
     }
 
     /// Takes the name and nullability of `field`.
@@ -259,6 +284,8 @@ impl Relation {
             Field::new(flow_name(&term.name, at), plain, is_nullable)
         });
         let fields = Fields::from_iter(fields);
+        let evaluated = distinct.iter().filter(|term| term.column.is_none());
+        let map = map.for_reading(evaluated.flat_map(|term| &term.exprs));
         let flow = flow.map("expressions", fields.clone(), move |batch| {
             let pieces = map.apply(batch).map_err(to_arrow)?;
             let columns = distinct.iter().zip(&fields).map(|(term, field)| match term.column {

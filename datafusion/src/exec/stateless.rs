@@ -23,7 +23,7 @@ pub(super) fn predicate(
     expr: &Expr,
     map: ColumnMap,
 ) -> impl Fn(&RecordBatch) -> Result<BooleanArray, ArrowError> + use<> {
-    let expr = Arc::clone(expr);
+    let (map, expr) = (map.for_reading([expr]), Arc::clone(expr));
     let test = move |batch: &RecordBatch| {
         let passes = |piece: &RecordBatch| expr.evaluate(piece)?.into_array(piece.num_rows());
         as_boolean_array(&computed(&map.apply(batch)?, &DataType::Boolean, passes)?).cloned()
@@ -34,6 +34,7 @@ pub(super) fn predicate(
 /// What `exprs` are known to take for each row of a flow's batches.
 pub(super) fn known_bytes(exprs: &[Expr], map: ColumnMap) -> Option<KnownBytes> {
     let known = expansion::known_bytes(exprs, &map.schema)?;
+    let map = map.for_reading(exprs);
     Some(Arc::new(move |batch| {
         let pieces: Option<Vec<_>> = map.apply(batch).ok()?.iter().map(&*known).collect();
         Some(pieces?.concat())

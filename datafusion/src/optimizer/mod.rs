@@ -60,8 +60,14 @@ impl PhysicalOptimizerRule for LastRule {
         let required = Requirements { order: asks_for_order, ..Requirements::PARTITIONS };
         let limits = self.0.limits();
         let rewrite = |replaces_nodes| {
-            let plan = Replacer { replaces_nodes, asks_for_order }.rewrite(&plan, required)?;
-            let mut plan = scan::bound(unwrap_all(plan)?)?;
+            let replacer = Replacer {
+                replaces_nodes,
+                asks_for_order,
+                target_partitions: options.execution.target_partitions,
+                ceiling_bytes: limits.ceiling_bytes,
+            };
+            let plan = replacer.rewrite(&plan, required)?;
+            let mut plan = scan::bound(unwrap_all(plan)?, options)?;
             if PlanNotes::writes_plain_files(options) {
                 plan = sink::bound(plan, replaces_nodes)?;
             }

@@ -32,13 +32,15 @@ pub(super) struct Requirements {
     pub(super) partitioning: bool,
     /// The host can see which partition each row is in, so that must not vary between executions.
     pub(super) stable_partitions: bool,
+    /// A window above has drivers for each partition, so a sort or a window here should have too.
+    pub(super) partition_wise: bool,
 }
 
 impl Requirements {
     pub(super) const NONE: Self =
-        Self { order: false, partitioning: false, stable_partitions: false };
+        Self { order: false, partitioning: false, stable_partitions: false, partition_wise: false };
     pub(super) const PARTITIONS: Self =
-        Self { order: false, partitioning: true, stable_partitions: true };
+        Self { partitioning: true, stable_partitions: true, ..Self::NONE };
 
     /// The requirements on the children of `node`, given these on `node` itself. They pass down
     /// unless the node is known to discard the property.
@@ -66,6 +68,7 @@ impl Requirements {
                     || node.is::<InterleaveExec>()
                     || !matches!(distribution, Distribution::UnspecifiedDistribution),
                 stable_partitions: self.stable_partitions && !routes_by_value(node),
+                partition_wise: false,
             }
         };
         node.children()

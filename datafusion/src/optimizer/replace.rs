@@ -3,11 +3,14 @@
 use std::sync::Arc;
 
 use datafusion::common::Result;
+use datafusion::common::tree_node::TreeNode;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::limit::{GlobalLimitExec, LocalLimitExec};
 use datafusion::physical_plan::projection::ProjectionExec;
-use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
+use datafusion::physical_plan::repartition::RepartitionExec;
+use datafusion::physical_plan::union::{InterleaveExec, UnionExec};
+use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, Partitioning};
 
 use super::candidate::{
     Candidate, Order, as_ranking_filter, in_window_order, must_stay, substitute, under_exchange,
@@ -19,11 +22,17 @@ use crate::exec::sort::Sort;
 use crate::exec::stateless::{Filter, Projection};
 use crate::exec::{MemweirExec, Operation, Placement};
 use crate::nodes::{Broadcast, PassThrough};
+use crate::union::BoundedUnionExec;
+
+/// With less for each partition, the operators of several branches at once would get tiny buffers.
+const AMPLE_PARTITION_BYTES: usize = 128 << 20;
 
 pub(super) struct Replacer {
     pub(super) replaces_nodes: bool,
     /// If true, the plan may rely on an order by columns that it has projected away.
     pub(super) asks_for_order: bool,
+    pub(super) target_partitions: usize,
+    pub(super) ceiling_bytes: usize,
 }
 
 impl Replacer {
@@ -73,7 +82,9 @@ impl Replacer {
         if let Some(filter) = as_ranking_filter(old)? {
             return self.rewrite(&filter, required).map(Some);
         }
-        let may_combine = !required.stable_partitions || can_be_rehashed(old);
+        // Hash partitions run side by side, unless their rows would have to be merged again.
+        let may_combine = !required.partition_wise
+            && if can_be_rehashed(old) { required.order } else { !required.stable_partitions };
         let Some(plan) = in_window_order(old, may_combine, required.order)? else {
             return Ok(None);
         };
@@ -98,7 +109,7 @@ impl Replacer {
         // The first rows of each partition are not the first rows of all.
         let is_by_partition = match candidate.order {
             Order::Any => false,
-            Order::By(_) => old.fetch().is_some(),
+            Order::By(_) => old.fetch().is_some() || required.partition_wise,
             Order::OfInputs => true,
         };
         let placement = match required.stable_partitions && !can_be_rehashed(old) {
@@ -145,9 +156,39 @@ impl Replacer {
             (Some(operation), _) => {
                 fuse(node, operation, self.input(node.children()[0], placement)?, placement)
             }
+            (None, Placement::Combined)
+                if node.is::<UnionExec>() || node.is::<InterleaveExec>() =>
+            {
+                self.union(node)
+            }
             (None, Placement::Combined) => self.rewrite(node, Requirements::NONE),
             (None, _) => self.rewrite(node, Requirements::PARTITIONS),
         }
+    }
+
+    /// Rewrites a union whose order and partitions nobody sees. If memory is short, its branches take
+    /// turns.
+    fn union(&self, old: &Node) -> Result<Node> {
+        let branches = old.children().into_iter().map(|it| self.input(it, Placement::Combined));
+        let branches = branches.collect::<Result<Vec<_>>>()?;
+        let has_buffers =
+            |branch: &&Node| branch.exists(|node| Ok(node.is::<MemweirExec>())).unwrap_or(true);
+        let takes_turns = self.ceiling_bytes / self.target_partitions.max(1)
+            < AMPLE_PARTITION_BYTES
+            && branches.iter().filter(has_buffers).count() > 1;
+        let union = UnionExec::try_new(branches)?;
+        if !takes_turns {
+            return Ok(union);
+        }
+        let union = Arc::new(BoundedUnionExec::new(union, self.target_partitions));
+        Ok(match self.target_partitions {
+            0 | 1 => union,
+            partitions => {
+                let spread =
+                    RepartitionExec::try_new(union, Partitioning::RoundRobinBatch(partitions));
+                Arc::new(spread?.with_batch_size(1)?)
+            }
+        })
     }
 
     /// Rewrites an input of a memweir node that reads each of its partitions as one stream.
@@ -159,7 +200,11 @@ impl Replacer {
             (None, Placement::Combined) => {
                 self.rewrite(node, Requirements { order, ..Requirements::NONE })
             }
-            (None, _) => self.rewrite(node, Requirements { order, ..Requirements::PARTITIONS }),
+            (None, _) => {
+                let required =
+                    Requirements { order, partition_wise: true, ..Requirements::PARTITIONS };
+                self.rewrite(node, required)
+            }
         }
     }
 }

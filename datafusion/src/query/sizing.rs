@@ -13,7 +13,7 @@ use crate::Node;
 use crate::storage::SpillFiles;
 
 /// A partition with less than this would spend it all on scanning and on its buffers.
-const LEAST_PARTITION_BYTES: usize = 48 << 20;
+const LEAST_PARTITION_BYTES: usize = 32 << 20;
 
 /// Held for DataFusion's own operators on each partition: mostly a scan's row group, its decoded
 /// pages and a few batches.
@@ -54,15 +54,17 @@ impl Sizing {
             may_drop_drivers: false,
             memory_bytes: ceiling_bytes,
             shrink: |bytes| bytes / 2,
-            floor_bytes: 1 << 20,
+            floor_bytes: 256 << 10,
             target_bytes: ceiling_bytes / 3,
         };
+        let batched =
+            |resources: Resources| resources.with_large_batches().with_batch_rows(batch_rows);
         let (resources, operator_bytes) =
-            search.run(|resources| minimum_of(plan, resources.with_batch_rows(batch_rows)))?;
+            search.run(|resources| minimum_of(plan, batched(resources)))?;
         let scans = most_leaf_partitions(plan).min(drivers);
         Ok(Self {
             ceiling_bytes,
-            resources: resources.with_batch_rows(batch_rows),
+            resources: batched(resources),
             partitions: plan.output_partitioning().partition_count(),
             operator_bytes,
             scan_bytes: (scans * SCAN_BYTES).min(ceiling_bytes / 4),

@@ -11,12 +11,14 @@ mod json_array;
 mod opaque;
 #[cfg(feature = "parquet")]
 mod parquet;
+mod ranges;
 mod source;
 mod text;
 
 use std::sync::Arc;
 
 use datafusion::common::Result;
+use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::datasource::physical_plan::FileScanConfig;
 use datafusion::datasource::source::DataSourceExec;
@@ -24,13 +26,14 @@ use source::SizedSource;
 
 use crate::Node;
 
-pub(crate) fn bound(plan: Node) -> Result<Node> {
+pub(crate) fn bound(plan: Node, options: &ConfigOptions) -> Result<Node> {
     let bounded = plan.transform_up(|node| {
         if let Some(scan) = node.downcast_ref::<DataSourceExec>()
             && let Some(files) = scan.data_source().downcast_ref::<FileScanConfig>()
             && !files.file_source.is::<SizedSource>()
         {
             let mut files = files.clone();
+            ranges::divide(&mut files, options);
             files.file_source = Arc::new(SizedSource::new(&files));
             let sized = scan.clone().with_data_source(Arc::new(files));
             return Ok(Transformed::yes(Arc::new(sized) as Node));

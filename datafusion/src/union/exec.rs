@@ -29,7 +29,7 @@ pub(crate) struct BoundedUnionExec {
 }
 
 impl BoundedUnionExec {
-    pub(super) fn new(union: Node, target_partitions: usize) -> Self {
+    pub(crate) fn new(union: Node, target_partitions: usize) -> Self {
         let properties = PlanProperties::new(
             EquivalenceProperties::new(union.schema()),
             Partitioning::UnknownPartitioning(1),

@@ -36,11 +36,15 @@ fn dictionary(values: DataType) -> DataType {
     DataType::Dictionary(Box::new(DataType::Int8), Box::new(values))
 }
 
-const QUERIES: [(&str, &str); 4] = [
+const QUERIES: [(&str, &str); 5] = [
     ("MemweirHashJoinExec", "SELECT x.c, y.id FROM t x JOIN t y ON x.id = y.id + 1"),
     ("MemweirSortExec", "SELECT c, id FROM t ORDER BY id * 7 % 1000, id"),
     ("MemweirWindowExec", "SELECT c, count(*) OVER (PARTITION BY id % 3) FROM t"),
     ("MemweirAggregateExec", "SELECT c, sum(id) FROM t GROUP BY c"),
+    (
+        "MemweirFilterExec",
+        "SELECT c, sum(id) AS n FROM t GROUP BY c HAVING sum(id) % 4 = 0 ORDER BY n",
+    ),
 ];
 
 #[tokio::test(flavor = "multi_thread")]

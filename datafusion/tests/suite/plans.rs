@@ -152,6 +152,18 @@ async fn partitions_that_are_interleaved_keep_their_hashing() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn branches_with_buffers_take_turns_only_if_memory_is_short() {
+    let sql = "SELECT n, count(*) FROM (SELECT k, count(*) AS n FROM a GROUP BY k \
+               UNION ALL SELECT k, count(*) AS n FROM b GROUP BY k) GROUP BY n";
+    for (rig, bounded) in [(Rig::forced(), 1), (Rig::new(1024 * MIB), 0)] {
+        let [ours, stock] = &sessions(&rig).await;
+        let plan = assert_same(ours, stock, sql).await;
+        let unions = ["MemweirUnionExec", "UnionExec"].map(|name| count(&plan, name));
+        assert_eq!(unions, [bounded, 1 - bounded], "{}", text(&plan));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn sorts_and_aggregations_are_replaced_whatever_the_statistics_say() {
     let session = Rig::new(64 * MIB).session(2);
     for rows in [1_000, 100_000_000] {
@@ -176,7 +188,7 @@ async fn nothing_is_replaced_where_nothing_may_spill() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn installing_keeps_the_session_and_may_be_repeated() {
-    let rig = Rig::new(100 * MIB);
+    let rig = Rig::new(70 * MIB);
     let (plain, stock) = (stock(16), stock(2));
     tables::register(&mut seeded_rng(), [&plain, &stock]);
     let id = plain.session_id();

@@ -13,7 +13,7 @@ use datafusion::arrow::compute::cast;
 use datafusion::common::DataFusionError;
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::parquet::ParquetRowSelection;
-use datafusion::datasource::physical_plan::{FileScanConfigBuilder, ParquetSource};
+use datafusion::datasource::physical_plan::{FileScanConfig, FileScanConfigBuilder, ParquetSource};
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::parquet::arrow::ArrowWriter;
@@ -100,6 +100,28 @@ async fn long_rows_that_come_together_in_a_row_group_above_the_limit() {
     for codec in [Compression::UNCOMPRESSED, Compression::SNAPPY] {
         write(&path, &table, small_pages().set_dictionary_enabled(false).set_compression(codec));
         assert_holds(&[create("PARQUET", &path)], 20_000).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn partitions_share_short_ranges_unless_the_host_can_tell_them_apart() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("t.parquet");
+    let groups = WriterProperties::builder().set_max_row_group_row_count(Some(170));
+    write(&path, &table(4000, |row| row.to_string()), groups);
+    let [ours, stock] = [Rig::new(256 * MIB).session(2), stock(2)];
+    for session in [&ours, &stock] {
+        session.sql("SET datafusion.optimizer.repartition_file_min_size = 1000").await.unwrap();
+        session.sql("SET datafusion.execution.batch_size = 100").await.unwrap();
+        session.sql(&create("PARQUET", &path)).await.unwrap();
+    }
+    let (combined, apart) =
+        ("SELECT id % 9, max(body) FROM t GROUP BY 1", "SELECT * FROM t WHERE body <> '7'");
+    for (sql, expected) in [(combined, 8), (apart, 2)] {
+        let plan = assert_same(&ours, &stock, sql).await;
+        let scan = find(&plan, "DataSourceExec").unwrap().downcast_ref::<DataSourceExec>().unwrap();
+        let files = scan.data_source().downcast_ref::<FileScanConfig>().unwrap();
+        assert_eq!(files.file_groups.iter().map(|group| group.len()).sum::<usize>(), expected);
     }
 }
 

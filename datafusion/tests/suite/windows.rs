@@ -235,7 +235,24 @@ async fn stacked_windows_share_one_sort_and_its_order_of_ties() {
         "{}",
         text(&plan)
     );
-    assert!(!text(&plan).contains("Hash(") && count(&plan, "SortExec") == 0, "{}", text(&plan));
+    let shown = text(&plan);
+    assert!(shown.matches("=Hash(").count() == 1 && count(&plan, "SortExec") == 0, "{shown}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn partitions_run_side_by_side_unless_their_order_is_wanted() {
+    let sessions = sessions(&Rig::forced(), 3, &mut seeded_rng());
+    let window = "SELECT k, id, sum(m) OVER (PARTITION BY k ORDER BY id) n FROM a";
+    for (sql, apart) in [
+        (window.to_owned(), 2),
+        (format!("SELECT id % 7, sum(n) FROM ({window}) GROUP BY 1"), 2),
+        (format!("{window} ORDER BY k, id"), 0),
+    ] {
+        let plan = check(&sessions, &sql).await;
+        assert_eq!(text(&plan).matches("partition-wise").count(), apart, "{}", text(&plan));
+        let rows = find(&plan, WINDOW).unwrap().metrics().unwrap().output_rows();
+        assert_eq!(rows, Some(900), "{sql}");
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -39,11 +39,13 @@ pub(super) fn as_aggregate(
 pub(super) struct Bridge {
     function: Arc<dyn WindowExpr>,
     /// Of the function's arguments. A further column is its `FILTER`.
-    types: Arc<[DataType]>,
+    types: Vec<DataType>,
     /// The result of an empty frame.
     default: ScalarValue,
     accumulator: Option<Box<dyn Accumulator>>,
     results: Vec<ScalarValue>,
+    /// Empty between calls. A moving frame makes one or two calls for each row.
+    slices: Vec<ArrayRef>,
 }
 
 impl Bridge {
@@ -52,16 +54,14 @@ impl Bridge {
         types: Vec<DataType>,
         default: ScalarValue,
     ) -> Self {
-        Self { function, types: types.into(), default, accumulator: None, results: Vec::new() }
-    }
-
-    fn accumulator(&mut self) -> Result<&mut dyn Accumulator> {
-        let accumulator = match (self.accumulator.take(), as_aggregate(&*self.function)) {
-            (Some(accumulator), _) => accumulator,
-            (None, Some((window, _))) => window.get_accumulator()?,
-            (None, None) => return internal_err!("{} is no aggregate", self.function.name()),
-        };
-        Ok(&mut **self.accumulator.insert(accumulator))
+        Self {
+            function,
+            types,
+            default,
+            accumulator: None,
+            results: Vec::new(),
+            slices: Vec::new(),
+        }
     }
 
     /// Calls `apply` with those of `rows` that pass the filter.
@@ -71,8 +71,14 @@ impl Bridge {
         rows: Range<usize>,
         apply: impl Fn(&mut dyn Accumulator, &[ArrayRef]) -> Result<()>,
     ) -> Result<()> {
-        let (types, mask) = (Arc::clone(&self.types), arguments.get(self.types.len()));
-        let accumulator = self.accumulator()?;
+        let Self { accumulator, types, slices, .. } = self;
+        let (accumulator, mask) = (started(accumulator)?, arguments.get(types.len()));
+        if arguments.iter().map(|column| column.data_type()).eq(&*types) {
+            slices.extend(arguments.iter().map(|column| column.slice(rows.start, rows.len())));
+            let outcome = apply(accumulator, slices);
+            slices.clear();
+            return outcome;
+        }
         for_each_piece(
             &Vec::from_iter(arguments.iter().zip(&*types)),
             rows,
@@ -89,10 +95,22 @@ impl Bridge {
     }
 }
 
+fn started(accumulator: &mut Option<Box<dyn Accumulator>>) -> Result<&mut dyn Accumulator> {
+    match accumulator {
+        Some(accumulator) => Ok(&mut **accumulator),
+        None => internal_err!("no partition has been started"),
+    }
+}
+
 impl FrameAccumulator for Bridge {
     fn reset(&mut self) -> Result<(), Error> {
         self.accumulator = None;
-        self.accumulator().map(drop).map_err(to_memweir)
+        let accumulator = match as_aggregate(&*self.function) {
+            Some((window, _)) => window.get_accumulator(),
+            None => internal_err!("{} is no aggregate", self.function.name()),
+        };
+        self.accumulator = Some(accumulator.map_err(to_memweir)?);
+        Ok(())
     }
 
     fn add(&mut self, arguments: &[ArrayRef], rows: Range<usize>) -> Result<(), Error> {
@@ -106,7 +124,9 @@ impl FrameAccumulator for Bridge {
     fn evaluate(&mut self, is_empty: bool) -> Result<usize, Error> {
         let result = match is_empty {
             true => self.default.clone(),
-            false => self.accumulator().and_then(|it| it.evaluate()).map_err(to_memweir)?,
+            false => {
+                started(&mut self.accumulator).and_then(|it| it.evaluate()).map_err(to_memweir)?
+            }
         };
         let bytes = result.size() - size_of::<ScalarValue>();
         self.results.push(result);

@@ -1,9 +1,10 @@
 //! The windows that memweir runs.
 //!
 //! memweir's window reads one stream that is in window order, and keeps that order. DataFusion gives
-//! each of its partitions such a stream, by a hash exchange and a sort. One sort of all rows does as
-//! well without the exchange, so a plan is first changed to that form, in DataFusion's own nodes.
-//! DataFusion then derives the orders, and windows that shared a sort still share one.
+//! each of its partitions such a stream, by a hash exchange and a sort, and those run side by side.
+//! Where their order is wanted too, one sort of all rows needs no exchange and no merge, so the plan is
+//! first changed to that form, in DataFusion's own nodes. DataFusion then derives the orders, and
+//! windows that shared a sort still share one.
 
 use std::sync::Arc;
 
