@@ -2,6 +2,8 @@
 
 use std::cell::RefCell;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::task::{Context, Poll, Waker};
 
 use memweir_tracker::Lock;
@@ -14,12 +16,13 @@ use crate::per_thread::of_this_thread;
 /// A guard that is dropped in a driver's call counts down only after that call. If the call failed
 /// or panicked, the task is cancelled by then, so no waiter takes partial work for a result.
 #[derive(Clone, Debug, Default)]
-pub struct Latch(Arc<Lock<State>>);
+pub struct Latch(Arc<State>);
 
 #[derive(Debug, Default)]
 struct State {
-    guards: usize,
-    wakers: Vec<Waker>,
+    /// It falls only under the lock of `wakers`, so no wake-up is lost. Drivers read it each turn.
+    guards: AtomicUsize,
+    wakers: Lock<Vec<Waker>>,
 }
 
 /// Keeps a [`Latch`] closed until it is dropped.
@@ -54,38 +57,37 @@ impl Latch {
 
     /// Adds one more party to wait for.
     pub fn guard(&self) -> LatchGuard {
-        self.0.lock().guards += 1;
+        self.0.guards.fetch_add(1, AcqRel);
         LatchGuard { latch: self.clone(), has_arrived: false }
     }
 
     /// Whether every guard is gone.
     pub fn is_open(&self) -> bool {
-        self.0.lock().guards == 0
+        self.0.guards.load(Acquire) == 0
     }
 
     /// Is ready once every guard is gone.
     pub fn poll_open(&self, cx: &mut Context<'_>) -> Poll<()> {
-        let mut state = self.0.lock();
-        if state.guards == 0 {
+        let mut wakers = self.0.wakers.lock();
+        if self.is_open() {
             return Poll::Ready(());
         }
-        if !state.wakers.iter().any(|waker| waker.will_wake(cx.waker())) {
-            state.wakers.push(cx.waker().clone());
+        if !wakers.iter().any(|waker| waker.will_wake(cx.waker())) {
+            wakers.push(cx.waker().clone());
         }
         Poll::Pending
     }
 
     /// Drops the waker of a future that has ended, since the latch may stay closed for long.
     pub(crate) fn forget(&self, waker: &Waker) {
-        self.0.lock().wakers.retain(|known| !known.will_wake(waker));
+        self.0.wakers.lock().retain(|known| !known.will_wake(waker));
     }
 
     fn count_down(&self) {
-        let mut state = self.0.lock();
-        state.guards -= 1;
-        if state.guards == 0 {
-            let wakers = std::mem::take(&mut state.wakers);
-            drop(state);
+        let mut waiting = self.0.wakers.lock();
+        if self.0.guards.fetch_sub(1, AcqRel) == 1 {
+            let wakers = std::mem::take(&mut *waiting);
+            drop(waiting);
             wakers.into_iter().for_each(Waker::wake);
         }
     }

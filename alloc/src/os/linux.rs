@@ -64,7 +64,19 @@ fn membarrier(command: c_int) -> bool {
     unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
 }
 
-/// Must come before [`fence_all_threads`]. The first call takes some milliseconds.
+/// With a second thread in the process, the first [`allow_fences`] sleeps for an RCU grace period of 5
+/// to 30 ms. At load it is free.
+#[cfg(not(miri))]
+#[unsafe(link_section = ".init_array")]
+#[used]
+static ALLOW_FENCES_AT_LOAD: extern "C" fn() = {
+    extern "C" fn at_load() {
+        allow_fences();
+    }
+    at_load
+};
+
+/// Must come before [`fence_all_threads`].
 pub(crate) fn allow_fences() -> bool {
     membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)
 }

@@ -13,6 +13,7 @@ pub struct Resources {
     drivers: usize,
     driver_bytes: usize,
     most_batch_rows: usize,
+    least_batch_bytes: usize,
     hasher: KeyHasher,
     /// Tests clear most bits of this, to make keys collide.
     pub(crate) hash_mask: u64,
@@ -26,6 +27,7 @@ impl Resources {
             drivers,
             driver_bytes: memory_bytes / drivers,
             most_batch_rows: usize::MAX,
+            least_batch_bytes: 0,
             hasher: KeyHasher::default(),
             hash_mask: u64::MAX,
         }
@@ -34,6 +36,12 @@ impl Resources {
     /// No batch has more than `rows` rows. Memory may make them smaller still.
     pub fn with_batch_rows(self, rows: usize) -> Self {
         Self { most_batch_rows: rows.max(1), ..self }
+    }
+
+    /// Batches shrink later than spill buffers do. It is for long plans, which get little memory for
+    /// each operator, and pay for each batch many times.
+    pub fn with_large_batches(self) -> Self {
+        Self { least_batch_bytes: (self.driver_bytes / 16).min(128 << 10), ..self }
     }
 
     /// One driver's part of these.
@@ -52,7 +60,7 @@ impl Resources {
 
     /// The most data in a batch. The largest size leaves room for a few in a core's own cache.
     pub(crate) fn batch_bytes(&self) -> usize {
-        1 << (self.driver_bytes / 64).clamp(8 << 10, 256 << 10).ilog2()
+        1 << (self.driver_bytes / 64).max(self.least_batch_bytes).clamp(8 << 10, 256 << 10).ilog2()
     }
 
     pub(crate) fn batch_rows(&self) -> usize {
