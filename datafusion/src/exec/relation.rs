@@ -246,15 +246,17 @@ impl Relation {
     }
 
     pub(super) fn apply_filters(mut self, filters: &[PushedFilter]) -> Result<Self> {
+        let (schema, mut by_rows) = (Arc::clone(self.flow.schema()), Vec::new());
         for PushedFilter { column, filter, by_whole_keys, .. } in filters {
-            let name = self.flow.schema().field(self.map.columns[*column]).name().clone();
-            let apply = if *by_whole_keys {
-                Flow::apply_runtime_filter_to_whole_keys
+            let name = schema.field(self.map.columns[*column]).name().as_str();
+            if *by_whole_keys {
+                let flow = self.flow.apply_runtime_filter_to_whole_keys(name, filter);
+                self.flow = flow.map_err(to_datafusion)?;
             } else {
-                Flow::apply_runtime_filter
-            };
-            self.flow = apply(self.flow, &name, filter).map_err(to_datafusion)?;
+                by_rows.push((name, filter));
+            }
         }
+        self.flow = self.flow.apply_runtime_filters(&by_rows).map_err(to_datafusion)?;
         Ok(self)
     }
 

@@ -72,11 +72,14 @@ impl Flow {
     /// driver. One that can give right rows without a partner takes a bit for each of them besides.
     pub fn join(mut self, mut right: Flow, join: &Join) -> Result<Flow> {
         if join.may_filter_left() {
-            for (left_key, right_key) in join.keys[0].iter().zip(&join.keys[1]) {
+            let mut filters = Vec::new();
+            for right_key in &join.keys[1] {
                 let filter;
                 (right, filter) = right.build_runtime_filter(right_key)?;
-                self = self.apply_runtime_filter(left_key, &filter)?;
+                filters.push(filter);
             }
+            let filters: Vec<_> = join.keys[0].iter().map(String::as_str).zip(&filters).collect();
+            self = self.apply_runtime_filters(&filters)?;
         }
         self.probe(right.build_side(), join)
     }

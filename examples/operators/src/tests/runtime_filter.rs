@@ -75,3 +75,21 @@ fn filtering_whole_keys_never_backs_off_and_drops_nulls() {
     });
     assert_eq!(run.rows.len(), 30_000);
 }
+
+#[test]
+fn several_filters_leave_the_rows_that_all_keep_in_whatever_order_they_run() {
+    // The second drops more, so it comes to run first.
+    let left = batch([("a", ints(0..6000)), ("b", ints((0..6000).map(|row| row + 1)))]);
+    let rights = [2, 15].map(|step| keys((0..7000).step_by(step), &DataType::Int64));
+    let run = PLENTY.run(|plan| {
+        let mut filters = Vec::new();
+        for right in &rights {
+            let (right, filter) = input(plan, right).build_runtime_filter("key")?;
+            right.for_each(|_| std::future::ready(Ok(())));
+            filters.push(filter);
+        }
+        input(plan, &left).apply_runtime_filters(&[("a", &filters[0]), ("b", &filters[1])])
+    });
+    let kept = (14..6000).step_by(30).map(|a| vec![Value::Int(a), Value::Int(a + 1)]);
+    run.assert_rows(&kept.collect::<Vec<_>>());
+}

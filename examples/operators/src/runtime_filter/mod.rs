@@ -1,28 +1,22 @@
 //! Runtime filters: Bloom filters of a join's build keys, which drop probe rows early.
 
-use std::sync::{Arc, OnceLock};
+mod apply;
 
-use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
-use arrow::buffer::BooleanBuffer;
-use arrow::compute::filter_record_batch;
+use std::sync::Arc;
+
+use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 use memweir::Lock;
 use memweir::containers::KeySieve;
 use memweir::spill::{OperatorContext, Spillable};
 
-use crate::error::{OperatorError, Outcome, Result, column_index};
+use crate::error::{Outcome, Result, column_index};
 use crate::plan::{Flow, Operator, Port, Step};
 use crate::resources::Resources;
-use crate::rows::{fixed_values, for_each_value, is_bytes, live_bytes};
-
-/// The most batches that pass untested after one from which the filter dropped few rows.
-const LONGEST_BACKOFF: usize = 64;
+use crate::rows::{fixed_values, for_each_value, is_bytes};
 
 /// A list of keys up to this size is not reserved for.
 const SHORT_LIST_BYTES: usize = 256 << 10;
-
-/// A smaller batch says too little about the next ones.
-const LEAST_SAMPLE_ROWS: usize = 32;
 
 /// A Bloom filter of one column's values, from [`Flow::build_runtime_filter`].
 ///
@@ -152,73 +146,6 @@ impl Flow {
             });
         Ok((self.then(schema, step), filter))
     }
-
-    /// Drops most rows whose value of `column` is not in `filter`, and perhaps those where it is
-    /// NULL. While it drops few rows, it tests only an occasional batch.
-    pub fn apply_runtime_filter(self, column: &str, filter: &RuntimeFilter) -> Result<Flow> {
-        let (schema, resources) = (Arc::clone(&self.schema), self.resources());
-        let column = column_index(&schema, column)?;
-        if !have_equal_key_words(schema.field(column).data_type(), &filter.key_type) {
-            return Ok(self);
-        }
-        let state = Arc::clone(&filter.state);
-        let step = Step::new("runtime filter", 2 * resources.batch_bytes(), 0, move |context| {
-            let revocable = Arc::new(Revocable(Arc::clone(&state)));
-            let (own, own_context) = (Arc::clone(&revocable), context.clone());
-            Operator::new(&context, async move |port: Port| {
-                apply_runtime_filter(port, &own_context, &own, column, &resources).await
-            })
-            .with_spillable(revocable)
-            .with_last_resort()
-        });
-        Ok(self.then(schema, step))
-    }
-
-    /// Like [`apply_runtime_filter`](Self::apply_runtime_filter), but it drops all rows with a
-    /// given value or none of them, so that no group of an aggregation further on is left with a
-    /// part of its rows.
-    ///
-    /// A filter that it has begun to use cannot be revoked, so one that is larger than two batches
-    /// is not used.
-    pub fn apply_runtime_filter_to_whole_keys(
-        self,
-        column: &str,
-        filter: &RuntimeFilter,
-    ) -> Result<Flow> {
-        let (schema, resources) = (Arc::clone(&self.schema), self.resources());
-        let column = column_index(&schema, column)?;
-        if !have_equal_key_words(schema.field(column).data_type(), &filter.key_type) {
-            return Ok(self);
-        }
-        let most_bytes = 2 * resources.batch_bytes();
-        let (state, pinned) = (Arc::clone(&filter.state), Arc::new(OnceLock::new()));
-        let step = Step::new("runtime filter", 2 * most_bytes, 0, move |context| {
-            let (revocable, pinned) =
-                (Arc::new(Revocable(Arc::clone(&state))), Arc::clone(&pinned));
-            let own = Arc::clone(&revocable);
-            Operator::new(&context.clone(), async move |mut port: Port| {
-                while let Some(mut batch) = port.recv().await {
-                    let filter = pinned.get_or_init(|| {
-                        own.0
-                            .lock()
-                            .complete()
-                            .filter(|filter| filter.allocated_bytes() <= most_bytes)
-                    });
-                    if let Some(filter) = filter {
-                        let kept = members(filter, batch.column(column), &resources);
-                        batch = keep(batch, kept, &context).await?;
-                    }
-                    if batch.num_rows() > 0 {
-                        port.send(batch).await;
-                    }
-                }
-                Ok(())
-            })
-            .with_spillable(revocable)
-            .with_last_resort()
-        });
-        Ok(self.then(schema, step))
-    }
 }
 
 struct FilterBuilder {
@@ -315,56 +242,4 @@ impl FilterBuilder {
 fn count_down(drivers: &mut usize) -> bool {
     *drivers -= 1;
     *drivers == 0
-}
-
-async fn apply_runtime_filter(
-    mut port: Port,
-    context: &OperatorContext,
-    revocable: &Revocable,
-    column: usize,
-    resources: &Resources,
-) -> Outcome {
-    let (mut backoff, mut batches_to_pass) = (0, 0);
-    while let Some(mut batch) = port.recv().await {
-        let filter = revocable.0.lock().complete().filter(|_| batches_to_pass == 0);
-        batches_to_pass -= usize::from(batches_to_pass > 0);
-        // The reference is dropped before any wait, so that a revocation frees it.
-        let kept = filter.map(|filter| members(&filter, batch.column(column), resources));
-        match kept {
-            // Copying the kept rows would cost more than the join spends on so few dropped ones.
-            Some(kept)
-                if kept.len() >= LEAST_SAMPLE_ROWS
-                    && kept.count_set_bits() > kept.len() / 8 * 7 =>
-            {
-                backoff = (2 * backoff + 1).min(LONGEST_BACKOFF);
-                batches_to_pass = backoff;
-            }
-            Some(kept) => (backoff, batch) = (0, keep(batch, kept, context).await?),
-            None => {}
-        }
-        if batch.num_rows() > 0 {
-            port.send(batch).await;
-        }
-    }
-    Ok(())
-}
-
-/// The rows that are not NULL, and whose value may be in `filter`.
-fn members(filter: &KeySieve, column: &ArrayRef, resources: &Resources) -> BooleanBuffer {
-    let key_words = key_words(column, resources);
-    let members =
-        BooleanBuffer::collect_bool(key_words.len(), |row| filter.may_contain(key_words[row]));
-    match column.nulls() {
-        Some(nulls) => &members & nulls.inner(),
-        None => members,
-    }
-}
-
-async fn keep(
-    batch: RecordBatch,
-    kept: BooleanBuffer,
-    context: &OperatorContext,
-) -> Outcome<RecordBatch> {
-    let _room = context.reserve(|| live_bytes(batch.columns())).await?;
-    Ok(filter_record_batch(&batch, &BooleanArray::new(kept, None)).map_err(OperatorError::Arrow)?)
 }
