@@ -65,8 +65,8 @@ fn membarrier(command: c_int) -> bool {
 }
 
 /// With a second thread in the process, the first [`allow_fences`] sleeps for an RCU grace period of 5
-/// to 30 ms. At load it is free.
-#[cfg(not(miri))]
+/// to 30 ms. A program has one thread when it is loaded; a library's host may have many.
+#[cfg(not(any(miri, feature = "shared-library")))]
 #[unsafe(link_section = ".init_array")]
 #[used]
 static ALLOW_FENCES_AT_LOAD: extern "C" fn() = {

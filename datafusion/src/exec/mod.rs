@@ -1,7 +1,8 @@
 //! The plan nodes that run memweir's operators.
 //!
-//! Adjacent nodes form a *fragment*: one plan of operators, with no exchange inside it. DataFusion
-//! executes only the fragment's top node. Its [`Placement`] says whether one set of drivers serves
+//! Adjacent nodes form a *fragment*: one plan of operators, with no exchange inside it. A
+//! partition-wise node under a combined one starts a fragment of its own. DataFusion executes
+//! only the fragment's top node. Its [`Placement`] says whether one set of drivers serves
 //! all partitions, or each has its own.
 
 pub(crate) mod aggregate;

@@ -13,7 +13,8 @@ use datafusion::physical_plan::union::{InterleaveExec, UnionExec};
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, Partitioning};
 
 use super::candidate::{
-    Candidate, Order, as_ranking_filter, in_window_order, must_stay, substitute, under_exchange,
+    Candidate, Order, as_ranking_filter, has_growing_window, in_window_order, must_stay,
+    substitute, under_exchange,
 };
 use super::partitions::{can_be_rehashed, partitions, with_hash_keys, with_stable_partitions};
 use super::properties::{self, Requirements};
@@ -82,9 +83,13 @@ impl Replacer {
         if let Some(filter) = as_ranking_filter(old)? {
             return self.rewrite(&filter, required).map(Some);
         }
-        // Hash partitions run side by side, unless their rows would have to be merged again.
+        // Hash partitions run side by side, unless their rows would have to be merged again, or each
+        // would hold a large state.
         let may_combine = !required.partition_wise
-            && if can_be_rehashed(old) { required.order } else { !required.stable_partitions };
+            && match can_be_rehashed(old) {
+                true => required.order || has_growing_window(old)?,
+                false => !required.stable_partitions,
+            };
         let Some(plan) = in_window_order(old, may_combine, required.order)? else {
             return Ok(None);
         };

@@ -206,7 +206,10 @@ impl Query {
 
     /// Lets go of the fragment of a node that will not be executed again.
     pub(crate) fn forget_fragment(&self, node: &NodeId) {
-        drop(self.while_live(|live| live.fragments.remove(&node.key)));
+        drop(self.while_live(|live| {
+            live.start_permits.remove(&node.key);
+            live.fragments.remove(&node.key)
+        }));
     }
 
     /// Bounds how many partitions of a partition-wise `node` start at once, to as many as the

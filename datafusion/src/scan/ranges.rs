@@ -18,7 +18,7 @@ pub(super) fn divide(scan: &mut FileScanConfig, options: &ConfigOptions) {
     if !shares_work || scan.file_source.file_type() != "parquet" {
         return;
     }
-    let least_bytes = 2 * options.optimizer.repartition_file_min_size as u64;
+    let least_bytes = (options.optimizer.repartition_file_min_size as u64).saturating_mul(2);
     for group in &mut scan.file_groups {
         let group_bytes: u64 = group.iter().map(PartitionedFile::effective_size).sum();
         let range_bytes = group_bytes.div_ceil(RANGES_PER_PARTITION).max(least_bytes).max(1);

@@ -240,13 +240,14 @@ async fn stacked_windows_share_one_sort_and_its_order_of_ties() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn partitions_run_side_by_side_unless_their_order_is_wanted() {
+async fn partitions_run_side_by_side_unless_their_order_is_wanted_or_their_states_grow() {
     let sessions = sessions(&Rig::forced(), 3, &mut seeded_rng());
     let window = "SELECT k, id, sum(m) OVER (PARTITION BY k ORDER BY id) n FROM a";
     for (sql, apart) in [
         (window.to_owned(), 2),
         (format!("SELECT id % 7, sum(n) FROM ({window}) GROUP BY 1"), 2),
         (format!("{window} ORDER BY k, id"), 0),
+        (window.replace("sum(m)", "median(id)"), 0),
     ] {
         let plan = check(&sessions, &sql).await;
         assert_eq!(text(&plan).matches("partition-wise").count(), apart, "{}", text(&plan));

@@ -263,7 +263,7 @@ impl<B> Driver<B> {
             }
             Pull::Done => {
                 self.draining.extend(self.slots.drain(..=index).map(|slot| slot.context.clone()));
-                self.current = Some(0);
+                (self.current, self.clock) = (Some(0), Instant::now());
                 self.slots.front_mut().map_or(Ok(()), Slot::end_input)?;
             }
         }

@@ -40,7 +40,7 @@ pub struct OperatorProfile {
     pub used_bytes: usize,
     /// The most bytes that it used at once.
     pub peak_bytes: usize,
-    /// Time spent in its calls.
+    /// Time spent in its calls, and in the driver's reservations for them.
     #[serde(serialize_with = "seconds")]
     pub busy_time: Duration,
     /// A copy of [`spilled`](Self::spilled), for the JSON.

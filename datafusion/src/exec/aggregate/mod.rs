@@ -21,7 +21,7 @@ use datafusion::physical_plan::udaf::AggregateFunctionExpr;
 use grouping::Grouping;
 use memweir_operators::Flow;
 use native::Measure;
-pub(crate) use states::has_bounded_states;
+pub(crate) use states::{has_bounded_state, has_bounded_states};
 
 use super::relation::{ColumnMap, Relation, Term};
 use super::{ChildColumn, Expr, Inputs, Operation, list};

@@ -30,14 +30,23 @@ pub(super) fn state_types(
 /// Whether the state of a group in `first`, which reads the input rows, does not grow with them.
 pub(crate) fn has_bounded_states(first: &AggregateExec) -> bool {
     let is_staged = *first.mode() == AggregateMode::Partial;
+    let has_one_group = first.group_expr().is_true_no_grouping();
+    first.aggr_expr().iter().all(|function| has_bounded_state(function, is_staged, has_one_group))
+}
+
+pub(crate) fn has_bounded_state(
+    function: &AggregateFunctionExpr,
+    is_staged: bool,
+    has_one_group: bool,
+) -> bool {
     let is_fixed = |state: &DataType| {
         state.is_primitive() || matches!(state, DataType::Boolean | DataType::Null)
     };
-    first.aggr_expr().iter().all(|function| match built_in_name(function) {
+    match built_in_name(function) {
         // These keep one input value.
         Some("min" | "max" | "first_value" | "last_value" | "any_value") => true,
         // A sketch is bounded, but too large to have one for each row of a batch.
-        Some(name) if name.starts_with("approx_") => first.group_expr().is_true_no_grouping(),
+        Some(name) if name.starts_with("approx_") => has_one_group,
         _ => state_types(function, is_staged).is_some_and(|states| states.iter().all(is_fixed)),
-    })
+    }
 }

@@ -24,6 +24,7 @@ use memweir_operators::window::{Bound, Factory, Frame, FrameAccumulator, Functio
 use super::accumulator::{Bridge, as_aggregate};
 use super::evaluator::HostFunction;
 use super::frame::{frame_of, range_key};
+use crate::exec::aggregate::has_bounded_state;
 use crate::exec::relation::Term;
 
 /// A function whose columns have no names yet.
@@ -124,6 +125,17 @@ impl Call {
                 Function::Custom { arguments, row_bytes, evaluator }
             }
         })
+    }
+}
+
+/// Whether `function` may keep a frame or a partition in a state that cannot be spilled.
+pub(crate) fn has_growing_state(function: &dyn WindowExpr) -> bool {
+    match (as_aggregate(function), as_udf(function), function.field()) {
+        (Some((_, aggregate)), ..) => !has_bounded_state(aggregate, false, true),
+        (_, Some(udf), Ok(field)) => {
+            ranking(udf).is_none() && nth(udf, field.data_type()).is_none()
+        }
+        _ => true,
     }
 }
 

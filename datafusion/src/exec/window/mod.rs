@@ -10,6 +10,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use call::Call;
+pub(crate) use call::has_growing_state;
 use datafusion::arrow::datatypes::{Field, SchemaRef};
 use datafusion::common::Result;
 use datafusion::physical_plan::WindowExpr;

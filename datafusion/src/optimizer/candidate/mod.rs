@@ -14,7 +14,7 @@ use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 pub(super) use join::{must_stay, substitute};
-pub(super) use window::{as_ranking_filter, in_window_order};
+pub(super) use window::{as_ranking_filter, has_growing_window, in_window_order};
 
 use super::properties::Requirements;
 use crate::Node;

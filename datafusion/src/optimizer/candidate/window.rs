@@ -9,6 +9,7 @@
 use std::sync::Arc;
 
 use datafusion::common::Result;
+use datafusion::common::tree_node::TreeNode;
 use datafusion::functions_window::rank::{dense_rank_udwf, rank_udwf};
 use datafusion::functions_window::row_number::row_number_udwf;
 use datafusion::logical_expr::{Operator, WindowFrame, WindowFunctionDefinition};
@@ -30,7 +31,7 @@ use datafusion::physical_plan::{ExecutionPlanProperties, InputOrderMode, WindowE
 
 use super::{Candidate, Order, under_exchange};
 use crate::Node;
-use crate::exec::window::Window;
+use crate::exec::window::{Window, has_growing_state};
 use crate::optimizer::partitions::partitions;
 use crate::optimizer::properties::keeps_order;
 
@@ -52,6 +53,14 @@ fn functions_of(node: &Node) -> Option<&[Arc<dyn WindowExpr>]> {
     let functions = bounded.map(BoundedWindowAggExec::window_expr);
     let functions = functions.or(node.downcast_ref().map(WindowAggExec::window_expr));
     functions.filter(|functions| !functions.is_empty() && !node.boundedness().is_unbounded())
+}
+
+/// Whether `node` is a window, and it or one below it has a state that grows and cannot be spilled.
+pub(crate) fn has_growing_window(node: &Node) -> Result<bool> {
+    let grows = |node: &Node| {
+        Ok(functions_of(node).into_iter().flatten().any(|function| has_growing_state(&**function)))
+    };
+    Ok(functions_of(node).is_some() && node.exists(grows)?)
 }
 
 /// False for a window whose input has the rows of its partitions mixed.
