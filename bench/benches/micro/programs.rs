@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use crate::board::{Board, Target, median, time_text, timed};
 
 const RUNS: usize = 11;
-const LINES_TRACKED: &str = env!("CARGO_BIN_EXE_lines_tracked");
+const LINES_TRACKED: &str = env!("CARGO_BIN_EXE_on_memweir");
 
 /// Runs both in turn, and returns each one's median and the median of their ratios.
 pub fn alternate(mut measure: impl FnMut(bool) -> f64) -> (f64, f64, f64) {
@@ -44,7 +44,7 @@ fn sampled_lines(board: &mut Board) {
 fn lines(board: &mut Board) {
     let mut peak_bytes = [0; 2];
     let (ours, peer, ratio) = alternate(|is_ours| {
-        let program = if is_ours { LINES_TRACKED } else { env!("CARGO_BIN_EXE_lines_plain") };
+        let program = if is_ours { LINES_TRACKED } else { env!("CARGO_BIN_EXE_on_jemalloc") };
         let (seconds, bytes) = group_lines(program, &[]);
         peak_bytes[usize::from(is_ours)] = bytes;
         seconds
@@ -71,7 +71,7 @@ pub fn build_weir() -> std::path::PathBuf {
         .args(["build", "--release", "--package", "memweir-cli"])
         .status();
     assert!(build.is_ok_and(|status| status.success()));
-    std::path::Path::new(env!("CARGO_BIN_EXE_lines_plain")).with_file_name("weir")
+    std::path::Path::new(env!("CARGO_BIN_EXE_on_jemalloc")).with_file_name("weir")
 }
 
 fn query(board: &mut Board) {

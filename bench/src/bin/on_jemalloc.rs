@@ -1,8 +1,8 @@
-//! Groups lines on plain jemalloc.
+//! Runs one of the programs on plain jemalloc.
 
 #[global_allocator]
 static ALLOC: memweir::heap::Jemalloc = memweir::heap::Jemalloc;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    memweir_bench::group_lines()
+    memweir_bench::programs::main(|| None)
 }
