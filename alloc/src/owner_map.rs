@@ -27,7 +27,7 @@ impl OwnerMap {
         Self { small: PageMap::new(), large: PageMap::new() }
     }
 
-    #[inline]
+    #[inline(always)]
     fn entry(&self, block: *mut u8, size: usize) -> Option<&AtomicU32> {
         match size < LARGE_BLOCK_BYTES {
             true => self.small.get_or_create(block),
@@ -37,21 +37,11 @@ impl OwnerMap {
 
     /// Charges `bytes` for a new block of `size` to the current scope. If the kernel has no page
     /// left for the table, the block goes uncounted, both now and when it is freed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn charge(&self, block: *mut u8, size: usize, bytes: usize) {
         if let Some(entry) = self.entry(block, size) {
             // Another thread reads this only after the program has passed it the block.
             entry.store(hook::charge(bytes).0 + 1, Relaxed);
-        }
-    }
-
-    /// Records the owner of a block that it has been charged `bytes` for already.
-    #[cfg(feature = "jemalloc")]
-    #[inline]
-    pub(crate) fn insert(&self, block: *mut u8, size: usize, owner: Owner, bytes: usize) {
-        match self.entry(block, size) {
-            Some(entry) => entry.store(owner.0 + 1, Relaxed),
-            None => hook::credit(owner, bytes),
         }
     }
 
@@ -67,6 +57,15 @@ impl OwnerMap {
         match self.entry(block, size) {
             Some(entry) => entry.store(hook::recharge(owner, old_bytes, bytes).0 + 1, Relaxed),
             None => hook::credit(owner, old_bytes),
+        }
+    }
+
+    /// For a live block whose size is also its charge.
+    #[cfg(feature = "jemalloc")]
+    #[inline(never)]
+    pub(crate) fn move_to_current_scope(&self, block: *mut u8, bytes: usize) {
+        if let Some(owner) = self.owner(block, bytes).filter(|&owner| !hook::is_current(owner)) {
+            self.recharge(block, bytes, owner, bytes, bytes);
         }
     }
 

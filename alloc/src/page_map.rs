@@ -67,19 +67,20 @@ impl<T: Entry, const UNIT_BITS: u32> PageMap<T, UNIT_BITS> {
     }
 
     /// The entry for `address`, unless the kernel has no room left for the table.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get_or_create(&self, address: *mut u8) -> Option<&T> {
-        self.get(address).or_else(|| {
-            install_leaf(
-                self.leaves.get(address.addr() >> LEAF_BITS)?,
-                size_of::<T>() << (LEAF_BITS - UNIT_BITS),
-            );
-            self.get(address)
-        })
+        self.get(address).or_else(|| self.create(address))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn create(&self, address: *mut u8) -> Option<&T> {
+        let leaf_bytes = size_of::<T>() << (LEAF_BITS - UNIT_BITS);
+        install_leaf(self.leaves.get(address.addr() >> LEAF_BITS)?, leaf_bytes);
+        self.get(address)
     }
 }
 
-#[cold]
 fn install_leaf<T>(slot: &AtomicPtr<T>, bytes: usize) {
     // Huge pages would make all of a sparse table resident.
     let Some(leaf) = os::map(bytes, false) else { return };

@@ -86,7 +86,6 @@ use gate::{Gate, State};
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 use loom::thread;
-use memweir_tracker::hook::Owner;
 use meta::Slab;
 use partial::PartialList;
 use size_class::Class;
@@ -110,13 +109,16 @@ fn model(scenario: fn(&Arc<PartialList>)) {
 
 fn take(slab: Slab) -> Vec<*mut u8> {
     // SAFETY: each caller holds the slab.
-    unsafe { slab.take(Owner(0)) }.into_iter().flatten().collect()
+    unsafe { slab.take() }.into_iter().flatten().collect()
 }
 
 fn free(list: &PartialList, blocks: &[*mut u8]) {
     for &block in blocks {
         // SAFETY: each caller frees its blocks once.
-        unsafe { Freed::of(block, CLASS).mark_free().into_iter().for_each(|slab| list.push(slab)) };
+        unsafe {
+            let run = Freed::runs(&[block], CLASS).next().unwrap();
+            run.mark_free().into_iter().for_each(|slab| list.push(slab));
+        }
     }
 }
 
@@ -137,7 +139,7 @@ fn reuse(list: &PartialList) {
 
 /// A slab with all its blocks in use, and its holder.
 fn full_slab() -> (Slab, Vec<*mut u8>) {
-    let slab = Slab::create(CLASS, Owner(0)).unwrap();
+    let slab = Slab::create(CLASS).unwrap();
     (slab, take(slab))
 }
 

@@ -193,6 +193,36 @@ fn a_c_thread_that_first_allocates_in_its_last_destructor_leaves_nothing_behind(
 }
 
 #[test]
+#[cfg(feature = "jemalloc")]
+fn large_aligned_blocks_are_reused_and_are_taken_back_from_a_thread_that_sleeps() {
+    #[derive(Clone)]
+    #[repr(align(128))]
+    struct Line(#[expect(dead_code, reason = "only its size matters")] [u8; 128]);
+
+    let _alone = alone();
+    let (manager, barrier) = (watching(2000), Barrier::new(2));
+    let (task, heap) = (query(&manager), heap_control(memweir_tracker::Size::Percent(5.0)));
+    let buffers = || [(); 8].map(|()| black_box(vec![Line([1; 128]); 512]));
+    let [cached_bytes, left_bytes] = thread::scope(|scope| {
+        scope.spawn(|| {
+            // A thread asks for its share of the budget only after many calls of the heap.
+            task.in_scope(|| (0..20).for_each(|_| drop(buffers())));
+            barrier.wait();
+            barrier.wait();
+            assert!(buffers().iter().all(|buffer| buffer.as_ptr().is_aligned()));
+        });
+        barrier.wait();
+        let cached_bytes = hook::thread_cached_bytes();
+        heap.release_all();
+        let left_bytes = hook::thread_cached_bytes();
+        barrier.wait();
+        [cached_bytes, left_bytes]
+    });
+    assert!(cached_bytes >= left_bytes + M / 4, "{cached_bytes} became {left_bytes}");
+    assert_eq!(task.used_bytes(), 0);
+}
+
+#[test]
 fn caches_are_taken_back_from_under_threads_that_allocate() {
     use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
     let _alone = alone();

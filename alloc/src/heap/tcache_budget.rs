@@ -3,6 +3,8 @@
 //! Only its own thread can flush such a cache, so an idle thread keeps it for ever. The caches
 //! therefore share a budget, which goes to the first threads that call the heap often. Even an empty
 //! cache takes some tens of KiB, so past a number of threads it is turned off altogether.
+//!
+//! The same threads may fill the hook's own lists of large blocks.
 
 use std::cell::Cell;
 use std::sync::atomic::AtomicUsize;
@@ -48,7 +50,7 @@ pub(crate) fn attach() {
 }
 
 #[inline(always)]
-pub(super) fn may_cache_frees() -> bool {
+pub(crate) fn may_cache_frees() -> bool {
     STATE.get() == State::Caching
 }
 

@@ -27,6 +27,17 @@ pub(crate) fn map(size: usize, huge_pages: bool) -> Option<MmapRaw> {
     Some(mapping)
 }
 
+/// Lets the kernel take the pages of `mapping`. It stays usable.
+///
+/// # Safety
+///
+/// Nothing depends on its bytes.
+#[cfg(feature = "jemalloc")]
+pub(crate) unsafe fn discard(mapping: &MmapRaw) {
+    // SAFETY: as for this function.
+    _ = unsafe { mapping.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
+}
+
 /// The calling thread: its process's id in the high half, and its own in the low.
 pub(crate) fn thread_id() -> u64 {
     u64::from(std::process::id()) << 32 | u64::from(current_thread())

@@ -1,79 +1,56 @@
 //! Freeing blocks to their slab, from any thread.
 
 use std::mem::offset_of;
-use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::atomic::Ordering::AcqRel;
 
-use memweir_tracker::hook::Owner;
-
-use super::meta::{Blocks, MIXED, Meta, RECIPROCAL_BITS, Slab, WORDS, all_free};
+use super::meta::{Meta, SLAB_BYTES, Slab, WORD_BLOCKS, WORDS, all_free};
 use crate::prefetch::prefetch;
 use crate::size_class::Class;
 
+/// The error of rounding a reciprocal up adds up to less than one over all blocks of a slab.
+const RECIPROCAL_BITS: u32 = 16;
+const _: () = assert!(SLAB_BYTES < 1 << RECIPROCAL_BITS);
+
 /// Freed blocks that share one word of one slab's bitmap. They count as in use until they are marked.
 #[derive(Clone, Copy)]
-pub(crate) struct Freed {
+pub(super) struct Freed {
     slab: Slab,
     bits: u64,
     word: u16,
     count: u16,
-    class: Class,
 }
 
 impl Freed {
+    /// Gathers each run of `blocks` that shares a word. It reads neither the blocks nor their metadata.
+    ///
     /// # Safety
     ///
-    /// The caller owns `block`, which is of this class and came from [`Slab::take`].
+    /// The caller owns `blocks`, which are of this class and came from [`Slab::take`].
     #[inline(always)]
-    pub(crate) unsafe fn of(block: *mut u8, class: Class) -> Self {
-        // SAFETY: as for this function, and a block in use keeps the metadata alive.
-        let (slab, meta) = unsafe {
-            let slab = Slab::of(block);
-            (slab, slab.0.as_ref())
+    pub(super) unsafe fn runs(mut blocks: &[*mut u8], class: Class) -> impl Iterator<Item = Self> {
+        // A division for each block would cost more than the rest of its free.
+        let reciprocal = (1u32 << RECIPROCAL_BITS).div_ceil(class.bytes() as u32) as usize;
+        // The address of a block's slab, plus its number there.
+        let place = move |block: *mut u8| {
+            let offset = block.addr() % SLAB_BYTES;
+            block.addr() - offset + ((offset * reciprocal) >> RECIPROCAL_BITS)
         };
-        let offset = (block.addr() - meta.pages.addr().get()) as u32;
-        let index = offset.wrapping_mul(meta.reciprocal.into()) >> RECIPROCAL_BITS;
-        let (word, bits) = ((index / u64::BITS) as u16, 1 << (index % u64::BITS));
-        Self { slab, bits, word, count: 1, class }
-    }
-
-    /// The blocks that are left in `blocks`, if any.
-    ///
-    /// # Safety
-    ///
-    /// The caller owns `blocks`, which are of this class.
-    pub(crate) unsafe fn of_all(mut blocks: Blocks, class: Class) -> Option<Self> {
-        let (bits, count) = (blocks.bits, blocks.len() as u16);
-        // SAFETY: as for this function. All of the blocks are in one word.
-        Some(Self { bits, count, ..unsafe { Self::of(blocks.next()?, class) } })
-    }
-
-    #[inline(always)]
-    pub(crate) fn class(self) -> Class {
-        self.class
-    }
-
-    /// The blocks' owner, if that is known without reading a tag.
-    ///
-    /// # Safety
-    ///
-    /// The blocks are not marked as free yet.
-    #[inline(always)]
-    pub(crate) unsafe fn sole_owner(self) -> Option<Owner> {
-        // SAFETY: a block in use keeps the metadata alive.
-        let owner = unsafe { self.slab.0.as_ref() }.owner.load(Relaxed);
-        (owner != MIXED).then_some(Owner(owner))
-    }
-
-    /// The union of the two, unless they are in different words.
-    #[inline(always)]
-    pub(crate) fn merged(self, other: Self) -> Option<Self> {
-        let (bits, count) = (self.bits | other.bits, self.count + other.count);
-        (self.slab == other.slab && self.word == other.word).then_some(Self { bits, count, ..self })
+        std::iter::from_fn(move || {
+            let first = *blocks.first()?;
+            let places = blocks.iter().map(|&block| place(block));
+            let (bits, count) = places
+                .take_while(|other| (other ^ place(first)) < WORD_BLOCKS)
+                .fold((0, 0), |(bits, count), at| (bits | 1 << (at % WORD_BLOCKS), count + 1));
+            blocks = blocks.get(count..)?;
+            let word = (place(first) % SLAB_BYTES / WORD_BLOCKS) as u16;
+            // SAFETY: as for this function.
+            Some(Self { slab: unsafe { Slab::of(first) }, bits, word, count: count as u16 })
+        })
     }
 
     /// Prefetches the bitmap's word. An atomic operation that misses the processor's cache holds up all that follow it.
     #[inline(always)]
-    pub(crate) fn prefetch(self) {
+    pub(super) fn prefetch(self) {
         let words = self.slab.0.as_ptr().wrapping_byte_add(offset_of!(Meta, free));
         prefetch(words.cast::<u64>().wrapping_add(self.word.into()).cast());
     }

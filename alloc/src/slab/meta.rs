@@ -15,8 +15,6 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{self, AtomicUsize};
 
-use memweir_tracker::hook::Owner;
-
 use crate::heap::BudgetedJemalloc;
 use crate::page_map::PageMap;
 use crate::poison::{poison, unpoison};
@@ -28,17 +26,10 @@ pub(crate) const SLAB_BYTES: usize = 4096;
 // SAFETY: a small power of two.
 const PAGES: Layout = unsafe { Layout::from_size_align_unchecked(SLAB_BYTES, SLAB_BYTES) };
 pub(super) const WORDS: usize = 6;
-const WORD_BLOCKS: usize = u64::BITS as usize;
-
-/// The error of rounding adds up to less than one over all blocks of a slab.
-pub(super) const RECIPROCAL_BITS: u32 = 16;
-const _: () = assert!(SLAB_BYTES < 1 << RECIPROCAL_BITS);
+pub(super) const WORD_BLOCKS: usize = u64::BITS as usize;
 
 const HELD: u32 = 1 << 30;
 const LISTED: u32 = 1 << 31;
-
-/// In place of an owner: the blocks may have several.
-pub(super) const MIXED: u32 = u32::MAX;
 
 /// The metadata of the slab that each page is part of. Entries of other pages are stale.
 static PAGE_MAP: PageMap<atomic::AtomicPtr<Meta>, { SLAB_BYTES.ilog2() }> = PageMap::new();
@@ -55,13 +46,8 @@ pub(super) fn take_emptied_count(least: usize) -> bool {
 #[repr(C)]
 pub(super) struct Meta {
     state: AtomicU32,
-    /// The owner of every block in use, until it becomes `MIXED` for good. A thread stores `MIXED`
-    /// before it passes on a block of another owner, so the thread that frees that block sees it.
-    pub(super) owner: AtomicU32,
     pub(super) block_bytes: u16,
     pub(super) blocks: u16,
-    /// One over `block_bytes`, rounded up, since a division would cost as much as the rest of a free.
-    pub(super) reciprocal: u16,
     /// How many blocks are free, while the slab is neither held nor listed. It is kept without an
     /// atomic addition: a lost count only leaves some free blocks unused for longer.
     about_free: AtomicU16,
@@ -79,7 +65,7 @@ pub(super) struct Slab(pub(super) NonNull<Meta>);
 pub(crate) struct Blocks {
     first: *mut u8,
     block_bytes: usize,
-    pub(super) bits: u64,
+    bits: u64,
 }
 
 impl Iterator for Blocks {
@@ -105,17 +91,6 @@ impl ExactSizeIterator for Blocks {}
 pub(super) fn all_free(blocks: u16, word: usize) -> u64 {
     let count = usize::from(blocks).saturating_sub(word * WORD_BLOCKS);
     !u64::MAX.unbounded_shl(count as u32)
-}
-
-/// Marks the slab of `block` as having several owners. Call it before the block changes owner.
-///
-/// # Safety
-///
-/// The caller owns `block`, which came from a slab.
-#[inline(always)]
-pub(crate) unsafe fn forget_owner(block: *mut u8) {
-    // SAFETY: as for this function, and a block in use keeps the metadata alive.
-    unsafe { Slab::of(block).0.as_ref() }.owner.store(MIXED, Relaxed);
 }
 
 impl Meta {
@@ -149,7 +124,7 @@ impl Slab {
     }
 
     /// A new slab that the caller holds.
-    pub(super) fn create(class: Class, owner: Owner) -> Option<Self> {
+    pub(super) fn create(class: Class) -> Option<Self> {
         let block_bytes = class.bytes();
         let blocks = (SLAB_BYTES / block_bytes) as u16;
         // SAFETY: neither layout is empty. The metadata is written before anything points to it, and
@@ -163,10 +138,8 @@ impl Slab {
             };
             meta.write(Meta {
                 state: AtomicU32::new(HELD),
-                owner: AtomicU32::new(owner.0),
                 block_bytes: block_bytes as u16,
                 blocks,
-                reciprocal: (1u32 << RECIPROCAL_BITS).div_ceil(block_bytes as u32) as u16,
                 about_free: AtomicU16::new(0),
                 pages,
                 free: std::array::from_fn(|word| AtomicU64::new(all_free(blocks, word))),
@@ -200,13 +173,13 @@ impl Slab {
         Some(self)
     }
 
-    /// Takes some free blocks, which are poisoned. The caller tags them for `owner`.
+    /// Takes some free blocks, which are poisoned.
     ///
     /// # Safety
     ///
     /// The caller holds the slab.
     #[inline]
-    pub(super) unsafe fn take(self, owner: Owner) -> Option<Blocks> {
+    pub(super) unsafe fn take(self) -> Option<Blocks> {
         // SAFETY: `HELD` keeps the metadata alive.
         let meta = unsafe { self.0.as_ref() };
         let word = meta.free.iter().position(|bits| bits.load(Relaxed) != 0)?;
@@ -214,9 +187,6 @@ impl Slab {
         let bits = meta.free[word].swap(0, Acquire);
         if bits == all_free(meta.blocks, word) {
             meta.state.fetch_add(1, Relaxed);
-        }
-        if meta.owner.load(Relaxed) != owner.0 {
-            meta.owner.store(MIXED, Relaxed);
         }
         let block_bytes = usize::from(meta.block_bytes);
         let first = meta.pages.as_ptr().wrapping_add(word * WORD_BLOCKS * block_bytes);

@@ -14,10 +14,9 @@ mod tests;
 use std::cell::Cell;
 use std::iter;
 
-pub(crate) use freed::Freed;
-use memweir_tracker::hook::Owner;
-use meta::{Blocks, Slab};
-pub(crate) use meta::{SLAB_BYTES, forget_owner};
+use freed::Freed;
+pub(crate) use meta::SLAB_BYTES;
+use meta::{Blocks, Slab, WORD_BLOCKS};
 use partial::PartialList;
 
 use crate::os::current_core;
@@ -29,6 +28,9 @@ const CORES: usize = 16;
 
 /// A sweep visits every listed slab, so it waits until this many have lost their pages.
 const WORTH_SWEEPING: usize = 1024;
+
+/// How many words of bitmaps are loading before the first is changed.
+const PREFETCHED_RUNS: usize = 16;
 
 /// Bounds one search of the lists. After a bulk free, very many slabs on top can be without pages.
 const MOST_POPS: usize = 32;
@@ -50,17 +52,16 @@ fn slot(class: Class) -> usize {
 pub(crate) struct HeldSlabs([Cell<Option<Slab>>; Class::WITH_SLABS]);
 
 impl HeldSlabs {
-    /// From 1 to 64 poisoned blocks of a class with slabs, which the caller tags for `owner`. `None` if
-    /// the heap is out of memory.
+    /// From 1 to 64 poisoned blocks of a class with slabs. `None` if the heap is out of memory.
     #[inline]
-    pub(crate) fn take(&self, class: Class, owner: Owner) -> Option<Blocks> {
+    pub(crate) fn take(&self, class: Class) -> Option<Blocks> {
         while class.has_slabs() {
             let held = self.0[slot(class)].get();
             // SAFETY: the slab is held through this value, which one thread uses at a time.
-            if let Some(blocks) = held.and_then(|slab| unsafe { slab.take(owner) }) {
+            if let Some(blocks) = held.and_then(|slab| unsafe { slab.take() }) {
                 return Some(blocks);
             }
-            let next = pop_partial(class).or_else(|| Slab::create(class, owner))?;
+            let next = pop_partial(class).or_else(|| Slab::create(class))?;
             self.replace(class, Some(next));
         }
         None
@@ -79,13 +80,38 @@ impl HeldSlabs {
     }
 }
 
+/// One block that is not poisoned, for a thread that has no cache.
+pub(crate) fn take_one(class: Class) -> Option<*mut u8> {
+    let (slabs, mut taken) = (HeldSlabs::default(), [std::ptr::null_mut(); WORD_BLOCKS]);
+    let count = iter::zip(&mut taken, slabs.take(class)?).map(|(at, block)| *at = block).count();
+    let (&first, rest) = taken[..count].split_first()?;
+    // SAFETY: the slab has just given these blocks.
+    unsafe {
+        free_all(rest, class);
+        class.unpoison(first);
+    }
+    slabs.release(class);
+    Some(first)
+}
+
 /// # Safety
 ///
-/// The caller gives up `blocks`, which are poisoned.
-#[inline]
-pub(crate) unsafe fn free(blocks: Freed) {
-    // SAFETY: as for this function. `mark_free` returns only a slab that `push_partial` accepts.
-    unsafe { push_partial(blocks.class(), blocks.mark_free()) }
+/// The caller gives up `blocks`, which are poisoned and of this class, and came from slabs.
+pub(crate) unsafe fn free_all(blocks: &[*mut u8], class: Class) {
+    // SAFETY: as for this function.
+    let mut runs = unsafe { Freed::runs(blocks, class) };
+    loop {
+        let mut batch = [None; PREFETCHED_RUNS];
+        for (slot, run) in iter::zip(&mut batch, &mut runs) {
+            run.prefetch();
+            *slot = Some(run);
+        }
+        for run in batch {
+            let Some(run) = run else { return };
+            // SAFETY: as for this function. `mark_free` returns only a slab that `push_partial` accepts.
+            unsafe { push_partial(class, run.mark_free()) };
+        }
+    }
 }
 
 /// Frees the metadata of listed slabs whose pages have gone.

@@ -63,16 +63,6 @@ impl Entered {
         cache.gate.enter().then(|| Self(cache))
     }
 
-    /// Runs `work`, which calls jemalloc. That may call a hooked `malloc`, which then finds no cache.
-    #[cfg(feature = "jemalloc")]
-    #[inline(always)]
-    fn hidden<R>(&self, work: impl FnOnce() -> R) -> R {
-        CACHE.set(None);
-        let result = work();
-        CACHE.set(Some(self.0));
-        result
-    }
-
     #[inline(always)]
     fn counters(&self) -> ThreadCounters {
         // SAFETY: it is set before the thread has a cache, and never cleared.
@@ -85,6 +75,16 @@ impl Entered {
         CACHE.get()?.gate.reopen();
         Self::try_new()
     }
+}
+
+/// Runs `work`, which calls jemalloc. That may call a hooked `malloc`, which then finds no cache.
+#[cfg(feature = "jemalloc")]
+#[inline(always)]
+fn without_cache<R>(work: impl FnOnce() -> R) -> R {
+    let cache = CACHE.take();
+    let result = work();
+    CACHE.set(cache);
+    result
 }
 
 impl Deref for Entered {
@@ -112,6 +112,8 @@ fn all_caches() -> impl Iterator<Item = &'static Cache> {
 impl Cache {
     /// A new one, which is locked.
     fn create(counters: ThreadCounters) -> Option<&'static Self> {
+        #[cfg(feature = "jemalloc")]
+        let small = small::SmallBlocks::new()?;
         let mapping = std::mem::ManuallyDrop::new(os::map(size_of::<Self>(), false)?);
         let start = mapping.as_mut_ptr().cast::<Self>();
         // SAFETY: the mapping is new, long enough, aligned to a page, and never unmapped.
@@ -120,7 +122,7 @@ impl Cache {
                 gate: Gate::locked(),
                 counters: Cell::new(counters),
                 #[cfg(feature = "jemalloc")]
-                small: small::SmallBlocks::new(),
+                small,
                 chunks: Default::default(),
                 thread_id: AtomicU64::new(0),
                 next: AtomicPtr::default(),

@@ -9,7 +9,8 @@ use memweir_testing::seeded_rng;
 use crate::common::{M, manager, query};
 
 /// Both sides of each boundary between the ways that a block's owner is kept.
-const SIZES: [usize; 11] = [1, 4, 5, 508, 509, 4092, 4093, 4096, 4097, 100_000, 3 * M];
+const SIZES: [usize; 14] =
+    [1, 4, 5, 508, 509, 4092, 4093, 4096, 4097, 5000, 65_536, 65_537, 100_000, 3 * M];
 
 #[test]
 fn a_block_moves_on_realloc_and_is_credited_on_another_thread_after_its_task_ended() {
@@ -153,6 +154,33 @@ fn figures_are_exact_while_the_thread_that_freed_sleeps() {
     drop(wake);
     sleeper.join().unwrap();
     assert_eq!(task.used_bytes(), 0);
+}
+
+#[test]
+fn a_thread_in_a_scope_hides_at_most_16_kib_of_its_frees_and_4_kib_under_a_small_limit() {
+    for (budget_mib, most_bytes) in [(8, 4 << 10), (1000, 16 << 10)] {
+        let (manager, barrier) = (manager(budget_mib), std::sync::Barrier::new(2));
+        let (owner, other) = (query(&manager), query(&manager));
+        let blocks: [_; 100] = owner.in_scope(|| std::array::from_fn(|_| vec![0u8; 2000]));
+        let mut hidden_bytes = 0;
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                let _entered = other.enter();
+                for block in blocks {
+                    drop(block);
+                    barrier.wait();
+                    barrier.wait();
+                }
+            });
+            for left in (0..100).rev() {
+                barrier.wait();
+                hidden_bytes = hidden_bytes.max(owner.used_bytes().saturating_sub(left * 2048));
+                barrier.wait();
+            }
+        });
+        assert!(hidden_bytes <= most_bytes, "{hidden_bytes}");
+        assert_eq!(owner.used_bytes(), 0);
+    }
 }
 
 #[test]

@@ -1,39 +1,76 @@
-//! Each thread's deferred frees: blocks whose tags are being prefetched.
+//! Each thread's deferred frees: blocks whose tags have not been read yet.
 //!
-//! They are still charged, until some later frees push them out or the thread flushes.
+//! They stay charged until there is no room for the next, or the thread flushes. Only their own
+//! thread uses them, so deferring a free needs no lock. A deferred block is poisoned.
 
 use std::cell::Cell;
-use std::ptr::NonNull;
+use std::ptr::null_mut;
 
-use crate::owner_map::OWNER_BYTES;
 use crate::prefetch::prefetch;
-use crate::size_class::Class;
+use crate::size_class::{Class, LARGEST_TAGGED_BYTES};
 
-const BLOCKS: usize = 16;
+/// Enough for a full batch of blocks of 512 bytes.
+const MOST_BYTES: usize = 16 << 10;
+const MOST_BLOCKS: usize = 32;
 
-type Block = (NonNull<u8>, Class);
+type Block = (*mut u8, Class);
 
+#[repr(C)]
 struct Deferred {
-    blocks: [Cell<Option<Block>>; BLOCKS],
-    next: Cell<usize>,
+    /// Zero while no free may be deferred.
+    room_bytes: Cell<usize>,
+    /// The least room that a block takes, so that one test bounds both bytes and blocks.
+    least_bytes: Cell<usize>,
+    len: Cell<usize>,
+    blocks: [Cell<Block>; MOST_BLOCKS],
 }
 
 thread_local! {
-    static DEFERRED: Deferred =
-        const { Deferred { blocks: [const { Cell::new(None) }; BLOCKS], next: Cell::new(0) } };
+    static DEFERRED: Deferred = const {
+        let blocks = [const { Cell::new((null_mut(), Class::at(0))) }; _];
+        Deferred { room_bytes: Cell::new(0), least_bytes: Cell::new(0), len: Cell::new(0), blocks }
+    };
 }
 
-/// Defers `block` and prefetches its tag. Returns the oldest deferred block if that leaves no room.
+/// Defers `block`, if there is room.
+///
+/// # Safety
+///
+/// The caller owns `block`, which is of this class and has a tag. It gives it up if this is true.
 #[inline(always)]
-pub(super) fn exchange(block: *mut u8, class: Class) -> Option<Block> {
-    prefetch(block.wrapping_add(class.bytes() - OWNER_BYTES));
-    let block = NonNull::new(block).map(|block| (block, class));
-    DEFERRED.with(|deferred| {
-        let turn = deferred.next.replace(deferred.next.get().wrapping_add(1)) % BLOCKS;
-        deferred.blocks[turn].replace(block)
-    })
+pub(super) unsafe fn try_push(block: *mut u8, class: Class) -> bool {
+    let bytes = class.bytes().max(DEFERRED.with(|it| it.least_bytes.get()));
+    let Some(room_bytes) = DEFERRED.with(|it| it.room_bytes.get()).checked_sub(bytes) else {
+        return false;
+    };
+    // SAFETY: as for this function.
+    unsafe { class.poison(block) };
+    DEFERRED.with(|it| {
+        it.room_bytes.set(room_bytes);
+        it.blocks[it.len.replace(it.len.get() + 1) % MOST_BLOCKS].set((block, class));
+    });
+    true
 }
 
+/// Starts to defer about `bytes`, and at least any one block. Nothing may be deferred now.
+#[inline(always)]
+pub(super) fn open(bytes: usize) {
+    let bytes = bytes.clamp(LARGEST_TAGGED_BYTES, MOST_BYTES);
+    DEFERRED.with(|it| {
+        it.room_bytes.set(bytes);
+        it.least_bytes.set(bytes.div_ceil(MOST_BLOCKS));
+    });
+}
+
+/// Stops deferring, and gives the blocks, oldest first. The caller uses them up before [`open`].
+///
+/// All their tags start to load here, so that the misses overlap. A prefetch in each free would hold
+/// that free up for its page walk.
+#[inline(always)]
 pub(super) fn take_all() -> impl Iterator<Item = Block> {
-    (0..BLOCKS).filter_map(|turn| DEFERRED.with(|deferred| deferred.blocks[turn].take()))
+    DEFERRED.with(|it| it.room_bytes.set(0));
+    let len = DEFERRED.with(|it| it.len.take()).min(MOST_BLOCKS);
+    let blocks = (0..len).map(|place| DEFERRED.with(|it| it.blocks[place].get()));
+    blocks.clone().for_each(|(block, class)| prefetch(class.tag(block).cast()));
+    blocks
 }

@@ -4,12 +4,15 @@
 //!
 //! | Block | Owner | Served by |
 //! |---|---|---|
-//! | on jemalloc, under 4 KiB | its last 4 bytes | the thread cache, then slabs or the heap |
-//! | on jemalloc, filling a size class from 512 bytes to 4 KiB | the owner map | the thread cache unless zeroed, then the heap |
-//! | otherwise under 512 bytes | 4 bytes after its data | the heap |
-//! | otherwise, and from 512 bytes where a tag would need the next size class | the owner map | the heap |
+//! | on jemalloc, under 4 KiB, if a size class has room | its last 4 bytes | the thread cache, then slabs or the heap |
+//! | otherwise under 509 bytes | 4 bytes after its data | the heap |
+//! | otherwise on jemalloc, up to 64 KiB | the owner map | the thread cache unless zeroed, then the heap |
+//! | otherwise | the owner map | the heap |
 //!
-//! The first two rows are for an alignment that is above neither 16 nor the block's size.
+//! The first row is for an alignment that is above neither 16 nor the block's size, and the third for
+//! one of at most 128.
+
+mod resize;
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::cell::Cell;
@@ -130,22 +133,52 @@ impl<H: Heap> TrackingAllocator<H> {
 
     #[cfg(feature = "jemalloc")]
     #[inline(always)]
-    fn small_class(layout: Layout) -> Option<Class> {
-        if is_jemalloc::<H>() { Class::of(layout) } else { None }
+    fn tagged_class(layout: Layout) -> Option<Class> {
+        if is_jemalloc::<H>() { Class::tagged(layout) } else { None }
     }
 
     #[cfg(feature = "jemalloc")]
     #[inline(always)]
-    fn filled_class(layout: Layout) -> Option<Class> {
-        if is_jemalloc::<H>() { Class::filled_by(layout) } else { None }
+    fn untagged_class(layout: Layout) -> Option<Class> {
+        if is_jemalloc::<H>() { Class::untagged(layout) } else { None }
+    }
+
+    /// For a layout that has no tagged class.
+    #[inline(never)]
+    unsafe fn alloc_untagged(&self, layout: Layout, zeroed: bool) -> *mut u8 {
+        #[cfg(feature = "jemalloc")]
+        if let Some(class) = Self::untagged_class(layout) {
+            let Some(block) = (!zeroed).then(|| class.take_listed()).flatten() else {
+                // SAFETY: a class is small and not empty, and the alignment is a layout's.
+                return unsafe {
+                    let whole = Layout::from_size_align_unchecked(class.bytes(), layout.align());
+                    self.alloc_from_heap(whole, zeroed)
+                };
+            };
+            OWNERS.charge(block, class.bytes(), class.bytes());
+            untouched::insert(block, class.bytes());
+            return block;
+        }
+        // SAFETY: the caller's layout is not empty.
+        unsafe { self.alloc_from_heap(layout, zeroed) }
+    }
+
+    #[inline(never)]
+    unsafe fn dealloc_untagged(&self, block: *mut u8, layout: Layout) {
+        thread_cache::attach::<H>();
+        #[cfg(feature = "jemalloc")]
+        if let Some(class) = Self::untagged_class(layout) {
+            OWNERS.credit(block, class.bytes(), class.bytes());
+            untouched::remove(block, class.bytes());
+            // SAFETY: the same layout gave the same class when the block was allocated.
+            return unsafe { class.list_or_free(block) };
+        }
+        // SAFETY: the caller owns the block, which has this layout.
+        unsafe { self.dealloc_to_heap(block, layout) }
     }
 
     #[inline(never)]
     unsafe fn alloc_from_heap(&self, layout: Layout, zeroed: bool) -> *mut u8 {
-        #[cfg(feature = "jemalloc")]
-        if let Some(class) = Self::filled_class(layout).filter(|_| !zeroed) {
-            return class.alloc_untagged(&OWNERS, layout.size());
-        }
         note_in_use::<H>();
         thread_cache::attach::<H>();
         let place = OwnerIn::of(layout);
@@ -170,14 +203,6 @@ impl<H: Heap> TrackingAllocator<H> {
 
     #[inline(never)]
     unsafe fn dealloc_to_heap(&self, block: *mut u8, layout: Layout) {
-        #[cfg(feature = "jemalloc")]
-        if let Some(class) = Self::filled_class(layout)
-            && let Some(owner) = OWNERS.owner(block, layout.size())
-        {
-            // SAFETY: a list or jemalloc gave the block, and the layout fills this class.
-            return unsafe { class.dealloc_untagged(block, owner) };
-        }
-        thread_cache::attach::<H>();
         let place = OwnerIn::of(layout);
         let (OwnerIn::Tag(outer) | OwnerIn::Map(outer)) = place;
         let bytes = self.block_bytes(outer);
@@ -194,37 +219,6 @@ impl<H: Heap> TrackingAllocator<H> {
             hook::credit(owner, bytes);
         }
     }
-
-    #[inline(always)]
-    unsafe fn realloc_by_copy(&self, block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
-        // SAFETY: two distinct live blocks, each at least as long as the copy.
-        unsafe {
-            let moved = self.alloc(new);
-            if !moved.is_null() {
-                moved.copy_from_nonoverlapping(block, old.size().min(new.size()));
-                self.dealloc(block, old);
-            }
-            moved
-        }
-    }
-
-    /// Lets the heap resize a large block, which it can often do in place.
-    unsafe fn realloc_in_heap(&self, block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
-        // Read first: once the block has moved, its address can be another thread's.
-        let old_owner = OWNERS.owner(block, old.size());
-        untouched::remove(block, old.size());
-        // SAFETY: the heap gave this block for `old`, and `new` has the same alignment.
-        let moved = self.call(|heap| unsafe { heap.realloc(block, old, new.size()) });
-        if !moved.is_null() {
-            let (old_bytes, new_bytes) = (self.block_bytes(old), self.block_bytes(new));
-            match old_owner {
-                Some(owner) => OWNERS.recharge(moved, new.size(), owner, old_bytes, new_bytes),
-                None => OWNERS.charge(moved, new.size(), new_bytes),
-            }
-            untouched::insert(moved, new.size());
-        }
-        moved
-    }
 }
 
 // SAFETY: every block is at least as large and as aligned as asked, and goes back to the slab or the
@@ -234,17 +228,17 @@ unsafe impl<H: Heap> GlobalAlloc for TrackingAllocator<H> {
     #[inline(always)]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         #[cfg(feature = "jemalloc")]
-        if let Some(class) = Self::small_class(layout) {
+        if let Some(class) = Self::tagged_class(layout) {
             return class.alloc();
         }
         // SAFETY: the caller's layout is not empty.
-        unsafe { self.alloc_from_heap(layout, false) }
+        unsafe { self.alloc_untagged(layout, false) }
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         #[cfg(feature = "jemalloc")]
-        if let Some(class) = Self::small_class(layout) {
+        if let Some(class) = Self::tagged_class(layout) {
             let block = class.alloc();
             if !block.is_null() {
                 // SAFETY: the caller's part of the new block.
@@ -253,19 +247,19 @@ unsafe impl<H: Heap> GlobalAlloc for TrackingAllocator<H> {
             return block;
         }
         // SAFETY: the caller's layout is not empty.
-        unsafe { self.alloc_from_heap(layout, true) }
+        unsafe { self.alloc_untagged(layout, true) }
     }
 
     #[inline(always)]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         let block = hide_provenance(block);
         #[cfg(feature = "jemalloc")]
-        if let Some(class) = Self::small_class(layout) {
+        if let Some(class) = Self::tagged_class(layout) {
             // SAFETY: the same layout gave the same class when the block was allocated.
             return unsafe { class.dealloc(block) };
         }
         // SAFETY: the caller owns the block, which has this layout.
-        unsafe { self.dealloc_to_heap(block, layout) }
+        unsafe { self.dealloc_untagged(block, layout) }
     }
 
     #[inline]
@@ -274,21 +268,17 @@ unsafe impl<H: Heap> GlobalAlloc for TrackingAllocator<H> {
         // SAFETY: `GlobalAlloc` requires the new size to make a valid layout.
         let new = unsafe { Layout::from_size_align_unchecked(new_size, old.align()) };
         #[cfg(feature = "jemalloc")]
-        match (Self::small_class(old), Self::small_class(new)) {
-            (None, None) => {}
-            (Some(class), Some(new_class)) if class == new_class => {
-                // SAFETY: the caller owns the block, which has this class.
-                unsafe { class.move_to_current_scope(block) };
-                return block;
+        if let Some(class) = Self::tagged_class(old) {
+            // SAFETY: the caller owns the block, which has this class.
+            unsafe {
+                if Self::tagged_class(new) != Some(class) {
+                    return self.realloc_by_copy(block, old, new);
+                }
+                class.move_to_current_scope(block);
             }
-            // SAFETY: the caller owns the block, which has this layout.
-            _ => return unsafe { self.realloc_by_copy(block, old, new) },
-        }
-        if let (OwnerIn::Map(old), OwnerIn::Map(new)) = (OwnerIn::of(old), OwnerIn::of(new)) {
-            // SAFETY: the caller owns the block, whose owner is in the map.
-            return unsafe { self.realloc_in_heap(block, old, new) };
+            return block;
         }
         // SAFETY: the caller owns the block, which has this layout.
-        unsafe { self.realloc_by_copy(block, old, new) }
+        unsafe { self.realloc_untagged(block, old, new) }
     }
 }
