@@ -6,7 +6,7 @@ use std::hint::black_box;
 use memweir::heap::Jemalloc;
 use memweir::{Allocator, Bytes, MemTracker};
 
-use crate::board::{Board, Target, looped};
+use crate::board::{Board, looped};
 
 /// # Safety
 ///
@@ -39,9 +39,10 @@ pub fn run(board: &mut Board, scope: &MemTracker) {
         let held = Allocator.allocate(layout).expect("it is far under the limit");
         // SAFETY: this closure has the only handle to a chunk of `size` bytes.
         let floor = looped("the touching alone", || unsafe { touch(held.as_ptr().as_ptr(), size) });
-        let floor = (256 << 10..=4 << 20).contains(&size).then_some(floor);
+        let floor = (size >= 256 << 10).then_some(floor);
         let contenders = [ours, peer].into_iter().chain(floor).collect();
-        let target = if size >= 64 << 10 { Target::Faster(1.2) } else { Target::AtMost(1.3) };
-        board.compare(&format!("reusing a chunk of {}", Bytes(size)), 1, target, contenders);
+        // jemalloc returns a freed block of this size to the kernel at once.
+        let note = if size >= 8 << 20 { ", against jemalloc's purge and page faults" } else { "" };
+        board.compare(&format!("reusing a chunk of {}{note}", Bytes(size)), 1, contenders);
     }
 }

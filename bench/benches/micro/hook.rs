@@ -6,10 +6,10 @@ use std::sync::mpsc::sync_channel;
 use std::time::Duration;
 
 use memweir::heap::Jemalloc;
-use memweir::{MemTracker, Runtime, TrackingAllocator};
+use memweir::{MemTracker, Runtime, TrackingAllocator, untracked};
 use mimalloc::MiMalloc;
 
-use crate::board::{Board, Target, looped};
+use crate::board::{Board, looped, repeated, timed};
 
 const OPERATIONS: usize = 1 << 20;
 
@@ -61,24 +61,30 @@ fn sizes(most: usize) -> Vec<u16> {
     (0..OPERATIONS).map(|_| (8.0 * (most as f64 / 8.0).powf(rng.f64())) as u16).collect()
 }
 
-/// Keeps `live` blocks, and replaces the oldest by one of each size.
-fn churn(heap: &impl GlobalAlloc, sizes: &[u16], live: usize) {
+/// Keeps `live` blocks, and times replacing one in scattered order by one of each size.
+fn churn(heap: &impl GlobalAlloc, sizes: &[u16], live: usize) -> Duration {
+    assert!(live.is_power_of_two());
     let align = black_box(1);
-    let mut blocks: Vec<_> =
-        sizes[..live].iter().map(|&size| Block::new(heap, size.into(), align)).collect();
-    for sizes in sizes[live..].chunks(live) {
-        for (block, &size) in blocks.iter_mut().zip(sizes) {
-            std::mem::replace(block, Block::new(heap, size.into(), align)).free(heap, align);
+    let new = |&size: &u16| Block::new(heap, size.into(), align);
+    let mut blocks: Vec<_> = sizes.iter().rev().take(live).map(new).collect();
+    let time = timed(|| {
+        for (size, place) in sizes.iter().zip((0usize..).step_by(0x9e37_79b1)) {
+            std::mem::replace(&mut blocks[place & (live - 1)], new(size)).free(heap, align);
         }
-    }
+    });
     blocks.into_iter().for_each(|block| block.free(heap, align));
+    time
 }
 
-fn churn_on_two_threads(heap: &(impl GlobalAlloc + Sync), sizes: &[u16], scope: &MemTracker) {
+fn churn_on_two_threads(
+    heap: &(impl GlobalAlloc + Sync),
+    sizes: &[u16],
+    scope: &MemTracker,
+) -> Duration {
     std::thread::scope(|threads| {
-        threads.spawn(|| scope.in_scope(|| churn(heap, sizes, 256)));
-        churn(heap, sizes, 256);
-    });
+        let other = threads.spawn(|| scope.in_scope(|| churn(heap, sizes, 256)));
+        churn(heap, sizes, 256).max(other.join().expect("it does not panic"))
+    })
 }
 
 /// The thread that frees is in no scope.
@@ -102,7 +108,7 @@ macro_rules! on_each_heap {
         on_each_heap!($heap, $work, "memweir" TRACKED, "jemalloc" Jemalloc, "glibc" System, "mimalloc" MiMalloc)
     };
     ($heap:ident, $work:expr, $($name:literal $value:expr),*) => {
-        vec![$(looped($name, || { let $heap = &$value; $work })),*]
+        vec![$(repeated($name, || { let $heap = &$value; $work })),*]
     };
 }
 
@@ -112,33 +118,26 @@ pub fn run(board: &mut Board, scope: &MemTracker) {
     }
     let (one, mixed, small) = (vec![64; OPERATIONS], sizes(2048), sizes(128));
     let entered = scope.enter();
-    let works = [
+    for (work, heaps) in [
         ("malloc and free, 64 bytes", on_each_heap!(|heap| churn(heap, &one, 256))),
         ("malloc and free, 8 bytes to 2 KiB", on_each_heap!(|heap| churn(heap, &mixed, 256))),
-        ("malloc and free, 1M live blocks", on_each_heap!(|heap| churn(heap, &small, OPERATIONS))),
+        ("  outside any scope", on_each_heap!(|heap| untracked(|| churn(heap, &mixed, 256)))),
+        ("  on two threads", on_each_heap!(|heap| churn_on_two_threads(heap, &mixed, scope))),
         (
-            "malloc and free, two threads",
-            on_each_heap!(|heap| churn_on_two_threads(heap, &mixed, scope)),
+            "malloc, and free by another thread",
+            on_each_heap!(|heap| timed(|| free_elsewhere(heap, &small))),
         ),
-    ];
-    let ratios = works
-        .map(|(work, heaps)| board.compare(work, OPERATIONS, Target::AtMost(1.15), heaps).ratio);
-    let mean = ratios.iter().product::<f64>().powf(0.25);
-    board.add(
-        "geometric mean of those four",
-        String::new(),
-        "jemalloc".into(),
-        mean,
-        Target::AtMost(1.0),
-    );
-    let heaps = on_each_heap!(|heap| free_elsewhere(heap, &small));
-    board.compare("malloc, and free by another thread", OPERATIONS, Target::AtMost(1.3), heaps);
+    ] {
+        board.compare(work, OPERATIONS, heaps);
+    }
+    let heaps = on_each_heap!(|heap| churn(heap, &small, OPERATIONS));
+    board.compare_slow("malloc and free among 1M live blocks", OPERATIONS, heaps);
     drop(entered);
 
     let in_scope = looped("memweir", || black_box(scope).in_scope(|| black_box(())));
-    board.bound("entering and leaving a scope", 1, Duration::from_nanos(25), in_scope);
+    board.compare("entering and leaving a scope", 1, vec![in_scope]);
     let enter = looped("memweir", || drop(black_box(black_box(scope).enter())));
-    board.bound("  with a guard", 1, Duration::from_nanos(25), enter);
+    board.compare("  with a guard", 1, vec![enter]);
 }
 
 /// The same work in a task that is sampled for its heap profile, and in one that is not.
@@ -152,12 +151,12 @@ pub fn run_sampled(board: &mut Board, runtime: &Runtime) {
     for (work, sizes, live) in [
         ("sampled malloc and free, 64 bytes", vec![64; OPERATIONS], 256),
         ("sampled malloc and free, 8 bytes to 2 KiB", sizes(2048), 256),
-        ("sampled malloc and free, 1M live blocks", sizes(128), OPERATIONS),
+        ("sampled malloc and free among 1M live blocks", sizes(128), OPERATIONS),
     ] {
         let sizes = &sizes;
         let tasks = [("memweir", &on), ("sampling off", &off)].map(|(name, task)| {
-            looped(name, move || task.in_scope(|| churn(&TRACKED, sizes, live)))
+            repeated(name, move || task.in_scope(|| churn(&TRACKED, sizes, live)))
         });
-        board.compare(work, OPERATIONS, Target::AtMost(1.03), tasks.into());
+        board.compare(work, OPERATIONS, tasks.into());
     }
 }

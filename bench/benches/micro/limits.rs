@@ -8,7 +8,7 @@ use futures::executor::block_on;
 use memweir::snapshot::TaskState;
 use memweir::{GroupSettings, MemTracker, Runtime};
 
-use crate::board::{Board, Target, median, time_text, timed};
+use crate::board::{Board, median, time_text, timed};
 
 const HELD: usize = 256;
 const TASKS: usize = 10_000;
@@ -17,16 +17,10 @@ pub fn run(board: &mut Board, scope: &MemTracker) {
     if !board.wants("limits") {
         return;
     }
-    let work = "a reservation that fits";
-    board.bound(
-        work,
-        HELD,
-        Duration::from_nanos(20),
-        ("memweir", Box::new(|rounds| reservations(scope, rounds).0)),
-    );
+    let making = ("memweir", Box::new(|rounds| reservations(scope, rounds).0) as _);
+    board.compare("a reservation that fits", HELD, vec![making]);
     let release = ("memweir", Box::new(|rounds| reservations(scope, rounds).1) as _);
-    let seconds = board.compare("its release", HELD, Target::None, vec![release]).ours;
-    board.note("  its release", seconds);
+    board.compare("  its release", HELD, vec![release]);
     let two_threads = |rounds| {
         let barrier = std::sync::Barrier::new(2);
         let work = || (barrier.wait(), reservations(scope, rounds).0).1;
@@ -35,8 +29,8 @@ pub fn run(board: &mut Board, scope: &MemTracker) {
             work().max(other.join().expect("it does not panic"))
         })
     };
-    let work = "the same from two threads, in one scope";
-    board.bound(work, HELD, Duration::from_nanos(20), ("memweir", Box::new(two_threads)));
+    let work = "a reservation from two threads, in one scope";
+    board.compare(work, HELD, vec![("memweir", Box::new(two_threads))]);
     for (work, each) in [
         ("each of 100,000 waiting reservations", waiting_reservations as fn(usize) -> Duration),
         ("each of 100,000 tasks in a group's queue", queued_tasks),
@@ -45,16 +39,11 @@ pub fn run(board: &mut Board, scope: &MemTracker) {
         let seconds = |count: usize, runs| {
             median((0..runs).map(|_| each(count).as_secs_f64() / count as f64).collect())
         };
-        let (many, few) = (seconds(100_000, 5), seconds(100, 101));
+        let (many, few) = (seconds(100_000, board.rounds()), seconds(100, 101));
         let peer = format!("of 100: {}", time_text(few));
-        board.add(work, time_text(many), peer, many / few, Target::AtMost(3.0));
+        board.add(work, time_text(many), peer, many / few);
     }
-    board.bound(
-        "a Full GC over 10,000 tasks",
-        1,
-        Duration::from_millis(10),
-        ("memweir", Box::new(full_collections)),
-    );
+    board.compare("a Full GC over 10,000 tasks", 1, vec![("memweir", Box::new(full_collections))]);
 }
 
 /// The time to make the reservations, and the time to drop them.

@@ -1,17 +1,20 @@
 //! Every microbenchmark, and a table of each one's ratio to its peer from the same run.
 //!
-//! `cargo bench -p memweir-bench` runs them all. A word after `--` picks groups by name.
+//! `cargo bench -p memweir-bench` runs them all. Words after `--`, joined by commas, pick groups or
+//! single programs by name. `--rounds=N` sets how often slow work is run.
 
 mod board;
 mod chunks;
 mod containers;
 mod hook;
+mod keys;
 mod limits;
 mod programs;
 mod sorters;
 mod status;
 mod streams;
 mod tables;
+mod toolkit;
 
 use board::Board;
 
@@ -33,6 +36,7 @@ fn main() {
     chunks::run(&mut board, &operator);
     containers::run(&mut board, &operator);
     tables::run(&mut board, &operator);
+    toolkit::run(&mut board, &query);
     streams::run(&mut board);
     limits::run(&mut board, &operator);
     programs::run(&mut board);

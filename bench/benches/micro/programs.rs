@@ -1,69 +1,90 @@
-//! Whole programs, each run in a fresh process, in turn.
+//! Whole programs, each run in a fresh process, in turn. `bench/src/programs` describes them.
 
 use std::process::{Command, Stdio};
 
-use crate::board::{Board, Target, median, time_text, timed};
+use memweir::Bytes;
+use memweir_bench::programs::PROGRAMS;
 
-const RUNS: usize = 11;
-const LINES_TRACKED: &str = env!("CARGO_BIN_EXE_on_memweir");
+use crate::board::{Board, median, time_text, timed};
 
-/// Runs both in turn, and returns each one's median and the median of their ratios.
-pub fn alternate(mut measure: impl FnMut(bool) -> f64) -> (f64, f64, f64) {
-    let runs: Vec<_> = (0..RUNS).map(|_| (measure(true), measure(false))).collect();
-    let of = |pick: fn(&(f64, f64)) -> f64| median(runs.iter().map(pick).collect());
-    (of(|run| run.0), of(|run| run.1), of(|run| run.0 / run.1))
-}
+const ON_MEMWEIR: &str = env!("CARGO_BIN_EXE_on_memweir");
+const INTERLEAVED_QUERIES: &str = "8";
+
+/// A name, a binary, and its arguments.
+pub type Side<'a> = (&'a str, &'a str, Vec<&'a str>);
 
 pub fn run(board: &mut Board) {
-    if board.wants("lines") {
-        lines(board);
-    }
+    suite(board);
     if board.wants("sampling") {
-        sampled_lines(board);
+        sampled(board);
     }
     if board.wants("query") {
         query(board);
     }
 }
 
-/// The seconds and the peak resident bytes that one of the programs that group lines prints.
-fn group_lines(program: &str, arguments: &[&str]) -> (f64, usize) {
-    let output = Command::new(program).args(arguments).output().expect("it was built");
-    let output = String::from_utf8(output.stdout).expect("it prints text");
-    let (seconds, bytes) = output.trim().split_once(' ').expect("it prints two figures");
+/// The seconds and the peak resident bytes that one of this package's binaries prints.
+pub fn measure((_, binary, arguments): &Side<'_>) -> (f64, usize) {
+    let output = Command::new(binary).args(arguments).output().expect("it was built");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let text = String::from_utf8_lossy(&output.stdout);
+    let (seconds, bytes) = text.trim().split_once(' ').expect("it prints two figures");
     (seconds.parse().expect("a time"), bytes.parse().expect("a size"))
 }
 
-fn sampled_lines(board: &mut Board) {
-    let (on, off, ratio) =
-        alternate(|is_on| group_lines(LINES_TRACKED, if is_on { &["sample"] } else { &[] }).0);
-    let peer = format!("sampling off {}", time_text(off));
-    board.add("sampled grouping of 1M lines", time_text(on), peer, ratio, Target::AtMost(1.03));
+/// Runs the sides in turn, of which the first is ours. Returns its ratio to each of the others.
+pub fn compare(board: &mut Board, work: &str, rounds: usize, sides: &[Side<'_>]) -> Vec<f64> {
+    let rounds: Vec<Vec<_>> = (0..rounds).map(|_| sides.iter().map(measure).collect()).collect();
+    let figures = |side: usize| {
+        let seconds = median(rounds.iter().map(|round| round[side].0).collect());
+        let bytes = rounds.iter().map(|round| round[side].1).fold(0, usize::max);
+        format!("{} in {}", time_text(seconds), Bytes(bytes))
+    };
+    let add = |side: usize| {
+        let ratio = median(rounds.iter().map(|round| round[0].0 / round[side].0).collect());
+        let (work, ours) = if side == 1 { (work, figures(0)) } else { ("", String::new()) };
+        board.add(work, ours, format!("{} {}", sides[side].0, figures(side)), ratio);
+        ratio
+    };
+    (1..sides.len()).map(add).collect()
 }
 
-fn lines(board: &mut Board) {
-    let mut peak_bytes = [0; 2];
-    let (ours, peer, ratio) = alternate(|is_ours| {
-        let program = if is_ours { LINES_TRACKED } else { env!("CARGO_BIN_EXE_on_jemalloc") };
-        let (seconds, bytes) = group_lines(program, &[]);
-        peak_bytes[usize::from(is_ours)] = bytes;
-        seconds
+fn add_mean(board: &mut Board, work: &str, peer: &str, ratios: &[f64]) {
+    let mean = ratios.iter().product::<f64>().powf(1.0 / ratios.len() as f64);
+    board.add(work, String::new(), peer.into(), mean);
+}
+
+fn suite(board: &mut Board) {
+    let heaps = [
+        ("memweir", ON_MEMWEIR),
+        ("jemalloc", env!("CARGO_BIN_EXE_on_jemalloc")),
+        ("mimalloc", env!("CARGO_BIN_EXE_on_mimalloc")),
+    ];
+    let (mut ratios, rounds) = (Vec::new(), board.rounds());
+    for (program, _) in PROGRAMS {
+        if board.wants(&format!("programs/{program}")) {
+            let interleaved = format!("{program}, {INTERLEAVED_QUERIES} queries interleaved");
+            for (work, queries) in [(program, "1"), (&interleaved, INTERLEAVED_QUERIES)] {
+                let sides = heaps.map(|(name, binary)| (name, binary, vec![program, queries]));
+                ratios.push(compare(board, work, rounds, &sides));
+            }
+        }
+    }
+    if !ratios.is_empty() {
+        for (peer, work) in ["geometric mean of those programs", ""].into_iter().enumerate() {
+            let ratios: Vec<_> = ratios.iter().map(|ratios| ratios[peer]).collect();
+            add_mean(board, work, heaps[1 + peer].0, &ratios);
+        }
+    }
+}
+
+fn sampled(board: &mut Board) {
+    let ratios = PROGRAMS.map(|(program, _)| {
+        let arguments = [program, "1", "sample"];
+        let time = |is_on| measure(&("", ON_MEMWEIR, arguments[..2 + usize::from(is_on)].into())).0;
+        board.alternate(&format!("sampled {program}"), "sampling off", time)
     });
-    let work = "splitting and grouping 1M lines";
-    board.add(
-        work,
-        time_text(ours),
-        format!("jemalloc {}", time_text(peer)),
-        ratio,
-        Target::AtMost(1.03),
-    );
-    board.add_memory(
-        "  its peak resident size",
-        peak_bytes[1],
-        "jemalloc",
-        peak_bytes[0],
-        Target::AtMost(1.2),
-    );
+    add_mean(board, "geometric mean of those programs", "sampling off", &ratios);
 }
 
 pub fn build_weir() -> std::path::PathBuf {
@@ -71,27 +92,18 @@ pub fn build_weir() -> std::path::PathBuf {
         .args(["build", "--release", "--package", "memweir-cli"])
         .status();
     assert!(build.is_ok_and(|status| status.success()));
-    std::path::Path::new(env!("CARGO_BIN_EXE_on_jemalloc")).with_file_name("weir")
+    std::path::Path::new(ON_MEMWEIR).with_file_name("weir")
 }
 
 fn query(board: &mut Board) {
     let weir = build_weir();
-    let time = |cache: &str| {
+    let time = |is_on: bool| {
         let mut command = Command::new(&weir);
-        command.args(["tpch", "--query", "agg", "--memory-limit", "64MiB", "--chunk-cache", cache]);
-        timed(|| {
-            assert!(
-                command
-                    .stdout(Stdio::null())
-                    .stderr(Stdio::null())
-                    .status()
-                    .is_ok_and(|status| status.success())
-            )
-        })
+        command.args(["tpch", "--query", "agg", "--memory-limit", "64MiB", "--chunk-cache"]);
+        command.arg(if is_on { "5%" } else { "0" }).stdout(Stdio::null()).stderr(Stdio::null());
+        timed(|| assert!(command.status().is_ok_and(|status| status.success()))).as_secs_f64()
     };
     // The first run generates the data.
-    time("0");
-    let (on, off, ratio) = alternate(|is_on| time(if is_on { "5%" } else { "0" }).as_secs_f64());
-    let work = "`weir tpch --query agg` in 64 MiB, chunk cache on";
-    board.add(work, time_text(on), format!("cache off {}", time_text(off)), ratio, Target::None);
+    time(false);
+    board.alternate("`weir tpch --query agg` in 64 MiB, chunk cache on", "cache off", time);
 }

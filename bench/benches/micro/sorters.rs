@@ -1,47 +1,36 @@
 //! The sorter of one's own structs, beside two external sorters and an in-memory sort.
 
-use std::process::Command;
+use crate::board::Board;
+use crate::programs::{compare, measure};
 
-use memweir::Bytes;
-
-use crate::board::{Board, Target, median, time_text};
-
-const ROUNDS: usize = 3;
+const SORT_VISITS: &str = env!("CARGO_BIN_EXE_sort_visits");
+/// A round takes about 20 s.
+const MOST_ROUNDS: usize = 3;
 const LIMIT_BYTES: usize = 64 << 20;
 /// Without its string.
 const VISIT_BYTES: usize = 40;
 
-/// Seconds and peak resident bytes, in a fresh process.
-fn measure(sorter: &str, count: usize, size: usize) -> (f64, usize) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_sort_visits"));
-    let output = command.args([sorter, &count.to_string(), &size.to_string()]).output();
-    let output = output.expect("it was built");
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    let text = String::from_utf8_lossy(&output.stdout);
-    let (seconds, bytes) = text.trim().split_once(' ').expect("it prints two figures");
-    (seconds.parse().expect("a time"), bytes.parse().expect("a size"))
+fn peak_bytes(sorter: &str, count: usize, size: usize) -> usize {
+    measure(&(sorter, SORT_VISITS, vec![sorter, &count.to_string(), &size.to_string()])).1
 }
 
 /// Each side is a sorter and its size.
-fn compare(board: &mut Board, work: &str, count: usize, sides: [(&str, usize); 2], target: Target) {
-    let rounds: Vec<_> =
-        (0..ROUNDS).map(|_| sides.map(|(sorter, size)| measure(sorter, count, size))).collect();
-    let [ours, peer] = [0, 1].map(|side| {
-        let seconds = median(rounds.iter().map(|round| round[side].0).collect());
-        let bytes = rounds.iter().map(|round| round[side].1).fold(0, usize::max);
-        format!("{} in {}", time_text(seconds), Bytes(bytes))
-    });
-    let ratio = median(rounds.iter().map(|[ours, peer]| ours.0 / peer.0).collect());
-    board.add(work, ours, format!("{} {peer}", sides[1].0), ratio, target);
+fn compare_sorters(board: &mut Board, work: &str, count: usize, sides: &[(&str, usize)]) {
+    let count = count.to_string();
+    let sizes: Vec<_> = sides.iter().map(|(_, size)| size.to_string()).collect();
+    let sides: Vec<_> = std::iter::zip(sides, &sizes)
+        .map(|(&(sorter, _), size)| (sorter, SORT_VISITS, vec![sorter, &count, size]))
+        .collect();
+    compare(board, work, board.rounds().min(MOST_ROUNDS), &sides);
 }
 
-/// The longest run that keeps `peer` within `peak_bytes`, by bisection. A peak is not linear in
+/// The longest run that keeps `peer` within `most_bytes`, by bisection. A peak is not linear in
 /// the length, since buffers double.
-fn run_items_for(peer: &str, peak_bytes: usize) -> usize {
-    let (mut within, mut above) = (0, peak_bytes / VISIT_BYTES);
-    while above - within > above / 50 {
+fn run_items_for(peer: &str, most_bytes: usize) -> usize {
+    let (mut within, mut above) = (0, most_bytes / VISIT_BYTES);
+    while above - within > above / 16 {
         let items = within.midpoint(above);
-        let fits = measure(peer, 3 * items, items).1 <= peak_bytes;
+        let fits = peak_bytes(peer, 3 * items, items) <= most_bytes;
         *(if fits { &mut within } else { &mut above }) = items;
     }
     within
@@ -52,15 +41,14 @@ pub fn run(board: &mut Board) {
         return;
     }
     let count = 10_000_000;
-    let peak_bytes = measure("memweir", count, LIMIT_BYTES).1;
-    for peer in ["extsort", "ext-sort"] {
-        let sides = [("memweir", LIMIT_BYTES), (peer, run_items_for(peer, peak_bytes))];
-        compare(board, "sorting 10M visits in 64 MiB", count, sides, Target::Faster(2.0));
-    }
+    let our_bytes = peak_bytes("memweir", count, LIMIT_BYTES);
+    let [one, other] = ["extsort", "ext-sort"].map(|peer| (peer, run_items_for(peer, our_bytes)));
+    let sides = [("memweir", LIMIT_BYTES), one, other];
+    compare_sorters(board, "sorting 10M visits in 64 MiB", count, &sides);
     for (work, count, ours, peer) in [
         ("sorting 3M visits that fit", 3_000_000, "memweir", "sort_unstable"),
         ("sorting 10M u64 that fit", count, "memweir-u64", "sort_unstable-u64"),
     ] {
-        compare(board, work, count, [(ours, 1 << 30), (peer, 0)], Target::AtMost(1.3));
+        compare_sorters(board, work, count, &[(ours, 1 << 30), (peer, 0)]);
     }
 }

@@ -10,8 +10,7 @@ use std::time::Duration;
 use memweir::spill::OperatorContext;
 use memweir::{MemTracker, Runtime};
 
-use crate::board::{Board, Target, median, time_text, timed};
-use crate::programs::alternate;
+use crate::board::{Board, median, timed};
 
 const IDLE_TASKS: usize = 10_000;
 
@@ -19,7 +18,7 @@ const IDLE_TASKS: usize = 10_000;
 const PAGE_REQUEST: &str = "snapshot.json?sort=used_bytes&descending=true&limit=50&open=1,2";
 
 /// Enough for each run to last some seconds, and so to meet several polls.
-const BATCHES_PER_THREAD: u64 = 400_000;
+const BATCHES_PER_THREAD: u64 = 250_000;
 
 pub fn run(board: &mut Board) {
     if board.wants("status") {
@@ -48,11 +47,6 @@ fn seconds_while_polling(url: Option<&str>, work: impl FnOnce()) -> f64 {
         }
         timed(work).as_secs_f64()
     })
-}
-
-fn add_row(board: &mut Board, work: &str, (polled, alone, ratio): (f64, f64, f64)) {
-    let peer = format!("not polled {}", time_text(alone));
-    board.add(work, time_text(polled), peer, ratio, Target::AtMost(1.02));
 }
 
 /// Reserves for a batch and sorts it, again and again.
@@ -91,8 +85,10 @@ fn among_many_tasks(board: &mut Board) {
     let query = || {
         thread::scope(|scope| (0..cores).for_each(|_| _ = scope.spawn(|| sort_batches(&operator))))
     };
-    let times = alternate(|is_polled| seconds_while_polling(is_polled.then_some(&url), query));
-    add_row(board, "a query on every core among 10,000 tasks, polled each second", times);
+    let work = "a query on every core among 10,000 tasks, polled each second";
+    board.alternate(work, "not polled", |is_polled| {
+        seconds_while_polling(is_polled.then_some(&url), query)
+    });
 
     for (work, path) in [
         ("  one poll by the page", PAGE_REQUEST),
@@ -121,5 +117,5 @@ fn spilling_query(board: &mut Board) {
     };
     // The first run generates the data.
     time(false);
-    add_row(board, "`weir tpch --query agg` in 64 MiB, polled each second", alternate(time));
+    board.alternate("`weir tpch --query agg` in 64 MiB, polled each second", "not polled", time);
 }

@@ -1,224 +1,172 @@
-//! Hash tables of 10M distinct keys, against hashbrown with its default hasher.
+//! The hash tables that operators use, and `IntMap`, against hashbrown.
 //!
-//! Counting starts from an empty table and meets each key twice, in random order. Probing looks
-//! up as many keys, half of them absent. The peer keeps its string keys in a bumpalo arena.
+//! Both sides allocate through `Allocator`, and so get the same huge pages and the same chunk cache.
+//! Where the caller supplies the hashes, both get the same ones, and making them is not timed.
 
-use std::alloc::Layout;
-use std::cell::Cell;
 use std::hint::black_box;
-use std::time::{Duration, Instant};
 
-use bumpalo::Bump;
-use hashbrown::HashMap;
-use hashbrown::hash_map::EntryRef;
-use memweir::containers::{BytesMap, IntMap, StringColumn};
-use memweir::{Allocator, MemTracker, untracked};
+use hashbrown::{HashMap, HashTable};
+use memweir::containers::{HashIndex, IntMap, KeyHasher, KeyIds, StringColumn};
+use memweir::{Allocator, MemTracker, PodArray};
 
-use crate::board::{Board, Contender, Target, looped};
+use crate::board::{Board, FITS, looped, repeated, timed};
+use crate::keys::{ORDERS, keys};
 
-const KEYS: usize = 10_000_000;
+const ROWS: usize = 4 << 20;
 const BATCH_ROWS: usize = 4096;
-/// More than either table takes on its way.
-const WARM_BYTES: usize = 1536 << 20;
-const FITS: &str = "it is far under the limit";
+const PREFETCHED_ROWS: usize = 16;
 
-/// The rows to count, and the rows to look up.
-fn integer_keys() -> (Vec<u64>, Vec<u64>) {
-    let mut rng = fastrand::Rng::with_seed(1);
-    let distinct: Vec<u64> = (0..KEYS).map(|_| rng.u64(..)).collect();
-    let probes = (0..KEYS)
-        .map(|_| if rng.bool() { distinct[rng.usize(..KEYS)] } else { rng.u64(..) })
-        .collect();
-    let mut rows = distinct.repeat(2);
-    rng.shuffle(&mut rows);
-    (rows, probes)
+pub fn run(board: &mut Board, scope: &MemTracker) {
+    if !board.wants("tables") {
+        return;
+    }
+    let _entered = scope.enter();
+    for (size, distinct) in [("1,000", 1000), ("4M", ROWS)] {
+        for order in ORDERS {
+            let (rows, input) = (keys(ROWS, distinct, order), format!("{size} keys, {order}"));
+            let numbers = column(&rows, |number| number.to_le_bytes().into());
+            key_ids(board, &format!("KeyIds, 8 bytes, {input}"), &numbers);
+            let strings = column(&rows, |number| {
+                format!("{}{number:016x}", &"customer/orders"[..number as usize % 16]).into()
+            });
+            key_ids(board, &format!("KeyIds, 16 to 31 bytes, {input}"), &strings);
+            hash_index(board, &input, &keys(distinct, distinct, "shuffled"), &rows);
+            int_map(board, &input, &rows);
+        }
+    }
+    longest_insert(board, &keys(ROWS, usize::MAX, "shuffled"));
 }
 
-/// Strings of 16 to 31 bytes, equal where the numbers are.
-fn as_strings(numbers: &[u64]) -> StringColumn {
+fn column(numbers: &[u64], bytes_of: fn(u64) -> Vec<u8>) -> StringColumn {
     let mut column = StringColumn::new();
-    for number in numbers {
-        let prefix = &"customer/orders"[..*number as usize % 16];
-        column.try_push(format!("{prefix}{number:016x}").as_bytes()).expect(FITS);
-    }
+    numbers.iter().for_each(|&number| column.try_push(&bytes_of(number)).expect(FITS));
     column
 }
 
-fn batches(rows: usize) -> impl Iterator<Item = (usize, usize)> {
-    (0..rows).step_by(BATCH_ROWS).map(move |first| (first, BATCH_ROWS.min(rows - first)))
+/// Numbers each row's key, as an aggregation does. The peer keeps its keys and their hashes in columns.
+fn key_ids(board: &mut Board, work: &str, rows: &StringColumn) {
+    let hasher = KeyHasher::default();
+    let hashes: Vec<_> = rows.iter().map(|key| hasher.hash_bytes(key)).collect();
+    let batches = || (0..).step_by(BATCH_ROWS).zip(hashes.chunks(BATCH_ROWS));
+    let (mut our_figures, mut peer_figures) = ((0, 0), (0, 0));
+    let ours = looped("memweir", || {
+        let (mut table, mut ids) = (KeyIds::new(), PodArray::new());
+        for (first, hashes) in batches() {
+            table.try_intern_batch(hashes, |row| &rows[first + row], &mut ids).expect(FITS);
+            black_box(&ids);
+        }
+        our_figures = (table.len(), table.allocated_bytes());
+    });
+    let peer = looped("hashbrown", || {
+        let (mut table, mut keys) = (HashTable::<u32, _>::new_in(Allocator), StringColumn::new());
+        let (mut key_hashes, mut ids) = (PodArray::<u64>::new(), [0; BATCH_ROWS]);
+        for (first, hashes) in batches() {
+            for ((row, &hash), id) in (first..).zip(hashes).zip(&mut ids) {
+                let is_same = |&id: &u32| keys[id as usize] == rows[row];
+                let entry = table.entry(hash, is_same, |&id| key_hashes[id as usize]);
+                let add = || {
+                    keys.try_push(&rows[row]).expect(FITS);
+                    key_hashes.try_push(hash).expect(FITS);
+                    keys.len() as u32 - 1
+                };
+                *id = *entry.or_insert_with(add).get();
+            }
+            black_box(&ids);
+        }
+        let bytes = table.allocation_size() + keys.allocated_bytes() + key_hashes.allocated_bytes();
+        peer_figures = (table.len(), bytes);
+    });
+    board.compare_slow(work, rows.len(), vec![ours, peer]);
+    assert_eq!(our_figures.0, peer_figures.0);
+    board.add_memory("  its memory", our_figures.1, "hashbrown", peer_figures.1);
 }
 
-/// Compares twice: as it comes, and with free memory that was touched just before. A hypervisor can
-/// take a guest's free huge pages, and then the first touch of one costs far more than any insert.
-fn compare_growth<'a>(
-    board: &mut Board,
-    (work, operations, target): (&str, usize, Target),
-    contenders: impl Fn() -> [Contender<'a>; 2],
-) {
-    let warmed = |(name, mut run): Contender<'a>| -> Contender<'a> {
-        let touch_and_run = move |rounds| {
-            let pages = untracked(|| Allocator.allocate(Layout::new::<[u8; WARM_BYTES]>()))
-                .expect("the machine has room");
-            // SAFETY: the block is ours, and this long.
-            unsafe { pages.as_ptr().write_bytes(1, WARM_BYTES) };
-            drop(pages);
-            run(rounds)
-        };
-        (name, Box::new(touch_and_run))
+/// Builds an index of known size and probes it, as a join does.
+fn hash_index(board: &mut Board, input: &str, built: &[u64], probes: &[u64]) {
+    let hasher = KeyHasher::default();
+    let hashes_of = |keys: &[u64]| -> Vec<_> {
+        keys.iter().map(|key| hasher.hash_bytes(&key.to_le_bytes())).collect()
     };
-    board.compare(work, operations, target, contenders().into());
-    let work = format!("{work}, on pages just freed");
-    board.compare(&work, operations, target, contenders().map(warmed).into());
-}
-
-pub fn run(board: &mut Board, scope: &MemTracker) {
-    if board.wants("tables") {
-        let _entered = scope.enter();
-        let (rows, probes) = integer_keys();
-        integers(board, &rows, &probes);
-        longest_insert(board, &probes);
-        strings(board, &as_strings(&rows), &as_strings(&probes));
+    let (built_hashes, probe_hashes) = (hashes_of(built), hashes_of(probes));
+    let prefetch = |index: &HashIndex, hashes: &[u64], row: usize| {
+        hashes.get(row + PREFETCHED_ROWS).into_iter().for_each(|&hash| index.prefetch(hash));
+    };
+    let build_ours = || {
+        let mut index = HashIndex::try_with_capacity(built.len()).expect(FITS);
+        for (row, (&hash, &key)) in built_hashes.iter().zip(built).enumerate() {
+            prefetch(&index, &built_hashes, row);
+            let is_same = |other: u32| built[other as usize] == key;
+            index.try_find_or_insert(hash, is_same, row as u32).expect(FITS);
+        }
+        index
+    };
+    let build_peer = || {
+        let mut table = HashTable::<u32, _>::with_capacity_in(built.len(), Allocator);
+        for (row, (&hash, &key)) in built_hashes.iter().zip(built).enumerate() {
+            let is_same = |&other: &u32| built[other as usize] == key;
+            table.entry(hash, is_same, |&other| built_hashes[other as usize]).or_insert(row as u32);
+        }
+        table
+    };
+    let (index, table, times) = (build_ours(), build_peer(), ROWS / built.len());
+    // The build side is the same for either order of the probes.
+    if input.ends_with(ORDERS[0]) {
+        let ours = looped("memweir", || (0..times).for_each(|_| drop(black_box(build_ours()))));
+        let peer = looped("hashbrown", || (0..times).for_each(|_| drop(black_box(build_peer()))));
+        let work = format!("HashIndex, building, {input}");
+        board.compare_slow(&work, times * built.len(), vec![ours, peer]);
+        let (our_bytes, peer_bytes) = (index.allocated_bytes(), table.allocation_size());
+        board.add_memory("  its memory", our_bytes, "hashbrown", peer_bytes);
     }
+
+    let (rows, mut our_matches, mut peer_matches) = (probe_hashes.iter().zip(probes), 0, 0);
+    let ours = looped("memweir", || {
+        let found = rows.clone().enumerate().filter_map(|(row, (&hash, &key))| {
+            prefetch(&index, &probe_hashes, row);
+            index.find(hash, |other| built[other as usize] == key)
+        });
+        our_matches = found.count();
+    });
+    let peer = looped("hashbrown", || {
+        let find = |(&hash, &key)| table.find(hash, |&other| built[other as usize] == key);
+        peer_matches = rows.clone().filter_map(find).count();
+    });
+    board.compare_slow(&format!("HashIndex, probing, {input}"), probes.len(), vec![ours, peer]);
+    assert_eq!(our_matches, peer_matches);
 }
 
-fn integers(board: &mut Board, rows: &[u64], probes: &[u64]) {
-    let (our_table, peer_table) = (Cell::new(IntMap::new()), Cell::new(HashMap::new()));
-    let ours = || {
-        drop(our_table.take());
+fn peer_map() -> HashMap<u64, u64, hashbrown::DefaultHashBuilder, Allocator> {
+    HashMap::new_in(Allocator)
+}
+
+fn int_map(board: &mut Board, input: &str, rows: &[u64]) {
+    let ours = looped("memweir", || {
         let mut counts = IntMap::<u64, u64>::new();
         rows.chunks(BATCH_ROWS)
             .for_each(|keys| counts.try_upsert_batch(keys, |_, count| *count += 1).expect(FITS));
-        our_table.set(counts);
-    };
-    let peer = || {
-        drop(peer_table.take());
-        let mut counts = HashMap::<u64, u64>::new();
+        black_box(counts);
+    });
+    let peer = looped("hashbrown", || {
+        let mut counts = peer_map();
         rows.iter().for_each(|&key| *counts.entry(key).or_default() += 1);
-        peer_table.set(counts);
-    };
-    compare_growth(board, ("count by integer key", rows.len(), Target::Faster(1.5)), || {
-        [looped("memweir", ours), looped("hashbrown", peer)]
+        black_box(counts);
     });
-
-    let (our_table, peer_table) = (our_table.take(), peer_table.take());
-    assert_eq!(our_table.len(), peer_table.len());
-    board.add_memory(
-        "  its memory",
-        our_table.allocated_bytes(),
-        "hashbrown",
-        peer_table.allocation_size(),
-        Target::None,
-    );
-    let ours = looped("memweir", || {
-        let mut sum = 0;
-        probes
-            .chunks(BATCH_ROWS)
-            .for_each(|keys| our_table.get_batch(keys, |_, count| sum += count.unwrap_or(&0)));
-        black_box(sum);
-    });
-    let peer = looped("hashbrown", || {
-        black_box(probes.iter().filter_map(|key| peer_table.get(key)).sum::<u64>());
-    });
-    board.compare("probe by integer key", probes.len(), Target::Faster(1.5), vec![ours, peer]);
-}
-
-fn count_with_peer<'a>(rows: &StringColumn, keys: &'a Bump) -> HashMap<&'a [u8], u64> {
-    let mut counts = HashMap::<&[u8], u64>::new();
-    for key in rows.iter() {
-        match counts.entry_ref(&Borrowed(key)) {
-            EntryRef::Occupied(mut count) => *count.get_mut() += 1,
-            EntryRef::Vacant(place) => _ = place.insert_with_key(keys.alloc_slice_copy(key), 1),
-        }
-    }
-    counts
-}
-
-/// Lets the peer look a key up before it copies it.
-#[derive(Hash)]
-struct Borrowed<'a>(&'a [u8]);
-
-impl hashbrown::Equivalent<&[u8]> for Borrowed<'_> {
-    fn equivalent(&self, key: &&[u8]) -> bool {
-        self.0 == *key
-    }
-}
-
-fn count_with_ours(rows: &StringColumn) -> BytesMap<u64> {
-    let mut counts = BytesMap::<u64>::new();
-    for (first, count) in batches(rows.len()) {
-        counts
-            .try_upsert_batch(count, |row| &rows[first + row], |_, count| *count += 1)
-            .expect(FITS);
-    }
-    counts
-}
-
-fn strings(board: &mut Board, rows: &StringColumn, probes: &StringColumn) {
-    let ours = looped("memweir", || drop(black_box(count_with_ours(rows))));
-    let peer = looped("hashbrown", || drop(black_box(count_with_peer(rows, &Bump::new()))));
-    board.compare("count by string key", rows.len(), Target::Faster(1.5), vec![ours, peer]);
-
-    let keys = Bump::new();
-    let (our_table, peer_table) = (count_with_ours(rows), count_with_peer(rows, &keys));
-    assert_eq!(our_table.len(), peer_table.len());
-    let peer_bytes = peer_table.allocation_size() + keys.allocated_bytes();
-    board.add_memory(
-        "  its memory",
-        our_table.allocated_bytes(),
-        "hashbrown",
-        peer_bytes,
-        Target::None,
-    );
-    let ours = looped("memweir", || {
-        let mut sum = 0;
-        for (first, count) in batches(probes.len()) {
-            our_table.get_batch(
-                count,
-                |row| &probes[first + row],
-                |_, count| sum += count.unwrap_or(&0),
-            );
-        }
-        black_box(sum);
-    });
-    let peer = looped("hashbrown", || {
-        black_box(probes.iter().filter_map(|key| peer_table.get(key)).sum::<u64>());
-    });
-    board.compare("probe by string key", probes.len(), Target::Faster(1.5), vec![ours, peer]);
+    board.compare_slow(&format!("IntMap, counting, {input}"), rows.len(), vec![ours, peer]);
 }
 
 /// Reads the clock around every 64 inserts, so each side's figure includes 63 ordinary ones.
-fn longest_of<'a, T: 'a>(
-    name: &'static str,
-    keys: &'a [u64],
-    new: fn() -> T,
-    insert: fn(&mut T, u64),
-) -> Contender<'a> {
-    let longest = move || {
-        let mut table = new();
-        let times = keys.chunks(64).map(|keys| {
-            let start = Instant::now();
-            keys.iter().for_each(|&key| insert(&mut table, key));
-            start.elapsed()
-        });
+fn longest_insert(board: &mut Board, keys: &[u64]) {
+    let longest = |insert: &mut dyn FnMut(u64)| {
+        let times = keys.chunks(64).map(|keys| timed(|| keys.iter().for_each(|&key| insert(key))));
         times.max().unwrap_or_default()
     };
-    (name, Box::new(move |rounds| (0..rounds).map(|_| longest()).sum::<Duration>()))
-}
-
-fn longest_insert(board: &mut Board, numbers: &[u64]) {
-    // Adding its place makes each one distinct.
-    let keys: Vec<u64> =
-        numbers.iter().zip(0..).map(|(number, place)| number.wrapping_add(place)).collect();
-    let ours = |table: &mut IntMap<u64, u64>, key| _ = table.try_insert(key, 1).expect(FITS);
-    let peer = |table: &mut HashMap<u64, u64>, key| _ = table.insert(key, 1);
-    compare_growth(
-        board,
-        ("longest insert on the way to 10M keys", 1, Target::Faster(5.0)),
-        || {
-            [
-                longest_of("memweir", &keys, IntMap::new, ours),
-                longest_of("hashbrown", &keys, HashMap::new, peer),
-            ]
-        },
-    );
+    let ours = repeated("memweir", || {
+        let mut table = IntMap::<u64, u64>::new();
+        longest(&mut |key| _ = table.try_insert(key, 1).expect(FITS))
+    });
+    let peer = repeated("hashbrown", || {
+        let mut table = peer_map();
+        longest(&mut |key| _ = table.insert(key, 1))
+    });
+    board.compare_slow("IntMap, longest insert on the way to 4M keys", 1, vec![ours, peer]);
 }

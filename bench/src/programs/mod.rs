@@ -77,7 +77,8 @@ fn log_uniform(rng: &mut Rng, least_bits: u32, most_bits: u32) -> usize {
 fn block(bytes: usize) -> Vec<u8> {
     let mut block = Vec::with_capacity(bytes);
     block.push(1);
-    black_box(block)
+    black_box(block.as_ptr());
+    block
 }
 
 /// Runs the program that the first argument names, with as many queries as the second says. Prints

@@ -1,7 +1,6 @@
 //! The programs that run on one thread.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::hint::black_box;
 
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -53,7 +52,7 @@ pub(super) fn vectors(queries: &Queries) {
             for _ in 0..64 {
                 let mut vector = Vec::new();
                 (0..log_uniform(&mut rng, 0, 10) as u64).for_each(|item| vector.push(item));
-                vectors[rng.usize(..count)] = black_box(vector);
+                vectors[rng.usize(..count)] = vector;
             }
         },
     );
@@ -69,7 +68,7 @@ pub(super) fn buffers(queries: &Queries) {
             for _ in 0..256 {
                 let mut buffer = Vec::with_capacity(log_uniform(&mut rng, 9, 16));
                 buffer.extend_from_slice(&[1u8; 256]);
-                buffers[rng.usize(..count)] = black_box(buffer);
+                buffers[rng.usize(..count)] = buffer;
             }
         },
     );
