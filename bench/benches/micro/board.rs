@@ -152,7 +152,8 @@ impl Board {
 
     /// Adds a row. `ratio` is our figure over the peer's.
     pub fn add(&mut self, work: &str, ours: String, peer: String, ratio: f64) {
-        self.table.add_row([work.to_owned(), ours, peer, format!("{ratio:.2}x")]);
+        let digits: usize = if ratio < 0.1 { 4 } else { 2 };
+        self.table.add_row([work.to_owned(), ours, peer, format!("{ratio:.digits$}x")]);
     }
 
     pub fn add_memory(&mut self, work: &str, our_bytes: usize, peer: &str, peer_bytes: usize) {
