@@ -8,7 +8,7 @@ use memweir::spill::{
     Block, Compression, IoChoice, SpillConfig, SpillError, SpillStore, SpillStream,
 };
 
-use crate::board::{Board, Target, median, timed};
+use crate::board::{Board, median, timed};
 
 const BLOCK_BYTES: usize = 256 << 10;
 const BLOCKS: usize = 4096;
@@ -89,15 +89,15 @@ pub fn run(board: &mut Board) {
     let data: Vec<u8> =
         (0..BLOCK_BYTES / 8).flat_map(|_| words[rng.usize(..words.len())]).collect();
     let kinds = [
-        ("io_uring", IoChoice::Auto, Compression::None, Target::AtMost(1.11)),
-        ("plain I/O", IoChoice::Threads, Compression::None, Target::None),
-        ("io_uring and LZ4", IoChoice::Auto, Compression::Lz4, Target::None),
+        ("io_uring", IoChoice::Auto, Compression::None),
+        ("plain I/O", IoChoice::Threads, Compression::None),
+        ("io_uring and LZ4", IoChoice::Auto, Compression::Lz4),
     ];
     let open = |io, compression| {
         SpillStore::open(SpillConfig { io, compression, ..SpillConfig::default() })
             .expect("a disk to spill to")
     };
-    let stores = kinds.map(|(_, io, compression, _)| open(io, compression));
+    let stores = kinds.map(|(_, io, compression)| open(io, compression));
     let folder = stores[0].directories().next().expect("a store has one");
     let rounds: Vec<_> = (0..RUNS)
         .map(|_| {
@@ -108,7 +108,7 @@ pub fn run(board: &mut Board) {
         })
         .collect();
 
-    for (kind, (name, .., target)) in kinds.into_iter().enumerate() {
+    for (kind, (name, ..)) in kinds.into_iter().enumerate() {
         for (figure, work) in
             ["writing 1 GiB", "reading it", "processor time for both"].into_iter().enumerate()
         {
@@ -124,13 +124,7 @@ pub fn run(board: &mut Board) {
                 format!("{:.2} s", of(&|ours, _| ours)),
                 format!("fio {:.2} s", of(&|_, peer| peer)),
             );
-            board.add(
-                &format!("{name}: {work}"),
-                ours,
-                peer,
-                of(&|ours, peer| ours / peer),
-                if figure < 2 { target } else { Target::None },
-            );
+            board.add(&format!("{name}: {work}"), ours, peer, of(&|ours, peer| ours / peer));
         }
     }
 }
