@@ -8,8 +8,8 @@ use std::collections::BinaryHeap;
 use std::task::{Context, Poll, ready};
 
 use super::prefix::{Prefix, prefix_of};
+use super::run_reader::RunReader;
 use crate::error::Error;
-use crate::partition::PartitionReader;
 use crate::storage::Block;
 
 #[derive(Debug, Default)]
@@ -40,7 +40,7 @@ impl Forecast {
     pub(super) fn poll_next(
         &mut self,
         run: usize,
-        reader: &mut PartitionReader,
+        reader: &mut RunReader,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Option<Block>, Error>> {
         let (blocks, ahead) = &mut self.runs[run];

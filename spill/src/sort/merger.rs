@@ -4,15 +4,15 @@ use std::cmp::Reverse;
 use std::future::poll_fn;
 use std::task::{Context, Poll};
 
-use memweir_arena::prefetch;
 use memweir_tracker::{Lock, MemTracker, MemoryError, Reservation};
 
-use super::forecast::Forecast;
-use super::loser_tree::LoserTree;
-use super::prefix::{LAST_PREFIX, Prefix, prefix_of};
+use super::key_range::KeyRange;
+use super::output::Output;
+use super::pass::Pass;
+use super::run_reader::{ReadAhead, RunReader};
 use crate::driver::{OperatorContext, Phase, Spillable};
 use crate::error::Error;
-use crate::partition::{Partition, PartitionReader, SpillLayout, spill_each};
+use crate::partition::{Partition, SpillLayout, spill_each};
 use crate::storage::Block;
 
 /// How many runs the workspace alone can merge.
@@ -28,11 +28,15 @@ const CURSOR_BYTES: usize = 2 << 10;
 /// It takes as many runs at once as it gets buffers for. If those are too few, it first merges the
 /// smallest runs into longer ones. Runs in memory stay revocable throughout. The operator's
 /// workspace must be at least [`workspace_bytes`](Self::workspace_bytes).
+///
+/// [`next_block`](Self::next_block) merges on the caller's thread. To merge on many, take
+/// [`next_range`](Self::next_range) and have each range sorted by any of them.
 #[derive(Debug)]
 pub struct Merger {
     context: OperatorContext,
     layout: SpillLayout,
     buffers: MemTracker,
+    shares_reads: bool,
     state: Lock<State>,
 }
 
@@ -40,34 +44,27 @@ pub struct Merger {
 struct State {
     waiting: Vec<Partition>,
     pass: Option<Pass>,
-}
-
-/// One merge of some runs.
-#[derive(Debug)]
-struct Pass {
-    cursors: Vec<Cursor>,
-    /// The start of each cursor's key, side by side because they are compared so often.
-    prefixes: Vec<Prefix>,
-    /// Cursors whose blocks have run out, and which must be refilled before the next comparison.
-    empty: Vec<usize>,
-    tree: Option<LoserTree>,
-    forecast: Forecast,
-    _buffers: Option<Reservation>,
-}
-
-#[derive(Debug)]
-struct Cursor {
-    reader: PartitionReader,
-    /// `None` once the run has ended.
-    block: Option<Block>,
-    offset: usize,
+    /// Each run of the pass has a buffer for a block that another thread fetched.
+    has_shared_buffers: bool,
 }
 
 impl Merger {
     /// `layout` gives the size of the blocks that it makes.
     pub fn new(context: &OperatorContext, layout: SpillLayout) -> Self {
         let buffers = context.side_tracker("merge buffers");
-        Self { context: context.clone(), layout, buffers, state: Lock::default() }
+        Self {
+            context: context.clone(),
+            layout,
+            buffers,
+            shares_reads: false,
+            state: Lock::default(),
+        }
+    }
+
+    /// Keeps a buffer of each run for [`read_ahead`](Self::read_ahead), if memory allows.
+    #[must_use]
+    pub fn with_shared_reads(self) -> Self {
+        Self { shares_reads: true, ..self }
     }
 
     /// What it needs to merge a few runs into another.
@@ -75,13 +72,44 @@ impl Merger {
         layout.workspace_bytes() + LEAST_FAN_IN * layout.block_bytes()
     }
 
-    /// Adds runs. Call it before the first [`next_block`](Self::next_block).
+    /// Adds runs, all of one [`RowLayout`](crate::RowLayout). Call it before any record is taken.
     pub fn add(&self, runs: impl IntoIterator<Item = Partition>) {
         self.state.lock().waiting.extend(runs.into_iter().filter(|run| !run.is_empty()));
     }
 
     /// The next records in key order, or `None` at the end. Dropping the future loses records.
     pub async fn next_block(&self) -> Result<Option<Block>, Error> {
+        self.prepare().await?;
+        Ok(self.merge_block().await?.map(|(block, _)| block))
+    }
+
+    /// Copies the next records into `block`, over its contents and in no particular order. It
+    /// compares only a few of them, so it is far cheaper than [`next_block`](Self::next_block) if
+    /// `block` has a few KiB for each run. Dropping the future loses records.
+    ///
+    /// The range is empty at the end, and if the next record is too large for `block`. Call
+    /// `next_block` then. The two can take turns freely.
+    pub async fn next_range(&self, block: Block) -> Result<KeyRange, Error> {
+        let runs = self.prepare().await?;
+        let mut output = Output::unsorted(block, runs);
+        self.set_chunk_bytes(output.chunk_bytes);
+        self.fill(&mut output).await?;
+        Ok(output.into_range())
+    }
+
+    /// The reads that have come due since the last call, for another thread to do. There are none
+    /// without [`with_shared_reads`](Self::with_shared_reads).
+    pub fn read_ahead(&self) -> ReadAhead {
+        let mut reads = ReadAhead::default();
+        if let State { pass: Some(pass), has_shared_buffers: true, .. } = &mut *self.state.lock() {
+            pass.readers().for_each(|reader| reads.add(reader));
+        }
+        reads
+    }
+
+    /// Merges runs until one pass is left, reserves its buffers, and returns how many runs it has.
+    /// Taking records does this too. Call it to size their blocks, or before reserving for them.
+    pub async fn prepare(&self) -> Result<usize, Error> {
         while !self.state.lock().waiting.is_empty() {
             let depth = self.begin_pass().await?;
             if self.state.lock().waiting.is_empty() {
@@ -96,7 +124,7 @@ impl Merger {
             }
             self.state.lock().waiting.push(run);
         }
-        Ok(self.merge_block().await?.map(|(block, _)| block))
+        Ok(self.state.lock().pass.as_ref().map_or(0, Pass::runs))
     }
 
     /// Starts on all waiting runs, or else on the smallest. Returns the depth of the result.
@@ -117,22 +145,16 @@ impl Merger {
             if fan_in >= sizes.len() { sizes.len() } else { fan_in.min(sizes.len() - fan_in + 1) };
         let runs = state.waiting.split_off(sizes.len() - count);
         let depth = runs.iter().map(Partition::depth).max().unwrap_or(0) + 1;
+        state.has_shared_buffers = self.shares_reads && blocks > 2 && count == sizes.len();
+        let own_blocks = blocks - usize::from(state.has_shared_buffers);
         let _entered = tracker.enter();
-        let cursors = runs.into_iter().map(|run| {
+        let readers = runs.into_iter().map(|run| {
             // A cursor drops its block before it asks for the next, which spares one buffer.
-            let buffer_bytes = (blocks + 1) * block_bytes(&run);
-            let reader = run.into_reader(&self.context, buffer_bytes).charged_to(tracker);
-            Cursor { reader, block: None, offset: 0 }
+            let buffer_bytes = (own_blocks + 1) * block_bytes(&run);
+            RunReader::new(run.into_reader(&self.context, buffer_bytes).charged_to(tracker))
         });
         let spare_buffers = if room.is_some() { spare_buffers(count, blocks) } else { 0 };
-        state.pass = Some(Pass {
-            cursors: cursors.collect(),
-            prefixes: vec![LAST_PREFIX; count],
-            empty: (0..count).collect(),
-            tree: None,
-            forecast: Forecast::new(count, spare_buffers),
-            _buffers: room,
-        });
+        state.pass = Some(Pass::new(readers, spare_buffers, room));
         Ok(depth)
     }
 
@@ -173,24 +195,32 @@ impl Merger {
 
     /// Fills one block from the current pass, and ends the pass when it has no more.
     async fn merge_block(&self) -> Result<Option<(Block, u64)>, Error> {
+        self.set_chunk_bytes(0);
         let Some(record_bytes) = self.refill().await? else {
             self.state.lock().pass = None;
             return Ok(None);
         };
         let bytes = self.layout.block_bytes().max(Block::footprint(record_bytes));
         let room = self.context.reserve_in(self.context.workspace(), || bytes).await?;
-        let mut block = self.context.workspace().in_scope(|| Block::try_with_capacity(bytes))?;
+        let block = self.context.workspace().in_scope(|| Block::try_with_capacity(bytes))?;
         drop(room);
-        let mut rows = 0;
-        loop {
-            let fill =
-                || self.state.lock().pass.as_mut().map_or((0, true), |pass| pass.fill(&mut block));
-            let (added, is_full) = self.context.timed(Phase::Sort, fill);
-            rows += added;
-            if is_full || self.refill().await?.is_none() {
-                return Ok(Some((block, rows)));
+        let mut output = Output::sorted(block);
+        self.fill(&mut output).await?;
+        Ok(Some(output.into_block()))
+    }
+
+    fn set_chunk_bytes(&self, chunk_bytes: usize) {
+        self.state.lock().pass.iter_mut().for_each(|pass| pass.set_chunk_bytes(chunk_bytes));
+    }
+
+    async fn fill(&self, output: &mut Output) -> Result<(), Error> {
+        while self.refill().await?.is_some() {
+            let fill = || self.state.lock().pass.as_mut().is_none_or(|pass| pass.fill(output));
+            if self.context.timed(Phase::Sort, fill) {
+                break;
             }
         }
+        Ok(())
     }
 
     /// Reads on in the runs that need it. Returns the size of the next record, if there is one.
@@ -212,7 +242,7 @@ impl Merger {
             }
             let wait = {
                 let pass = &self.state.lock().pass;
-                pass.as_ref().ok_or(error)?.cursors[refused].reader.wait_for_room()
+                pass.as_ref().ok_or(error)?.reader(refused).wait_for_room()
             };
             room = Some((refused, wait.await?));
         }
@@ -223,108 +253,13 @@ fn spare_buffers(runs: usize, buffers_each: usize) -> usize {
     if buffers_each == 1 { runs / RUNS_PER_SPARE } else { 0 }
 }
 
-impl Cursor {
-    #[inline]
-    fn key(&self) -> Option<&[u8]> {
-        Some(self.block.as_ref()?.record_at(self.offset).key)
-    }
-
-    #[inline]
-    fn prefix(&self) -> Prefix {
-        self.key().map_or(LAST_PREFIX, prefix_of)
-    }
-}
-
-#[inline(always)]
-fn precedes(cursors: &[Cursor], prefixes: &[Prefix], left: usize, right: usize) -> bool {
-    let ((left_high, left_low), (right_high, right_low)) = (prefixes[left], prefixes[right]);
-    if (left_high == right_high) & (left_low == right_low) {
-        return key_precedes(&cursors[left], &cursors[right]);
-    }
-    (left_high < right_high) | ((left_high == right_high) & (left_low < right_low))
-}
-
-#[inline(never)]
-fn key_precedes(left: &Cursor, right: &Cursor) -> bool {
-    left.key().is_some_and(|left| right.key().is_none_or(|right| left < right))
-}
-
-impl Pass {
-    /// An error comes with its cursor. The cursors after that one are left for the next call.
-    fn poll_refill(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<usize>, (usize, Error)>> {
-        let Self { cursors, prefixes, empty, tree, forecast, .. } = self;
-        let had_empty = !empty.is_empty();
-        // All are polled before any is waited for, so that the first reads overlap.
-        let mut failure = Ok(());
-        empty.retain(|&index| {
-            if failure.is_err() {
-                return true;
-            }
-            match forecast.poll_next(index, &mut cursors[index].reader, cx) {
-                Poll::Ready(Ok(block)) => {
-                    (cursors[index].block, cursors[index].offset) = (block, 0);
-                    prefixes[index] = cursors[index].prefix();
-                    return false;
-                }
-                Poll::Ready(Err(error)) => failure = Err((index, error)),
-                Poll::Pending => {}
-            }
-            true
-        });
-        failure?;
-        if !empty.is_empty() {
-            return Poll::Pending;
-        }
-        forecast.read_ahead(|run| cursors[run].reader.poll_next(cx));
-
-        let precedes = |left, right| precedes(cursors, prefixes, left, right);
-        if let Some(tree) = tree.as_mut().filter(|_| had_empty) {
-            tree.replay(precedes);
-        }
-        let winner = tree.get_or_insert_with(|| LoserTree::new(cursors.len(), precedes)).winner();
-        let Cursor { block, offset, .. } = &cursors[winner];
-        Poll::Ready(Ok(block.as_ref().map(|block| block.record_at(*offset).max_stored_bytes())))
-    }
-
-    /// Copies records until `output` is full or a cursor needs a block. Returns how many, and
-    /// whether `output` takes no more.
-    fn fill(&mut self, output: &mut Block) -> (u64, bool) {
-        let Self { cursors, prefixes, empty, tree: Some(tree), .. } = self else {
-            return (0, true);
-        };
-        let mut rows = 0;
-        loop {
-            let winner = tree.winner();
-            let cursor = &mut cursors[winner];
-            let Some(block) = &cursor.block else { return (rows, true) };
-            let mut records = block.records_from(cursor.offset);
-            if !records.next().is_some_and(|record| output.push_record(record)) {
-                return (rows, true);
-            }
-            (rows, cursor.offset) = (rows + 1, records.offset());
-            if cursor.offset == block.len() {
-                cursor.block = None;
-                empty.push(winner);
-                return (rows, false);
-            }
-            // There are more runs than the processor's own prefetcher can follow.
-            for ahead in [128, 192] {
-                prefetch(block.as_ptr().wrapping_add(cursor.offset + ahead));
-            }
-            prefixes[winner] = cursor.prefix();
-            tree.replay(|left, right| precedes(cursors, prefixes, left, right));
-        }
-    }
-}
-
 impl Spillable for Merger {
     fn revocable_bytes(&self) -> usize {
         if !self.context.spill_enabled() {
             return 0;
         }
-        let State { waiting, pass } = &*self.state.lock();
-        let cursors = pass.iter().flat_map(|pass| &pass.cursors);
-        let merging_bytes: usize = cursors.map(|cursor| cursor.reader.resident_bytes()).sum();
+        let State { waiting, pass, .. } = &*self.state.lock();
+        let merging_bytes = pass.as_ref().map_or(0, Pass::resident_bytes);
         merging_bytes + waiting.iter().map(Partition::resident_bytes).sum::<usize>()
     }
 
@@ -332,10 +267,10 @@ impl Spillable for Merger {
         if !context.spill_enabled() {
             return Ok(());
         }
-        let State { waiting, pass } = &mut *self.state.lock();
+        let State { waiting, pass, .. } = &mut *self.state.lock();
         let mut freed_bytes = spill_each(waiting, context, bytes)?;
-        for cursor in pass.iter_mut().flat_map(|pass| &mut pass.cursors) {
-            freed_bytes += if freed_bytes < bytes { cursor.reader.spill(context)? } else { 0 };
+        for reader in pass.iter_mut().flat_map(Pass::readers) {
+            freed_bytes += if freed_bytes < bytes { reader.spill(context)? } else { 0 };
         }
         Ok(())
     }

@@ -3,10 +3,12 @@
 use memweir_tracker::{Lock, Reservation};
 
 use super::buffer::SortBuffer;
+use super::entries::ENTRY_BYTES;
 use crate::driver::{OperatorContext, Phase, Spillable};
 use crate::error::Error;
 use crate::partition::{Partition, SpillLayout, spill_each};
 use crate::record::Record;
+use crate::row_layout::RowLayout;
 use crate::storage::Block;
 
 /// The most rows that one reservation covers.
@@ -40,6 +42,7 @@ const STEP_ROWS: usize = 4096;
 pub struct Sorter {
     context: OperatorContext,
     layout: SpillLayout,
+    row_layout: RowLayout,
     run_bytes: usize,
     state: Lock<State>,
 }
@@ -54,12 +57,20 @@ struct State {
 impl Sorter {
     /// `layout` gives the size of blocks. A run ends at `run_bytes`, or earlier if memory is short.
     pub fn new(context: &OperatorContext, layout: SpillLayout, run_bytes: usize) -> Self {
-        Self { context: context.clone(), layout, run_bytes, state: Lock::default() }
+        let (context, row_layout) = (context.clone(), RowLayout::VARIABLE);
+        Self { context, layout, row_layout, run_bytes, state: Lock::default() }
+    }
+
+    /// Stores keys or values of fixed width with no lengths. Set it before the first push, and give
+    /// the same to all sorters whose runs are merged together. A record of another width is an error.
+    #[must_use]
+    pub fn with_row_layout(self, row_layout: RowLayout) -> Self {
+        Self { row_layout, ..self }
     }
 
     /// What it needs to make runs of a few blocks.
     pub fn minimum_bytes(layout: SpillLayout) -> usize {
-        4 * layout.block_bytes() + 2 * STEP_ROWS * size_of::<u128>()
+        4 * layout.block_bytes() + 2 * STEP_ROWS * ENTRY_BYTES
     }
 
     /// Adds `record_at(row)` for each of `rows` rows, reserving as it goes. It may wait for memory,
@@ -78,7 +89,7 @@ impl Sorter {
             let is_full = {
                 let buffer = &mut self.state.lock().buffer;
                 row = self.context.timed(Phase::Partition, || {
-                    buffer.fill(step, &record_at, block_bytes, usual_bytes)
+                    buffer.fill(step, &record_at, block_bytes, usual_bytes, self.row_layout)
                 })?;
                 buffer.block_bytes() >= self.run_bytes || !buffer.is_addressable()
             };
@@ -139,8 +150,8 @@ impl Sorter {
         if buffer.is_empty() {
             return Ok(buffer);
         }
-        self.context.timed(Phase::Sort, || buffer.sort())?;
         let (workspace, block_bytes) = (self.context.workspace(), self.layout.block_bytes());
+        self.context.timed(Phase::Sort, || buffer.sort(block_bytes))?;
         let mut spare_blocks = room.as_ref().map_or(0, |room| room.bytes() / block_bytes);
         let mut keep_in_memory = room.is_some();
         let (mut run, mut rank) = (Partition::default(), 0);
@@ -165,10 +176,9 @@ impl Sorter {
                     run.spill(&self.context)?;
                     room = self.context.reserve_workspace(block_bytes).await?;
                 }
-                let mut block = workspace.in_scope(|| Block::try_with_capacity(block_bytes))?;
-                let copied =
-                    (rank..buffer.rows()).take_while(|&at| block.push_record(buffer.sorted(at)));
-                let rows = self.context.timed(Phase::Sort, || copied.count());
+                let block = workspace.in_scope(|| Block::try_with_capacity(block_bytes))?;
+                let mut block = block.with_layout(self.row_layout);
+                let rows = self.context.timed(Phase::Sort, || buffer.copy_sorted(rank, &mut block));
                 (block, rows)
             };
             rank += rows;

@@ -4,8 +4,12 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use futures::executor::block_on;
-use memweir_spill::{Driver, Error, Merger, OperatorContext, Sorter, SpillLayout, Spillable, Task};
+use memweir_spill::{
+    Block, Driver, Error, Merger, OperatorContext, Record, RowLayout, Sorter, SpillLayout,
+    Spillable, Task,
+};
 use memweir_testing::seeded_rng;
+use memweir_tracker::untracked;
 
 use crate::support::*;
 
@@ -102,6 +106,114 @@ fn any_keys_come_out_in_order_under_random_budgets_and_revocations() {
         rig.assert_clean(task);
     }
     assert!(spills > 0);
+}
+
+/// Rows whose keys differ in scattered bits, and at times repeat or come in order.
+fn fixed_rows(rng: &mut Rng, count: usize, key_bytes: usize) -> Arc<[Row]> {
+    let masks: Vec<u8> = (0..key_bytes).map(|_| [0, 0, 1, rng.u8(..)][rng.usize(..4)]).collect();
+    let row = |number: usize| {
+        (masks.iter().map(|mask| rng.u8(..) & mask).collect(), number.to_be_bytes().to_vec())
+    };
+    let mut rows: Vec<Row> = (0..count).map(row).collect();
+    if rng.u8(..4) == 0 {
+        rows.sort();
+    }
+    rows.into()
+}
+
+#[test]
+fn ranges_of_any_size_and_blocks_take_turns_under_revocations() {
+    let (mut rng, layout, ranged_rows) = (seeded_rng(), small_layout(), Output::default());
+    for round in 0..24 {
+        let rig = Rig::new(400 * KIB + rng.usize(..MIB));
+        let (count, key_bytes) = (rng.usize(1000..4000), rng.usize(..40));
+        let (rows, row_layout) = match round % 3 {
+            0 => (awkward_rows(&mut rng, count, 300), RowLayout::VARIABLE),
+            kind => {
+                let row_layout = RowLayout::new(Some(key_bytes), (kind == 1).then_some(8));
+                (fixed_rows(&mut rng, count, key_bytes), row_layout)
+            }
+        };
+        let (task, output, run_bytes) = (rig.task(), Output::default(), 1 << rng.u32(12..17));
+        let (mut driver, mut sizes) = (new_driver(&task), rng.fork());
+        let (input, merged, ranged) = (Arc::clone(&rows), output.clone(), ranged_rows.clone());
+        let held = (Sorter::minimum_bytes(layout), Merger::workspace_bytes(layout));
+        let make = |context: &_| Sort {
+            sorter: Sorter::new(context, layout, run_bytes).with_row_layout(row_layout),
+            merger: Merger::new(context, layout).with_shared_reads(),
+        };
+        add_body(&mut driver, &task, held, make, async move |_, sort| {
+            sort.sorter.push(input.len(), |row| record(&input[row])).await?;
+            sort.merger.add(sort.sorter.finish().await?);
+            let mut readers = Vec::new();
+            loop {
+                let bytes = 1 << sizes.u32(12..16);
+                let range = sort.merger.next_range(Block::try_with_capacity(bytes)?).await?;
+                let mut sorted = Block::try_with_capacity(bytes)?;
+                assert!(range.sorted()?.all(|record| sorted.push_record(record)));
+                let reads = sort.merger.read_ahead();
+                // It may run while the merge waits for the same block.
+                untracked(|| readers.push(std::thread::spawn(|| reads.run())));
+                merged.add(&sorted);
+                ranged.add(&sorted);
+                if range.rows() == 0 || sizes.u8(..4) == 0 {
+                    let Some(block) = sort.merger.next_block().await? else { break };
+                    assert_eq!(block.layout(), row_layout);
+                    merged.add(&block);
+                }
+                pause().await;
+            }
+            readers.into_iter().for_each(|reader| reader.join().unwrap());
+            Ok(())
+        });
+        rig.run_harassed(&task, driver, &mut rng);
+        assert_sorted(&output, &rows);
+        rig.assert_clean(task);
+    }
+    assert!(ranged_rows.take().len() > 12_000);
+}
+
+#[test]
+fn blocks_that_were_read_ahead_are_not_read_again() {
+    let (rig, layout, output) = (Rig::new(8 * MIB), small_layout(), Output::default());
+    let (task, rows) = (rig.task(), numbered_rows(&mut seeded_rng(), 2000, 0));
+    let context = OperatorContext::new(&task.stage("merge"));
+    let merger = Merger::new(&context, layout).with_shared_reads();
+    let mut run = partition_of(&rows);
+    run.spill(&context).unwrap();
+    rig.store.wait_idle();
+    merger.add([run]);
+    let read_blocks = || task.profile().operators[0].spill.read_blocks;
+    output.add(&block_on(merger.next_block()).unwrap().unwrap());
+    rig.store.wait_idle();
+    let before = read_blocks();
+    merger.read_ahead().run();
+    assert_eq!(read_blocks(), before + 1);
+    while let Some(block) = block_on(merger.next_block()).unwrap() {
+        output.add(&block);
+        merger.read_ahead().run();
+    }
+    assert_sorted(&output, &rows);
+    assert_eq!(read_blocks(), task.profile().operators[0].spill.written_blocks);
+}
+
+#[test]
+fn a_record_or_a_run_of_another_layout_is_an_error() {
+    let (rig, layout) = (Rig::new(MIB), small_layout());
+    let context = OperatorContext::new(&rig.task().stage("sort"));
+    let run_of = async |key_bytes| {
+        let sorter = Sorter::new(&context, layout, MIB);
+        let sorter = sorter.with_row_layout(RowLayout::new(key_bytes, None));
+        sorter.push(1, |_| Record { key: b"pear", value: b"" }).await?;
+        sorter.finish().await
+    };
+    block_on(async {
+        assert!(matches!(run_of(Some(3)).await, Err(Error::Driver(_))));
+        let merger = Merger::new(&context, layout);
+        merger.add(run_of(Some(4)).await.unwrap());
+        merger.add(run_of(None).await.unwrap());
+        assert!(matches!(merger.next_block().await, Err(Error::Driver(_))));
+    });
 }
 
 #[test]

@@ -1,18 +1,17 @@
 //! External sort.
 
-mod channel;
+mod merge;
+mod queue;
 mod top_n;
 
 use std::sync::Arc;
 
-use channel::{CAPACITY_BLOCKS, Sender, channel};
-use memweir::spill::{
-    Latch, Merger, OperatorContext, PartitionQueue, Phase, Record, Sorter, Spillable,
-};
+use memweir::spill::{Latch, OperatorContext, PartitionQueue, Phase, Record, Sorter};
+use merge::Merge;
 
 use crate::error::{Outcome, Result};
 use crate::plan::{Flow, Operator, Port, Step};
-use crate::rows::{Encoded, SortCodec, SortKey, live_bytes, send_records};
+use crate::rows::{Encoded, SortCodec, SortKey, live_bytes};
 
 /// Sorting a longer run costs more time than it saves in the merge.
 const LONGEST_RUN_BYTES: usize = 64 << 20;
@@ -21,8 +20,8 @@ impl Flow {
     /// Sorts the rows. Ties come in any order.
     ///
     /// Every driver makes sorted runs, which stay in memory while there is room and are written
-    /// when revoked. One driver merges them, in several passes if it cannot get a buffer for each,
-    /// and another makes batches of the result.
+    /// when revoked. All drivers merge them by ranges of keys, as far as memory is free for that, and
+    /// one gives the batches in order. Runs that cannot each get a buffer are first merged by that one.
     /// The minimum is a few blocks and batches for each driver. The largest row must fit twice in
     /// the merge, besides what the [crate's docs](crate#memory) say.
     pub fn sort(self, order: &[SortKey]) -> Result<Flow> {
@@ -42,11 +41,9 @@ impl Flow {
             move |context| {
                 // A run that stays in memory is held twice while it is sorted.
                 let share = if context.may_spill_early() { 1 } else { 8 };
-                let sorter = Arc::new(Sorter::new(
-                    &context,
-                    layout,
-                    LONGEST_RUN_BYTES.min(resources.run_bytes(share, layout)),
-                ));
+                let run_bytes = LONGEST_RUN_BYTES.min(resources.run_bytes(share, layout));
+                let sorter = Sorter::new(&context, layout, run_bytes);
+                let sorter = Arc::new(sorter.with_row_layout(codec.layout()));
                 let (codec, runs, guard, state) =
                     (Arc::clone(&codec), Arc::clone(&runs), sorted.guard(), Arc::clone(&sorter));
                 let operator = Operator::new(&context.clone(), async move |port: Port| {
@@ -61,45 +58,9 @@ impl Flow {
             }
         });
 
-        let ((sender, receiver), output_started) = (channel(layout.block_bytes()), Latch::new());
-        let workspace_bytes =
-            Merger::workspace_bytes(layout) + CAPACITY_BLOCKS * layout.block_bytes();
-        let started = output_started.clone();
-        let merger = Step::new("merge", 0, workspace_bytes, move |context| {
-            let state = Arc::new(Merging {
-                runs: Arc::clone(&runs),
-                merger: Merger::new(&context, layout),
-            });
-            let (sender, merging) = (sender.clone(), Arc::clone(&state));
-            let output_started = output_started.clone();
-            Operator::new(&context.clone(), async move |_: Port| {
-                // The merge takes all the buffers that it can get, and nothing revokes them. So it
-                // waits until the output holds its minimum.
-                context.wait_for(&output_started).await;
-                merge(&context, &merging, &sender).await
-            })
-            .with_spillable(state)
-        });
-        let source = Step::new("sort output", 2 * resources.scratch_bytes(), 0, move |context| {
-            let (codec, receiver) = (Arc::clone(&codec), receiver.clone());
-            let started = started.guard();
-            Operator::new(&context.clone(), async move |mut port: Port| {
-                started.arrive();
-                let mut wanted = count;
-                loop {
-                    let mut group = receiver.recv(&context).await;
-                    for block in group.blocks.drain(..) {
-                        let decode = |records: &[Record<'_>]| codec.decode(records);
-                        let records = block.records().take(wanted).inspect(|_| wanted -= 1);
-                        send_records(&mut port, &context, &resources, records, decode).await?;
-                    }
-                    if group.is_last || wanted == 0 {
-                        return Ok(());
-                    }
-                }
-            })
-        });
-        Ok(self.through(sink, schema, 1, source).helped_by(merger))
+        let merge = Merge::new(codec, resources);
+        let helpers = std::iter::repeat_n(Arc::clone(&merge).helper(), resources.drivers() - 1);
+        Ok(helpers.fold(self.through(sink, schema, 1, merge.output(runs, count)), Flow::helped_by))
     }
 }
 
@@ -118,32 +79,12 @@ async fn make_runs(
         })?;
         drop((room, batch));
         sorter
-            .push(values.len(), |row| Record { key: keys.row(row).data(), value: values.get(row) })
+            .push(
+                values.len(),
+                #[inline(always)]
+                |row| Record { key: keys.get(row), value: values.get(row) },
+            )
             .await?;
     }
     sorter.flush().await
-}
-
-/// The merge's revocable state: the runs that are still queued, and those that the merger has.
-struct Merging {
-    runs: Arc<PartitionQueue>,
-    merger: Merger,
-}
-
-impl Spillable for Merging {
-    fn revocable_bytes(&self) -> usize {
-        self.runs.revocable_bytes() + self.merger.revocable_bytes()
-    }
-
-    async fn spill(&self, context: &OperatorContext, bytes: usize) -> Outcome {
-        let freed_bytes = self.runs.spill_last(context, bytes)?;
-        self.merger.spill(context, bytes.saturating_sub(freed_bytes)).await
-    }
-}
-
-async fn merge(context: &OperatorContext, state: &Merging, sender: &Sender) -> Outcome {
-    // The list of runs grows with the input, so it must not use up the workspace.
-    let runs = std::iter::from_fn(|| state.runs.pop()).map(|(_, run)| run);
-    context.side_tracker("runs").in_scope(|| state.merger.add(runs));
-    sender.send_all(&state.merger, context).await
 }

@@ -1,13 +1,14 @@
 //! The first rows of an order: a filter by a tightening cutoff, in front of a sort.
 //!
 //! The cutoff comes from a histogram of the rows that have passed. The histogram is small whatever the
-//! count and the rows, and the sort holds everything else.
+//! count and the rows, and the sort holds everything else. Most rows are dropped by their first key
+//! column alone, before anything is encoded.
 
 use std::collections::BinaryHeap;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
-use arrow::compute::take_record_batch;
+use arrow::compute::{filter_record_batch, take_record_batch};
 use arrow::error::ArrowError;
 use memweir::Lock;
 
@@ -39,6 +40,7 @@ impl Flow {
             codec: SortCodec::new(&schema, order)?,
             count,
             histogram: Lock::new(Histogram::new(count, resources.batch_bytes())),
+            first_cutoff: Lock::new(None),
             report,
         });
         let minimum_bytes = resources.scratch_bytes() + 2 * resources.batch_bytes();
@@ -65,15 +67,22 @@ struct CutoffFilter<F> {
     count: usize,
     /// Shared by all drivers.
     histogram: Lock<Histogram>,
+    /// The first column of the histogram's cutoff.
+    first_cutoff: Lock<Option<ArrayRef>>,
     report: F,
 }
 
 impl<F: Fn(&ArrayRef) -> Result<(), ArrowError>> CutoffFilter<F> {
     fn apply(&self, batch: &RecordBatch) -> Result<RecordBatch> {
+        let batch = &self.drop_by_first_key(batch)?;
+        if batch.num_rows() == 0 {
+            return Ok(batch.clone());
+        }
         let keys = self.codec.encode_keys(batch)?;
         // Drivers compare without the lock. A stale cutoff only lets more rows through.
         let cutoff = self.histogram.lock().cutoff().map(<[u8]>::to_vec);
-        let mut passed: Vec<(&[u8], u32)> = (keys.iter().map(|key| key.data()).zip(0..))
+        let mut passed: Vec<(&[u8], u32)> = (0..batch.num_rows())
+            .map(|row| (keys.get(row), row as u32))
             .filter(|&(key, _)| cutoff.as_deref().is_none_or(|cutoff| key < cutoff))
             .collect();
         if passed.len() > self.count {
@@ -89,11 +98,22 @@ impl<F: Fn(&ArrayRef) -> Result<(), ArrowError>> CutoffFilter<F> {
             if let Some(new) = histogram.cutoff().filter(|&new| Some(new) != cutoff.as_deref()) {
                 passed.truncate(passed.partition_point(|&(key, _)| key <= new));
                 // Under the lock, so that reports come in order.
-                (self.report)(&self.codec.decode_first_key(new)?).map_err(OperatorError::Arrow)?;
+                let first = self.codec.decode_first_key(new)?;
+                (self.report)(&first).map_err(OperatorError::Arrow)?;
+                *self.first_cutoff.lock() = Some(first);
             }
         }
         let rows = UInt32Array::from_iter_values(passed.into_iter().map(|(_, row)| row));
         Ok(take_record_batch(batch, &rows)?)
+    }
+
+    fn drop_by_first_key(&self, batch: &RecordBatch) -> Result<RecordBatch> {
+        let Some(cutoff) = self.first_cutoff.lock().clone() else { return Ok(batch.clone()) };
+        Ok(match self.codec.first_key_not_after(batch, &cutoff)? {
+            // Copying most of the rows would cost more than encoding the others.
+            Some(kept) if kept.true_count() <= kept.len() / 2 => filter_record_batch(batch, &kept)?,
+            _ => batch.clone(),
+        })
     }
 }
 

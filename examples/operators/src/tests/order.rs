@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use arrow::compute::cast;
-use arrow::datatypes::DataType;
+use arrow::compute::{SortColumn, SortOptions, cast, lexsort_to_indices, take_record_batch};
+use arrow::datatypes::{DataType, TimeUnit};
 use fastrand::Rng;
+use futures::FutureExt;
 use memweir_testing::seeded_rng;
 
 use super::data::*;
@@ -59,8 +60,85 @@ fn tiny_runs_of_awkward_values_merge_in_passes_in_every_direction() {
         let run =
             Setup { drivers: 1, ..FORCED }.run(|plan| input(plan, &table).sort(&keys(&order)));
         assert!(run.rows == expected);
-        assert!(run.stage("merge").recursion_depth > 0);
+        assert!(run.stage("sort output").recursion_depth > 0);
     }
+}
+
+#[test]
+fn integer_keys_of_every_width_and_direction_agree_with_arrow() {
+    use DataType::*;
+    let rng = &mut seeded_rng();
+    let signed =
+        [Int8, Int16, Int32, Int64, Decimal128(30, 2), Timestamp(TimeUnit::Nanosecond, None)];
+    for data_type in signed.into_iter().chain([UInt8, UInt16, UInt32, UInt64]) {
+        // A cast makes a null of each number that its type cannot hold.
+        let mut column = || {
+            let numbers = ints((0..600).map(|_| rng.i64(..) >> rng.u32(..64)));
+            cast(&numbers, &data_type).unwrap()
+        };
+        let table = batch([("first", column()), ("second", column()), ("id", ints(0..600))]);
+        let order = ["first", "second", "id"].map(|column| SortKey {
+            column: column.into(),
+            descending: rng.bool(),
+            nulls_first: rng.bool(),
+        });
+        let columns = order.iter().zip(table.columns()).map(|(key, values)| SortColumn {
+            values: Arc::clone(values),
+            options: Some(SortOptions::new(key.descending, key.nulls_first)),
+        });
+        let indices = lexsort_to_indices(&columns.collect::<Vec<_>>(), None).unwrap();
+        let expected = rows_of(&take_record_batch(&table, &indices).unwrap());
+        assert!(ROOMY.run(|plan| input(plan, &table).sort(&order)).rows == expected, "{order:?}");
+        let top = ROOMY.run(|plan| input(plan, &table).top_n(&order, 20));
+        assert!(top.rows == expected[..20], "{data_type} {order:?}");
+    }
+}
+
+#[test]
+fn ranges_come_in_order_with_ties_sorted_input_huge_rows_and_a_limit() {
+    let rng = &mut seeded_rng();
+    let shapes: [fn(i64) -> i64; 4] = [|id| id * 7919 % 6000, |id| id % 3, |id| id, |id| -id];
+    for (shape, spare_bytes) in shapes.into_iter().flat_map(|it| [(it, 600 << 10), (it, 64 << 20)])
+    {
+        let note = |id| "x".repeat(if id % 1500 == 700 { 40_000 } else { 60 });
+        let table =
+            batch([("key", ints((0..6000).map(shape))), ("note", texts((0..6000).map(note)))]);
+        let mut expected = rows_of(&table);
+        expected.sort();
+        let setup =
+            Setup { drivers: rng.usize(2..=5), memory_bytes: 2 << 20, spare_bytes, ..TIGHT };
+        let (order, count) = (["key", "note"].map(SortKey::ascending), rng.usize(..6000));
+        let run = setup.run(|plan| input(plan, &table).sort(&order));
+        assert!(run.rows == expected && run.profile.peak_bytes <= run.budget_bytes, "{setup:?}");
+        assert!(
+            setup.run(|plan| input(plan, &table).top_n(&order, count)).rows == expected[..count]
+        );
+    }
+}
+
+#[test]
+fn helpers_merge_for_a_slow_consumer_within_bounds_and_end_with_it() {
+    let (table, setup) = (keyed(20_000, 100, |id| Some(id * 7919 % 20_000)), ROOMY);
+    let (runtime, plan) =
+        (memweir::Runtime::builder().budget(64 << 20).build().unwrap(), setup.plan());
+    let sorted = input(&plan, &table).sort(&[SortKey::ascending("key")]).unwrap();
+    sorted.for_each(|_| std::future::pending());
+    let query = runtime.query("test").start().unwrap();
+    let mut drivers: Vec<_> = plan.into_drivers(&query).into_iter().map(Some).collect();
+    let stage = |label: &str| {
+        query.profile().operators.into_iter().find(|stage| stage.label == label).unwrap()
+    };
+    // One thread polls them in turn, so the helper is always there for a job.
+    let poll = |driver: &mut Option<_>| driver.take_if(|it| FutureExt::now_or_never(it).is_some());
+    while stage("result").input_rows == 0 {
+        drivers.iter_mut().for_each(|driver| drop(poll(driver)));
+    }
+    (0..100).for_each(|_| drivers.iter_mut().for_each(|driver| drop(poll(driver))));
+    assert!((1..1000).contains(&stage("merge").output_rows), "{:?}", stage("merge"));
+    drop(drivers.pop());
+    drivers.iter_mut().for_each(|driver| drop(poll(driver)));
+    assert!(drivers.iter().all(Option::is_none));
+    assert_eq!(query.reserved_bytes(), 0);
 }
 
 #[test]
