@@ -41,6 +41,10 @@ impl Entries {
         Ok(Self { entries, format: Format::default() })
     }
 
+    pub fn rows(&self) -> usize {
+        self.entries.len()
+    }
+
     pub fn capacity(&self) -> usize {
         self.entries.capacity() / 2
     }

@@ -47,6 +47,6 @@ impl KeyRange {
         if !self.is_sorted {
             entries.sort(blocks, &survey)?;
         }
-        Ok((0..self.rows).map(move |rank| entries.record(blocks, rank)))
+        Ok((0..entries.rows()).map(move |rank| entries.record(blocks, rank)))
     }
 }
