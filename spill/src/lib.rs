@@ -37,5 +37,5 @@ pub use partition::{
 };
 pub use record::{Record, Records};
 pub use row_layout::RowLayout;
-pub use sort::{Merger, Sorter};
+pub use sort::{KeyRange, Merger, ReadAhead, Sorter};
 pub use storage::*;

@@ -24,8 +24,8 @@ pub use size::row_bytes;
 pub(crate) use size::{
     batches_of, live_bytes, null_row_bytes, pieces, send_pieces, send_records, widest_row_bytes,
 };
-pub(crate) use sort_key::SortCodec;
 pub use sort_key::SortKey;
+pub(crate) use sort_key::{EncodedKeys, SortCodec};
 
 use crate::error::Result;
 

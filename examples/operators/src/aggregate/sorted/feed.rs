@@ -5,14 +5,13 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::compute::FilterBuilder;
 use arrow::datatypes::{DataType, Field, FieldRef, SchemaRef};
-use arrow::row::Rows;
 use memweir::spill::Record;
 
 use super::record::{Kind, Tag};
 use crate::aggregate::function::{AggregateFunction, FunctionCall, InputRows};
 use crate::error::{OperatorError, Result, column_index, unsupported};
 use crate::map::expanded;
-use crate::rows::{Encoded, RowCodec, SortCodec, SortKey, cast_exactly, pick};
+use crate::rows::{Encoded, EncodedKeys, RowCodec, SortCodec, SortKey, cast_exactly, pick};
 
 pub(super) struct Feed {
     /// That of its rows.
@@ -102,7 +101,11 @@ impl Feed {
     }
 
     /// Writes the values of its rows, and returns their sort keys if it has an order.
-    pub(super) fn encode(&self, batch: &RecordBatch, values: &mut Encoded) -> Result<Option<Rows>> {
+    pub(super) fn encode(
+        &self,
+        batch: &RecordBatch,
+        values: &mut Encoded,
+    ) -> Result<Option<EncodedKeys>> {
         let batch = batch.project(&self.columns)?;
         match &self.codec {
             Codec::Unsorted(codec) => {

@@ -80,7 +80,7 @@ async fn consume(
             let order = context.timed(Phase::Serialise, || feed.encode(&batch, &mut values))?;
             drop(room);
             let entry_at = |row| {
-                let key = order.as_ref().map_or(&[][..], |order| order.row(row).data());
+                let key = order.as_ref().map_or(&[][..], |order| order.get(row));
                 let row_record = Record { key, value: values.get(row) };
                 Entry { group: keys.get(row), tag: feed.tag, row: row_record }
             };
