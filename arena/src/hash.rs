@@ -35,10 +35,16 @@ impl KeyHasher {
     }
 
     /// Hashes a byte string. A key of up to 16 bytes takes two multiplications.
-    #[inline]
+    #[inline(always)]
     pub fn hash_bytes(&self, key: &[u8]) -> u64 {
         let mut hasher = self.build_hasher();
-        hasher.write(key);
+        match covering_words(key) {
+            Some(words) => {
+                words.into_iter().for_each(|(_, word)| hasher.write_u128(word));
+                hasher.write_u8(key.len() as u8);
+            }
+            None => hasher.write(key),
+        }
         hasher.finish()
     }
 }
@@ -79,8 +85,22 @@ impl fmt::Debug for KeyHasher {
     }
 }
 
-/// `a == b`, without a call to `memcmp` for keys of up to 32 bytes.
-#[inline]
+/// A key of 17 to 64 bytes as four words, each with its offset, that overlap as needed to cover it.
+///
+/// The lengths of strings are unpredictable, and a branch on one costs more than the extra words.
+#[inline(always)]
+pub(crate) fn covering_words(key: &[u8]) -> Option<[(usize, u128); 4]> {
+    const WORD: usize = size_of::<u128>();
+    if key.len() <= WORD || key.len() > 4 * WORD {
+        return None;
+    }
+    let last = key.len() - WORD;
+    let word = |at: usize| Some((at, u128::from_ne_bytes(*key.get(at..)?.first_chunk()?)));
+    Some([word(0)?, word(last.min(WORD))?, word(last.min(2 * WORD))?, word(last)?])
+}
+
+/// `a == b`, without a call to `memcmp` for keys of up to 64 bytes.
+#[inline(always)]
 pub fn bytes_equal(a: &[u8], b: &[u8]) -> bool {
     /// Compares all of two slices of `N` to `2 * N` bytes with two loads from each.
     #[inline(always)]
@@ -92,9 +112,11 @@ pub fn bytes_equal(a: &[u8], b: &[u8]) -> bool {
     if len != b.len() {
         return false;
     }
+    if let (Some(a), Some(b)) = (covering_words(a), covering_words(b)) {
+        return a.iter().zip(b).fold(0, |bits, ((_, a), (_, b))| bits | (a ^ b)) == 0;
+    }
     match len {
         8..=16 => ends_equal::<8>(a, b),
-        17..=32 => ends_equal::<16>(a, b),
         4..=7 => ends_equal::<4>(a, b),
         1..=3 => (a[0] == b[0]) & (a[len / 2] == b[len / 2]) & (a[len - 1] == b[len - 1]),
         0 => true,

@@ -4,19 +4,21 @@
 //! address of the whole key in the arena. A key of up to 12 bytes thus needs no other memory and
 //! compares as two words; most mismatches of a longer one are found without reading the arena.
 
+use std::alloc::Layout;
 use std::{ptr, slice};
 
 use bytemuck::{Pod, Zeroable};
 use memweir_alloc::prefetch;
 use memweir_tracker::MemoryError;
 
+use crate::hash::covering_words;
 use crate::{Arena, PodArray, bytes_equal};
 
 const INLINE_BYTES: usize = 12;
 
 /// Both words are little-endian in memory, so an inline key is bytes `4..4 + len` of the entry.
 #[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(16))]
+#[repr(C)]
 struct KeyEntry {
     len_and_prefix: u64,
     suffix_or_address: u64,
@@ -116,16 +118,30 @@ impl KeyStore {
     #[inline(always)]
     pub(super) fn try_push(&mut self, key: PackedKey<'_>) -> Result<(), MemoryError> {
         let PackedKey { mut entry, bytes } = key;
+        // The entry is reserved first, because a copy in the arena cannot be undone.
+        self.entries.try_reserve(1)?;
         if bytes.len() > INLINE_BYTES {
             u32::try_from(bytes.len()).map_err(|_| MemoryError::CapacityOverflow)?;
-            // The entry is reserved first, because a copy in the arena cannot be undone.
-            self.entries.try_reserve(1)?;
-            let copy = self.arena.try_alloc_slice(bytes)?;
-            entry.suffix_or_address = copy.as_ptr().expose_provenance() as u64;
+            entry.suffix_or_address = self.try_copy(bytes)?.expose_provenance() as u64;
         }
         self.entries.try_push(entry)?;
         self.key_bytes += bytes.len();
         Ok(())
+    }
+
+    /// Copies a key to the arena.
+    #[inline(always)]
+    fn try_copy(&mut self, key: &[u8]) -> Result<*const u8, MemoryError> {
+        let Some(words) = covering_words(key) else {
+            return Ok(self.arena.try_alloc_slice(key)?.as_ptr());
+        };
+        let copy = self.arena.try_alloc_layout(Layout::for_value(key))?.as_ptr();
+        for (at, word) in words {
+            // SAFETY: the word was read at this offset of `key`, and the new block is as long as
+            // `key`. The words cover it, so all of it is initialised.
+            unsafe { copy.add(at).cast::<u128>().write_unaligned(word) };
+        }
+        Ok(copy)
     }
 
     /// Whether any key may be in the arena.

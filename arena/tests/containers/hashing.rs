@@ -20,6 +20,20 @@ fn bytes_equal_sees_every_byte_at_every_length() {
 }
 
 #[test]
+fn a_hash_depends_on_every_byte_at_every_length() {
+    let (hasher, mut hashes) = (KeyHasher::with_seed(seeded_rng().u64(..)), HashSet::new());
+    for len in 0..70 {
+        let mut key = vec![0; len];
+        assert!(hashes.insert(hasher.hash_bytes(&key)), "{len} zeros");
+        for at in 0..len {
+            key[at] = 1;
+            assert!(hashes.insert(hasher.hash_bytes(&key)), "byte {at} of {len}");
+            key[at] = 0;
+        }
+    }
+}
+
+#[test]
 fn every_bit_is_balanced_over_consecutive_keys() {
     let hasher = KeyHasher::with_seed(seeded_rng().u64(..));
     let of_bytes: Vec<_> = (0..8192_u32).map(|n| hasher.hash_bytes(&n.to_be_bytes())).collect();

@@ -2,30 +2,23 @@
 //!
 //! A partitioned table of 8-byte buckets leads from a hash to an id, and the id to the key. The
 //! caller keeps its states in plain arrays indexed by id, so growing the table moves none of them.
-//!
-//! Finding a key in a large table takes up to three dependent cache misses: the bucket, the key's
-//! entry, and a long key's bytes. Batches make a pass over a block of rows for each, and prefetch
-//! what the next pass reads.
+
+mod batch;
 
 use std::cell::RefCell;
 use std::fmt;
-use std::hint::select_unpredictable;
 
 use memweir_tracker::MemoryError;
 
 use super::hash_index::{IndexBucket, Tag};
 use super::key_store::{KeyStore, PackedKey};
-use crate::table::{Cursor, SEEK_ROWS};
-use crate::{Bucket, Entry, PartitionedHashTable, PodArray};
+use crate::{Entry, PartitionedHashTable};
 
 /// A tag addresses 2^32 slots, and a table of that size fills to 75%.
 const MAX_KEYS: usize = 3 << 30;
 
 /// Stands for no id. It is above every real one.
 pub(super) const NO_ID: u32 = u32::MAX;
-
-/// With fewer keys the table and the entries are in cache, and prefetching costs more than it saves.
-const MIN_GUESSED_KEYS: usize = 8192;
 
 /// Numbers byte keys 0, 1, 2, ... in order of first appearance.
 ///
@@ -146,90 +139,6 @@ impl KeyIds {
             bucket.tag == tag && self.keys.matches(bucket.value, &key)
         });
         id_of_entry(entry?, &mut self.keys, tag, key, make_room)
-    }
-
-    /// Replaces the contents of `ids` with the id of `key_at(row)` for each row of `hashes`.
-    ///
-    /// After a refusal, the rows before the refused one are interned, and `ids` has just theirs.
-    /// Running the whole batch again is harmless.
-    pub fn try_intern_batch<'k>(
-        &mut self,
-        hashes: &[u64],
-        key_at: impl Fn(usize) -> &'k [u8],
-        ids: &mut PodArray<u32>,
-    ) -> Result<(), MemoryError> {
-        ids.clear();
-        ids.try_resize(hashes.len(), 0)?;
-        for (first, hashes) in (0..).step_by(SEEK_ROWS).zip(hashes.chunks(SEEK_ROWS)) {
-            let block = &mut ids[first..][..hashes.len()];
-            self.guess_for_intern(hashes, block);
-            for (at, (&hash, id)) in hashes.iter().zip(block).enumerate() {
-                match self.try_intern_with(*id, hash, key_at(first + at), || Ok(())) {
-                    Ok(interned) => *id = interned,
-                    Err(error) => {
-                        ids.truncate(first + at);
-                        return Err(error);
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Like [`guess_ids`](Self::guess_ids), but gives only `NO_ID` while there are few keys.
-    #[inline]
-    pub(super) fn guess_for_intern(&self, hashes: &[u64], ids: &mut [u32]) {
-        if self.len() < MIN_GUESSED_KEYS { ids.fill(NO_ID) } else { self.guess_ids(hashes, ids) }
-    }
-
-    /// The id of `key`, given its `guess` from [`guess_ids`](Self::guess_ids).
-    #[inline(always)]
-    pub(super) fn confirm(&self, guess: u32, hash: u64, key: &[u8]) -> Option<u32> {
-        if guess == NO_ID {
-            None
-        } else if self.keys.matches(guess, &PackedKey::new(key)) {
-            Some(guess)
-        } else {
-            self.find(hash, key)
-        }
-    }
-
-    /// For each row of a block, the first id with its tag, which is nearly always its key's, or
-    /// else `NO_ID`. It prefetches the stored keys of those ids.
-    pub(super) fn guess_ids(&self, hashes: &[u64], ids: &mut [u32]) {
-        let mut cursors = [Cursor::default(); SEEK_ROWS];
-        let mut tags = [Tag::of(0); SEEK_ROWS];
-        let cursors = &mut cursors[..hashes.len()];
-        for ((cursor, tag), &hash) in cursors.iter_mut().zip(&mut tags).zip(hashes) {
-            *tag = Tag::of(hash);
-            *cursor = self.table.cursor(tag.table_hash());
-        }
-        self.table.seek(cursors, |row, bucket| bucket.tag == tags[row]);
-        for (id, &cursor) in ids.iter_mut().zip(&*cursors) {
-            *id = self.table.bucket_at(cursor).map_or(NO_ID, |bucket| {
-                self.keys.prefetch_entry(bucket.value);
-                select_unpredictable(bucket.is_vacant(), NO_ID, bucket.value)
-            });
-        }
-        if self.keys.has_long_keys() {
-            ids.iter().for_each(|&id| self.keys.prefetch_key(id));
-        }
-    }
-
-    /// Calls `visit` with each row of `hashes`, in order, and the id of `key_at(row)` if any.
-    pub fn find_batch<'k>(
-        &self,
-        hashes: &[u64],
-        key_at: impl Fn(usize) -> &'k [u8],
-        mut visit: impl FnMut(usize, Option<u32>),
-    ) {
-        let mut guesses = [NO_ID; SEEK_ROWS];
-        for (first, hashes) in (0..).step_by(SEEK_ROWS).zip(hashes.chunks(SEEK_ROWS)) {
-            self.guess_ids(hashes, &mut guesses[..hashes.len()]);
-            for (row, (&hash, &guess)) in (first..).zip(hashes.iter().zip(&guesses)) {
-                visit(row, self.confirm(guess, hash, key_at(row)));
-            }
-        }
     }
 
     /// See [`PartitionedHashTable::bytes_to_split`].
