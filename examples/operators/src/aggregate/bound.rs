@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{Field, FieldRef, Metadata, Schema, SchemaRef};
-use memweir::spill::SpillLayout;
+use memweir::spill::{Partitioner, Record, RowLayout, SpillLayout};
 
 use super::accumulator::{Accumulator, extreme};
-use super::keys::GroupKeys;
+use super::batch_keys::KeyFormat;
 use super::states::States;
-use crate::error::Result;
+use crate::error::{Outcome, Result};
 use crate::names::with_unique_names;
 use crate::resources::Resources;
-use crate::rows::{Encoded, make_batch, pick};
+use crate::rows::{make_batch, pick};
 
 /// One function, the column that it reads, and the name of its result.
 pub(crate) struct AggregateCall {
@@ -34,7 +34,7 @@ impl AggregateCall {
 
 pub(super) struct BoundAggregation {
     pub(super) key_columns: Vec<usize>,
-    keys: GroupKeys,
+    pub(super) keys: KeyFormat,
     /// The float keys. A canonical zero or NaN may not occur in the input, so a hidden `max`, after
     /// the other functions, keeps an input value for each.
     float_keys: Vec<usize>,
@@ -43,6 +43,7 @@ pub(super) struct BoundAggregation {
     pub(super) schema: SchemaRef,
     pub(super) resources: Resources,
     pub(super) layout: SpillLayout,
+    least_table_bytes: usize,
 }
 
 impl BoundAggregation {
@@ -63,8 +64,9 @@ impl BoundAggregation {
         for &key in &float_keys {
             functions.push((extreme(&key_fields[key], true, true)?, Some(key_columns[key])));
         }
-        Ok(Self {
-            keys: GroupKeys::new(input, key_columns.clone())?,
+        let mut aggregation = Self {
+            least_table_bytes: 0,
+            keys: KeyFormat::new(&key_fields)?,
             layout: if key_columns.is_empty() {
                 resources.layout(1024, 1)
             } else {
@@ -75,7 +77,14 @@ impl BoundAggregation {
             states: States::new(functions),
             schema: Arc::new(Schema::new(with_unique_names(fields))),
             resources,
-        })
+        };
+        let batch_bytes = resources.batch_bytes();
+        aggregation.least_table_bytes = super::table::GroupTable::new(&aggregation).bytes_to_add(
+            resources.batch_rows(),
+            if aggregation.key_columns.is_empty() { 0 } else { batch_bytes },
+            aggregation.states.kept_bytes(batch_bytes),
+        );
+        Ok(aggregation)
     }
 
     /// How many groups a table may have while it is meant to stay in cache.
@@ -85,13 +94,7 @@ impl BoundAggregation {
 
     /// What a table needs to take one batch of new groups.
     pub(super) fn least_table_bytes(&self) -> usize {
-        let key_bytes = if self.key_columns.is_empty() { 0 } else { self.resources.batch_bytes() };
-        let rows = self.resources.batch_rows();
-        super::table::GroupTable::new(self).bytes_to_add(
-            rows,
-            key_bytes,
-            self.states.kept_bytes(self.resources.batch_bytes()),
-        )
+        self.least_table_bytes
     }
 
     /// What it takes to give each row of a batch states of its own, and to write them.
@@ -106,12 +109,24 @@ impl BoundAggregation {
         self.row_states_bytes(self.resources.batch_rows(), self.resources.batch_bytes())
     }
 
-    pub(super) fn encode_keys(&self, batch: &RecordBatch, out: &mut Encoded) -> Result<()> {
-        // With no keys there is nothing to look up.
-        match self.keys.is_empty() {
-            true => self.keys.encode(&batch.slice(0, 0), out),
-            false => self.keys.encode(batch, out),
-        }
+    /// Partitions records by the hashes of their keys, which `inspect` sees first and may change.
+    pub(super) async fn partition<'r>(
+        &self,
+        partitioner: &Partitioner,
+        rows: usize,
+        record_at: impl Fn(usize) -> Record<'r>,
+        inspect: impl FnOnce(&mut [u64]),
+    ) -> Outcome {
+        let mut hashes = self.hashes(rows, |row| record_at(row).key);
+        inspect(&mut hashes);
+        let layout = RowLayout::new(self.keys.width(), self.states.is_empty().then_some(0));
+        partitioner.push_as(layout, &hashes, record_at).await
+    }
+
+    #[inline(never)]
+    pub(super) fn hashes<'k>(&self, rows: usize, key_at: impl Fn(usize) -> &'k [u8]) -> Vec<u64> {
+        let resources = self.resources;
+        (0..rows).map(|row| resources.hash(key_at(row))).collect()
     }
 
     pub(super) fn output(&self, keys: &[&[u8]], mut results: Vec<ArrayRef>) -> Result<RecordBatch> {

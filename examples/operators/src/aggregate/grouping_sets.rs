@@ -4,15 +4,42 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use arrow::array::{ArrayRef, UInt32Array, new_null_array};
-use arrow::datatypes::{DataType, Field, Schema};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema};
 use arrow::error::ArrowError;
 
+use super::{Aggregate, bind_in_stages, has_distinct};
 use crate::error::{OperatorError, Result, column_indices};
 use crate::names::with_unique_names;
 use crate::plan::{Flow, Operator, Port, Step};
 use crate::rows::{cast_exactly, make_batch, nullable, send_pieces};
 
 impl Flow {
+    /// Groups by each of `sets`. It gives the columns that
+    /// [`expand_grouping_sets`](Self::expand_grouping_sets) appends, and then `aggregates`.
+    ///
+    /// Rows are aggregated once, by all of `keys`, and each set merges the states of those groups.
+    /// A distinct count has no such state, so with one every row is aggregated once for each set.
+    pub fn aggregate_grouping_sets(
+        self,
+        keys: &[&str],
+        sets: Vec<Vec<bool>>,
+        aggregates: &[Aggregate],
+    ) -> Result<Flow> {
+        if keys.is_empty() || has_distinct(aggregates) {
+            let width = self.schema.fields().len();
+            let copies = self.expand_grouping_sets(keys, sets)?;
+            let schema = Arc::clone(&copies.schema);
+            return copies.aggregate(&names(&schema.fields()[width..]), aggregates);
+        }
+        let (partial, finishing) = bind_in_stages(&self.schema, keys.len(), aggregates)?;
+        let key_columns = column_indices(&self.schema, keys)?;
+        let finest = self.aggregate_calls("finest groups", key_columns, partial)?;
+        let schema = Arc::clone(&finest.schema);
+        let copies = finest.expand_grouping_sets(&names(&schema.fields()[..keys.len()]), sets)?;
+        let appended = (schema.fields().len()..copies.schema.fields().len()).collect();
+        copies.aggregate_calls("aggregate", appended, finishing)
+    }
+
     /// Repeats each row for each of `sets`, which says for each of `keys` whether the set has it.
     ///
     /// It appends a copy of each key, which is NULL where the set lacks it, and then the set's index,
@@ -87,4 +114,8 @@ impl Flow {
         });
         self.then(schema, step)
     }
+}
+
+fn names(fields: &[FieldRef]) -> Vec<&str> {
+    fields.iter().map(|field| field.name().as_str()).collect()
 }

@@ -1,13 +1,14 @@
 //! Aggregation: by hash for the built-in [`Aggregate`]s, and by sorting for any [`AggregateFunction`].
 
 pub(crate) mod accumulator;
+mod batch_keys;
 mod bound;
 mod distinct;
 mod function;
 mod grouping_sets;
 mod keys;
 mod limit;
-mod merge;
+mod repeats;
 mod sink;
 mod sketch;
 mod sorted;
@@ -15,6 +16,7 @@ mod source;
 mod states;
 mod streaming;
 mod table;
+mod unmerged;
 
 use std::sync::Arc;
 
@@ -109,8 +111,7 @@ impl Flow {
     /// A name that is taken gets `_1`, `_2` and so on.
     ///
     /// Each driver aggregates in a table, and partitions the partial states by hash. When revoked
-    /// it writes partitions. If no table had to be emptied, the drivers first merge them in
-    /// parallel. Each partition is then aggregated on its own, and split again if its
+    /// it writes partitions. Each partition is then aggregated on its own, and split again if its
     /// groups do not fit. When splitting stops helping, it is sorted by key and merged as a stream.
     /// A distinct count groups by its column as well, and counts in a second aggregation, so one
     /// group's distinct values need not fit either.
@@ -119,7 +120,7 @@ impl Flow {
     /// a few batches. The largest row is as the [crate's docs](crate#memory) say.
     pub fn aggregate(self, keys: &[&str], aggregates: &[Aggregate]) -> Result<Flow> {
         let key_columns = column_indices(&self.schema, keys)?;
-        if aggregates.iter().any(|aggregate| matches!(aggregate, Aggregate::CountDistinct(_))) {
+        if has_distinct(aggregates) {
             return self.aggregate_with_distinct(key_columns, aggregates);
         }
         let calls =
@@ -140,16 +141,10 @@ impl Flow {
         aggregates: &[Aggregate],
         exchange: impl FnOnce(Flow) -> Result<Flow>,
     ) -> Result<Flow> {
-        if aggregates.iter().any(|aggregate| matches!(aggregate, Aggregate::CountDistinct(_))) {
+        if has_distinct(aggregates) {
             return Err(OperatorError::InvalidPlan("a distinct count cannot be pre-aggregated"));
         }
-        let (mut partial, mut finishing) = (Vec::new(), Vec::new());
-        for (position, aggregate) in aggregates.iter().enumerate() {
-            let (first, second) =
-                aggregate.bind(&self.schema, keys.is_empty())?.in_stages(keys.len() + position);
-            partial.push(first);
-            finishing.push(second);
-        }
+        let (partial, finishing) = bind_in_stages(&self.schema, keys.len(), aggregates)?;
         let resources = self.resources();
         let aggregation = Arc::new(BoundAggregation::new(
             &self.schema,
@@ -203,11 +198,11 @@ impl Flow {
         let sink_bytes = minimum_bytes + 2 * aggregation.most_row_states_bytes();
         let sink = Step::new(label, sink_bytes, workspace_bytes, {
             let (aggregation, queue) = (Arc::clone(&aggregation), Arc::clone(&queue));
-            let (merge, latches) = (Arc::default(), [(); 3].map(|()| Latch::new()));
+            let (last_tables, latches) = (Arc::default(), [(); 3].map(|()| Latch::new()));
             move |context| {
                 let (aggregation, queue) = (Arc::clone(&aggregation), Arc::clone(&queue));
                 let guards = latches.each_ref().map(Latch::guard);
-                sink::operator(context, aggregation, queue, Arc::clone(&merge), guards)
+                sink::operator(context, aggregation, queue, Arc::clone(&last_tables), guards)
             }
         });
         let runs = source::run_layout(&aggregation);
@@ -221,6 +216,22 @@ impl Flow {
             });
         Ok(self.through(sink, schema, drivers, source))
     }
+}
+
+fn has_distinct(aggregates: &[Aggregate]) -> bool {
+    aggregates.iter().any(|aggregate| matches!(aggregate, Aggregate::CountDistinct(_)))
+}
+
+/// The calls that give partial states after `keys` key columns, and those that finish them.
+fn bind_in_stages(
+    input: &Schema,
+    keys: usize,
+    aggregates: &[Aggregate],
+) -> Result<(Vec<AggregateCall>, Vec<AggregateCall>)> {
+    let stages = |(position, aggregate): (usize, &Aggregate)| {
+        Ok(aggregate.bind(input, keys == 0)?.in_stages(keys + position))
+    };
+    aggregates.iter().enumerate().map(stages).collect()
 }
 
 impl AggregateCall {

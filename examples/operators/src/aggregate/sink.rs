@@ -1,33 +1,31 @@
 //! The first phase: each driver aggregates what it can in a small table, and partitions the rest.
 //!
-//! The table starts at a size that stays in cache, and is emptied into the partitions when full.
-//! If it did not halve its rows, the next ones skip it. If the partitions turn out to hold the same
-//! keys again and again, it may grow to hold them all, while memory lasts. If no driver ever
-//! empties its table, the tables go through a [`ParallelMerge`] at the end.
+//! Rows that repeat a key within their batch share one lookup. The table starts at a size
+//! that stays in cache, and is emptied into the partitions when full. If it did not halve its keys,
+//! the next ones skip it. If the partitions turn out to hold the same keys again and again, it may
+//! grow to hold them all, while memory lasts. If no driver ever empties its table, the drivers agree
+//! at the end on only as many partitions as their groups fill.
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
 use memweir::spill::{
     LatchGuard, OperatorContext, PartitionQueue, Partitioner, Phase, Record, Spillable,
 };
 
 use super::bound::BoundAggregation;
-use super::merge::ParallelMerge;
+use super::repeats::RepeatFinder;
 use super::sketch::DistinctSketch;
-use super::states::States;
-use super::table::{GroupTable, SealedTable};
+use super::table::GroupTable;
 use crate::error::Outcome;
 use crate::plan::{Operator, Port};
-use crate::rows::{Encoded, live_bytes};
+use crate::rows::{Encoded, live_bytes, pick};
 use memweir::Lock;
 
-/// After a table fails to halve its rows, this many times as many rows bypass it.
+/// After a table fails to halve its keys, this many times as many keys bypass it.
 pub(super) const SKIP_FACTOR: usize = 32;
 
-/// A table is sealed only if it is no larger than this many tables for one batch. That bounds the
-/// memory that cannot be revoked during the merge, however long the keys and states are.
-const SEALED_BATCHES: usize = 8;
+/// The bytes of all drivers' last tables, or `usize::MAX` if any driver has partitioned by hash.
+pub(super) type LastTableBytes = Lock<usize>;
 
 /// What a revocation can reach.
 struct Sink {
@@ -46,7 +44,7 @@ pub(super) fn operator(
     context: OperatorContext,
     aggregation: Arc<BoundAggregation>,
     queue: Arc<PartitionQueue>,
-    merge: Arc<ParallelMerge>,
+    last_tables: Arc<LastTableBytes>,
     [consumed, published, done]: [LatchGuard; 3],
 ) -> Operator {
     let sink = Arc::new(Sink {
@@ -58,12 +56,11 @@ pub(super) fn operator(
     let spillable = Arc::clone(&sink);
     let operator = Operator::new(&context.clone(), async move |port: Port| {
         sink.consume(port, &context).await?;
-        sink.finish_table(&merge, [consumed, published], &context).await?;
+        sink.finish_table(&last_tables, [consumed, published], &context).await?;
         sink.partitioner.flush()?;
         context.drain(0).await?;
         // Until all are done, only this operator can be asked to spill its partitions.
         context.wait_for(&done.arrive()).await;
-        merge.clear();
         queue.merge(sink.partitioner.finish()?);
         Ok(())
     });
@@ -73,34 +70,38 @@ pub(super) fn operator(
 impl Sink {
     async fn consume(&self, mut port: Port, context: &OperatorContext) -> Outcome {
         let aggregation = &self.aggregation;
-        let (mut keys, mut values, mut row_states) =
-            (Encoded::default(), Encoded::default(), aggregation.states.fresh());
+        let (mut repeats, mut encoded) = (RepeatFinder::default(), Encoded::default());
+        let (mut values, mut row_states) = (Encoded::default(), aggregation.states.fresh());
         let (mut most_groups, mut rows_to_skip) = (aggregation.cached_groups(), 0usize);
         while let Some(batch) = port.recv().await {
             let data_bytes = live_bytes(batch.columns());
             let room = context.reserve(|| 2 * data_bytes).await?;
-            context.timed(Phase::Serialise, || aggregation.encode_keys(&batch, &mut keys))?;
+            let columns = repeats.collapse(pick(batch.columns(), &aggregation.key_columns))?;
+            let buffer = &mut encoded;
+            let keys =
+                context.timed(Phase::Serialise, || aggregation.keys.encode(&columns, buffer))?;
             drop(room);
+            let rows = keys.len();
             if rows_to_skip > 0 {
-                rows_to_skip = rows_to_skip.saturating_sub(batch.num_rows());
-                let room = context
-                    .reserve(|| aggregation.row_states_bytes(batch.num_rows(), data_bytes))
-                    .await?;
-                context.timed(Phase::Serialise, || {
-                    write_row_states(&mut row_states, &batch, &mut values)
-                })?;
+                rows_to_skip = rows_to_skip.saturating_sub(rows);
+                let room =
+                    context.reserve(|| aggregation.row_states_bytes(rows, data_bytes)).await?;
+                keys.load(&mut row_states, &batch)?;
+                context.timed(Phase::Serialise, || row_states.write(0..rows, &mut values));
+                row_states.resize(0)?;
                 drop(room);
-                let record_at = |row| Record { key: keys.get(row), value: values.get(row) };
-                self.partition(values.len(), record_at).await?;
+                let record_at = |row: usize| Record { key: keys.keys[row], value: values.get(row) };
+                let note = |hashes: &mut [u64]| self.note_partitioned(hashes);
+                aggregation.partition(&self.partitioner, rows, record_at, note).await?;
                 if rows_to_skip == 0 {
                     (values, row_states) = (Encoded::default(), aggregation.states.fresh());
                 }
                 continue;
             }
 
-            let kept_bytes = aggregation.states.kept_bytes(data_bytes);
-            let estimate =
-                || self.table.lock().bytes_to_add(batch.num_rows(), keys.total_bytes(), kept_bytes);
+            let (key_bytes, kept_bytes) =
+                (keys.total_bytes(), aggregation.states.kept_bytes(data_bytes));
+            let estimate = || self.table.lock().bytes_to_add(rows, key_bytes, kept_bytes);
             let room = match context.reserve_or_spill(estimate).await? {
                 Some(room) => room,
                 None => {
@@ -113,7 +114,8 @@ impl Sink {
                 table.add_batch(aggregation, &keys, &batch)?;
                 (table.len(), table.is_reducing())
             };
-            drop((room, batch));
+            drop(keys);
+            drop((room, columns, batch));
             if groups >= most_groups {
                 most_groups = most_groups.max(self.groups_worth_holding());
             }
@@ -129,63 +131,39 @@ impl Sink {
         Ok(())
     }
 
-    /// Moves the last table to the partitions: through `merge` if every driver can, or else by hash.
+    /// Moves the last table to the partitions.
+    ///
+    /// Hash partitioning would spread a few groups over hundreds of blocks. So if no driver has
+    /// partitioned yet, all keep only a few bits of each hash, by the size of their tables together.
     async fn finish_table(
         &self,
-        merge: &ParallelMerge,
+        last_tables: &LastTableBytes,
         [consumed, published]: [LatchGuard; 2],
         context: &OperatorContext,
     ) -> Outcome {
-        if self.has_partitioned() {
-            merge.cancel();
-            drop((consumed.arrive(), published.arrive()));
-            return self.flush(context, false).await;
+        // The table cannot be revoked once it is counted, so that waits for the slowest input.
+        let consumed = consumed.arrive();
+        if !self.has_partitioned() {
+            context.wait_for(&consumed).await;
         }
-        // A sealed table cannot be revoked, so it is sealed only after the slowest driver's input.
-        context.wait_for(&consumed.arrive()).await;
-        let Some(table) = self.seal_table(merge, context).await? else {
-            merge.cancel();
+        if self.has_partitioned() {
+            *last_tables.lock() = usize::MAX;
             published.arrive();
             return self.flush(context, false).await;
-        };
-        merge.publish(&table);
+        }
+        let (aggregation, table) = (&self.aggregation, self.take_table());
+        {
+            let mut bytes = last_tables.lock();
+            *bytes = bytes.saturating_add(table.allocated_bytes());
+        }
         context.wait_for(&published.arrive()).await;
-        if !merge.is_cancelled() {
-            return merge.run(&self.aggregation, &self.partitioner, context).await;
-        }
-        merge.clear();
-        let groups = table.len();
-        for first in (0..groups).step_by(self.aggregation.resources.batch_rows()) {
-            let rows = self.aggregation.resources.batch_rows().min(groups - first);
-            self.partition(rows, |row| table.record((first + row) as u32)).await?;
-        }
-        Ok(())
-    }
-
-    /// Takes the table for the merge. `None` if that is cancelled, the table is too large, or there
-    /// is no memory to seal it.
-    async fn seal_table(
-        &self,
-        merge: &ParallelMerge,
-        context: &OperatorContext,
-    ) -> Outcome<Option<Arc<SealedTable>>> {
-        let most_bytes = SEALED_BATCHES * self.aggregation.least_table_bytes();
-        if merge.is_cancelled() || self.table.lock().allocated_bytes() > most_bytes {
-            return Ok(None);
-        }
-        // A group larger than a batch needs a block of its own, and the merge keeps no room for that.
-        let resources = &self.aggregation.resources;
-        let ranges = self.table.lock().ranges(resources);
-        if ranges.iter().any(|(_, bytes)| *bytes > resources.batch_bytes()) {
-            return Ok(None);
-        }
-        let room = context.reserve_or_spill(|| self.table.lock().bytes_to_seal()).await?;
-        // A revocation during either wait may have emptied the table.
-        if room.is_none() || self.has_partitioned() {
-            return Ok(None);
-        }
-        let table = context.timed(Phase::Serialise, || self.take_table().seal())?;
-        Ok(Some(Arc::new(table)))
+        let parts = last_tables.lock().div_ceil(aggregation.least_table_bytes());
+        let mask = match parts < aggregation.layout.partitions() {
+            true => parts.next_power_of_two() as u64 - 1,
+            false => u64::MAX,
+        };
+        let keep_bits = |hashes: &mut [u64]| hashes.iter_mut().for_each(|hash| *hash &= mask);
+        table.partition(aggregation, context, &self.partitioner, keep_bits).await
     }
 
     fn has_partitioned(&self) -> bool {
@@ -207,15 +185,9 @@ impl Sink {
 
     /// Empties the table into the partitions.
     async fn flush(&self, context: &OperatorContext, keep_memory: bool) -> Outcome {
-        let _freeing = context.freeing(self.revocable_table_bytes());
         let mut table = self.take_table();
-        let mut values = Encoded::default();
-        for (groups, _) in table.ranges(&self.aggregation.resources) {
-            context.timed(Phase::Serialise, || table.states.write(groups.clone(), &mut values));
-            let record_at =
-                |row| Record { key: table.key(groups.start + row), value: values.get(row) };
-            self.partition(groups.len(), record_at).await?;
-        }
+        let note = |hashes: &mut [u64]| self.note_partitioned(hashes);
+        table.partition(&self.aggregation, context, &self.partitioner, note).await?;
         if keep_memory {
             table.clear()?;
             *self.table.lock() = table;
@@ -223,33 +195,15 @@ impl Sink {
         Ok(())
     }
 
-    async fn partition<'k>(&self, rows: usize, record_at: impl Fn(usize) -> Record<'k>) -> Outcome {
-        let hashes: Vec<u64> =
-            (0..rows).map(|row| self.aggregation.resources.hash(record_at(row).key)).collect();
-        {
-            let mut partitioned = self.partitioned.lock();
-            partitioned.rows += hashes.len();
-            partitioned.keys.add(&hashes);
-        }
-        self.partitioner.push(&hashes, record_at).await
+    fn note_partitioned(&self, hashes: &[u64]) {
+        let mut partitioned = self.partitioned.lock();
+        partitioned.rows += hashes.len();
+        partitioned.keys.add(hashes);
     }
 
     fn revocable_table_bytes(&self) -> usize {
-        self.table.lock().allocated_bytes().saturating_sub(self.aggregation.least_table_bytes())
+        self.table.lock().revocable_bytes(&self.aggregation)
     }
-}
-
-/// Makes each row of `batch` a group of its own in `states`.
-pub(super) fn load_row_states(states: &mut States, batch: &RecordBatch) -> Outcome {
-    states.resize(0)?;
-    states.resize(batch.num_rows())?;
-    Ok(states.update(&(0..batch.num_rows() as u32).collect::<Vec<_>>(), batch)?)
-}
-
-fn write_row_states(states: &mut States, batch: &RecordBatch, out: &mut Encoded) -> Outcome {
-    load_row_states(states, batch)?;
-    states.write(0..batch.num_rows(), out);
-    Ok(states.resize(0)?)
 }
 
 impl Spillable for Sink {

@@ -1,17 +1,19 @@
 //! The second phase: each partition's states are merged by key, and given out.
 //!
-//! A partition whose groups do not fit is split again. When its keys' hashes will not split, it is
-//! sorted by key and merged as a stream.
+//! A partition whose groups do not fit is split again, into parts that stay in memory until they are
+//! revoked. When its keys' hashes will not split, it is sorted by key and merged as a stream.
 
 use std::sync::Arc;
 
+use memweir::Lock;
 use memweir::spill::{
-    Merger, OperatorContext, Partition, PartitionQueue, Partitioner, Phase, Record, Sorter,
-    SpillLayout, Spillable,
+    Merger, OperatorContext, Partition, PartitionQueue, PartitionReader, Partitioner, Phase,
+    Record, Sorter, SpillLayout,
 };
 
 use super::bound::BoundAggregation;
 use super::table::GroupTable;
+use super::unmerged::Unmerged;
 use crate::error::Outcome;
 use crate::plan::{Operator, Port};
 use crate::resources::{huge_row_bytes, split_layout};
@@ -20,18 +22,11 @@ use crate::rows::{Encoded, batches_of, send_pieces};
 /// The deepest split. With eight partitions a level, it allows more than a million parts.
 const MAX_DEPTH: u32 = 6;
 
-/// What a revocation can reach. A table of restored groups is not part of it.
-struct Revocable {
-    queue: Arc<PartitionQueue>,
-    sorter: Sorter,
-    merger: Merger,
-}
-
 struct Source {
     port: Port,
     context: OperatorContext,
     aggregation: Arc<BoundAggregation>,
-    revocable: Arc<Revocable>,
+    unmerged: Arc<Unmerged>,
     table: GroupTable,
     /// How many groups a table had when it last overflowed without having reduced its rows.
     table_rows: Option<usize>,
@@ -39,7 +34,7 @@ struct Source {
 
 /// Where a partition's records go when its groups do not fit.
 enum Overflow {
-    Split(Partitioner),
+    Split(Arc<Partitioner>),
     Sort,
 }
 
@@ -57,12 +52,14 @@ pub(super) fn operator(
         run_layout(&aggregation),
         aggregation.resources.run_bytes(1, run_layout(&aggregation)),
     );
-    let revocable = Arc::new(Revocable {
+    let unmerged = Arc::new(Unmerged {
         queue,
+        split: Lock::default(),
+        parts: Lock::default(),
         sorter,
         merger: Merger::new(&context, run_layout(&aggregation)),
     });
-    let spillable = Arc::clone(&revocable);
+    let spillable = Arc::clone(&unmerged);
     let operator = Operator::new(&context.clone(), async move |port: Port| {
         let mut source = Source {
             port,
@@ -70,13 +67,10 @@ pub(super) fn operator(
             table: GroupTable::new(&aggregation),
             table_rows: None,
             aggregation,
-            revocable,
+            unmerged,
         };
-        while let Some((_, partition)) = source.revocable.queue.pop() {
-            let mut partitions = vec![partition];
-            while let Some(partition) = partitions.pop() {
-                partitions.extend(source.aggregate(partition).await?);
-            }
+        while let Some(partition) = source.next_partition() {
+            source.aggregate(partition).await?;
         }
         Ok(())
     });
@@ -84,8 +78,24 @@ pub(super) fn operator(
 }
 
 impl Source {
-    /// Gives out the groups of `partition`, or returns the parts that it was split into.
-    async fn aggregate(&mut self, partition: Partition) -> Outcome<Vec<Partition>> {
+    /// The parts of a split come first. Small partitions are taken together, to give full batches.
+    fn next_partition(&self) -> Option<Partition> {
+        if let Some(part) = self.unmerged.parts.lock().pop() {
+            return Some(part);
+        }
+        let (queue, aggregation) = (&self.unmerged.queue, &self.aggregation);
+        let (_, mut partition) = queue.pop()?;
+        while partition.rows() < aggregation.resources.batch_rows() as u64
+            && partition.bytes() < aggregation.layout.reader_bytes()
+            && let Some((_, next)) = queue.pop()
+        {
+            partition.merge(next);
+        }
+        Some(partition)
+    }
+
+    /// Gives out the groups of `partition`, or splits it into parts.
+    async fn aggregate(&mut self, partition: Partition) -> Outcome {
         let (context, resources) = (self.context.clone(), self.aggregation.resources);
         let (depth, rows) = (partition.depth() + 1, partition.rows() as usize);
         let output_bytes =
@@ -112,6 +122,9 @@ impl Source {
                     if room.is_none() && self.table.is_empty() {
                         self.table = GroupTable::new(&self.aggregation);
                     } else if room.is_none() {
+                        if overflow.is_none() && depth > 1 {
+                            self.clear_workspace(&mut reader).await?;
+                        }
                         let overflow = overflow
                             .get_or_insert_with(|| self.choose_overflow(depth, rows / rows_read));
                         skips_table =
@@ -131,7 +144,7 @@ impl Source {
                             room = Some(context.reserve(|| estimate(&self.table)).await?);
                         }
                         context.timed(Phase::Recover, || {
-                            self.table.add_records(&resources, &records)
+                            self.table.add_records(&self.aggregation, &records)
                         })?;
                         drop(room);
                     }
@@ -139,15 +152,25 @@ impl Source {
             }
         }
 
-        let Some(overflow) = overflow else { return self.send_table().await.map(|()| Vec::new()) };
+        let Some(overflow) = overflow else { return self.send_table().await };
         self.flush(&overflow).await?;
         match overflow {
             Overflow::Split(partitioner) => {
+                *self.unmerged.split.lock() = None;
                 let parts = partitioner.finish()?;
-                context.drain(0).await.map(|()| parts)
+                self.unmerged.parts.lock().extend(parts.into_iter().rev());
+                context.drain(0).await
             }
-            Overflow::Sort => self.send_merged().await.map(|()| Vec::new()),
+            Overflow::Sort => self.send_merged().await,
         }
+    }
+
+    /// Writes all parts, and the rest of the one in `reader`. They are charged to the workspace,
+    /// which another split or a sort needs.
+    async fn clear_workspace(&self, reader: &mut PartitionReader) -> Outcome {
+        reader.spill(&self.context)?;
+        self.unmerged.spill_parts(&self.context, usize::MAX)?;
+        self.context.drain(0).await
     }
 
     /// `tables_needed` is how many tables like the full one the partition seems to need.
@@ -160,10 +183,12 @@ impl Source {
         });
         // One huge row fills a table alone, and says nothing about the hash.
         let is_skewed = groups >= 16 && counts.iter().any(|&count| count > groups - groups / 10);
-        match is_skewed || depth > MAX_DEPTH {
-            true => Overflow::Sort,
-            false => Overflow::Split(Partitioner::spilling(&self.context, layout, depth)),
+        if is_skewed || depth > MAX_DEPTH {
+            return Overflow::Sort;
         }
+        let split = Arc::new(Partitioner::at_depth(&self.context, layout, depth));
+        *self.unmerged.split.lock() = Some(Arc::clone(&split));
+        Overflow::Split(split)
     }
 
     async fn push_overflow<'r>(
@@ -174,9 +199,9 @@ impl Source {
     ) -> Outcome {
         match overflow {
             Overflow::Split(partitioner) => {
-                self.aggregation.resources.partition(partitioner, rows, record_at).await
+                self.aggregation.partition(partitioner, rows, record_at, |_| {}).await
             }
-            Overflow::Sort => self.revocable.sorter.push(rows, record_at).await,
+            Overflow::Sort => self.unmerged.sorter.push(rows, record_at).await,
         }
     }
 
@@ -193,24 +218,14 @@ impl Source {
             let mut reader = staged.into_reader(&self.context, 0);
             while let Some(block) = reader.next_block().await? {
                 let records: Vec<_> = block.records().collect();
-                self.revocable.sorter.push(records.len(), |row| records[row]).await?;
+                self.unmerged.sorter.push(records.len(), |row| records[row]).await?;
             }
         }
         Ok(())
     }
 
     async fn partition_table(&self, table: GroupTable, partitioner: &Partitioner) -> Outcome {
-        let least_bytes = self.aggregation.least_table_bytes();
-        let _freeing = self.context.freeing(table.allocated_bytes().saturating_sub(least_bytes));
-        let mut values = Encoded::default();
-        for (groups, _) in table.ranges(&self.aggregation.resources) {
-            self.context
-                .timed(Phase::Serialise, || table.states.write(groups.clone(), &mut values));
-            let record_at =
-                |row| Record { key: table.key(groups.start + row), value: values.get(row) };
-            self.aggregation.resources.partition(partitioner, groups.len(), record_at).await?;
-        }
-        Ok(())
+        table.partition(&self.aggregation, &self.context, partitioner, |_| {}).await
     }
 
     async fn send_table(&mut self) -> Outcome {
@@ -224,13 +239,13 @@ impl Source {
 
     /// Gives out the groups of the sorted runs, where equal keys are neighbours.
     async fn send_merged(&mut self) -> Outcome {
-        let Self { port, context, aggregation, revocable, .. } = self;
-        revocable.merger.add(revocable.sorter.finish().await?);
+        let Self { port, context, aggregation, unmerged, .. } = self;
+        unmerged.merger.add(unmerged.sorter.finish().await?);
         let (mut states, mut written) = (aggregation.states.fresh(), Encoded::default());
         // The last group so far, which the next block may continue.
         let mut open: Option<(Vec<u8>, Vec<u8>)> = None;
         loop {
-            let block = revocable.merger.next_block().await?;
+            let block = unmerged.merger.next_block().await?;
             let more =
                 block.iter().flat_map(|block| batches_of(block.records(), &aggregation.resources));
             for (more, bytes) in
@@ -261,17 +276,5 @@ impl Source {
                 return Ok(());
             }
         }
-    }
-}
-
-impl Spillable for Revocable {
-    fn revocable_bytes(&self) -> usize {
-        self.queue.revocable_bytes() + self.sorter.revocable_bytes() + self.merger.revocable_bytes()
-    }
-
-    async fn spill(&self, context: &OperatorContext, bytes: usize) -> Outcome {
-        let remaining = bytes.saturating_sub(self.queue.spill_last(context, bytes)?);
-        self.merger.spill(context, remaining).await?;
-        self.sorter.spill(context, remaining).await
     }
 }

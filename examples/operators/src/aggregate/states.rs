@@ -6,7 +6,7 @@ use arrow::array::{ArrayRef, NullArray, RecordBatch};
 use memweir::MemoryError;
 use memweir::spill::Record;
 
-use super::accumulator::Accumulator;
+use super::accumulator::{Accumulator, RowGroups};
 use crate::error::Result;
 use crate::rows::Encoded;
 
@@ -54,11 +54,15 @@ impl States {
         self.functions.iter_mut().try_for_each(|(function, _)| function.resize(groups))
     }
 
-    pub(crate) fn update(&mut self, ids: &[u32], batch: &RecordBatch) -> Result<()> {
-        let nothing = NullArray::new(ids.len());
+    pub(crate) fn is_empty(&self) -> bool {
+        self.functions.is_empty()
+    }
+
+    pub(crate) fn update(&mut self, groups: RowGroups<'_>, batch: &RecordBatch) -> Result<()> {
+        let nothing = NullArray::new(batch.num_rows());
         self.functions.iter_mut().try_for_each(|(function, column)| match column {
-            Some(column) => function.update(ids, batch.column(*column)),
-            None => function.update(ids, &nothing),
+            Some(column) => function.update(groups, batch.column(*column)),
+            None => function.update(groups, &nothing),
         })
     }
 
@@ -70,9 +74,13 @@ impl States {
 
     /// Replaces the rows of `out` by the states of `groups`.
     pub(crate) fn write(&self, groups: Range<usize>, out: &mut Encoded) {
-        let mut room = vec![0; groups.len()];
-        self.each().for_each(|function| function.add_state_bytes(groups.clone(), &mut room));
-        out.begin(room.into_iter(), 0);
+        if self.each().any(Accumulator::keeps_values) {
+            let mut room = vec![0; groups.len()];
+            self.each().for_each(|function| function.add_state_bytes(groups.clone(), &mut room));
+            out.begin(room.into_iter(), 0);
+        } else {
+            out.begin(std::iter::repeat_n(self.written_bytes(), groups.len()), 0);
+        }
         self.each().for_each(|function| function.write(groups.clone(), out));
     }
 

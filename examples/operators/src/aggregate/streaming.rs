@@ -5,11 +5,12 @@ use std::sync::Arc;
 use memweir::spill::OperatorContext;
 
 use super::bound::BoundAggregation;
-use super::sink::{SKIP_FACTOR, load_row_states};
+use super::repeats::RepeatFinder;
+use super::sink::SKIP_FACTOR;
 use super::table::GroupTable;
 use crate::error::Outcome;
 use crate::plan::Port;
-use crate::rows::{Encoded, live_bytes, send_pieces};
+use crate::rows::{Encoded, live_bytes, pick, send_pieces};
 
 pub(super) async fn run(
     mut port: Port,
@@ -17,20 +18,22 @@ pub(super) async fn run(
     aggregation: Arc<BoundAggregation>,
 ) -> Outcome {
     let (mut table, mut row_states) = (GroupTable::new(&aggregation), aggregation.states.fresh());
-    let (mut keys, mut rows_to_skip) = (Encoded::default(), 0usize);
+    let (mut repeats, mut encoded) = (RepeatFinder::default(), Encoded::default());
+    let mut rows_to_skip = 0usize;
     while let Some(batch) = port.recv().await {
         let (rows, data_bytes) = (batch.num_rows(), live_bytes(batch.columns()));
         let room = context
             .reserve(|| aggregation.row_states_bytes(rows, data_bytes) + 2 * data_bytes)
             .await?;
-        aggregation.encode_keys(&batch, &mut keys)?;
+        let columns = repeats.collapse(pick(batch.columns(), &aggregation.key_columns))?;
+        let keys = aggregation.keys.encode(&columns, &mut encoded)?;
         if rows_to_skip > 0 {
-            rows_to_skip = rows_to_skip.saturating_sub(rows);
-            load_row_states(&mut row_states, &batch)?;
-            let output = aggregation
-                .output(&keys.iter().collect::<Vec<_>>(), row_states.finish(0..rows)?)?;
+            rows_to_skip = rows_to_skip.saturating_sub(keys.len());
+            keys.load(&mut row_states, &batch)?;
+            let output = aggregation.output(&keys.keys, row_states.finish(0..keys.len())?)?;
             row_states.resize(0)?;
-            drop((room, batch));
+            drop(keys);
+            drop((room, columns, batch));
             send_pieces(&mut port, output, &aggregation.resources).await;
             continue;
         }
@@ -38,8 +41,8 @@ pub(super) async fn run(
 
         // Nothing can revoke the table, so it stays within the operator's minimum.
         let kept_bytes = aggregation.states.kept_bytes(data_bytes);
-        let estimate =
-            |table: &GroupTable| table.bytes_to_add(rows, keys.total_bytes(), kept_bytes);
+        let key_bytes = keys.total_bytes();
+        let estimate = |table: &GroupTable| table.bytes_to_add(keys.len(), key_bytes, kept_bytes);
         if table.allocated_bytes() + estimate(&table) > table_bytes(&aggregation)
             && !table.is_empty()
         {

@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use arrow::array::RecordBatch;
 use memweir::containers::KeyIds;
-use memweir::spill::{OperatorContext, Record};
+use memweir::spill::{OperatorContext, Partitioner, Phase, Record};
 use memweir::{MemoryError, PodArray};
 
+use super::batch_keys::BatchKeys;
 use super::bound::BoundAggregation;
 use super::states::States;
 use crate::error::Outcome;
@@ -16,31 +17,10 @@ use crate::rows::{Encoded, send_pieces};
 
 pub(super) struct GroupTable {
     keys: KeyIds,
-    pub(super) states: States,
+    states: States,
     ids: PodArray<u32>,
-    /// Rows added since it was last empty.
+    /// Keys looked up since it was last empty.
     rows: usize,
-}
-
-/// A table that takes no more rows. Its states are serialised, so that any driver can merge them.
-pub(super) struct SealedTable {
-    keys: KeyIds,
-    states: Encoded,
-}
-
-impl SealedTable {
-    pub(super) fn len(&self) -> usize {
-        self.keys.len()
-    }
-
-    /// The groups in sub-table `index`.
-    pub(super) fn sub_table(&self, index: usize) -> impl Iterator<Item = u32> {
-        self.keys.sub_table(index)
-    }
-
-    pub(super) fn record(&self, group: u32) -> Record<'_> {
-        Record { key: self.keys.key(group), value: self.states.get(group as usize) }
-    }
 }
 
 impl GroupTable {
@@ -61,11 +41,12 @@ impl GroupTable {
         self.keys.is_empty()
     }
 
-    /// Whether it has at least halved the rows that it was given.
+    /// Whether it has at least halved the keys that it was given.
     pub(super) fn is_reducing(&self) -> bool {
         self.rows >= 2 * self.len()
     }
 
+    #[inline(always)]
     pub(super) fn key(&self, group: usize) -> &[u8] {
         self.keys.key(group as u32)
     }
@@ -92,28 +73,23 @@ impl GroupTable {
 
     fn intern<'k>(
         &mut self,
-        hashes: &[u64],
+        aggregation: &BoundAggregation,
+        rows: usize,
         key_at: impl Fn(usize) -> &'k [u8],
     ) -> Result<(), MemoryError> {
-        self.keys.try_intern_batch(hashes, key_at, &mut self.ids)?;
-        self.rows += hashes.len();
+        self.keys.try_intern_batch(&aggregation.hashes(rows, &key_at), key_at, &mut self.ids)?;
+        self.rows += rows;
         self.states.resize(self.keys.len())
     }
 
     pub(super) fn add_batch(
         &mut self,
         aggregation: &BoundAggregation,
-        keys: &Encoded,
+        keys: &BatchKeys<'_>,
         batch: &RecordBatch,
     ) -> Outcome {
-        if aggregation.key_columns.is_empty() {
-            self.add_only_group(aggregation)?;
-            self.rows += batch.num_rows();
-            self.ids.try_resize(batch.num_rows(), 0)?;
-        } else {
-            self.intern(&aggregation.resources.hashes(keys), |row| keys.get(row))?;
-        }
-        Ok(self.states.update(&self.ids, batch)?)
+        self.intern(aggregation, keys.len(), |row| keys.keys[row])?;
+        keys.update(&mut self.states, &self.ids, batch)
     }
 
     /// An aggregation with no keys has its one group even if there are no rows.
@@ -121,66 +97,46 @@ impl GroupTable {
         &mut self,
         aggregation: &BoundAggregation,
     ) -> Result<(), MemoryError> {
-        self.keys.try_intern(aggregation.resources.hash(&[]), &[])?;
-        self.states.resize(1)
+        self.intern(aggregation, 1, |_| &[])
     }
 
     pub(super) fn add_records(
         &mut self,
-        resources: &Resources,
+        aggregation: &BoundAggregation,
         records: &[Record<'_>],
     ) -> Result<(), MemoryError> {
-        let hashes: Vec<u64> = records.iter().map(|record| resources.hash(record.key)).collect();
-        self.intern(&hashes, |row| records[row].key)?;
+        self.intern(aggregation, records.len(), |row| records[row].key)?;
         self.states.merge(&self.ids, records);
         Ok(())
     }
 
-    /// The most that [`seal`](Self::seal) allocates.
-    pub(super) fn bytes_to_seal(&self) -> usize {
-        let state_bytes =
-            self.len() * self.states.written_bytes() + self.states.result_bytes(0..self.len());
-        // Twice, for the buffers' slack and the heap's rounding.
-        self.keys.bytes_to_split() + 2 * (state_bytes + self.len() * 3 * size_of::<usize>())
+    /// Its memory beyond the minimum of the operator that has it.
+    pub(super) fn revocable_bytes(&self, aggregation: &BoundAggregation) -> usize {
+        self.allocated_bytes().saturating_sub(aggregation.least_table_bytes())
     }
 
-    pub(super) fn seal(mut self) -> Result<SealedTable, MemoryError> {
-        let mut states = Encoded::default();
-        self.states.write(0..self.len(), &mut states);
-        self.keys.try_split()?;
-        Ok(SealedTable { keys: self.keys, states })
-    }
-
-    /// The most that [`merge_sub_table`](Self::merge_sub_table) allocates.
-    pub(super) fn bytes_to_merge(&self, source: &SealedTable, index: usize) -> usize {
-        let (mut groups, mut key_bytes, mut state_bytes) = (0, 0, 0);
-        for Record { key, value } in source.sub_table(index).map(|group| source.record(group)) {
-            groups += 1;
-            key_bytes += key.len();
-            state_bytes += value.len();
+    /// Writes every group's states, as [`BoundAggregation::partition`] does. The caller then frees
+    /// or reuses the table.
+    pub(super) async fn partition(
+        &self,
+        aggregation: &BoundAggregation,
+        context: &OperatorContext,
+        partitioner: &Partitioner,
+        inspect: impl Fn(&mut [u64]),
+    ) -> Outcome {
+        let _freeing = context.freeing(self.revocable_bytes(aggregation));
+        let mut values = Encoded::default();
+        for (groups, _) in self.ranges(&aggregation.resources) {
+            context.timed(Phase::Serialise, || self.states.write(groups.clone(), &mut values));
+            let record_at =
+                |row| Record { key: self.key(groups.start + row), value: values.get(row) };
+            aggregation.partition(partitioner, groups.len(), record_at, &inspect).await?;
         }
-        let list_bytes = 2 * groups * (size_of::<u32>() + 2 * size_of::<Record<'_>>());
-        self.bytes_to_add(groups, key_bytes, state_bytes) + list_bytes
-    }
-
-    /// Adds the groups in sub-table `index` of `source`.
-    pub(super) fn merge_sub_table(
-        &mut self,
-        source: &SealedTable,
-        index: usize,
-    ) -> Result<(), MemoryError> {
-        let (mut records, mut ids) = (Vec::new(), Vec::new());
-        self.keys.try_merge_sub_table(&source.keys, index, |theirs, ours| {
-            records.push(source.record(theirs));
-            ids.push(ours);
-        })?;
-        self.states.resize(self.keys.len())?;
-        self.states.merge(&ids, &records);
         Ok(())
     }
 
     /// The groups in ranges of a batch's size, each with its bytes.
-    pub(super) fn ranges(&self, resources: &Resources) -> Vec<(Range<usize>, usize)> {
+    fn ranges(&self, resources: &Resources) -> Vec<(Range<usize>, usize)> {
         let (most_bytes, state_bytes) = (resources.batch_bytes(), self.states.written_bytes());
         let most_rows = (most_bytes / state_bytes.max(1)).clamp(1, resources.batch_rows());
         let mut pending: Vec<_> = (0..self.len())

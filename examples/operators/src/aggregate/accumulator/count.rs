@@ -7,11 +7,11 @@ use arrow::array::{Array, ArrayRef, Int64Array};
 use arrow::datatypes::DataType;
 use memweir::{MemoryError, PodArray};
 
-use super::{Accumulator, for_each_valid};
+use super::fold::fold;
+use super::narrow::{NUMBER_BYTES, read_number, write_numbers};
+use super::{Accumulator, RowGroups};
 use crate::error::Result;
-use crate::rows::{Encoded, read_varint};
-
-const STATE_BYTES: usize = 10;
+use crate::rows::Encoded;
 
 pub(crate) struct Count {
     skips_nulls: bool,
@@ -49,11 +49,13 @@ impl Accumulator for Count {
         self.counts.try_resize(groups, 0)
     }
 
-    fn update(&mut self, ids: &[u32], input: &dyn Array) -> Result<()> {
+    fn update(&mut self, groups: RowGroups<'_>, input: &dyn Array) -> Result<()> {
         let counts = &mut self.counts[..];
-        match self.skips_nulls {
-            true => for_each_valid(ids, input, |group, _| counts[group] += 1),
-            false => ids.iter().for_each(|&id| counts[id as usize] += 1),
+        let skipped = if self.skips_nulls { input.logical_null_count() } else { 0 };
+        match (groups, skipped) {
+            (RowGroups::One(group), _) => counts[group] += (input.len() - skipped) as i64,
+            (RowGroups::Each(ids), 0) => ids.iter().for_each(|&id| counts[id as usize] += 1),
+            (RowGroups::Each(ids), _) => fold(counts, groups, input, ids, |count, _| *count += 1),
         }
         Ok(())
     }
@@ -62,18 +64,15 @@ impl Accumulator for Count {
         let counts = &mut self.counts[..];
         ids.iter()
             .zip(states)
-            .for_each(|(&id, state)| counts[id as usize] += read_varint(state) as i64);
+            .for_each(|(&id, state)| counts[id as usize] += read_number(state) as i64);
     }
 
     fn add_state_bytes(&self, _: Range<usize>, room: &mut [usize]) {
-        room.iter_mut().for_each(|bytes| *bytes += STATE_BYTES);
+        room.iter_mut().for_each(|bytes| *bytes += NUMBER_BYTES);
     }
 
     fn write(&self, groups: Range<usize>, out: &mut Encoded) {
-        self.counts[groups]
-            .iter()
-            .enumerate()
-            .for_each(|(row, &count)| out.push_varint(row, count as u128));
+        write_numbers(self.counts[groups].iter().map(|&count| count.into()), out);
     }
 
     fn finish(&self, groups: Range<usize>) -> Result<ArrayRef> {

@@ -3,12 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, BooleanArray};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, StringViewArray};
 use arrow::buffer::NullBuffer;
 use arrow::datatypes::{DataType, Field};
 use memweir::{Allocator, MemoryError, PodArray};
 
-use super::{Accumulator, WIDE_VARINT_BYTES, for_each_valid, unzigzag, widen, zigzag};
+use super::fold::fold_integers;
+use super::narrow::{NUMBER_BYTES, read_number, write_numbers};
+use super::{Accumulator, RowGroups};
 use crate::error::{Result, unsupported};
 use crate::rows::{
     Encoded, build_bytes, build_fixed, cast_exactly, for_each_value, is_bytes, read_varint,
@@ -113,16 +115,13 @@ impl Accumulator for Number {
         self.ranks.try_resize(groups, NO_RANK)
     }
 
-    fn update(&mut self, ids: &[u32], input: &dyn Array) -> Result<()> {
-        let (mut values, flip) = (widen(input), self.flip());
-        if let Some(float) = FloatBits::of(&self.kind.data_type) {
-            values.to_mut().iter_mut().for_each(|value| *value = float.rank(*value));
-        }
-        let (values, ranks) = (&values[..], &mut self.ranks[..]);
-        for_each_valid(ids, input, |group, row| {
+    fn update(&mut self, groups: RowGroups<'_>, input: &dyn Array) -> Result<()> {
+        let (float, flip) = (FloatBits::of(&self.kind.data_type), self.flip());
+        fold_integers(&mut self.ranks, groups, input, |kept, value| {
+            let rank = float.map_or(value, |float| float.rank(value)) ^ flip;
             // A branch that is seldom taken, so rows of one group do not wait for each other.
-            if values[row] ^ flip > ranks[group] {
-                ranks[group] = values[row] ^ flip;
+            if rank > *kept {
+                *kept = rank;
             }
         });
         Ok(())
@@ -130,21 +129,20 @@ impl Accumulator for Number {
 
     fn merge(&mut self, ids: &[u32], states: &mut [&[u8]]) {
         for (&id, state) in ids.iter().zip(states) {
-            let rank = &mut self.ranks[id as usize];
-            *rank = unzigzag(read_varint(state).wrapping_sub(1)).max(*rank);
+            let (kept, number) = (&mut self.ranks[id as usize], read_number(state));
+            let rank = if number == -1 { NO_RANK } else { number + i128::from(number < 0) };
+            *kept = rank.max(*kept);
         }
     }
 
     fn add_state_bytes(&self, _: Range<usize>, room: &mut [usize]) {
-        room.iter_mut().for_each(|bytes| *bytes += WIDE_VARINT_BYTES);
+        room.iter_mut().for_each(|bytes| *bytes += NUMBER_BYTES);
     }
 
     fn write(&self, groups: Range<usize>, out: &mut Encoded) {
-        // Adding one wraps `NO_RANK` to zero, so an empty group's state takes one byte.
-        self.ranks[groups]
-            .iter()
-            .enumerate()
-            .for_each(|(row, &rank)| out.push_varint(row, zigzag(rank).wrapping_add(1)));
+        // Negative ranks leave -1 to `NO_RANK`, so that an empty group does not widen the column.
+        let number = |&rank: &i128| if rank == NO_RANK { -1 } else { rank - i128::from(rank < 0) };
+        write_numbers(self.ranks[groups].iter().map(number), out);
     }
 
     fn finish(&self, groups: Range<usize>) -> Result<ArrayRef> {
@@ -191,6 +189,18 @@ impl Text {
             self.value_bytes -= old.map_or(0, |old| old.len() + BOX_OVERHEAD_BYTES);
         }
     }
+
+    /// A view has its string's first four bytes, padded with zeros, which rule out most rows.
+    fn offer_views(&mut self, group: usize, texts: &StringViewArray) {
+        let (flip, mut best) = (if self.kind.is_max { 0 } else { !0 }, 0);
+        for (row, &view) in texts.views().iter().enumerate() {
+            let prefix = ((view >> 32) as u32).swap_bytes() ^ flip;
+            if prefix >= best && texts.is_valid(row) {
+                best = prefix;
+                self.offer(group, texts.value(row).as_bytes());
+            }
+        }
+    }
 }
 
 impl Accumulator for Text {
@@ -224,11 +234,17 @@ impl Accumulator for Text {
         Ok(())
     }
 
-    fn update(&mut self, ids: &[u32], input: &dyn Array) -> Result<()> {
+    fn update(&mut self, groups: RowGroups<'_>, input: &dyn Array) -> Result<()> {
         if !is_bytes(input.data_type()) {
-            return self.update(ids, &arrow::compute::cast(input, &DataType::LargeBinary)?);
+            return self.update(groups, &arrow::compute::cast(input, &DataType::LargeBinary)?);
         }
-        for_each_value(input, |row, value| self.offer(ids[row] as usize, value));
+        match (groups, input.as_string_view_opt()) {
+            (RowGroups::One(group), Some(texts)) => self.offer_views(group, texts),
+            (RowGroups::One(group), None) => for_each_value(input, |_, it| self.offer(group, it)),
+            (RowGroups::Each(ids), _) => {
+                for_each_value(input, |row, value| self.offer(ids[row] as usize, value));
+            }
+        }
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use arrow::array::{Array, ArrayRef};
 use arrow::datatypes::DataType;
 use memweir::MemoryError;
 
-use super::Accumulator;
+use super::{Accumulator, RowGroups};
 use crate::error::Result;
 use crate::rows::{Encoded, build_bytes, for_each_value};
 
@@ -63,8 +63,8 @@ impl Accumulator for ToStates {
         (DataType::LargeBinary, false)
     }
 
-    fn update(&mut self, ids: &[u32], input: &dyn Array) -> Result<()> {
-        self.0.update(ids, input)
+    fn update(&mut self, groups: RowGroups<'_>, input: &dyn Array) -> Result<()> {
+        self.0.update(groups, input)
     }
 
     fn finish(&self, groups: Range<usize>) -> Result<ArrayRef> {
@@ -83,10 +83,10 @@ impl Accumulator for FromStates {
         self.0.output()
     }
 
-    fn update(&mut self, ids: &[u32], input: &dyn Array) -> Result<()> {
-        let mut states = vec![&[][..]; ids.len()];
+    fn update(&mut self, groups: RowGroups<'_>, input: &dyn Array) -> Result<()> {
+        let mut states = vec![&[][..]; input.len()];
         for_each_value(input, |row, state| states[row] = state);
-        self.0.merge(ids, &mut states);
+        self.0.merge(&groups.ids(input.len()), &mut states);
         Ok(())
     }
 

@@ -8,9 +8,9 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::{Decimal128Array, Float64Array};
+use arrow::datatypes::DataType;
 use fastrand::Rng;
 use futures::StreamExt;
-use memweir::containers::SUB_TABLES;
 use memweir_testing::seeded_rng;
 
 use super::data::*;
@@ -31,7 +31,8 @@ fn some_functions(rng: &mut Rng) -> Vec<Aggregate> {
 }
 
 fn some_keys(rng: &mut Rng) -> &'static [usize] {
-    [&[][..], &[REAL], &[NUMBER], &[WORD, NUMBER, REAL], &[NOTE, WORD], &[ID]][rng.usize(..6)]
+    [&[][..], &[REAL], &[NUMBER], &[WORD, NUMBER, REAL], &[NOTE, WORD], &[ID], &[WORD], &[NOTE]]
+        [rng.usize(..8)]
 }
 
 fn check_random(distinct_columns: &[usize], is_staged: bool) {
@@ -65,6 +66,54 @@ fn distinct_counts_agree_with_the_oracle() {
 #[test]
 fn two_stages_agree_with_the_oracle() {
     check_random(&[], true);
+}
+
+#[test]
+fn grouping_sets_agree_with_aggregating_each_set_s_copies() {
+    let rng = &mut seeded_rng();
+    for round in 0..8 {
+        let (table, keys) = (any_table(rng, 800, 20), names(some_keys(rng)));
+        let mut functions = some_functions(rng);
+        functions.extend((round % 4 == 0).then(|| CountDistinct("word".into())));
+        let sets: Vec<Vec<bool>> =
+            (0..3).map(|_| keys.iter().map(|_| rng.bool()).collect()).collect();
+        let expected = ROOMY.run(|plan| {
+            let copies = input(plan, &table).expand_grouping_sets(&keys, sets.clone())?;
+            let schema = Arc::clone(copies.schema());
+            let added = schema.fields()[COLUMNS.len()..].iter().map(|it| it.name().as_str());
+            copies.aggregate(&added.collect::<Vec<_>>(), &functions)
+        });
+        let run = Setup::random(rng)
+            .run(|plan| input(plan, &table).aggregate_grouping_sets(&keys, sets, &functions));
+        assert_same_rows(&canonical_rows(&run.rows), &canonical_rows(&expected.rows));
+    }
+}
+
+#[test]
+fn runs_of_equal_keys_are_aggregated_with_and_without_a_table() {
+    // The runs fill the table without reducing further, so the later ones pass it by.
+    let table = keyed(12_000, 6, |id| (id % 1000 > 3).then_some(id / 4 % 2500));
+    let functions = [CountRows, Sum("id".into()), Count("key".into()), Min("note".into())];
+    let expected = oracle::aggregate(&rows_of(&table), &["id", "key", "note"], &[1], &functions);
+    TIGHT.run(|plan| input(plan, &table).aggregate(&["key"], &functions)).assert_rows(&expected);
+    TIGHT
+        .run(|plan| input(plan, &table).aggregate_in_stages(&["key"], &functions, Ok))
+        .assert_rows(&expected);
+}
+
+#[test]
+fn the_extremes_of_views_are_found_among_equal_prefixes() {
+    let rng = &mut seeded_rng();
+    for _ in 0..10 {
+        let word = |rng: &mut Rng| -> String {
+            (0..rng.usize(1..16)).map(|_| ['\0', 'a', 'é'][rng.usize(..3)]).collect()
+        };
+        let words = texts((0..500).map(|_| (rng.u8(..4) > 0).then(|| word(rng))));
+        let table = batch([("word", arrow::compute::cast(&words, &DataType::Utf8View).unwrap())]);
+        let functions = [Min("word".into()), Max("word".into())];
+        let expected = oracle::aggregate(&rows_of(&table), &["word"], &[], &functions);
+        TIGHT.run(|plan| input(plan, &table).aggregate(&[], &functions)).assert_rows(&expected);
+    }
 }
 
 #[test]
@@ -118,18 +167,30 @@ fn a_partition_that_does_not_fit_is_split_again() {
 }
 
 #[test]
+fn the_parts_of_a_split_are_written_only_if_they_are_revoked() {
+    // A table of these groups takes many times what their records do.
+    let table = batch([("key", ints(0..20_000))]);
+    let functions = vec![Avg("key".into()); 4];
+    let run = Setup { spare_bytes: 128 << 10, ..TIGHT }
+        .run(|plan| input(plan, &table).aggregate(&["key"], &functions));
+    run.assert_rows(&oracle::aggregate(&rows_of(&table), &["key"], &[0], &functions));
+    let merge = run.stage("aggregate merge");
+    assert!(merge.recursion_depth > 0 && merge.written_rows < 20_000, "{merge:?}");
+}
+
+#[test]
 fn keys_that_will_not_split_are_merged_from_sorted_runs() {
     let run = check_large(Setup { hash_mask: 3, ..TIGHT }, 3000);
     assert!(!run.stage("aggregate merge").sort_time.is_zero());
 }
 
 #[test]
-fn tables_that_were_never_emptied_merge_by_sub_table() {
+fn tables_that_were_never_emptied_give_few_batches() {
     let table = keyed(20_000, 20, |id| Some(id % 3000));
     let functions = [CountRows, Sum("id".into()), Max("note".into())];
     let expected = oracle::aggregate(&rows_of(&table), &["id", "key", "note"], &[1], &functions);
     for drivers in [1, 3] {
-        // Each driver has 256 hash partitions, and each partition gives batches of its own.
+        // Each driver has 256 hash partitions, which are far more than these groups fill.
         let setup = Setup { drivers, memory_bytes: 256 << 20, ..ROOMY };
         let batches = Arc::new(AtomicUsize::new(0));
         let counter = Arc::clone(&batches);
@@ -143,7 +204,7 @@ fn tables_that_were_never_emptied_merge_by_sub_table() {
             ))
         });
         run.assert_rows(&expected);
-        assert!(batches.load(Relaxed) <= SUB_TABLES);
+        assert!(batches.load(Relaxed) <= 16);
     }
 }
 
