@@ -68,8 +68,14 @@ struct OpenBlock {
 impl Partitioner {
     /// A partitioner for an operator's input, which starts with everything in memory.
     pub fn new(context: &OperatorContext, layout: SpillLayout) -> Self {
+        Self::at_depth(context, layout, 0)
+    }
+
+    /// [`new`](Self::new) for splitting a partition again. Give its [`depth`](Partition::depth)
+    /// plus one.
+    pub fn at_depth(context: &OperatorContext, layout: SpillLayout, depth: u32) -> Self {
         let state = Lock::new(State { first_spilled: layout.partitions(), ..State::default() });
-        Self { state, ..Self::spilling(context, layout, 0) }
+        Self { state, ..Self::spilling(context, layout, depth) }
     }
 
     /// A partitioner that keeps no full block in memory.

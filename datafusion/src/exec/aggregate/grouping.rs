@@ -11,7 +11,7 @@ use datafusion::arrow::datatypes::Schema;
 use datafusion::common::Result;
 use datafusion::physical_plan::aggregates::{PhysicalGroupBy, evaluate_group_by};
 use datafusion::physical_plan::udaf::AggregateFunctionExpr;
-use memweir_operators::{Flow, OperatorError};
+use memweir_operators::{Aggregate, Flow, OperatorError};
 
 use crate::error::to_arrow;
 use crate::exec::relation::{Evaluated, Term};
@@ -48,6 +48,27 @@ impl Grouping {
         self.keys.iter().map(|key| Ok(Term::of(key, input)?.for_equality())).collect()
     }
 
+    /// For each grouping set, if there are any, whether it has each key.
+    fn sets(&self) -> Option<Vec<Vec<bool>>> {
+        let has_keys = |nulls: &Vec<bool>| nulls.iter().map(|is_null| !is_null).collect();
+        (!self.group_by.is_single()).then(|| self.group_by.groups().iter().map(has_keys).collect())
+    }
+
+    /// Groups `input`, which starts with the [`terms`](Self::terms), with memweir's own functions.
+    pub(super) fn aggregate(
+        &self,
+        input: Evaluated,
+        functions: &[Aggregate],
+    ) -> Result<Flow, OperatorError> {
+        let (names, flow) = (input.names(), input.flow);
+        let keys: Vec<&str> = names[..self.keys.len()].iter().map(String::as_str).collect();
+        match (self.sets(), self.limit) {
+            (Some(sets), _) => flow.aggregate_grouping_sets(&keys, sets, functions),
+            (None, Some(limit)) if functions.is_empty() => flow.distinct_at_least(&keys, limit),
+            (None, _) => flow.aggregate(&keys, functions),
+        }
+    }
+
     /// Gives `aggregate` the flow and the columns to group by. `input` starts with the
     /// [`terms`](Self::terms).
     pub(super) fn apply(
@@ -57,11 +78,7 @@ impl Grouping {
     ) -> Result<Flow, OperatorError> {
         let (names, flow) = (input.names(), input.flow);
         let keys: Vec<&str> = names[..self.keys.len()].iter().map(String::as_str).collect();
-        if self.group_by.is_single() {
-            return aggregate(flow, &keys);
-        }
-        let has_keys = |nulls: &Vec<bool>| nulls.iter().map(|is_null| !is_null).collect();
-        let sets = self.group_by.groups().iter().map(has_keys).collect();
+        let Some(sets) = self.sets() else { return aggregate(flow, &keys) };
         let width = flow.schema().fields().len();
         let flow = flow.expand_grouping_sets(&keys, sets)?;
         let added = flow.schema().fields()[width..].to_vec();

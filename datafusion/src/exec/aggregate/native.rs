@@ -67,11 +67,7 @@ pub(super) fn aggregate(
         let column = |function| grouping.width() + place_in(&mut functions, function);
         columns.push(own.into_iter().map(column).collect::<Vec<_>>());
     }
-    let flow = grouping.apply(evaluated, |flow, keys| match grouping.limit {
-        Some(limit) if functions.is_empty() => flow.distinct_at_least(keys, limit),
-        _ => flow.aggregate(keys, &functions),
-    });
-    let flow = flow.map_err(to_datafusion)?;
+    let flow = grouping.aggregate(evaluated, &functions).map_err(to_datafusion)?;
     let outputs = measures.iter().zip(&columns);
     let terms = outputs.map(|(measure, own)| measure.output(own, flow.schema())).collect();
     Ok(Results { flow, terms })

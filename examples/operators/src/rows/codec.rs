@@ -102,6 +102,11 @@ impl RowCodec {
         Ok(Self { columns, header_bytes, fixed_bytes, last_variable })
     }
 
+    /// The width of every row, if it is fixed.
+    pub(crate) fn width(&self) -> Option<usize> {
+        self.last_variable.is_none().then_some(self.fixed_bytes)
+    }
+
     pub(crate) fn encode(&self, arrays: &[ArrayRef], rows: usize, out: &mut Encoded) -> Result<()> {
         let mut variable = Vec::new();
         for (index, (column, array)) in self.columns.iter().zip(arrays).enumerate() {

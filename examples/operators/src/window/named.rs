@@ -8,7 +8,7 @@ use arrow::datatypes::{DataType, Field, Schema};
 
 use super::function::{Factory, Frame, FrameAccumulator, Function, Ranking, WindowCall};
 use crate::aggregate::Aggregate;
-use crate::aggregate::accumulator::Accumulator;
+use crate::aggregate::accumulator::{Accumulator, RowGroups};
 use crate::error::{OperatorError, Outcome, Result};
 use crate::plan::Flow;
 use crate::rows::SortKey;
@@ -82,8 +82,8 @@ impl FrameAccumulator for PartitionTotals {
     }
 
     fn add(&mut self, arguments: &[ArrayRef], rows: Range<usize>) -> Outcome {
-        let ids = vec![self.finished as u32; rows.len()];
-        Ok(self.groups.update(&ids, &arguments[0].slice(rows.start, rows.len()))?)
+        let values = arguments[0].slice(rows.start, rows.len());
+        Ok(self.groups.update(RowGroups::One(self.finished), &values)?)
     }
 
     fn retract(&mut self, _: &[ArrayRef], _: Range<usize>) -> Outcome {
