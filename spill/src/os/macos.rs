@@ -12,14 +12,13 @@ use rustix::fs;
 use super::Call;
 
 impl Call {
-    /// There is no way to read only what is cached, so this waits for pages that were evicted.
+    /// There is no way to read only what is cached, so this always fails.
     ///
     /// # Safety
     ///
-    /// The call must be a valid read.
-    pub unsafe fn read_cached(&self) -> io::Result<usize> {
-        // SAFETY: as for this function.
-        unsafe { self.run_blocking() }
+    /// It has no requirement on this system.
+    pub unsafe fn read_nowait(&self) -> io::Result<usize> {
+        Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP))
     }
 }
 

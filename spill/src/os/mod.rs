@@ -7,11 +7,12 @@ mod linux;
 #[cfg(target_os = "macos")]
 mod macos;
 
-use std::io;
-use std::os::fd::RawFd;
+use std::fs::File;
+use std::os::fd::{AsRawFd, RawFd};
 use std::path::Path;
+use std::{io, ptr};
 
-pub(crate) use libc::{EFBIG, EIO, ENOSPC};
+pub(crate) use libc::{EFBIG, EIO, ENOSPC, EOPNOTSUPP};
 #[cfg(target_os = "linux")]
 pub(crate) use linux::*;
 #[cfg(target_os = "macos")]
@@ -32,6 +33,27 @@ pub(crate) fn free_bytes(path: &Path) -> io::Result<u64> {
     let space = fs::statvfs(path)?;
     // ramfs and some FUSE file systems report no size at all.
     Ok(if space.f_blocks == 0 { u64::MAX } else { space.f_bavail.saturating_mul(space.f_frsize) })
+}
+
+/// Whether these `bytes` of `file` are all in the page cache. A failure counts as no.
+pub(crate) fn is_resident(file: &File, offset: u64, bytes: usize) -> bool {
+    // SAFETY: it has no preconditions.
+    let page_bytes = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let skipped = offset % page_bytes as u64;
+    let (start, bytes) = ((offset - skipped) as libc::off_t, bytes + skipped as usize);
+    let (mut pages, fd) = (vec![0u8; bytes.div_ceil(page_bytes)], file.as_raw_fd());
+    // SAFETY: the mapping is new, and nothing reads it or outlives it. `pages` has a byte for each
+    // of its pages.
+    let status = unsafe {
+        let map = libc::mmap(ptr::null_mut(), bytes, libc::PROT_READ, libc::MAP_SHARED, fd, start);
+        if map == libc::MAP_FAILED {
+            return false;
+        }
+        let status = libc::mincore(map, bytes, pages.as_mut_ptr().cast());
+        libc::munmap(map, bytes);
+        status
+    };
+    status == 0 && pages.iter().all(|page| page & 1 == 1)
 }
 
 /// The arguments of one `preadv` or `pwritev`.

@@ -76,6 +76,8 @@ struct Plan {
     free_bytes: Option<u64>,
     default_directories: Option<Vec<PathBuf>>,
     spare_bytes: Option<u64>,
+    cached_write_time: Option<Duration>,
+    refuses_nowait_reads: bool,
     /// Each holds back the directories under it.
     pauses: Vec<PathBuf>,
     /// Bytes a second, and when the transfers so far will have ended.
@@ -133,8 +135,19 @@ impl SpillFaults {
     }
 
     /// Makes the container seem to have this much memory beyond the limit, for this store alone.
+    /// Writes to the page cache then seem to take no time, unless [that is set](Self::set_cached_write_time).
     pub fn set_spare_bytes(&self, spare_bytes: u64) {
         self.edit(|plan| plan.spare_bytes = Some(spare_bytes));
+    }
+
+    /// Makes each write to the page cache seem to take this long, as when the kernel throttles it.
+    pub fn set_cached_write_time(&self, time: Duration) {
+        self.edit(|plan| plan.cached_write_time = Some(time));
+    }
+
+    /// Makes `RWF_NOWAIT` seem unsupported, as on overlayfs.
+    pub fn refuse_nowait_reads(&self) {
+        self.edit(|plan| plan.refuses_nowait_reads = true);
     }
 
     /// Slows the transfers of I/O threads to this rate in all, as on a slow disk.
@@ -196,6 +209,15 @@ impl SpillFaults {
 
     pub(super) fn spare_bytes(&self) -> Option<u64> {
         self.plan()?.spare_bytes
+    }
+
+    pub(super) fn cached_write_time(&self) -> Option<Duration> {
+        let plan = self.plan()?;
+        plan.cached_write_time.or(plan.spare_bytes.map(|_| Duration::ZERO))
+    }
+
+    pub(super) fn refuses_nowait_reads(&self) -> bool {
+        self.plan().is_some_and(|plan| plan.refuses_nowait_reads)
     }
 
     /// Whether the next transfer must go to an I/O thread, where it can be paused or disturbed.

@@ -1,7 +1,9 @@
 //! Spilling through the page cache, within the memory that is spare.
 
+use std::os::unix::fs::MetadataExt;
 use std::task::{Context, Poll, Waker};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use futures::executor::block_on;
 use memweir_spill::*;
@@ -78,6 +80,79 @@ fn when_the_room_shrinks_the_cache_is_written_back_but_its_free_ranges_are_not()
     assert_eq!(store.cache_written_bytes(), 6 * MIB as u64);
     assert_reads(stream.into_reader(&space, 4), &[&blocks[..], &blocks].concat());
     fixture.assert_empty();
+}
+
+#[test]
+fn the_cache_does_not_grow_past_the_quota_while_the_main_file_has_gaps() {
+    let config = SpillConfig { quota_bytes: Some(4 * MIB as u64), ..plain() };
+    let fixture = Fixture::with(Mode::Cached, config);
+    let (space, blocks) = (fixture.space(), patterns(&mut seeded_rng(), 32, 64 * KIB));
+    fixture.faults.set_spare_bytes(0);
+    let [_kept, freed] = [(); 2].map(|()| write(&space, &blocks).unwrap());
+    block_on(space.drain(0)).unwrap();
+    drop(freed);
+
+    fixture.faults.set_spare_bytes(1 << 40);
+    assert_round_trip(&space, &blocks);
+    assert_eq!(fixture.store.cache_written_bytes(), 0);
+    assert_eq!(fixture.file().metadata().unwrap().len(), 4 * MIB as u64);
+}
+
+#[test]
+fn the_cache_does_not_grow_on_a_nearly_full_disk() {
+    let fixture = with_room(8 * MIB);
+    fixture.faults.set_free_bytes(64 * MIB as u64);
+    assert_round_trip(&fixture.space(), &[vec![1; 10]]);
+    assert_eq!(fixture.store.cache_written_bytes(), 0);
+}
+
+#[test]
+fn a_cached_file_gives_its_surplus_back_when_space_is_asked_for() {
+    let (fixture, blocks) = (with_room(64 * MIB), patterns(&mut seeded_rng(), 20, MIB));
+    let space = fixture.space();
+    let kept = write(&space, &blocks[..1]).unwrap();
+    drop(write(&space, &blocks).unwrap());
+    assert_eq!(fixture.store.cached_bytes(), 21 * MIB as u64);
+    fixture.store.wait_idle();
+    assert!(fixture.file().metadata().unwrap().blocks() * 512 < 6 * MIB as u64);
+    assert_round_trip(&space, &blocks);
+    assert_eq!(fixture.store.cache_written_bytes(), 41 * MIB as u64);
+    assert_reads(kept.into_reader(&space, 0), &blocks[..1]);
+}
+
+#[test]
+fn after_a_stalled_write_not_even_freed_ranges_of_the_cache_are_used() {
+    let (fixture, blocks) = (with_room(8 * MIB), patterns(&mut seeded_rng(), 4, 64 * KIB));
+    let space = fixture.space();
+    let [_kept, _] = [(); 2].map(|()| write(&space, &blocks).unwrap());
+    fixture.faults.set_cached_write_time(Duration::from_secs(10));
+    assert_round_trip(&space, &blocks);
+    assert_eq!(fixture.store.cache_written_bytes(), 9 * 64 * KIB as u64);
+}
+
+#[test]
+fn a_cached_file_that_is_emptied_again_and_again_is_reused() {
+    let (started, fixture) = (Instant::now(), with_room(MIB));
+    let space = fixture.space();
+    (0..200).for_each(|_| assert_round_trip(&space, &[vec![1; 10]]));
+    // The cleaner closes an empty one at most every 50 ms.
+    assert!(u128::from(fixture.store.created_files()) <= 2 + started.elapsed().as_millis() / 50);
+    fixture.assert_empty();
+}
+
+#[test]
+fn without_nowait_reads_only_blocks_that_left_the_cache_are_queued() {
+    let (fixture, blocks) = (with_room(MIB), patterns(&mut seeded_rng(), 5, 20 * KIB));
+    fixture.faults.refuse_nowait_reads();
+    let space = fixture.space();
+    let stream = write(&space, &blocks).unwrap();
+    assert_reads(stream.reader(&space, 2), &blocks);
+    assert_eq!(space.stats().queue_time, Duration::ZERO);
+
+    fixture.faults.set_spare_bytes(0);
+    fixture.store.wait_idle();
+    assert_reads(stream.reader(&space, 2), &blocks);
+    assert!(space.stats().queue_time > Duration::ZERO);
 }
 
 #[test]

@@ -10,6 +10,7 @@ use std::{env, fs, thread};
 use futures::executor::block_on;
 use memweir_spill::*;
 use memweir_testing::seeded_rng;
+use memweir_tracker::SpillCache;
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid};
 
 use crate::support::*;
@@ -89,6 +90,48 @@ fn threads_and_descriptors_go_with_the_last_handle() {
             thread::yield_now();
         }
     }
+}
+
+#[test]
+fn a_disk_s_threads_go_with_the_last_sibling_on_it() {
+    let Some(folder) = child_folder() else {
+        let test = "a_disk_s_threads_go_with_the_last_sibling_on_it";
+        return assert_passes(&mut child(test, folder().path()));
+    };
+    let (store, in_ram) = (SpillStore::open(config_for(&folder)).unwrap(), folder_in_ram());
+    let before = held();
+    let sibling = store.sibling_in(&[in_ram.path().into()]).unwrap();
+    assert!(held()[0] > before[0]);
+    drop(sibling);
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while held()[0] > before[0] {
+        assert!(Instant::now() < deadline, "{:?} against {before:?}", held());
+        thread::yield_now();
+    }
+}
+
+#[test]
+fn cached_bytes_are_dirty_only_until_they_are_evicted_or_closed() {
+    if child_folder().is_none() {
+        let test = "cached_bytes_are_dirty_only_until_they_are_evicted_or_closed";
+        return assert_passes(&mut child(test, folder().path()));
+    }
+    let (fixture, blocks) = (Fixture::new(Mode::Cached), [vec![1; 4 * KIB]]);
+    let counts = || [SpillCache::cached_bytes(), SpillCache::dirty_bytes()];
+    let space = fixture.space();
+    let kept = write(&space, &blocks).unwrap();
+    (0..3).for_each(|_| assert_round_trip(&space, &blocks));
+    assert_eq!(counts(), [8192, 8192]);
+
+    fixture.faults.set_spare_bytes(0);
+    fixture.store.wait_idle();
+    assert_eq!(counts(), [8192, 0]);
+    fixture.faults.set_spare_bytes(1 << 40);
+    assert_round_trip(&space, &blocks);
+    assert_eq!(counts(), [8192, 4096]);
+    drop(kept);
+    fixture.assert_empty();
+    assert_eq!(counts(), [0, 0]);
 }
 
 #[test]

@@ -70,12 +70,16 @@ fn unescape(path: &str) -> String {
 
 /// A file that is missing or forbidden sets no limit. Any other failure, such as a lack of descriptors,
 /// must not be taken for that.
-fn read(path: &Path) -> io::Result<String> {
+fn or_empty<T: Default>(contents: io::Result<T>) -> io::Result<T> {
     use io::ErrorKind::{NotFound, PermissionDenied};
-    match fs::read_to_string(path) {
-        Err(error) if matches!(error.kind(), NotFound | PermissionDenied) => Ok(String::new()),
-        text => text,
+    match contents {
+        Err(error) if matches!(error.kind(), NotFound | PermissionDenied) => Ok(T::default()),
+        contents => contents,
     }
+}
+
+fn read(path: &Path) -> io::Result<String> {
+    or_empty(fs::read_to_string(path))
 }
 
 fn read_number(path: &Path) -> io::Result<Option<usize>> {
@@ -93,11 +97,16 @@ fn statistic(text: &str, names: &[&str]) -> Option<usize> {
 
 impl Cgroups {
     /// `root` is the file system's root. `None` where no memory controller is mounted.
-    pub(super) fn find(root: &Path) -> Option<Self> {
-        let memberships = ProcessCGroups::from_file(root.join("proc/self/cgroup")).ok()?.0;
+    pub(super) fn find(root: &Path) -> io::Result<Option<Self>> {
+        let memberships = or_empty(fs::read(root.join("proc/self/cgroup")))?;
+        let mounts = or_empty(fs::read(root.join("proc/self/mountinfo")))?;
+        Ok(Self::parse(root, &memberships, &mounts))
+    }
+
+    fn parse(root: &Path, memberships: &[u8], mounts: &[u8]) -> Option<Self> {
+        let memberships = ProcessCGroups::from_read(memberships).ok()?.0;
         // Line by line, so that one oddly named mount does not hide the cgroups.
-        let mounts = fs::read(root.join("proc/self/mountinfo")).ok()?;
-        let mounts: Vec<_> = (String::from_utf8_lossy(&mounts).lines())
+        let mounts: Vec<_> = (String::from_utf8_lossy(mounts).lines())
             .filter_map(|line| MountInfo::from_line(line).ok())
             .collect();
         // Where both versions are mounted, a version 1 memory controller is the one in force.
@@ -147,7 +156,7 @@ impl Cgroups {
         let cache_bytes = sum(&self.files.page_cache);
         // Spill storage writes its own pages back when room is short, so no task is cancelled for them.
         let unwritten_bytes =
-            sum(&self.files.unwritten).saturating_sub(SpillCache::cached_bytes() as usize);
+            sum(&self.files.unwritten).saturating_sub(SpillCache::dirty_bytes() as usize);
         let clean_bytes = room_without(cache_bytes.saturating_sub(unwritten_bytes));
         Ok((!statistics.is_empty()).then(|| Room { bytes: room_without(cache_bytes), clean_bytes }))
     }

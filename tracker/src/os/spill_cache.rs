@@ -9,6 +9,7 @@ use std::{fs, io};
 use super::{SystemMemory, kib_field};
 
 static CACHED_BYTES: AtomicU64 = AtomicU64::new(0);
+static DIRTY_BYTES: AtomicU64 = AtomicU64::new(0);
 /// The sums over all managers.
 static PROCESS_LIMIT_BYTES: AtomicU64 = AtomicU64::new(0);
 static BUDGET_BYTES: AtomicU64 = AtomicU64::new(0);
@@ -28,16 +29,26 @@ impl SpillCache {
         CACHED_BYTES.load(Relaxed)
     }
 
-    /// Changes [`cached_bytes`](Self::cached_bytes). They count as available memory even while they
-    /// are dirty, so their owner must write them back when [`spare_bytes`](Self::spare_bytes) falls.
+    /// Changes [`cached_bytes`](Self::cached_bytes).
     pub fn count(change_bytes: i64) {
         CACHED_BYTES.fetch_add(change_bytes.cast_unsigned(), Relaxed);
+    }
+
+    /// The part of that which was written since its owner last wrote it back.
+    pub fn dirty_bytes() -> u64 {
+        DIRTY_BYTES.load(Relaxed)
+    }
+
+    /// Changes [`dirty_bytes`](Self::dirty_bytes). They count as available memory, so their owner
+    /// must write them back when [`spare_bytes`](Self::spare_bytes) falls.
+    pub fn count_dirty(change_bytes: i64) {
+        DIRTY_BYTES.fetch_add(change_bytes.cast_unsigned(), Relaxed);
     }
 
     /// Measures what would be available if every limit and budget of this process were used in
     /// full, less an eighth of the container. The bytes that spill files have cached are part of it.
     pub fn spare_bytes() -> io::Result<u64> {
-        let (before, system) = (anonymous_bytes(), SystemMemory::read()?);
+        let (before, system) = (anonymous_bytes(), SystemMemory::poll()?);
         let own_bytes = before.min(anonymous_bytes());
         let unused_bytes = PROCESS_LIMIT_BYTES.load(Relaxed).saturating_sub(own_bytes);
         Ok(spare_bytes(&system, unused_bytes + BUDGET_BYTES.load(Relaxed)))

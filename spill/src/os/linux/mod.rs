@@ -17,7 +17,7 @@ impl Call {
     /// # Safety
     ///
     /// The call must be a valid read.
-    pub unsafe fn read_cached(&self) -> io::Result<usize> {
+    pub unsafe fn read_nowait(&self) -> io::Result<usize> {
         let (list, count) = (self.buffers.as_ptr(), self.buffers.len() as libc::c_int);
         let offset = self.offset as libc::off_t;
         // SAFETY: `list` has `count` buffers, and the caller guarantees that the call is valid.

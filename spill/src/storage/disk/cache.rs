@@ -10,8 +10,10 @@ use memweir_tracker::{Lock, SpillCache};
 
 use crate::storage::faults::SpillFaults;
 
-/// How long a measurement of spare memory is trusted.
+/// How often the cleaner measures spare memory while blocks are cached.
 pub(super) const MEASURE_INTERVAL: Duration = Duration::from_millis(50);
+/// The oldest measurement that places a block. It is longer, so that the cleaner does the measuring.
+pub(super) const TRUSTED_AGE: Duration = Duration::from_millis(100);
 /// By default, Linux starts to write back when a tenth of the available memory is dirty, and
 /// throttles writers soon after. Beyond that share the cache would save no write, and block a core.
 const GROWTH_SHARE: u64 = 10;
@@ -36,30 +38,52 @@ impl Allowance {
     }
 }
 
+#[derive(Clone, Copy)]
+struct Measurement {
+    /// From the last measurement that succeeded.
+    spare_bytes: u64,
+    has_failed: bool,
+    at: Instant,
+}
+
+impl Measurement {
+    fn after(last: Option<Self>, spare_bytes: Option<u64>) -> Self {
+        let has_failed = spare_bytes.is_none();
+        let spare_bytes = spare_bytes.or(last.map(|last| last.spare_bytes)).unwrap_or(0);
+        Self { spare_bytes, has_failed, at: Instant::now() }
+    }
+
+    fn allowance(self, cached_bytes: u64) -> Allowance {
+        match Allowance::of(self.spare_bytes, cached_bytes) {
+            Allowance::Grow(_) if self.has_failed => Allowance::Grow(0),
+            allowance => allowance,
+        }
+    }
+}
+
 pub(crate) struct PageCache {
     faults: SpillFaults,
-    /// The spare bytes, and when they were measured.
-    measured: Lock<Option<(u64, Instant)>>,
+    /// Not held while measuring, which reads files.
+    last: Lock<Option<Measurement>>,
 }
 
 impl PageCache {
     pub fn new(faults: SpillFaults) -> Self {
-        Self { faults, measured: Lock::default() }
+        Self { faults, last: Lock::default() }
     }
 
-    /// `own_bytes` are the cached bytes of the store that asks.
-    pub(super) fn allowance(&self, own_bytes: u64) -> Allowance {
-        match self.faults.spare_bytes() {
+    /// `own_bytes` are the cached bytes of the store that asks. Measures again after `max_age`.
+    pub(super) fn allowance(&self, own_bytes: u64, max_age: Duration) -> Allowance {
+        if let Some(spare_bytes) = self.faults.spare_bytes() {
             // Faults are for one store, so other stores must not take from them.
-            Some(spare_bytes) => Allowance::of(spare_bytes, own_bytes),
-            None => Allowance::of(self.spare_bytes(), SpillCache::cached_bytes()),
+            return Allowance::of(spare_bytes, own_bytes);
         }
-    }
-
-    fn spare_bytes(&self) -> u64 {
-        let measured = &mut *self.measured.lock();
-        measured.take_if(|(_, at)| at.elapsed() >= MEASURE_INTERVAL);
-        measured.get_or_insert_with(|| (SpillCache::spare_bytes().unwrap_or(0), Instant::now())).0
+        let last = *self.last.lock();
+        let measurement = last.filter(|last| last.at.elapsed() < max_age).unwrap_or_else(|| {
+            let new = Measurement::after(last, SpillCache::spare_bytes().ok());
+            *self.last.lock().insert(new)
+        });
+        measurement.allowance(SpillCache::cached_bytes())
     }
 }
 
@@ -73,5 +97,12 @@ mod tests {
         let allowances = [0, 60, 100, 500, 501].map(|cached| Allowance::of(1000, cached));
         assert_eq!(allowances, [Grow(100), Grow(40), Grow(0), Grow(0), Evict]);
         assert_eq!([Allowance::of(0, 0), Allowance::of(0, 1)], [Grow(0), Evict]);
+    }
+
+    #[test]
+    fn a_failed_measurement_neither_grants_nor_evicts_more_than_the_last() {
+        let failed = Measurement::after(Some(Measurement::after(None, Some(1000))), None);
+        assert_eq!([failed.allowance(60), failed.allowance(501)], [Grow(0), Evict]);
+        assert_eq!(Measurement::after(Some(failed), Some(1000)).allowance(60), Grow(40));
     }
 }

@@ -1,7 +1,7 @@
-//! The thread that gives space back to the file system, and page cache to the container.
+//! The thread that gives one disk's space back to the file system, and page cache to the container.
 //!
 //! Freeing disk blocks is slow on file systems mounted with `discard`, so neither queries nor I/O
-//! threads do it. An empty file is closed at once. Holes are punched late and slowly: that locks
+//! threads do it. Holes are punched late and slowly: that locks
 //! a file which is still in use, and most free space is soon reused or closed with its file.
 
 use std::collections::VecDeque;
@@ -19,11 +19,13 @@ const TRIM_PAUSE: u32 = 9;
 
 /// Returns whether it is to be called again.
 type Step = Box<dyn Fn() -> bool + Send>;
+/// The same, and it is told whether a flush is waiting for space.
+type WatchStep = Box<dyn Fn(bool) -> bool + Send>;
 
 enum Job {
     Close(Box<dyn FnOnce() + Send>),
     Trim(Step),
-    Watch(Step),
+    Watch(WatchStep),
     /// Finish all other jobs without pauses, then drop the sender.
     Flush(Sender<()>),
 }
@@ -47,8 +49,8 @@ impl Cleaner {
         untracked(|| _ = self.0.send(Job::Trim(Box::new(step))));
     }
 
-    /// Calls `step` whenever spare memory is due to be measured, until it returns `false`.
-    pub(super) fn watch(&self, step: impl Fn() -> bool + Send + 'static) {
+    /// Calls `step` whenever spare memory is due to be measured and at each flush, until it returns `false`.
+    pub(super) fn watch(&self, step: impl Fn(bool) -> bool + Send + 'static) {
         untracked(|| _ = self.0.send(Job::Watch(Box::new(step))));
     }
 
@@ -63,11 +65,12 @@ impl Cleaner {
 }
 
 fn serve(jobs: &Receiver<Job>) {
-    let (mut trims, mut watches, mut flushes) = (VecDeque::new(), Vec::<Step>::new(), Vec::new());
+    let (mut trims, mut watches, mut flushes) =
+        (VecDeque::new(), Vec::<WatchStep>::new(), Vec::new());
     let (mut trim_at, mut watch_at) = (None::<Instant>, Instant::now());
     loop {
         if Instant::now() >= watch_at {
-            watches.retain(|step| step());
+            watches.retain(|step| step(!flushes.is_empty()));
             watch_at = Instant::now() + MEASURE_INTERVAL;
         }
         let due_at = trim_at.into_iter().chain(watches.first().map(|_| watch_at)).min();

@@ -28,8 +28,8 @@ pub(super) struct Extents {
     free: RangeSet,
     vacant: RangeSet,
     pub live_bytes: u64,
-    /// The file grows past this only for a block that fits in no free range.
-    budget_bytes: u64,
+    /// The size of the range that is being punched out.
+    hole_bytes: u64,
 }
 
 /// How much to preallocate for a file that has `allocated_bytes`, as far as its budget allows.
@@ -43,19 +43,33 @@ fn whole_pages(bytes: u64) -> u64 {
 }
 
 impl Extents {
-    pub fn new(budget_bytes: u64, max_file_bytes: u64) -> Self {
+    pub fn new(max_file_bytes: u64) -> Self {
         let mut vacant = RangeSet::default();
         vacant.insert(0..whole_pages(max_file_bytes));
-        Self { current: 0..0, free: RangeSet::default(), vacant, live_bytes: 0, budget_bytes }
+        Self { current: 0..0, free: RangeSet::default(), vacant, live_bytes: 0, hole_bytes: 0 }
+    }
+
+    /// All that is not vacant.
+    pub fn allocated_bytes(&self) -> u64 {
+        self.live_bytes
+            + self.free.bytes()
+            + (self.current.end - self.current.start)
+            + self.hole_bytes
+    }
+
+    /// Some file systems lock a file while they write back and punch out a range of it.
+    pub fn is_being_punched(&self) -> bool {
+        self.hole_bytes > 0
     }
 
     /// Finds room for `bytes`, a positive number of pages, unless the file is at its largest.
-    /// Returns the offset, and any range that the file grew by for it.
-    pub fn take(&mut self, bytes: u64) -> Option<(u64, Option<Range<u64>>)> {
+    /// Returns the offset, and any range that the file grew by for it. The file grows past
+    /// `budget_bytes` only for a block that fits in no free range.
+    pub fn take(&mut self, bytes: u64, budget_bytes: u64) -> Option<(u64, Option<Range<u64>>)> {
         let mut growth = None;
         if self.current.end - self.current.start < bytes {
             self.free.insert(mem::take(&mut self.current));
-            growth = self.grow_for(bytes);
+            growth = self.grow_for(bytes, budget_bytes);
             self.current = self.free.take_longest(bytes, MAX_CURRENT_BYTES)?;
         }
         let offset = self.current.start;
@@ -65,8 +79,8 @@ impl Extents {
     }
 
     /// Adds vacant space to the free space, unless what is free will do.
-    fn grow_for(&mut self, bytes: u64) -> Option<Range<u64>> {
-        let step = growth_bytes(self.live_bytes + self.free.bytes(), self.budget_bytes);
+    fn grow_for(&mut self, bytes: u64, budget_bytes: u64) -> Option<Range<u64>> {
+        let step = growth_bytes(self.live_bytes + self.free.bytes(), budget_bytes);
         let longest = self.free.longest_bytes();
         let must_fill_gaps = self.free.bytes() >= self.live_bytes || step < bytes;
         if longest >= bytes && (longest >= MIN_EXTENT_BYTES || must_fill_gaps) {
@@ -118,10 +132,13 @@ impl Extents {
 
     /// Sets a range aside to be punched out. Nobody gets it until it is [vacated](Self::vacate).
     pub fn take_hole(&mut self) -> Option<Range<u64>> {
-        self.free.take_longest(MIN_EXTENT_BYTES, TRIM_STEP_BYTES)
+        let hole = self.free.take_longest(MIN_EXTENT_BYTES, TRIM_STEP_BYTES)?;
+        self.hole_bytes = hole.end - hole.start;
+        Some(hole)
     }
 
     pub fn vacate(&mut self, range: Range<u64>) {
+        self.hole_bytes = 0;
         self.vacant.insert(range);
     }
 }
@@ -135,10 +152,10 @@ mod tests {
     const BLOCK: u64 = 64 << 10;
 
     /// A file of `bytes` in which each block whose position `is_freed` has been given back.
-    fn with_gaps(bytes: u64, budget_bytes: u64, is_freed: fn(u64) -> bool) -> Extents {
-        let mut extents = Extents::new(budget_bytes, u64::MAX);
+    fn with_gaps(bytes: u64, is_freed: fn(u64) -> bool) -> Extents {
+        let mut extents = Extents::new(u64::MAX);
         for position in 0..bytes / BLOCK {
-            assert_eq!(extents.take(BLOCK).unwrap().0, position * BLOCK);
+            assert_eq!(extents.take(BLOCK, u64::MAX).unwrap().0, position * BLOCK);
         }
         for position in (0..bytes / BLOCK).filter(|&position| is_freed(position)) {
             extents.give_back(position * BLOCK..(position + 1) * BLOCK);
@@ -155,25 +172,26 @@ mod tests {
 
     #[test]
     fn small_gaps_are_filled_only_when_space_is_short_or_half_is_free() {
-        let next = |mut extents: Extents| extents.take(BLOCK).unwrap().1;
-        assert_eq!(next(with_gaps(8 * MIB, u64::MAX, |n| n % 4 == 0)), Some(8 * MIB..12 * MIB));
-        assert_eq!(next(with_gaps(8 * MIB, 8 * MIB, |n| n % 4 == 0)), None);
-        assert_eq!(next(with_gaps(8 * MIB, u64::MAX, |n| n % 2 == 0)), None);
+        let next =
+            |mut extents: Extents, budget_bytes| extents.take(BLOCK, budget_bytes).unwrap().1;
+        assert_eq!(next(with_gaps(8 * MIB, |n| n % 4 == 0), u64::MAX), Some(8 * MIB..12 * MIB));
+        assert_eq!(next(with_gaps(8 * MIB, |n| n % 4 == 0), 8 * MIB), None);
+        assert_eq!(next(with_gaps(8 * MIB, |n| n % 2 == 0), u64::MAX), None);
     }
 
     #[test]
     fn a_file_never_passes_its_largest_size() {
-        let mut extents = Extents::new(u64::MAX, 2 * BLOCK + 1);
-        assert!(extents.take(3 * BLOCK).is_none());
-        assert!(extents.take(BLOCK).is_some() && extents.take(BLOCK).is_some());
-        assert!(extents.take(BLOCK).is_none());
+        let mut extents = Extents::new(2 * BLOCK + 1);
+        assert!(extents.take(3 * BLOCK, u64::MAX).is_none());
+        assert!(extents.take(BLOCK, u64::MAX).is_some() && extents.take(BLOCK, u64::MAX).is_some());
+        assert!(extents.take(BLOCK, u64::MAX).is_none());
         extents.give_back(0..BLOCK);
-        assert_eq!(extents.take(BLOCK).unwrap().0, 0);
+        assert_eq!(extents.take(BLOCK, u64::MAX).unwrap().0, 0);
     }
 
     #[test]
     fn a_cached_block_is_aligned_where_there_is_room_and_a_smaller_one_fills_the_gap() {
-        let mut extents = Extents::new(0, u64::MAX);
+        let mut extents = Extents::new(u64::MAX);
         assert_eq!(extents.take_vacant(4096, MIB), Some((0, 4096)));
         assert_eq!(extents.take_vacant(BLOCK, MIB), Some((BLOCK, 2 * BLOCK - 4096)));
         assert_eq!((extents.take_free(BLOCK), extents.take_free(8192)), (None, Some(4096)));
@@ -184,7 +202,7 @@ mod tests {
     #[test]
     fn no_byte_is_handed_out_twice_or_lost() {
         let mut rng = memweir_testing::seeded_rng();
-        let mut extents = Extents::new(rng.u64(..1 << 30), 1 << 40);
+        let mut extents = Extents::new(1 << 40);
         let mut held = BTreeMap::new();
         let mut live = Vec::new();
         for step in 0..20_000 {
@@ -196,7 +214,7 @@ mod tests {
                     let offset = match rng.u8(..4) {
                         0 => extents.take_free(bytes),
                         1 => extents.take_vacant(bytes, MIB).map(|(offset, _)| offset),
-                        _ => extents.take(bytes).map(|(offset, _)| offset),
+                        _ => extents.take(bytes, rng.u64(..1 << 30)).map(|(offset, _)| offset),
                     };
                     (offset.map(|offset| offset..offset + bytes), false)
                 }

@@ -3,14 +3,14 @@
 //! Its first write creates it. Closing it can be slow, so its last owner passes it to the cleaner.
 
 use std::fs::File;
-use std::io;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI64, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
+use std::{io, mem};
 
 use memweir_tracker::{Lock, SpillCache};
 
-use super::cleaner::Cleaner;
+use super::device::Device;
 use super::directory::{self, Directory};
 use crate::os;
 use crate::storage::SpillError;
@@ -22,7 +22,6 @@ const MAX_UNFLUSHED_BYTES: usize = 8 << 20;
 /// What all files of a store share. The counters guard no other data, so they need no ordering.
 pub(crate) struct Files {
     pub is_direct: bool,
-    pub cleaner: Cleaner,
     pub open: AtomicUsize,
     pub created: AtomicU64,
     /// The disk space of all files under the same total quota. It rises before the file system's
@@ -35,17 +34,9 @@ pub(crate) struct Files {
 }
 
 impl Files {
-    pub fn new(is_direct: bool, cleaner: Cleaner, allocated_bytes: Arc<AtomicI64>) -> Self {
+    pub fn new(is_direct: bool, allocated_bytes: Arc<AtomicI64>) -> Self {
         let (open, created, cached_bytes, cache_written_bytes) = Default::default();
-        Self {
-            is_direct,
-            cleaner,
-            open,
-            created,
-            allocated_bytes,
-            cached_bytes,
-            cache_written_bytes,
-        }
+        Self { is_direct, open, created, allocated_bytes, cached_bytes, cache_written_bytes }
     }
 
     fn count_allocated(&self, change_bytes: i64, is_cached: bool) {
@@ -60,10 +51,11 @@ impl Files {
 pub(crate) struct SpillFile {
     pub files: Arc<Files>,
     pub directory: Directory,
+    pub device: Arc<Device>,
     /// Its blocks are meant to stay in the page cache.
     pub is_cached: bool,
-    /// It is cached, and was written since it was last evicted.
-    is_dirty: AtomicBool,
+    /// What was written to a cached file since it was last evicted, up to its size.
+    dirty_bytes: Lock<i64>,
     file: OnceLock<File>,
     /// Its part of [`Files::allocated_bytes`].
     allocated_bytes: AtomicI64,
@@ -72,9 +64,23 @@ pub(crate) struct SpillFile {
 }
 
 impl SpillFile {
-    pub(super) fn new(files: Arc<Files>, directory: Directory, is_cached: bool) -> Self {
-        let (is_dirty, file, allocated_bytes, unflushed_bytes) = Default::default();
-        Self { files, directory, is_cached, is_dirty, file, allocated_bytes, unflushed_bytes }
+    pub(super) fn new(
+        files: Arc<Files>,
+        directory: Directory,
+        device: Arc<Device>,
+        is_cached: bool,
+    ) -> Self {
+        let (dirty_bytes, file, allocated_bytes, unflushed_bytes) = Default::default();
+        Self {
+            files,
+            directory,
+            device,
+            is_cached,
+            dirty_bytes,
+            file,
+            allocated_bytes,
+            unflushed_bytes,
+        }
     }
 
     /// The file, created if this is its first use. After a failure, the next call tries again.
@@ -115,6 +121,7 @@ impl SpillFile {
         if let Some(file) = self.file.get() {
             os::punch_hole(file, range.clone());
             self.count_allocated(-((range.end - range.start) as i64));
+            self.count_dirty(0);
         }
     }
 
@@ -127,18 +134,27 @@ impl SpillFile {
     pub fn count_written(&self, bytes: u64) {
         if self.is_cached {
             self.files.cache_written_bytes.fetch_add(bytes, Relaxed);
-            self.is_dirty.store(true, Relaxed);
+            self.count_dirty(bytes as i64);
         }
+    }
+
+    fn count_dirty(&self, written_bytes: i64) {
+        let dirty_bytes = &mut *self.dirty_bytes.lock();
+        let new_bytes =
+            (*dirty_bytes + written_bytes).min(self.allocated_bytes.load(Relaxed).max(0));
+        SpillCache::count_dirty(new_bytes - mem::replace(dirty_bytes, new_bytes));
     }
 
     /// Writes a cached file to disk, and drops its pages. A block that this loses fails its check.
     pub(super) fn evict(&self) {
+        let dirty_bytes = mem::take(&mut *self.dirty_bytes.lock());
         if let Some(file) = self.file.get()
-            && self.is_dirty.swap(false, Relaxed)
+            && dirty_bytes > 0
             && let Err(error) = os::flush(file)
         {
             tracing::warn!(%error, "cannot write a cached spill file back");
         }
+        SpillCache::count_dirty(-dirty_bytes);
     }
 
     /// Runs `call`. If it is a write that would leave too much dirty, flushes the file first.
@@ -166,8 +182,10 @@ impl Drop for SpillFile {
         let Some(file) = self.file.take() else {
             return files.count_allocated(change_bytes, is_cached);
         };
-        self.files.cleaner.close_now(move || {
+        let dirty_bytes = *self.dirty_bytes.lock();
+        self.device.cleaner.close_now(move || {
             drop(file);
+            SpillCache::count_dirty(-dirty_bytes);
             files.count_allocated(change_bytes, is_cached);
             files.open.fetch_sub(1, Relaxed);
         });

@@ -1,15 +1,17 @@
 //! Where blocks go: a directory for each stripe, and a file and an offset for each block.
 //!
-//! A file exists only while it holds a block. Nothing here waits for the disk except the steps in
+//! A file is closed soon after its last block is freed. Nothing here waits for the disk except the steps in
 //! `upkeep`, which the cleaner calls.
 
 mod cache;
 mod cleaner;
+mod device;
 mod directory;
 mod extents;
 mod file;
 mod pace;
 mod ranges;
+mod stalls;
 mod stripes;
 mod upkeep;
 mod volumes;
@@ -18,18 +20,20 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use cache::Allowance;
 pub(super) use cache::PageCache;
+use cache::{Allowance, TRUSTED_AGE};
 pub(super) use cleaner::Cleaner;
+pub(super) use device::Device;
 pub(super) use directory::{Directory, check_directories, usable_bytes};
 use extents::Extents;
 pub(super) use file::{Files, SpillFile};
 use memweir_tracker::{Lock, untracked};
 pub(super) use pace::Pace;
 use stripes::{Condition, Stripes};
-use volumes::{FILES_PER_DIRECTORY, Taken, Volume, Volumes};
+use upkeep::Upkeep;
+use volumes::{Bounds, FILES_PER_DIRECTORY, Taken, Volume, Volumes};
 
 use super::{PAGE_BYTES, SpillError};
 use crate::os;
@@ -51,8 +55,8 @@ pub(crate) struct Place {
 pub(crate) struct Disk {
     pub files: Arc<Files>,
     pub directories: Vec<Directory>,
-    /// Of each directory's disk.
-    paces: Vec<Arc<Lock<Pace>>>,
+    /// For each directory.
+    devices: Vec<Arc<Device>>,
     /// `None` if no block is to be cached.
     cache: Option<Arc<PageCache>>,
     max_file_bytes: u64,
@@ -62,10 +66,9 @@ pub(crate) struct Disk {
 struct State {
     /// For each directory.
     volumes: Vec<Volumes>,
+    /// For each directory.
+    upkeep: Vec<Upkeep>,
     stripes: Stripes,
-    trim_requested: bool,
-    /// The cleaner checks at intervals that the cached files still fit.
-    is_watched: bool,
 }
 
 impl State {
@@ -79,7 +82,7 @@ impl Disk {
     pub fn new(
         files: Files,
         directories: Vec<Directory>,
-        paces: Vec<Arc<Lock<Pace>>>,
+        devices: Vec<Arc<Device>>,
         cache: Option<Arc<PageCache>>,
     ) -> Self {
         let most_files = (directories.len() * FILES_PER_DIRECTORY) as u64;
@@ -87,21 +90,21 @@ impl Disk {
         let state = Lock::new(State {
             volumes: directories.iter().map(|_| Volumes::default()).collect(),
             stripes: Stripes::new(directories.len()),
-            trim_requested: false,
-            is_watched: false,
+            upkeep: vec![Upkeep::default(); directories.len()],
         });
-        Self { files: Arc::new(files), directories, paces, cache, max_file_bytes, state }
+        Self { files: Arc::new(files), directories, devices, cache, max_file_bytes, state }
     }
 
-    /// Finds room for `bytes`, a positive number of pages. A new file preallocates no more than its
-    /// share of `quota_bytes`.
+    /// Finds room for `bytes`, a positive number of pages. A directory's files keep to its share of
+    /// `quota_bytes` while they have gaps.
     pub fn place(
         self: &Arc<Self>,
         bytes: u64,
         quota_bytes: u64,
     ) -> Result<(Address, Place), SpillError> {
+        let (count, allowance) = (self.directories.len(), self.allowance(TRUSTED_AGE));
+        let now = Instant::now();
         let state = &mut *self.state.lock();
-        let (count, allowance) = (self.directories.len(), self.allowance());
         let first = state.stripes.next(|index| self.condition(index));
         // A directory that seems full is still tried last, since only a write can tell.
         for overfill in [false, true] {
@@ -111,17 +114,21 @@ impl Disk {
                 if !overfill && volumes.live_bytes() + bytes > usable_bytes {
                     continue;
                 }
-                // A file in RAM cannot be written back to make room.
-                let allowance = if in_ram { Allowance::Evict } else { allowance };
-                let new = |is_cached| self.new_volume(directory, quota_bytes, is_cached);
-                let Some(Taken { slot, file, offset, growth }) =
-                    volumes.take(bytes, allowance, new)
+                let bounds = Bounds {
+                    // A file in RAM cannot be written back to make room.
+                    allowance: if in_ram { Allowance::Evict } else { allowance },
+                    budget_bytes: usable_bytes.min(quota_bytes / count as u64),
+                    is_nearly_full: self.directories[directory].is_nearly_full(),
+                    bypasses_cache: self.devices[directory].stalls.lock().bypasses_cache(now),
+                };
+                let new = |is_cached| self.new_volume(directory, is_cached);
+                let Some(Taken { slot, file, offset, growth }) = volumes.take(bytes, bounds, new)
                 else {
                     continue;
                 };
                 state.stripes.add(directory, bytes);
                 if file.is_cached {
-                    self.watch(state);
+                    self.watch(state, directory);
                 }
                 let address = self.join(directory * FILES_PER_DIRECTORY + slot, offset);
                 let bytes = bytes as usize;
@@ -132,15 +139,15 @@ impl Disk {
         Err(SpillError::from_io("write", &self.directories[first].path, cause))
     }
 
-    fn allowance(&self) -> Allowance {
+    fn allowance(&self, max_age: Duration) -> Allowance {
         let own_bytes = self.files.cached_bytes.load(Relaxed).cast_unsigned();
-        self.cache.as_ref().map_or(Allowance::Evict, |cache| cache.allowance(own_bytes))
+        self.cache.as_ref().map_or(Allowance::Evict, |cache| cache.allowance(own_bytes, max_age))
     }
 
     fn condition(&self, directory: usize) -> Condition {
         Condition {
             is_nearly_full: self.directories[directory].is_nearly_full(),
-            nanos_per_byte: self.paces[directory].lock().nanos_per_byte(Instant::now()),
+            nanos_per_byte: self.devices[directory].pace.lock().nanos_per_byte(Instant::now()),
         }
     }
 
@@ -150,13 +157,11 @@ impl Disk {
         self.condition(directory).nanos_per_byte
     }
 
-    fn new_volume(&self, index: usize, quota_bytes: u64, is_cached: bool) -> Volume {
-        let directory = self.directories[index].clone();
-        let share_bytes = quota_bytes / self.directories.len() as u64;
-        Volume {
-            extents: Extents::new(share_bytes.min(directory.usable_bytes), self.max_file_bytes),
-            file: Arc::new(SpillFile::new(Arc::clone(&self.files), directory, is_cached)),
-        }
+    fn new_volume(&self, index: usize, is_cached: bool) -> Volume {
+        let (directory, device) =
+            (self.directories[index].clone(), Arc::clone(&self.devices[index]));
+        let file = SpillFile::new(Arc::clone(&self.files), directory, device, is_cached);
+        Volume { extents: Extents::new(self.max_file_bytes), file: Arc::new(file) }
     }
 
     /// The file space that blocks hold.
@@ -202,10 +207,20 @@ impl Disk {
                 let (number, offset) = self.split(address);
                 let Some(volume) = state.slot(number) else { continue };
                 volume.extents.give_back(offset..offset + bytes);
-                if volume.extents.live_bytes == 0 {
+                // A cached file is worth reusing, and the cleaner is watching it already.
+                if volume.file.is_cached {
+                    continue;
+                }
+                let directory = number / FILES_PER_DIRECTORY;
+                if volume.extents.live_bytes > 0 {
+                    if volume.extents.has_surplus() {
+                        self.request_trim(state, directory);
+                    }
+                } else if self.files.open.load(Relaxed) <= 2 * self.most_files() {
                     *state.slot(number) = None;
-                } else if volume.extents.has_surplus() {
-                    self.request_trim(state);
+                } else {
+                    // The cleaner is behind with closing, so reuse this file until it catches up.
+                    self.watch(state, directory);
                 }
             }
         });

@@ -98,7 +98,7 @@ impl Transfer {
                 // The store may hold the space itself, in a file that is yet to be closed or trimmed.
                 ErrorKind::StorageFull | ErrorKind::QuotaExceeded if !self.has_waited_for_space => {
                     self.has_waited_for_space = true;
-                    self.file().files.cleaner.flush();
+                    self.file().device.cleaner.flush();
                     return Some(self);
                 }
                 _ => Some(self.io_error(error)),

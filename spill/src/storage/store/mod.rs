@@ -107,7 +107,7 @@ impl SpillStore {
     }
 
     fn start(config: SpillConfig, faults: SpillFaults) -> Result<Self, SpillError> {
-        let shared = Arc::new(Shared::start(config, faults)?);
+        let shared = Arc::new(Shared::new(config, faults));
         Self::find_or_open(&shared, &Arc::default(), &shared.config.directories)
     }
 
@@ -209,7 +209,7 @@ impl SpillStore {
         self.0.site().map_or(set_bytes, |site| site.total.quota_bytes())
     }
 
-    /// Spill files open now: those that hold a block, at most five in a directory, and any still closing.
+    /// Spill files open now: those that hold a block, at most five in a directory, and empty ones yet to be closed.
     pub fn open_files(&self) -> usize {
         self.0.site().map_or(0, |site| site.disk.files.open.load(Relaxed))
     }
@@ -227,7 +227,7 @@ impl SpillStore {
             && let Some(site) = self.0.site()
         {
             untracked(|| site.pools.iter().for_each(|pool| pool.queue.wait_idle()));
-            self.0.shared.cleaner.flush();
+            site.pools.iter().for_each(|pool| pool.device.cleaner.flush());
         }
     }
 }

@@ -1,12 +1,11 @@
 //! What sibling stores share: settings, threads and the total quota.
 //!
 //! A store adds only its directories and its key, so one that holds no block costs no thread or
-//! descriptor. The threads hold no handle to this, and end when the last sibling is dropped.
+//! descriptor. A disk's threads hold no handle to this, and end with the last store on that disk.
 
-use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 use std::process;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use memweir_tracker::Lock;
 
@@ -21,22 +20,21 @@ pub(crate) struct Shared {
     pub config: SpillConfig,
     pub codec: Codec,
     pub faults: SpillFaults,
-    pub cleaner: Cleaner,
     /// `None` if the settings rule it out.
     pub(super) cache: Option<Arc<PageCache>>,
     process_id: u32,
     /// By device, and by the mode that was tried first.
-    pools: Lock<HashMap<(u64, IoMode), Arc<Pool>>>,
+    pools: Lock<HashMap<(u64, IoMode), Weak<Pool>>>,
     /// A default quota is keyed by the devices whose free space it is, and one that was set by none.
     totals: Lock<HashMap<BTreeSet<u64>, Arc<TotalQuota>>>,
 }
 
 impl Shared {
-    pub(super) fn start(config: SpillConfig, faults: SpillFaults) -> Result<Self, SpillError> {
-        let (codec, cleaner) = (Codec::new(config.compression), Cleaner::start()?);
+    pub(super) fn new(config: SpillConfig, faults: SpillFaults) -> Self {
+        let codec = Codec::new(config.compression);
         let cache = (config.io == IoChoice::Auto).then(|| Arc::new(PageCache::new(faults.clone())));
         let (pools, totals) = Default::default();
-        Ok(Self { config, codec, faults, cleaner, cache, process_id: process::id(), pools, totals })
+        Self { config, codec, faults, cache, process_id: process::id(), pools, totals }
     }
 
     /// Refuses a forked child. It has none of the threads, and would repeat its parent's nonces.
@@ -44,13 +42,17 @@ impl Shared {
         if process::id() == self.process_id { Ok(()) } else { Err(SpillError::Forked) }
     }
 
-    /// The I/O threads for files on `device` that are direct or not, started on first use.
+    /// The threads for files on `device` that are direct or not, started on first use.
     pub(super) fn pool(&self, device: u64, is_direct: bool) -> Result<Arc<Pool>, SpillError> {
         let mode = IoMode::preferred(self.config.io, is_direct);
-        Ok(Arc::clone(match self.pools.lock().entry((device, mode)) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Arc::new(Pool::start(mode, &self.faults)?)),
-        }))
+        let mut pools = self.pools.lock();
+        if let Some(pool) = pools.get(&(device, mode)).and_then(Weak::upgrade) {
+            return Ok(pool);
+        }
+        let pool = Arc::new(Pool::start(mode, &Cleaner::start()?, &self.faults)?);
+        pools.retain(|_, pool| pool.strong_count() > 0);
+        pools.insert((device, mode), Arc::downgrade(&pool));
+        Ok(pool)
     }
 
     /// The total quota that a store in `directories` counts against.

@@ -24,11 +24,11 @@ impl Site {
             directories.iter().all(|d| d.allows_direct) && !shared.faults.refuses_direct_io();
         let pools = directories.iter().map(|directory| shared.pool(directory.device, is_direct));
         let (pools, total) = (pools.collect::<Result<Vec<_>, _>>()?, shared.total(&directories));
-        let files = Files::new(is_direct, shared.cleaner.clone(), total.allocated_bytes());
-        let paces = pools.iter().map(|pool| Arc::clone(&pool.queue.pace)).collect();
+        let files = Files::new(is_direct, total.allocated_bytes());
+        let devices = pools.iter().map(|pool| Arc::clone(&pool.device)).collect();
         let (io_mode, quota_bytes) = (pools[0].mode, total.quota_bytes());
         tracing::debug!(%io_mode, direct = is_direct, quota_bytes, "opened a spill store");
-        let disk = Arc::new(Disk::new(files, directories, paces, shared.cache.clone()));
+        let disk = Arc::new(Disk::new(files, directories, devices, shared.cache.clone()));
         Ok(Self { disk, pools, total })
     }
 

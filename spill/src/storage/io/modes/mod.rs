@@ -13,6 +13,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::queue::Queue;
+use crate::storage::disk::{Cleaner, Device};
 use crate::storage::faults::SpillFaults;
 use crate::storage::{IoChoice, SpillError};
 
@@ -45,18 +46,27 @@ impl fmt::Display for IoMode {
 pub(crate) struct Pool {
     pub queue: Arc<Queue>,
     pub mode: IoMode,
+    pub device: Arc<Device>,
 }
 
 impl Pool {
     /// Starts `mode`, or [`IoMode::Threads`] if the system refuses that one.
-    pub fn start(mode: IoMode, faults: &SpillFaults) -> Result<Self, SpillError> {
+    pub fn start(
+        mode: IoMode,
+        cleaner: &Cleaner,
+        faults: &SpillFaults,
+    ) -> Result<Self, SpillError> {
+        let queue = Arc::new(Queue::new(faults.clone()));
+        let pace = Arc::clone(&queue.pace);
+        let device =
+            Arc::new(Device { pace, stalls: Default::default(), cleaner: cleaner.clone() });
         // Made first, so that a thread that fails to start ends those before it.
-        let pool = Self { queue: Arc::new(Queue::new(faults.clone())), mode };
+        let pool = Self { queue, mode, device };
         let is_available = match mode {
             IoMode::IoUring => uring::start(&pool.queue)?,
             IoMode::Threads => threads::start(&pool.queue).map(|()| true)?,
         };
-        if is_available { Ok(pool) } else { Self::start(IoMode::Threads, faults) }
+        if is_available { Ok(pool) } else { Self::start(IoMode::Threads, cleaner, faults) }
     }
 }
 
