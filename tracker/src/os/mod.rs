@@ -17,6 +17,7 @@ mod spill_cache;
 compile_error!("memweir supports Linux and macOS only");
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::{fmt, fs, io};
 
 use serde::Serialize;
@@ -69,9 +70,23 @@ impl SystemMemory {
         system::memory()
     }
 
+    /// As [`read`](Self::read), but the cgroups are found once, since that parses every mount.
+    fn poll() -> io::Result<Self> {
+        static CGROUPS: OnceLock<Option<Cgroups>> = OnceLock::new();
+        if !cfg!(target_os = "linux") {
+            return Self::read();
+        }
+        let root = Path::new("/");
+        let cgroups = match CGROUPS.get() {
+            Some(cgroups) => cgroups,
+            None => Cgroups::find(root).map(|found| CGROUPS.get_or_init(|| found))?,
+        };
+        Ok(Machine::read(root, cgroups.as_ref())?.system)
+    }
+
     /// Reads them from the `proc` and `sys` folders under `root`.
     pub fn read_under(root: impl AsRef<Path>) -> io::Result<Self> {
-        Ok(Machine::read(root.as_ref(), Cgroups::find(root.as_ref()).as_ref())?.system)
+        Ok(Machine::read(root.as_ref(), Cgroups::find(root.as_ref())?.as_ref())?.system)
     }
 }
 

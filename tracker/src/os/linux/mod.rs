@@ -33,7 +33,7 @@ pub(crate) struct KernelProbe {
 
 impl KernelProbe {
     pub(crate) fn open() -> io::Result<Self> {
-        Ok(Self { cgroups: Cgroups::find(Path::new("/")), resident: ResidentReader::open()? })
+        Ok(Self { cgroups: Cgroups::find(Path::new("/"))?, resident: ResidentReader::open()? })
     }
 }
 
