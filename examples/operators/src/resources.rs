@@ -1,9 +1,8 @@
 //! How many drivers a plan has, and the sizes that follow from its memory.
 
 use memweir::containers::KeyHasher;
-use memweir::spill::{Partition, Partitioner, Record, Sorter, SpillLayout};
+use memweir::spill::{Partition, Sorter, SpillLayout};
 
-use crate::error::Outcome;
 use crate::rows::Encoded;
 
 /// What a plan may expect to have. It sizes batches and spill buffers, and so the plan's minimum.
@@ -115,17 +114,6 @@ impl Resources {
             Some((16, keys)) => of_width::<16>(*self, keys),
             _ => (0..keys.len()).map(|row| self.hash(keys.get(row))).collect(),
         }
-    }
-
-    /// Partitions records by the hashes of their keys.
-    pub(crate) async fn partition<'r>(
-        &self,
-        partitioner: &Partitioner,
-        rows: usize,
-        record_at: impl Fn(usize) -> Record<'r>,
-    ) -> Outcome {
-        let hashes: Vec<u64> = (0..rows).map(|row| self.hash(record_at(row).key)).collect();
-        partitioner.push(&hashes, record_at).await
     }
 }
 
