@@ -209,6 +209,7 @@ fn large_aligned_blocks_are_reused_and_are_taken_back_from_a_thread_that_sleeps(
             task.in_scope(|| (0..20).for_each(|_| drop(buffers())));
             barrier.wait();
             barrier.wait();
+            drop([(); 8].map(|()| black_box(vec![1u8; 64 << 10])));
             assert!(buffers().iter().all(|buffer| buffer.as_ptr().is_aligned()));
         });
         barrier.wait();

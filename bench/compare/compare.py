@@ -108,8 +108,8 @@ def compare(arguments: argparse.Namespace, data: Path) -> Results:
             runs: dict[str, list[Measurement]] = {engine: [] for engine in arguments.engines}
             for engine in arguments.engines * arguments.runs:
                 times = [done[0].seconds for done in runs.values() if done]
-                is_far_behind = runs[engine] and runs[engine][0].seconds > 3 * min(times)
-                # A failure, or a time over three times the best, is not worth measuring again.
+                is_far_behind = runs[engine] and runs[engine][0].seconds > 2 * min(times)
+                # A failure, or a time over twice the best, is not worth measuring again.
                 if (query, limit, engine) in results or is_far_behind:
                     continue
                 run = measure(engine, query, limit, data, arguments.timeout)
@@ -153,21 +153,24 @@ def print_table(results: Results, arguments: argparse.Namespace) -> None:
 
 
 def print_ratios(results: Results, queries: list[str]) -> None:
-    def seconds(query: str, limit: int, engine: str) -> float | None:
-        run = results.get((query, limit, engine))
-        return run.seconds if isinstance(run, Measurement) else None
+    def fastest(query: str, limit: int, engines: list[str]) -> float | None:
+        runs = [results.get((query, limit, engine)) for engine in engines]
+        return min((run.seconds for run in runs if isinstance(run, Measurement)), default=None)
 
     print(f"\n| Time of | Against | {' | '.join(queries)} | Geometric mean |")
     print("|---" * (3 + len(queries)) + "|")
-    for ours, our_limit, their_limit in [
-        ("weir", 256, 256),
-        ("weir-direct", 256, 256),
-        ("weir", 64, 256),
-        ("weir-direct", 64, 256),
-        ("weir", 0, 0),
+    for ours, our_limit, peers, their_limit in [
+        ("weir", 256, ["duckdb"], 256),
+        ("weir-direct", 256, ["duckdb"], 256),
+        ("weir", 64, ["duckdb"], 256),
+        ("weir-direct", 64, ["duckdb"], 256),
+        ("weir", 0, ["duckdb"], 0),
+        ("weir", 256, PEERS, 256),
+        ("weir", 0, PEERS, 0),
     ]:
-        title = f"{ours}, {limit_text(our_limit)} | DuckDB, {limit_text(their_limit)}"
-        times = [(seconds(q, our_limit, ours), seconds(q, their_limit, "duckdb")) for q in queries]
+        theirs = "the fastest peer" if peers == PEERS else "DuckDB"
+        title = f"{ours}, {limit_text(our_limit)} | {theirs}, {limit_text(their_limit)}"
+        times = [(fastest(q, our_limit, [ours]), fastest(q, their_limit, peers)) for q in queries]
         ratios = [one / other for one, other in times if one and other]
         if len(ratios) == len(queries):
             cells = [f"{ratio:.2f}x" for ratio in [*ratios, statistics.geometric_mean(ratios)]]

@@ -157,8 +157,8 @@ fn figures_are_exact_while_the_thread_that_freed_sleeps() {
 }
 
 #[test]
-fn a_thread_in_a_scope_hides_at_most_16_kib_of_its_frees_and_4_kib_under_a_small_limit() {
-    for (budget_mib, most_bytes) in [(8, 4 << 10), (1000, 16 << 10)] {
+fn a_thread_in_a_scope_hides_at_most_4_kib_of_its_frees_whatever_its_own_limit() {
+    for budget_mib in [8, 1000] {
         let (manager, barrier) = (manager(budget_mib), std::sync::Barrier::new(2));
         let (owner, other) = (query(&manager), query(&manager));
         let blocks: [_; 100] = owner.in_scope(|| std::array::from_fn(|_| vec![0u8; 2000]));
@@ -178,7 +178,7 @@ fn a_thread_in_a_scope_hides_at_most_16_kib_of_its_frees_and_4_kib_under_a_small
                 barrier.wait();
             }
         });
-        assert!(hidden_bytes <= most_bytes, "{hidden_bytes}");
+        assert!(hidden_bytes <= 4 << 10, "{hidden_bytes}");
         assert_eq!(owner.used_bytes(), 0);
     }
 }

@@ -76,6 +76,12 @@ fn churn(heap: &impl GlobalAlloc, sizes: &[u16], live: usize) -> Duration {
     time
 }
 
+fn fill_and_free(heap: &impl GlobalAlloc, sizes: &[u16]) {
+    let align = black_box(1);
+    let blocks: Vec<_> = sizes.iter().map(|&size| Block::new(heap, size.into(), align)).collect();
+    blocks.into_iter().for_each(|block| block.free(heap, align));
+}
+
 fn churn_on_two_threads(
     heap: &(impl GlobalAlloc + Sync),
     sizes: &[u16],
@@ -132,6 +138,8 @@ pub fn run(board: &mut Board, scope: &MemTracker) {
     }
     let heaps = on_each_heap!(|heap| churn(heap, &small, OPERATIONS));
     board.compare_slow("malloc and free among 1M live blocks", OPERATIONS, heaps);
+    let heaps = on_each_heap!(|heap| timed(|| fill_and_free(heap, &small)));
+    board.compare_slow("malloc of 1M blocks, then free in order", OPERATIONS, heaps);
     drop(entered);
 
     let in_scope = looped("memweir", || black_box(scope).in_scope(|| black_box(())));

@@ -28,7 +28,7 @@ fn compare_sorters(board: &mut Board, work: &str, count: usize, sides: &[(&str, 
 /// the length, since buffers double.
 fn run_items_for(peer: &str, most_bytes: usize) -> usize {
     let (mut within, mut above) = (0, most_bytes / VISIT_BYTES);
-    while above - within > above / 16 {
+    while above - within > above / 50 {
         let items = within.midpoint(above);
         let fits = peak_bytes(peer, 3 * items, items) <= most_bytes;
         *(if fits { &mut within } else { &mut above }) = items;

@@ -252,12 +252,6 @@ impl Counters {
         self.start_countdown(self.bytes_until_sample(), batch_bytes);
     }
 
-    /// A sixteenth of the batch. The ways and the scope's own frees hold back under 9/16 of it.
-    #[inline(always)]
-    pub(super) fn deferrable_bytes(&self) -> usize {
-        self.own_batch_bytes.load(Relaxed) as usize / 8
-    }
-
     #[inline]
     pub(super) fn before_flush(&self, report: fn()) {
         if self.deferred.load().is_none() {

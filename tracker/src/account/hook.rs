@@ -117,12 +117,6 @@ impl ThreadCounters {
         is_in_scope
     }
 
-    /// How many bytes of deferred frees keep the thread's scope within its batch.
-    #[inline(always)]
-    pub fn deferrable_bytes(self) -> usize {
-        self.0.deferrable_bytes()
-    }
-
     /// Counts free blocks that came from the heap as cached.
     #[inline]
     pub fn add_cached(self, bytes: usize) {

@@ -9,9 +9,11 @@ use std::ptr::null_mut;
 use crate::prefetch::prefetch;
 use crate::size_class::{Class, LARGEST_TAGGED_BYTES};
 
-/// Enough for a full batch of blocks of 512 bytes.
-const MOST_BYTES: usize = 16 << 10;
+/// One block of any class. The frees may be those of a task with a small limit, which cannot claim them.
+const MOST_BYTES: usize = LARGEST_TAGGED_BYTES;
 const MOST_BLOCKS: usize = 32;
+/// The least room that a block takes, so that one test bounds both bytes and blocks.
+const LEAST_BYTES: usize = MOST_BYTES / MOST_BLOCKS;
 
 type Block = (*mut u8, Class);
 
@@ -19,8 +21,6 @@ type Block = (*mut u8, Class);
 struct Deferred {
     /// Zero while no free may be deferred.
     room_bytes: Cell<usize>,
-    /// The least room that a block takes, so that one test bounds both bytes and blocks.
-    least_bytes: Cell<usize>,
     len: Cell<usize>,
     blocks: [Cell<Block>; MOST_BLOCKS],
 }
@@ -28,7 +28,7 @@ struct Deferred {
 thread_local! {
     static DEFERRED: Deferred = const {
         let blocks = [const { Cell::new((null_mut(), Class::at(0))) }; _];
-        Deferred { room_bytes: Cell::new(0), least_bytes: Cell::new(0), len: Cell::new(0), blocks }
+        Deferred { room_bytes: Cell::new(0), len: Cell::new(0), blocks }
     };
 }
 
@@ -39,7 +39,7 @@ thread_local! {
 /// The caller owns `block`, which is of this class and has a tag. It gives it up if this is true.
 #[inline(always)]
 pub(super) unsafe fn try_push(block: *mut u8, class: Class) -> bool {
-    let bytes = class.bytes().max(DEFERRED.with(|it| it.least_bytes.get()));
+    let bytes = class.bytes().max(LEAST_BYTES);
     let Some(room_bytes) = DEFERRED.with(|it| it.room_bytes.get()).checked_sub(bytes) else {
         return false;
     };
@@ -52,14 +52,10 @@ pub(super) unsafe fn try_push(block: *mut u8, class: Class) -> bool {
     true
 }
 
-/// Starts to defer about `bytes`, and at least any one block. Nothing may be deferred now.
+/// Starts to defer. Nothing may be deferred now.
 #[inline(always)]
-pub(super) fn open(bytes: usize) {
-    let bytes = bytes.clamp(LARGEST_TAGGED_BYTES, MOST_BYTES);
-    DEFERRED.with(|it| {
-        it.room_bytes.set(bytes);
-        it.least_bytes.set(bytes.div_ceil(MOST_BLOCKS));
-    });
+pub(super) fn open() {
+    DEFERRED.with(|it| it.room_bytes.set(MOST_BYTES));
 }
 
 /// Stops deferring, and gives the blocks, oldest first. The caller uses them up before [`open`].

@@ -19,6 +19,7 @@ use memweir_tracker::hook::{self, Owner, ThreadCounters};
 
 use super::{Entered, without_cache};
 use crate::heap::{BudgetedJemalloc, Jemalloc};
+use crate::prefetch::prefetch;
 use crate::size_class::Class;
 use crate::slab::{self, HeldSlabs};
 
@@ -151,6 +152,8 @@ impl Class {
             if counters.may_defer(free_deferred) {
                 return self.start_batch(block, cache);
             }
+            // Another thread's blocks come in the order of their addresses, with cold tags.
+            prefetch(self.tag(block).cast::<u8>().wrapping_add(4 * self.bytes()));
             let owner = self.tag(block).read();
             if list.is_full() {
                 return self.credit_and_overflow(block, owner, cache);
@@ -165,7 +168,7 @@ impl Class {
     #[inline(never)]
     unsafe fn start_batch(self, block: *mut u8, cache: Entered) {
         list_deferred(&cache);
-        deferred::open(cache.counters().deferrable_bytes());
+        deferred::open();
         // SAFETY: as for `dealloc`.
         let is_deferred = unsafe { deferred::try_push(block, self) };
         debug_assert!(is_deferred);
