@@ -109,8 +109,8 @@ def compare(arguments: argparse.Namespace, data: Path) -> Results:
             for engine in arguments.engines * arguments.runs:
                 times = [done[0].seconds for done in runs.values() if done]
                 is_far_behind = runs[engine] and runs[engine][0].seconds > 2 * min(times)
-                # A failure, or a time over twice the best, is not worth measuring again.
-                if (query, limit, engine) in results or is_far_behind:
+                # A failure is not measured again, nor a slow peer that the ratios are not about.
+                if (query, limit, engine) in results or is_far_behind and engine in PEERS[1:]:
                     continue
                 run = measure(engine, query, limit, data, arguments.timeout)
                 if isinstance(run, str):

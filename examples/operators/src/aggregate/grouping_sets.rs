@@ -17,15 +17,17 @@ impl Flow {
     /// Groups by each of `sets`. It gives the columns that
     /// [`expand_grouping_sets`](Self::expand_grouping_sets) appends, and then `aggregates`.
     ///
-    /// Rows are aggregated once, by all of `keys`, and each set merges the states of those groups.
-    /// A distinct count has no such state, so with one every row is aggregated once for each set.
+    /// If one set has all of `keys`, rows are aggregated once, and each set merges the states of those
+    /// groups. Otherwise, or with a distinct count, every row is aggregated once for each set.
     pub fn aggregate_grouping_sets(
         self,
         keys: &[&str],
         sets: Vec<Vec<bool>>,
         aggregates: &[Aggregate],
     ) -> Result<Flow> {
-        if keys.is_empty() || has_distinct(aggregates) {
+        // The groups of all keys together can be far more than those of all sets.
+        let has_finest = sets.iter().any(|set| !set.contains(&false));
+        if keys.is_empty() || !has_finest || has_distinct(aggregates) {
             let width = self.schema.fields().len();
             let copies = self.expand_grouping_sets(keys, sets)?;
             let schema = Arc::clone(&copies.schema);

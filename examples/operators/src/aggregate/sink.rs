@@ -24,6 +24,13 @@ use memweir::Lock;
 /// After a table fails to halve its keys, this many times as many keys bypass it.
 pub(super) const SKIP_FACTOR: usize = 32;
 
+/// What finding the repeated keys of a batch takes for each row.
+const REPEAT_BYTES: usize = 32;
+
+/// A last table cannot be revoked while the drivers count theirs, so it may be no larger than this
+/// many tables for one batch.
+const COUNTED_BATCHES: usize = 8;
+
 /// The bytes of all drivers' last tables, or `usize::MAX` if any driver has partitioned by hash.
 pub(super) type LastTableBytes = Lock<usize>;
 
@@ -75,7 +82,7 @@ impl Sink {
         let (mut most_groups, mut rows_to_skip) = (aggregation.cached_groups(), 0usize);
         while let Some(batch) = port.recv().await {
             let data_bytes = live_bytes(batch.columns());
-            let room = context.reserve(|| 2 * data_bytes).await?;
+            let room = context.reserve(|| 2 * data_bytes + REPEAT_BYTES * batch.num_rows()).await?;
             let columns = repeats.collapse(pick(batch.columns(), &aggregation.key_columns))?;
             let buffer = &mut encoded;
             let keys =
@@ -143,10 +150,13 @@ impl Sink {
     ) -> Outcome {
         // The table cannot be revoked once it is counted, so that waits for the slowest input.
         let consumed = consumed.arrive();
-        if !self.has_partitioned() {
+        let most_bytes = COUNTED_BATCHES * self.aggregation.least_table_bytes();
+        let may_count =
+            || !self.has_partitioned() && self.table.lock().allocated_bytes() <= most_bytes;
+        if may_count() {
             context.wait_for(&consumed).await;
         }
-        if self.has_partitioned() {
+        if !may_count() {
             *last_tables.lock() = usize::MAX;
             published.arrive();
             return self.flush(context, false).await;

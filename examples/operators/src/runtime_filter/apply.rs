@@ -148,8 +148,11 @@ impl Filters {
             let column = batch.column(test.column);
             let kept = match &rows {
                 Some(rows) if rows.is_empty() => break,
-                Some(rows) => members(&filter, &take(column, rows, None)?, resources),
-                None => members(&filter, column, resources),
+                // A batch of one row can be of any size, and is not copied.
+                Some(rows) if rows.len() < column.len() => {
+                    members(&filter, &take(column, rows, None)?, resources)
+                }
+                _ => members(&filter, column, resources),
             };
             if kept.len() >= LEAST_SAMPLE_ROWS {
                 test.kept_share = 256 * kept.count_set_bits() / kept.len();

@@ -168,7 +168,7 @@ impl Total for Compensated {
     }
 
     fn approximate(self) -> f64 {
-        // With an infinity in the sum, what was lost is NaN.
-        if self.sum.is_finite() { self.sum + self.lost } else { self.sum }
+        // With an infinity in the sum, or a step that overflowed, what was lost is NaN.
+        if self.lost.is_finite() { self.sum + self.lost } else { self.sum }
     }
 }

@@ -75,8 +75,9 @@ fn grouping_sets_agree_with_aggregating_each_set_s_copies() {
         let (table, keys) = (any_table(rng, 800, 20), names(some_keys(rng)));
         let mut functions = some_functions(rng);
         functions.extend((round % 4 == 0).then(|| CountDistinct("word".into())));
-        let sets: Vec<Vec<bool>> =
-            (0..3).map(|_| keys.iter().map(|_| rng.bool()).collect()).collect();
+        let sets: Vec<Vec<bool>> = (0..3)
+            .map(|set| keys.iter().map(|_| set == round % 4 || rng.bool()).collect())
+            .collect();
         let expected = ROOMY.run(|plan| {
             let copies = input(plan, &table).expand_grouping_sets(&keys, sets.clone())?;
             let schema = Arc::clone(copies.schema());
