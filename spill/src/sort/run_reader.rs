@@ -24,8 +24,8 @@ pub(super) struct RunReader {
 struct Shared {
     reader: PartitionReader,
     next: Option<Block>,
-    /// The merge waits for a read, so no other thread may replace its waker.
-    is_awaited: bool,
+    /// No other thread may read. The merge waits for a read and must keep its waker, or it has ended.
+    is_exclusive: bool,
 }
 
 /// Blocks that a [`Merger`](super::Merger) will need, and that any thread can fetch and decrypt for
@@ -37,7 +37,7 @@ impl ReadAhead {
     /// Takes the blocks that need no wait for the disk, and starts the reads of the others.
     pub fn run(self) {
         for shared in self.0.iter().filter_map(Weak::upgrade) {
-            let Shared { reader, next: next @ None, is_awaited: false } = &mut *shared.lock()
+            let Shared { reader, next: next @ None, is_exclusive: false } = &mut *shared.lock()
             else {
                 continue;
             };
@@ -60,17 +60,17 @@ impl ReadAhead {
 impl RunReader {
     pub fn new(reader: PartitionReader) -> Self {
         let resident_bytes = reader.resident_bytes();
-        let shared = Arc::new(Lock::new(Shared { reader, next: None, is_awaited: false }));
+        let shared = Arc::new(Lock::new(Shared { reader, next: None, is_exclusive: false }));
         Self { shared, resident_bytes, is_due: false }
     }
 
     pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Block>, Error>> {
-        let Shared { reader, next, is_awaited } = &mut *self.shared.lock();
+        let Shared { reader, next, is_exclusive } = &mut *self.shared.lock();
         let poll = match next.take() {
             Some(block) => Poll::Ready(Ok(Some(block))),
             None => reader.poll_next(cx),
         };
-        (*is_awaited, self.resident_bytes) = (poll.is_pending(), reader.resident_bytes());
+        (*is_exclusive, self.resident_bytes) = (poll.is_pending(), reader.resident_bytes());
         self.is_due = matches!(poll, Poll::Ready(Ok(Some(_))));
         poll
     }
@@ -88,5 +88,12 @@ impl RunReader {
         let result = reader.spill(context);
         self.resident_bytes = reader.resident_bytes();
         result
+    }
+}
+
+impl Drop for RunReader {
+    fn drop(&mut self) {
+        // A read that started after this would outlive the merge's reservation.
+        self.shared.lock().is_exclusive = true;
     }
 }

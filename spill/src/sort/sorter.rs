@@ -91,7 +91,9 @@ impl Sorter {
                 row = self.context.timed(Phase::Partition, || {
                     buffer.fill(step, &record_at, block_bytes, usual_bytes, self.row_layout)
                 })?;
-                buffer.block_bytes() >= self.run_bytes || !buffer.is_addressable()
+                // The entries of very narrow rows take far more than their blocks.
+                buffer.block_bytes().max(4 * buffer.rows()) >= self.run_bytes
+                    || !buffer.is_addressable()
             };
             drop(room);
             if is_full {

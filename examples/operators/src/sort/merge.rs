@@ -2,7 +2,8 @@
 //!
 //! The output driver cuts the runs into ranges of keys, which takes little more than a copy. Any
 //! driver then sorts a range, makes its batches, and reads ahead in the runs. Ranges take only memory
-//! that is free. Without it, and for a row that outgrows a range, the output driver merges alone.
+//! that is free. Without it, for nested columns and for a row that outgrows a range, the output
+//! driver merges alone.
 
 use std::sync::Arc;
 
@@ -10,13 +11,14 @@ use arrow::array::RecordBatch;
 use memweir::MemTracker;
 use memweir::limits::Reservation;
 use memweir::spill::{
-    Block, KeyRange, Merger, OperatorContext, PartitionQueue, Phase, ReadAhead, Record, Spillable,
+    Block, KeyRange, Merger, OperatorContext, Partition, PartitionQueue, Phase, ReadAhead, Record,
+    Spillable,
 };
 
 use super::queue::{Next, Owner, Queue, Ticket};
 use crate::error::Outcome;
 use crate::plan::{Operator, Port, Step};
-use crate::resources::Resources;
+use crate::resources::{Resources, huge_row_bytes};
 use crate::rows::{SortCodec, pieces, send_records};
 
 /// A range has this much for each run, if memory allows, so that it is cut in long chunks.
@@ -82,29 +84,42 @@ impl Merge {
         owner: &Owner<Job, Vec<RecordBatch>>,
         mut wanted: usize,
     ) -> Outcome {
-        let (resources, mut total_bytes) = (&self.resources, 0);
+        let (resources, mut total_bytes, mut huge_bytes) = (&self.resources, 0, 0);
         let runs = std::iter::from_fn(|| queued.pop()).map(|(_, run)| run);
         // The list of runs grows with the input, so it must not use up the minimum.
         let tracker = context.side_tracker("merge");
-        tracker.in_scope(|| merger.add(runs.inspect(|run| total_bytes += run.bytes())));
+        let measure = |run: &Partition| {
+            total_bytes += run.bytes();
+            huge_bytes = huge_row_bytes(run, resources.sequence_layout()).max(huge_bytes);
+        };
+        tracker.in_scope(|| merger.add(runs.inspect(measure)));
 
         let range_bytes = RANGE_BYTES_PER_RUN * merger.prepare().await?;
         let range_bytes = range_bytes.min(resources.driver_bytes() / 16);
         let range_bytes: usize = 1 << range_bytes.max(resources.batch_bytes()).ilog2();
         // The range, its entries, its batches, and the lists from which each batch is made.
-        let job_bytes = 4 * range_bytes + resources.batch_bytes();
-        let most_jobs = if resources.drivers() == 1 { 1 } else { 2 * resources.drivers() + 2 };
+        let decoded_bytes = self.codec.most_decoded_bytes(range_bytes);
+        let job_bytes = 2 * range_bytes + decoded_bytes.unwrap_or(0) + resources.batch_bytes();
+        let most_jobs = match resources.drivers() {
+            _ if decoded_bytes.is_none() => 0,
+            1 => 1,
+            drivers => 2 * drivers + 2,
+        };
         if context.may_spill_early() {
             // Runs in memory make way for the jobs once. Later jobs take only what is free.
-            let bytes = job_bytes * most_jobs.min(total_bytes / range_bytes);
+            let jobs = (total_bytes / range_bytes).min(wanted.div_ceil(resources.batch_rows()));
+            let bytes = job_bytes * most_jobs.min(jobs);
             drop(context.reserve_or_spill_in(&tracker, || bytes).await?);
         }
 
         loop {
             while wanted > 0
                 && owner.outstanding() < most_jobs
+                // Nothing revokes a job's result, so it leaves room for the consumer's huge rows.
+                && let Some(margin) = tracker.try_reserve_optional(4 * huge_bytes)?
                 && let Some(_room) = tracker.try_reserve_optional(job_bytes)?
             {
+                drop(margin);
                 let block = tracker.in_scope(|| Block::try_with_capacity(range_bytes))?;
                 let range = merger.next_range(block).await?;
                 let rows = range.rows().min(wanted);

@@ -243,3 +243,16 @@ fn a_merge_leaves_the_operators_after_it_their_minimum() {
         assert_eq!(run.rows, rows_of(&batch([("count", ints([rows as i64]))])));
     }
 }
+
+#[test]
+fn rows_that_decode_to_many_times_their_bytes_are_merged_within_the_budget() {
+    let nulls = arrow::array::new_null_array(&arrow::datatypes::DataType::Utf8View, 20_000);
+    let columns = (0..40).map(|column| (format!("null{column}"), nulls.clone()));
+    let ids = ("id".to_owned(), ints((0..20_000).map(|row| row * 7919 % 20_000)));
+    let table =
+        arrow::array::RecordBatch::try_from_iter(std::iter::once(ids).chain(columns)).unwrap();
+    let setup = Setup { drivers: 3, memory_bytes: 4 << 20, spare_bytes: 400 << 10, ..TIGHT };
+    let run = setup.run(|plan| input(plan, &table).sort(&[SortKey::ascending("id")]));
+    assert!(run.rows.iter().map(|row| row[0].clone()).eq((0..20_000).map(Value::Int)));
+    assert!(run.profile.peak_bytes <= run.budget_bytes);
+}

@@ -115,6 +115,16 @@ impl SortCodec {
         self.layout
     }
 
+    /// The most that the batches of a [`KeyRange`](memweir::spill::KeyRange) of `range_bytes` take.
+    /// `None` with nested columns, where a NULL of one byte can decode to any size.
+    pub(crate) fn most_decoded_bytes(&self, range_bytes: usize) -> Option<usize> {
+        let types = || self.schema.fields().iter().map(|field| field.data_type());
+        // A row has 16 bytes of the range for its entry. An empty string has one, and 16 as a view.
+        let strings = types().filter(|data_type| is_bytes(data_type)).count();
+        let view_bytes = range_bytes / (16 + strings) * 16 * strings;
+        (!types().any(|data_type| data_type.is_nested())).then_some(2 * range_bytes + view_bytes)
+    }
+
     pub(crate) fn encode_keys(&self, batch: &RecordBatch) -> Result<EncodedKeys> {
         let columns: Vec<ArrayRef> = self
             .key_columns
