@@ -96,7 +96,10 @@ impl Sorter {
                     || !buffer.is_addressable()
             };
             drop(room);
-            if is_full {
+            // Once runs go to disk, keeping one in memory would only make another driver write its own.
+            if is_full && self.has_written_a_run() {
+                self.write_and_go_on().await?;
+            } else if is_full {
                 self.flush().await?;
             }
         }
@@ -110,17 +113,27 @@ impl Sorter {
             if let Some(room) = self.context.tracker().try_reserve_optional(estimate())? {
                 return Ok(room);
             }
-            let written = self.write_run(None).await?;
-            let buffer = &mut self.state.lock().buffer;
-            if buffer.is_empty() {
-                *buffer = written.emptied();
-            }
+            self.write_and_go_on().await?;
         }
         if let Some(room) = self.context.reserve_or_spill(estimate).await? {
             return Ok(room);
         }
         self.write_run(None).await?;
         self.context.reserve(estimate).await
+    }
+
+    /// Writes the buffer as a run, and keeps its room for entries.
+    async fn write_and_go_on(&self) -> Result<(), Error> {
+        let written = self.write_run(None).await?;
+        let buffer = &mut self.state.lock().buffer;
+        if buffer.is_empty() {
+            *buffer = written.emptied();
+        }
+        Ok(())
+    }
+
+    fn has_written_a_run(&self) -> bool {
+        self.state.lock().runs.last().is_some_and(Partition::is_spilled)
     }
 
     /// Whether its buffer is large enough for a run, and is all that it could spill.
