@@ -56,7 +56,10 @@ fn bad_input_and_bad_places_are_named() {
         ("join in in --on id=text", "cannot compare"),
         ("sort in --by id --spill-dir absent", "absent does not exist"),
         ("sort in --by id --spill-dir /proc", "/proc"),
-        ("sort in --by id --force-spill --spill-quota 100KB", "raise --spill-quota"),
+        (
+            "sort in --by id --force-spill --spill-quota 100KB --spill-compression none",
+            "raise --spill-quota",
+        ),
         ("sort in --by id --memory-limit 900PiB", "--memory-limit"),
         ("sort in --by id --profile absent/profile.json", "cannot write absent/profile.json"),
     ] {

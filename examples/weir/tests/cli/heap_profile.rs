@@ -18,7 +18,7 @@ fn the_peak_is_written_after_a_success_and_after_a_failure() {
     let sandbox = Sandbox::new();
     sandbox.write("in", &wide_rows(40_000));
     sandbox.succeed("sort in --by id --heap-profile good.pb.gz");
-    sandbox.fail("sort in --by id --force-spill --spill-quota 1MB --heap-profile bad.pb.gz");
+    sandbox.fail("sort in --by id --force-spill --spill-quota 1MB --spill-compression none --heap-profile bad.pb.gz");
     for name in ["good.pb.gz", "bad.pb.gz"] {
         let text = unzipped(&sandbox, name);
         for part in ["inuse_space", "task_id", "operator", "operators/src/"] {

@@ -32,10 +32,10 @@ fn succeed_within(sandbox: &Sandbox, line: &str, limit_mib: u64) -> (String, ser
 fn input_larger_than_the_limit_finishes_within_it_or_fails_without_spill() {
     let sandbox = Sandbox::new();
     sandbox.write("in", &wide_rows(ROWS));
-    let sort = "sort in --by id -o out --threads 16";
+    let sort = "sort in --by id -o out --threads 16 --spill-compression none";
     let limit_mib = least_limit_mib(&sandbox, sort);
     let (_, profile) = succeed_within(&sandbox, sort, limit_mib);
-    assert!(profile["spill_written_bytes"].as_u64() > Some(90_000_000));
+    assert!(profile["spill_written_bytes"].as_u64() > Some(90_000_000), "{profile}");
     assert!(
         sandbox
             .read("out")
