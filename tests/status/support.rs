@@ -84,6 +84,15 @@ impl SpilledSort {
     }
 }
 
+/// A value that does not compress, so that a slow disk gets as many bytes as a fast one.
+fn noise(seed: u64) -> [u8; 100] {
+    let mut state = seed;
+    [(); 100].map(|()| {
+        state = state.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
+        (state >> 56) as u8
+    })
+}
+
 fn sort(
     context: OperatorContext,
     spilled: mpsc::Sender<()>,
@@ -95,7 +104,8 @@ fn sort(
     let operator = AsyncOperator::new(&context.clone(), async move |mut port: Port<Vec<u64>>| {
         while let Some(batch) = port.recv().await {
             let keys: Vec<_> = batch.iter().map(|number| number.to_be_bytes()).collect();
-            sorter.push(keys.len(), |row| Record { key: &keys[row], value: &[0; 100] }).await?;
+            let values: Vec<_> = batch.iter().map(|&number| noise(number)).collect();
+            sorter.push(keys.len(), |row| Record { key: &keys[row], value: &values[row] }).await?;
         }
         sorter.spill(&context, usize::MAX).await?;
         context.drain(0).await?;
