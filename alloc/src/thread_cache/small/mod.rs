@@ -12,7 +12,6 @@ mod untagged;
 
 use std::alloc::GlobalAlloc;
 use std::hint::cold_path;
-use std::ptr::null_mut;
 
 use list::Lists;
 use memweir_tracker::hook::{self, Owner, ThreadCounters};
@@ -81,7 +80,7 @@ impl Class {
         // SAFETY: the layout is not empty, and the new block is of this class.
         unsafe {
             let block = match self.has_slabs() {
-                true => self.take_from_slab().unwrap_or(null_mut()),
+                true => self.take_from_slab().unwrap_or_default(),
                 false => BudgetedJemalloc.alloc(self.layout()),
             };
             if !block.is_null() {
