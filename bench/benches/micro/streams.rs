@@ -89,7 +89,6 @@ pub fn run(board: &mut Board) {
     let data: Vec<u8> =
         (0..BLOCK_BYTES / 8).flat_map(|_| words[rng.usize(..words.len())]).collect();
     let kinds = [
-        ("page cache", IoChoice::Auto, Compression::Auto),
         ("io_uring", IoChoice::Direct, Compression::None),
         ("plain I/O", IoChoice::Threads, Compression::None),
         ("io_uring and LZ4", IoChoice::Direct, Compression::Lz4),
