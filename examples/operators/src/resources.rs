@@ -112,8 +112,13 @@ impl Resources {
             Some((4, keys)) => of_width::<4>(*self, keys),
             Some((8, keys)) => of_width::<8>(*self, keys),
             Some((16, keys)) => of_width::<16>(*self, keys),
-            _ => (0..keys.len()).map(|row| self.hash(keys.get(row))).collect(),
+            _ => self.hash_each(keys.len(), |row| keys.get(row)),
         }
+    }
+
+    #[inline(never)]
+    pub(crate) fn hash_each<'k>(self, rows: usize, key_at: impl Fn(usize) -> &'k [u8]) -> Vec<u64> {
+        (0..rows).map(|row| self.hash(key_at(row))).collect()
     }
 }
 

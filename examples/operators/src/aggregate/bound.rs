@@ -117,16 +117,10 @@ impl BoundAggregation {
         record_at: impl Fn(usize) -> Record<'r>,
         inspect: impl FnOnce(&mut [u64]),
     ) -> Outcome {
-        let mut hashes = self.hashes(rows, |row| record_at(row).key);
+        let mut hashes = self.resources.hash_each(rows, |row| record_at(row).key);
         inspect(&mut hashes);
         let layout = RowLayout::new(self.keys.width(), self.states.is_empty().then_some(0));
         partitioner.push_as(layout, &hashes, record_at).await
-    }
-
-    #[inline(never)]
-    pub(super) fn hashes<'k>(&self, rows: usize, key_at: impl Fn(usize) -> &'k [u8]) -> Vec<u64> {
-        let resources = self.resources;
-        (0..rows).map(|row| resources.hash(key_at(row))).collect()
     }
 
     pub(super) fn output(&self, keys: &[&[u8]], mut results: Vec<ArrayRef>) -> Result<RecordBatch> {

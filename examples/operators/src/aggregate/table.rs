@@ -77,7 +77,11 @@ impl GroupTable {
         rows: usize,
         key_at: impl Fn(usize) -> &'k [u8],
     ) -> Result<(), MemoryError> {
-        self.keys.try_intern_batch(&aggregation.hashes(rows, &key_at), key_at, &mut self.ids)?;
+        self.keys.try_intern_batch(
+            &aggregation.resources.hash_each(rows, &key_at),
+            key_at,
+            &mut self.ids,
+        )?;
         self.rows += rows;
         self.states.resize(self.keys.len())
     }

@@ -61,7 +61,9 @@ pub(super) fn operator(
         context.wait_for(&built.arrive()).await;
         state.end_build(join.join_type);
         let mut partitions = partitioner.finish()?;
-        partitions.truncate(state.partitions());
+        if is_single {
+            partitions.truncate(1);
+        }
         for block in std::mem::take(&mut *sink.gathered.lock()) {
             let rows = block.records().count() as u64;
             partitions[0].push(block, rows);

@@ -1,7 +1,7 @@
 //! Visits the pairs of one batch of probe rows, and builds the output.
 
 use arrow::array::{ArrayRef, BooleanArray, RecordBatch, UInt32Array};
-use arrow::compute::{filter, take};
+use arrow::compute::{filter, take, take_arrays};
 use memweir::spill::Record;
 
 use super::bound::BoundJoin;
@@ -40,10 +40,6 @@ struct Pairs<'a> {
 /// Only a build side that is one table is decoded.
 fn decoded<'a>(tables: &Tables<'a>) -> Option<&'a Decoded> {
     tables.0[0]?.rows.decoded.as_ref()
-}
-
-fn take_rows(columns: &[ArrayRef], rows: &UInt32Array) -> Result<Vec<ArrayRef>> {
-    Ok(columns.iter().map(|column| take(column, rows, None)).collect::<Result<_, _>>()?)
 }
 
 impl Matches {
@@ -112,12 +108,12 @@ impl Matches {
         let Pairs { rows, picks, records, unflagged, repeats_a_row } =
             self.gather_unique(join, tables).unwrap_or_else(|| self.gather(join, tables, columns));
         let mut build = match decoded(tables) {
-            Some(decoded) => take_rows(&decoded.columns, &picks.into())?,
+            Some(decoded) => take_arrays(&decoded.columns, &UInt32Array::from(picks), None)?,
             None if records.len() == picks.len() => join.build.decode(&records)?,
             None if records.len() > picks.len() / 2 => {
                 join.build.decode_each(picks.len(), |pair| records[picks[pair] as usize])?
             }
-            None => take_rows(&join.build.decode(&records)?, &picks.into())?,
+            None => take_arrays(&join.build.decode(&records)?, &UInt32Array::from(picks), None)?,
         };
         let mut rows = UInt32Array::from(rows);
         if let Some(condition) = &join.condition {
@@ -142,7 +138,7 @@ impl Matches {
             [first, .., last] if !repeats_a_row && (last - first) as usize == rows.len() - 1 => {
                 outputs.iter().map(|column| column.slice(first as usize, rows.len())).collect()
             }
-            _ => take_rows(outputs, &rows)?,
+            _ => take_arrays(outputs, &rows, None)?,
         };
         output.extend(build);
         make_batch(&join.schema, output, rows.len()).map(Some)

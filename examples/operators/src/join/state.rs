@@ -33,7 +33,6 @@ pub(super) struct JoinState {
     /// Keeps the pipelines that feed the probe side from being skipped.
     probe_side_wanted: Lock<Option<LatchGuard>>,
     probers: usize,
-    most_partitions: usize,
     inner: Lock<Inner>,
 }
 
@@ -92,7 +91,6 @@ impl JoinState {
             queue: PartitionQueue::new(probers),
             routing: OnceLock::new(),
             gathered_bytes: AtomicUsize::new(0),
-            most_partitions: partitions,
             build_has_rows,
             build_has_null,
             build_has_keys,
@@ -106,18 +104,14 @@ impl JoinState {
         self.routing.get() == Some(&Routing::Single)
     }
 
-    pub(super) fn partitions(&self) -> usize {
-        if self.is_single() { 1 } else { self.most_partitions }
-    }
-
     /// The tables of `snapshot`, and the pinned one.
     pub(super) fn tables<'a>(
         &self,
         snapshot: &'a Snapshot,
         pin: Option<&'a PinnedTable>,
     ) -> Tables<'a> {
-        let mut tables: Vec<_> =
-            snapshot[..self.partitions()].iter().map(Option::as_deref).collect();
+        let used = if self.is_single() { &snapshot[..1] } else { &snapshot[..] };
+        let mut tables: Vec<_> = used.iter().map(Option::as_deref).collect();
         if let Some(PinnedTable(number, table)) = pin {
             tables[*number] = Some(table);
         }

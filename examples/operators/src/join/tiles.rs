@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use arrow::array::{ArrayRef, UInt32Array};
-use arrow::compute::take;
+use arrow::compute::take_arrays;
 
 use crate::error::Result;
 use crate::resources::Resources;
@@ -30,8 +30,7 @@ impl SizedColumns {
     }
 
     pub(super) fn take(&self, rows: Vec<u32>) -> Result<Vec<ArrayRef>> {
-        let rows = UInt32Array::from(rows);
-        self.columns.iter().map(|column| Ok(take(column, &rows, None)?)).collect()
+        Ok(take_arrays(&self.columns, &UInt32Array::from(rows), None)?)
     }
 
     /// Each of `rows`, which ascend, `times` in a row.

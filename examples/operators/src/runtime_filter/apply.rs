@@ -4,12 +4,12 @@ use std::sync::{Arc, OnceLock};
 
 use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow::buffer::BooleanBuffer;
-use arrow::compute::take;
+use arrow::compute::{take, take_arrays};
 use memweir::containers::KeySieve;
 use memweir::spill::{OperatorContext, Spillable};
 
 use super::{Revocable, RuntimeFilter, have_equal_key_words, key_words};
-use crate::error::{Outcome, Result, column_index};
+use crate::error::{OperatorError, Outcome, Result, column_index};
 use crate::plan::{Flow, Operator, Port, Step};
 use crate::resources::Resources;
 use crate::rows::{live_bytes, make_batch};
@@ -210,6 +210,6 @@ async fn keep(
         return Ok(batch.slice(0, rows.len()));
     }
     let _room = context.reserve(|| live_bytes(batch.columns())).await?;
-    let columns = batch.columns().iter().map(|column| Ok(take(column, &rows, None)?));
-    Ok(make_batch(batch.schema_ref(), columns.collect::<Result<_>>()?, rows.len())?)
+    let columns = take_arrays(batch.columns(), &rows, None).map_err(OperatorError::Arrow)?;
+    Ok(make_batch(batch.schema_ref(), columns, rows.len())?)
 }
