@@ -1,46 +1,35 @@
 //! The audit event, as a host's subscriber gets it.
 
-use std::collections::BTreeMap;
-use std::fmt::Debug;
+mod events;
+
 use std::sync::{Arc, Mutex};
 
+use events::{Fields, OnEvent};
 use memweir::spill::AsyncOperator;
 use memweir::{Driver, Error, Runtime, TrackingAllocator};
-use tracing::field::Field;
-use tracing::{Event, Metadata, Subscriber, span};
+use tracing::Subscriber;
 
 #[global_allocator]
 static ALLOC: TrackingAllocator = TrackingAllocator::new();
 
 #[derive(Default)]
-struct AuditLog(Mutex<Vec<BTreeMap<&'static str, String>>>);
+struct AuditLog(Mutex<Vec<Fields>>);
 
-impl Subscriber for AuditLog {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.target() == "memweir::audit"
+impl AuditLog {
+    fn subscriber(self: &Arc<Self>) -> impl Subscriber + use<> {
+        let log = Arc::clone(self);
+        OnEvent(move |target: &str, fields| {
+            if target == "memweir::audit" {
+                log.0.lock().unwrap().push(fields);
+            }
+        })
     }
-
-    fn event(&self, event: &Event<'_>) {
-        let mut fields = BTreeMap::new();
-        event.record(&mut |field: &Field, value: &dyn Debug| {
-            fields.insert(field.name(), format!("{value:?}"));
-        });
-        self.0.lock().unwrap().push(fields);
-    }
-
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        span::Id::from_u64(1)
-    }
-    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-    fn enter(&self, _: &span::Id) {}
-    fn exit(&self, _: &span::Id) {}
 }
 
 #[test]
 fn each_task_has_one_event_when_its_last_handle_goes() {
     let log = Arc::new(AuditLog::default());
-    tracing::subscriber::set_global_default(Arc::clone(&log)).unwrap();
+    tracing::subscriber::set_global_default(log.subscriber()).unwrap();
     let runtime = Runtime::builder().budget(8 << 20).build().unwrap();
 
     let query = runtime.query("two\nlines").start().unwrap();
@@ -75,7 +64,7 @@ fn each_task_has_one_event_when_its_last_handle_goes() {
 #[test]
 fn events_keep_the_labels_that_an_error_leaves_out() {
     let log = Arc::new(AuditLog::default());
-    let _subscribed = tracing::subscriber::set_default(Arc::clone(&log));
+    let _subscribed = tracing::subscriber::set_default(log.subscriber());
     let runtime = Runtime::builder().budget(8 << 20).build().unwrap();
     let [other, victim] = ["secret", "own"].map(|label| runtime.query(label).start().unwrap());
     other.consume(3 << 20);

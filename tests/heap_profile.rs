@@ -3,16 +3,16 @@
 //! Each estimate that is checked rests on at least 1,536 sample points, so 15% is six standard
 //! deviations. Large blocks are never touched, and so take no memory.
 
+mod events;
+
 use std::alloc::Layout;
-use std::fmt::Debug;
 use std::hint::black_box;
 use std::io::Read;
-use std::sync::mpsc::{Sender, channel};
+use std::sync::mpsc::channel;
 use std::time::Duration;
 
+use events::{Fields, OnEvent};
 use memweir::{Allocator, HeapProfile, ProfileMoment, Runtime, Task, TrackingAllocator};
-use tracing::field::Field;
-use tracing::{Event, Metadata, Subscriber, span};
 
 #[global_allocator]
 static ALLOC: TrackingAllocator = TrackingAllocator::new();
@@ -196,34 +196,15 @@ fn a_switch_acts_on_a_running_task_and_its_own_wins() {
     assert!(!runtime.set_task_heap_sampling(u64::MAX, true));
 }
 
-struct TopSites(Sender<String>);
-
-impl Subscriber for TopSites {
-    fn enabled(&self, _: &Metadata<'_>) -> bool {
-        true
-    }
-
-    fn event(&self, event: &Event<'_>) {
-        event.record(&mut |field: &Field, value: &dyn Debug| {
-            if field.name() == "top_sites" {
-                self.0.send(format!("{value:?}")).unwrap();
-            }
-        });
-    }
-
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        span::Id::from_u64(1)
-    }
-    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-    fn enter(&self, _: &span::Id) {}
-    fn exit(&self, _: &span::Id) {}
-}
-
 #[test]
 fn a_refusal_and_a_cancellation_keep_their_moments_and_the_event_names_the_sites() {
     let (sender, events) = channel();
-    tracing::subscriber::set_global_default(TopSites(sender)).unwrap();
+    let top_sites = OnEvent(move |_: &str, mut fields: Fields| {
+        if let Some(sites) = fields.remove("top_sites") {
+            sender.send(sites).unwrap();
+        }
+    });
+    tracing::subscriber::set_global_default(top_sites).unwrap();
     let (runtime, query) = sampled(4 * SURE_BYTES);
     let first = query.in_scope(|| first_site(SURE_BYTES));
     assert!(query.try_reserve(4 * SURE_BYTES).is_err());
