@@ -114,6 +114,12 @@ async fn random_plans_give_datafusion_s_rows_within_their_budgets() {
             relation(rng, depth)
         );
         println!("plan {number}, on {partitions} partitions in {budget_bytes} bytes");
+        // DataFusion alone fails to plan some nestings, which leaves no rows to compare with.
+        let stock_plan = stock.sql(&sql).await.unwrap().create_physical_plan().await;
+        if stock_plan.is_err_and(|error| error.to_string().contains("field nullability")) {
+            println!("stock DataFusion cannot plan {sql}");
+            continue;
+        }
 
         let plan = assert_same(&ours, &stock, &sql).await;
         let peak_bytes = rig.runtime.peak_bytes();

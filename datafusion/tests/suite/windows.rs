@@ -221,9 +221,21 @@ async fn windows_among_other_nodes_give_datafusions_rows() {
     }
 }
 
+/// Sessions whose table `a` has several partitions. With one, DataFusion plans no exchange.
+async fn sessions_with_partitioned_input() -> [SessionContext; 2] {
+    let rng = &mut seeded_rng();
+    loop {
+        let sessions = sessions(&Rig::forced(), 3, rng);
+        let scan = plan(&sessions[0], "SELECT k FROM a").await;
+        if !text(&scan).contains("DataSourceExec: partitions=1,") {
+            return sessions;
+        }
+    }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn stacked_windows_share_one_sort_and_its_order_of_ties() {
-    let sessions = sessions(&Rig::forced(), 3, &mut seeded_rng());
+    let sessions = sessions_with_partitioned_input().await;
     let sql = "SELECT count(*) FROM (
         SELECT n, row_number() OVER (PARTITION BY flag ORDER BY k) again FROM (
             SELECT flag, k, row_number() OVER (PARTITION BY flag ORDER BY k) n FROM a)
@@ -241,7 +253,7 @@ async fn stacked_windows_share_one_sort_and_its_order_of_ties() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn partitions_run_side_by_side_unless_their_order_is_wanted_or_their_states_grow() {
-    let sessions = sessions(&Rig::forced(), 3, &mut seeded_rng());
+    let sessions = sessions_with_partitioned_input().await;
     let window = "SELECT k, id, sum(m) OVER (PARTITION BY k ORDER BY id) n FROM a";
     for (sql, apart) in [
         (window.to_owned(), 2),
