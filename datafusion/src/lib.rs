@@ -3,6 +3,7 @@
 //! Install memweir's allocator, and pass each `SessionContext` through [`SessionMemory::install`]:
 //!
 //! ```
+//! # use memweir_datafusion::datafusion;
 //! use datafusion::prelude::SessionContext;
 //! use memweir_datafusion::SessionMemory;
 //!
@@ -26,11 +27,23 @@
 //! storage. A query that cannot go on fails alone, with `ResourcesExhausted`.
 //!
 //! Plans must be executed on tokio.
+//!
+//! The feature `datafusion-56`, the default, or `datafusion-55` chooses the version of DataFusion.
+//! With both it is 55.
 
 #![forbid(unsafe_code)]
 
+#[cfg(not(feature = "datafusion-55"))]
+pub extern crate datafusion;
+#[cfg(feature = "datafusion-55")]
+pub extern crate datafusion_55 as datafusion;
+
+#[cfg(not(any(feature = "datafusion-55", feature = "datafusion-56")))]
+compile_error!("turn on the feature `datafusion-56` or `datafusion-55`");
+
 mod error;
 mod tracer;
+mod version;
 
 // The layers, lowest first. Each imports only those before it.
 mod storage;
@@ -55,6 +68,7 @@ mod optimizer;
 mod install;
 
 pub use install::SessionMemory;
+pub use optimizer::PlanNeeds;
 pub use tracer::ScopeTracer;
 
 type Node = std::sync::Arc<dyn datafusion::physical_plan::ExecutionPlan>;

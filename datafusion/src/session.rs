@@ -9,7 +9,7 @@ use datafusion::execution::runtime_env::RuntimeEnv;
 use memweir::limits::WorkloadGroup;
 use memweir::{Bytes, Lock, Runtime, TaskBuilder};
 
-use crate::storage::{SpillLocation, SpillLocator};
+use crate::storage::{ReservingRegistry, SpillLocation, SpillLocator};
 
 /// A smaller pool cannot hold memweir's operators. DataFusion's own run instead, and the pool
 /// limits only them.
@@ -24,6 +24,7 @@ pub(crate) struct SessionSettings {
     pub(crate) spill_quota_bytes: Option<u64>,
     pub(crate) group: Option<WorkloadGroup>,
     pub(crate) timeout: Option<Duration>,
+    pub(crate) concurrency: usize,
 }
 
 #[derive(Debug)]
@@ -31,6 +32,8 @@ pub(crate) struct Session {
     settings: SessionSettings,
     pub(crate) locator: SpillLocator,
     limits: Lock<PlanningLimits>,
+    /// The host's object stores do not reserve yet.
+    wraps_stores: bool,
 }
 
 /// What the optimizer needs to know of the session.
@@ -49,9 +52,24 @@ impl Session {
         locator: SpillLocator,
         environment: &RuntimeEnv,
     ) -> Self {
-        let session = Self { settings, locator, limits: Lock::default() };
+        let session = Self { settings, locator, limits: Lock::default(), wraps_stores: false };
         session.observe(environment);
         session
+    }
+
+    /// For plans that run in a context of the host's own.
+    pub(crate) fn wrapping_stores(self) -> Self {
+        Self { wraps_stores: true, ..self }
+    }
+
+    /// The environment that a query starts from, in the context `host`.
+    pub(crate) fn environment_of(&self, host: &TaskContext) -> RuntimeEnv {
+        let mut environment = RuntimeEnv::clone(&host.runtime_env());
+        if self.wraps_stores {
+            let stores = &mut environment.object_store_registry;
+            *stores = ReservingRegistry::around(stores, &self.settings.runtime);
+        }
+        environment
     }
 
     /// As of the latest plan.
@@ -78,10 +96,10 @@ impl Session {
     }
 
     pub(crate) fn ceiling_bytes(&self, environment: &RuntimeEnv) -> usize {
-        let SessionSettings { runtime, group, .. } = &self.settings;
-        let limits =
-            [self.query_limit_bytes(environment), group.as_ref().map(WorkloadGroup::limit_bytes)];
-        limits.into_iter().flatten().fold(runtime.capacity_bytes(), usize::min)
+        let SessionSettings { runtime, group, concurrency, .. } = &self.settings;
+        let shared = group.iter().map(WorkloadGroup::limit_bytes);
+        let share_bytes = shared.fold(runtime.capacity_bytes(), usize::min) / concurrency;
+        self.query_limit_bytes(environment).into_iter().fold(share_bytes, usize::min)
     }
 
     /// Describes the task of a query that runs in the context `host`.

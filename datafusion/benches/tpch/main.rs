@@ -4,6 +4,9 @@
 //!
 //! This program is also the stock engine, which is why it runs on plain jemalloc.
 
+#[cfg(feature = "datafusion-55")]
+extern crate datafusion_55 as datafusion;
+
 #[path = "../../examples/sql/job/mod.rs"]
 #[allow(dead_code, reason = "the stock engine always writes a file")]
 mod job;
@@ -67,7 +70,7 @@ fn main() -> ExitCode {
         (Some(data), ..) => Engines::build().and_then(|engines| compare(&args, data, &engines)),
         (None, ..) => Engines::build().and_then(|engines| operators::compare(&args, &engines)),
     };
-    outcome.map_or_else(|error| job::report(&error), |()| ExitCode::SUCCESS)
+    outcome.map_or_else(|error| job::console::report(&error), |()| ExitCode::SUCCESS)
 }
 
 #[tokio::main]

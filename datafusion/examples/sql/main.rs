@@ -1,5 +1,8 @@
 //! Runs one SQL query on a folder of Parquet tables, with DataFusion, inside a memory limit.
 
+#[cfg(feature = "datafusion-55")]
+extern crate datafusion_55 as datafusion;
+
 mod job;
 
 use std::path::PathBuf;
@@ -52,7 +55,7 @@ struct Args {
 async fn main() -> ExitCode {
     let args = Args::parse();
     tokio::select! {
-        outcome = run(args) => outcome.map_or_else(|error| job::report(&error), |()| ExitCode::SUCCESS),
+        outcome = run(args) => outcome.map_or_else(|error| job::console::report(&error), |()| ExitCode::SUCCESS),
         _ = tokio::signal::ctrl_c() => ExitCode::from(130),
     }
 }

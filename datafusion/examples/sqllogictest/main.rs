@@ -3,6 +3,9 @@
 //! `scripts/sqllogictest.sh` fetches the files and runs this in their crate's folder. The results that
 //! the files expect are not used: the reference is this version of DataFusion, run beside memweir.
 
+#[cfg(feature = "datafusion-55")]
+extern crate datafusion_55 as datafusion;
+
 mod outcome;
 
 use std::collections::BTreeSet;

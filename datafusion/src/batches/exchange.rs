@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use datafusion::common::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_plan::execution_plan::Boundedness;
 use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet, MetricsSet};
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
@@ -37,15 +38,17 @@ impl Exchange {
 /// A copy of `exchange` that passes batches on as they come. It reads `only` one input partition, or
 /// all.
 pub(super) fn uncoalesced(exchange: &RepartitionExec, only: Option<usize>) -> Result<Node> {
-    let mut properties = PlanProperties::clone(exchange.input().properties());
+    // An exchange joins no batches of an input that may never end.
+    let endless = Boundedness::Unbounded { requires_infinite_memory: false };
+    let mut properties =
+        PlanProperties::clone(exchange.input().properties()).with_boundedness(endless);
     if only.is_some() {
         properties = properties.with_partitioning(Partitioning::UnknownPartitioning(1));
     }
     // A round-robin exchange copies nothing, and its partitions depend on the input's batches.
     let cuts = !matches!(exchange.partitioning(), Partitioning::RoundRobinBatch(_));
     let input = Feed { only, cuts }.over(Arc::clone(exchange.input()), Arc::new(properties));
-    let copy = RepartitionExec::try_new(input, exchange.partitioning().clone())?;
-    Ok(Arc::new(copy.with_batch_size(1)?))
+    Ok(Arc::new(RepartitionExec::try_new(input, exchange.partitioning().clone())?))
 }
 
 impl Substitute for Exchange {

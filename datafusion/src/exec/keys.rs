@@ -12,10 +12,10 @@ use datafusion::arrow::datatypes::{
     Int32Type, Int64Type, IntervalDayTime, IntervalDayTimeType, IntervalMonthDayNano,
     IntervalMonthDayNanoType, IntervalUnit,
 };
-use datafusion::common::float_semantics::normalize_floats;
 use memweir_operators::{cast_exactly, map_leaves};
 
 use super::relation::Term;
+use crate::version::normalize_floats;
 
 type Half = <Float16Type as ArrowPrimitiveType>::Native;
 

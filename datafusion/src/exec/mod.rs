@@ -39,6 +39,7 @@ use relation::Relation;
 use crate::Node;
 use crate::query::{NodeId, Query, RunningFragment};
 use crate::union::BoundedUnionExec;
+use crate::version::reset_filter;
 
 type Expr = Arc<dyn PhysicalExpr>;
 
@@ -247,7 +248,7 @@ impl ExecutionPlan for MemweirExec {
         if let Some(filter) = self.operation.dynamic_filter()
             && let Some(filter) = filter.downcast_ref::<DynamicFilterPhysicalExpr>()
         {
-            filter.reset();
+            reset_filter(filter)?;
         }
         Ok(Arc::new(self.rebuilt(self.children.clone(), NodeId::new(&self.id.label))))
     }

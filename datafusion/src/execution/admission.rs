@@ -38,8 +38,10 @@ pub(super) fn admit(
         let task = task.flexible_minimum(sizing.task_minimum()).start_async().await;
         let task = task.map_err(|refusal| holders.exhausted(&refusal))?;
         let sizing = sizing.fit_to(&task, choose)?;
+        let environment = session.environment_of(&host);
         let (query, context) =
-            Query::begin(task, sizing, holders, &location, &host, is_exclusive).await?;
+            Query::begin(task, sizing, holders, &location, &host, environment, is_exclusive)
+                .await?;
         let _unread = query.task()?.consumer();
         let advice = advice(&host.runtime_env(), &location);
         Ok(Arc::new(AdmittedQuery { query, context, advice, failure: Lock::default(), _unread }))

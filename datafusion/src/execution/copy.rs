@@ -7,14 +7,15 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Result, exec_err};
+use datafusion::physical_plan::expressions::DynamicFilterPhysicalExpr;
 use datafusion::physical_plan::joins::HashJoinExec;
-use datafusion::physical_plan::materialized_cte::MaterializedCteExec;
 use datafusion::physical_plan::recursive_query::RecursiveQueryExec;
 
 use crate::Node;
 use crate::exec::MemweirExec;
 use crate::exec::recursion::Recursion;
 use crate::nodes::clear_results;
+use crate::version::{is_materialized_cte, reset_filter};
 
 /// A copy that has not run. Shared state is reset unless another execution may be using it.
 pub(super) fn fresh(plan: &Node, overlaps_others: bool) -> Result<Node> {
@@ -23,8 +24,11 @@ pub(super) fn fresh(plan: &Node, overlaps_others: bool) -> Result<Node> {
             refuse_overlap(&node)?;
         } else {
             clear_results(&node);
+            for filter in node.dynamic_expressions_produced() {
+                filter.downcast_ref::<DynamicFilterPhysicalExpr>().map_or(Ok(()), reset_filter)?;
+            }
         }
-        let is_in_use = overlaps_others && node.is::<MaterializedCteExec>();
+        let is_in_use = overlaps_others && is_materialized_cte(&node);
         if is_in_use { Ok(node) } else { node.reset_state() }.map(Transformed::yes)
     });
     Ok(copy?.data)

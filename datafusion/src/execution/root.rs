@@ -100,7 +100,7 @@ impl ExecutionPlan for QueryExec {
     ) -> Result<Arc<Statistics>> {
         match inputs.first() {
             Some(input) => Ok(Arc::clone(input)),
-            None => StatisticsContext::new().compute_arc(&self.input, args),
+            None => StatisticsContext::new().compute(&*self.input, args),
         }
     }
 

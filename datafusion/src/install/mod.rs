@@ -5,15 +5,17 @@ mod prepared;
 use std::sync::Arc;
 use std::time::Duration;
 
+use datafusion::common::Result;
 use datafusion::common::runtime::set_join_set_tracer;
-use datafusion::execution::SessionStateBuilder;
 use datafusion::execution::runtime_env::RuntimeEnv;
+use datafusion::execution::{SessionState, SessionStateBuilder, TaskContext};
+use datafusion::physical_plan::ExecutionPlan;
 use datafusion::prelude::SessionContext;
 use memweir::Runtime;
 use memweir::limits::WorkloadGroup;
 use prepared::OldStatements;
 
-use crate::optimizer;
+use crate::optimizer::{self, PlanNeeds};
 use crate::query::most_partitions;
 use crate::session::{Session, SessionSettings};
 use crate::storage::{ReservingRegistry, SpillLocator};
@@ -39,6 +41,7 @@ impl SessionMemory {
             spill_quota_bytes: None,
             group: None,
             timeout: None,
+            concurrency: 1,
         })
     }
 
@@ -66,6 +69,12 @@ impl SessionMemory {
     /// Cancels each query this long after it is first polled, whether it is queued or running.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self(SessionSettings { timeout: Some(timeout), ..self.0 })
+    }
+
+    /// Sizes each query's buffers so that this many fit side by side, where they would otherwise take
+    /// turns. A query can still fill memory that the others leave free.
+    pub fn concurrency(self, queries: usize) -> Self {
+        Self(SessionSettings { concurrency: queries.max(1), ..self.0 })
     }
 
     /// The same session, with its tables, functions and prepared statements, under these settings.
@@ -111,10 +120,39 @@ impl SessionMemory {
         context
     }
 
-    fn environment(&self, old: &Arc<RuntimeEnv>) -> (SpillLocator, RuntimeEnv) {
-        let metadata = old.cache_manager.get_file_metadata_cache();
+    /// As [`install`](Self::install), for a host that builds its own `SessionState`.
+    pub fn install_in_state(self, state: SessionState) -> SessionState {
+        self.install(SessionContext::new_with_state(state)).state_ref().read().clone()
+    }
+
+    /// For a host that builds or receives physical plans: `plan` with memweir's operators, scans and
+    /// trackers, and with the same schema and number of partitions.
+    ///
+    /// No optimizer rule may run afterwards, and the result cannot be serialized. Execute it in
+    /// `context`, or one like it. Its `target_partitions` is how many drivers each operator gets.
+    pub fn rewrite(
+        self,
+        plan: Arc<dyn ExecutionPlan>,
+        context: &TaskContext,
+        needs: PlanNeeds,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let _ = set_join_set_tracer(&ScopeTracer);
+        let environment = context.runtime_env();
+        self.limit_metadata_cache(&environment);
+        let (locator, _) = SpillLocator::new(&self.0.runtime, &environment.disk_manager, false);
+        let session = Arc::new(Session::new(self.0, locator, &environment).wrapping_stores());
+        let plan = optimizer::hide_rewritten(plan)?;
+        optimizer::rewrite(&plan, context.session_config().options(), needs, &session)
+    }
+
+    fn limit_metadata_cache(&self, environment: &RuntimeEnv) {
+        let metadata = environment.cache_manager.get_file_metadata_cache();
         let metadata_bytes = self.0.runtime.capacity_bytes() / METADATA_SHARE;
         metadata.update_cache_limit(metadata.cache_limit().min(metadata_bytes));
+    }
+
+    fn environment(&self, old: &Arc<RuntimeEnv>) -> (SpillLocator, RuntimeEnv) {
+        self.limit_metadata_cache(old);
         let is_private = Arc::strong_count(old) == 1 && Arc::strong_count(&old.disk_manager) == 1;
         let (locator, disk_manager) =
             SpillLocator::new(&self.0.runtime, &old.disk_manager, is_private);

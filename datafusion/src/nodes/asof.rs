@@ -7,7 +7,6 @@ use std::fmt;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, RecordBatch, make_comparator};
-use datafusion::common::float_semantics::normalize_floats;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::utils::take_function_args;
 use datafusion::common::{Result, internal_err};
@@ -26,6 +25,7 @@ use memweir_operators::row_bytes;
 use super::broadcast::Broadcast;
 use super::pass_through::PassThrough;
 use crate::Node;
+use crate::version::normalize_floats;
 
 /// The most that the copies of right rows in one output batch take, unless it has one row.
 const PARTNER_BYTES: usize = 1 << 20;

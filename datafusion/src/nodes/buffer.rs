@@ -14,6 +14,7 @@ use futures::{Stream, StreamExt, TryStreamExt, stream};
 use memweir::spill::SpillQuota;
 
 use crate::query::Query;
+use crate::version::write_spill_file;
 
 /// A buffer keeps 1/N of the ceiling in memory.
 const BUFFER_SHARE: usize = 16;
@@ -80,11 +81,8 @@ impl BatchBuffer {
         if self.memory.size() + bytes <= self.most_bytes && self.memory.try_grow(bytes).is_ok() {
             return Ok(());
         }
-        let mut file = self.spill.create_in_progress_file(self.memory.consumer().name())?;
-        for batch in std::mem::take(&mut self.batches) {
-            file.append_batch_async(&batch).await?;
-        }
-        self.files.extend(file.finish_async().await?);
+        let (name, batches) = (self.memory.consumer().name(), std::mem::take(&mut self.batches));
+        self.files.extend(write_spill_file(&self.spill, name, batches).await?);
         self.memory.free();
         Ok(())
     }

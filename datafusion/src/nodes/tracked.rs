@@ -13,7 +13,6 @@ use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
-use datafusion::physical_plan::materialized_cte::MaterializedCteScanExec;
 use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::physical_plan::scalar_subquery::ScalarSubqueryExec;
 use datafusion::physical_plan::{self as plan, DisplayAs, DisplayFormatType, ExecutionPlan};
@@ -26,6 +25,7 @@ use super::subqueries::with_private_results;
 use super::transparent::forward_to_node;
 use crate::Node;
 use crate::query::{NodeId, Query, Recall};
+use crate::version::is_cte_scan;
 
 /// A transparent wrapper: downcasts see only `node`, and `EXPLAIN` adds whether it cannot spill.
 pub(crate) struct TrackedExec {
@@ -52,7 +52,7 @@ impl TrackedExec {
 
     /// Whether the node's rows come from outside the query.
     fn is_table(&self) -> bool {
-        self.node.children().is_empty() && !self.node.is::<MaterializedCteScanExec>()
+        self.node.children().is_empty() && !is_cte_scan(&self.node)
     }
 
     fn around(&self, node: Node) -> Node {

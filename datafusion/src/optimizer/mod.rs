@@ -5,6 +5,7 @@
 //! top.
 
 mod candidate;
+mod needs;
 mod notes;
 mod partitions;
 mod planner;
@@ -20,6 +21,7 @@ use datafusion::execution::SessionStateBuilder;
 use datafusion::execution::context::QueryPlanner;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
+pub use needs::PlanNeeds;
 use notes::{FirstRule, PlanNotes};
 use planner::ObservingPlanner;
 use properties::Requirements;
@@ -56,33 +58,7 @@ impl LastRule {
 
 impl PhysicalOptimizerRule for LastRule {
     fn optimize(&self, plan: Node, options: &ConfigOptions) -> Result<Node> {
-        let asks_for_order = PlanNotes::asks_for_order(options);
-        let required = Requirements { order: asks_for_order, ..Requirements::PARTITIONS };
-        let limits = self.0.limits();
-        let rewrite = |replaces_nodes| {
-            let replacer = Replacer {
-                replaces_nodes,
-                asks_for_order,
-                target_partitions: options.execution.target_partitions,
-                ceiling_bytes: limits.ceiling_bytes,
-            };
-            let plan = replacer.rewrite(&plan, required)?;
-            let mut plan = scan::bound(unwrap_all(plan)?, options)?;
-            if PlanNotes::writes_plain_files(options) {
-                plan = sink::bound(plan, replaces_nodes)?;
-            }
-            batches::bound(plan, limits.ceiling_bytes)
-        };
-        let mut plan = rewrite(limits.replaces_nodes)?;
-        // A pool that was sized for DataFusion's operators may be too small for memweir's buffers.
-        if limits.has_pool_limit {
-            let sizing = Sizing::choose(&plan, options, limits.ceiling_bytes, exec::minimum_bytes)?;
-            if sizing.minimum_bytes() > limits.ceiling_bytes {
-                plan = rewrite(false)?;
-            }
-        }
-        // Line 1 of `EXPLAIN` is the `QueryExec`.
-        Ok(Arc::new(QueryExec::new(track(&plan, &mut 1)?, Arc::clone(&self.0))))
+        rewrite(&plan, options, PlanNotes::needs(options), &self.0)
     }
 
     fn name(&self) -> &str {
@@ -92,6 +68,53 @@ impl PhysicalOptimizerRule for LastRule {
     fn schema_check(&self) -> bool {
         true
     }
+}
+
+/// `plan`, which DataFusion's rules are done with, as a plan of the session's queries.
+pub(crate) fn rewrite(
+    plan: &Node,
+    options: &ConfigOptions,
+    needs: PlanNeeds,
+    session: &Arc<Session>,
+) -> Result<Node> {
+    let required = match needs.partitions {
+        true => Requirements { order: needs.order, ..Requirements::PARTITIONS },
+        false => Requirements::NONE,
+    };
+    let limits = session.limits();
+    let bounded = |replaces_nodes| {
+        let replacer = Replacer {
+            replaces_nodes,
+            asks_for_order: needs.order,
+            target_partitions: options.execution.target_partitions,
+            ceiling_bytes: limits.ceiling_bytes,
+        };
+        let plan = replacer.rewrite(plan, required)?;
+        let mut plan = scan::bound(unwrap_all(plan)?, options, limits.ceiling_bytes)?;
+        if !needs.sinks {
+            plan = sink::bound(plan, replaces_nodes)?;
+        }
+        batches::bound(plan, limits.ceiling_bytes)
+    };
+    let mut plan = bounded(limits.replaces_nodes)?;
+    // A pool that was sized for DataFusion's operators may be too small for memweir's buffers.
+    if limits.has_pool_limit {
+        let sizing = Sizing::choose(&plan, options, limits.ceiling_bytes, exec::minimum_bytes)?;
+        if sizing.minimum_bytes() > limits.ceiling_bytes {
+            plan = bounded(false)?;
+        }
+    }
+    // Line 1 of `EXPLAIN` is the `QueryExec`.
+    Ok(Arc::new(QueryExec::new(track(&plan, &mut 1)?, Arc::clone(session))))
+}
+
+/// Hides the plans in `plan` that have been rewritten already, so that nothing moves their nodes.
+pub(crate) fn hide_rewritten(plan: Node) -> Result<Node> {
+    let hidden = plan.transform_down(|node| match node.downcast_ref::<QueryExec>() {
+        Some(query) => Ok(Transformed::yes(Arc::new(query.opaque()) as Node)),
+        None => Ok(Transformed::no(node)),
+    });
+    Ok(hidden?.data)
 }
 
 /// Removes the `QueryExec`s and trackers of nested plans, which a table provider has optimized

@@ -8,7 +8,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use datafusion::common::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionOptions};
-use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, config_err};
 use datafusion::datasource::listing::ListingTable;
 use datafusion::datasource::source_as_provider;
@@ -20,6 +20,7 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use memweir::Lock;
 
+use super::{PlanNeeds, hide_rewritten};
 use crate::execution::QueryExec;
 use crate::{Node, union};
 
@@ -47,16 +48,12 @@ impl PlanNotes {
         Ok(Self { asks_for_order: Arc::default(), writes_plain_files: has_plain && !has_other })
     }
 
-    /// True unless the plan is known to ask for no order, since keeping one is always correct.
-    pub(super) fn asks_for_order(options: &ConfigOptions) -> bool {
-        let notes = options.extensions.get::<Self>();
-        notes.and_then(|notes| *notes.asks_for_order.lock()).unwrap_or(true)
-    }
-
-    /// Whether DataFusion itself made the plan's sink. A host that makes one may keep it, and commit the
-    /// files that it lists, so that one must be the one that runs.
-    pub(super) fn writes_plain_files(options: &ConfigOptions) -> bool {
-        options.extensions.get::<Self>().is_some_and(|notes| notes.writes_plain_files)
+    /// A plan without notes needs everything. A host that makes a sink may keep it, and commit the
+    /// files that it lists, so only a sink that DataFusion itself made can be replaced.
+    pub(super) fn needs(options: &ConfigOptions) -> PlanNeeds {
+        let Some(notes) = options.extensions.get::<Self>() else { return PlanNeeds::default() };
+        let order = notes.asks_for_order.lock().unwrap_or(true);
+        PlanNeeds { order, partitions: true, sinks: !notes.writes_plain_files }
     }
 
     /// A table provider may optimize other plans with the same options, so `true` is never undone.
@@ -117,11 +114,7 @@ impl PhysicalOptimizerRule for FirstRule {
         if let Some(notes) = options.extensions.get::<PlanNotes>() {
             notes.record_order(plan.exists(|node| Ok(asks_for_order(node)))?);
         }
-        let hidden = plan.transform_down(|node| match node.downcast_ref::<QueryExec>() {
-            Some(query) => Ok(Transformed::yes(Arc::new(query.opaque()) as Node)),
-            None => Ok(Transformed::no(node)),
-        });
-        union::replace_wide(hidden?.data, options.execution.target_partitions)
+        union::replace_wide(hide_rewritten(plan)?, options.execution.target_partitions)
     }
 
     fn name(&self) -> &str {

@@ -18,7 +18,6 @@ use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::joins::{
     HashJoinExec, HashJoinExecBuilder, NestedLoopJoinExec, PartitionMode, PiecewiseMergeJoinExec,
 };
-use datafusion::physical_plan::materialized_cte::MaterializedCteScanExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::union::UnionExec;
@@ -30,6 +29,7 @@ use datafusion::physical_plan::{
 use crate::Node;
 use crate::execution::QueryExec;
 use crate::nodes::{Pad, PassThrough};
+use crate::version::is_cte_scan;
 
 pub(super) fn partitions(node: &Node) -> usize {
     node.output_partitioning().partition_count()
@@ -139,7 +139,7 @@ pub(super) fn with_stable_partitions(node: Node) -> Result<Node> {
 /// do operators that spill and scans under a dynamic filter.
 fn may_vary_batches(node: &Node) -> Result<bool> {
     let is_deterministic = match node.children().is_empty() {
-        true => !node.is::<MaterializedCteScanExec>() && !node.is::<QueryExec>(),
+        true => !is_cte_scan(node) && !node.is::<QueryExec>(),
         false => {
             node.is::<ProjectionExec>()
                 || node.is::<FilterExec>()

@@ -20,6 +20,7 @@ use datafusion::physical_plan::{
 use super::partitions::{has_hash_keys, padded, partitions, routes_by_value};
 use crate::Node;
 use crate::exec::Placement;
+use crate::version::without_joining;
 
 /// Splitting a batch among more partitions than this gives parts so small that they need
 /// coalescing.
@@ -62,12 +63,20 @@ impl Requirements {
             let has_one_partition = partitions(child) == 1;
             let mixes_rows = node.is::<SortExec>()
                 || !maintains_order && (aggregation.is_some() || is_exchange && !has_one_partition);
+            let is_by_key = node.is::<InterleaveExec>()
+                || !matches!(
+                    distribution,
+                    Distribution::UnspecifiedDistribution | Distribution::SinglePartition
+                );
+            // The host may have partitioned an input by keys that it does not declare, or by a hash of
+            // its own, which the partitions of another input match. No repartition could restore that.
+            let must_stay = is_by_key && (node.children().len() > 1 || !has_hash_keys(child));
             Self {
                 order: ordering.is_some() || has_ordered_function || !mixes_rows && self.order,
                 partitioning: !is_exchange && self.partitioning
                     || node.is::<InterleaveExec>()
                     || !matches!(distribution, Distribution::UnspecifiedDistribution),
-                stable_partitions: self.stable_partitions && !routes_by_value(node),
+                stable_partitions: must_stay || self.stable_partitions && !routes_by_value(node),
                 partition_wise: false,
             }
         };
@@ -128,11 +137,10 @@ pub(super) fn enforce(
     let repartition = |new, partitioning| {
         let splits_batches = !matches!(partitioning, Partitioning::RoundRobinBatch(_));
         let exchange = RepartitionExec::try_new(new, partitioning)?;
-        // The exchange coalesces batches by row count, however long the rows are. A batch size of 1
-        // turns that off.
+        // Its input's batches are large enough already.
         let is_uncoalesced = !splits_batches
             || required.stable_partitions && partitions(old) <= MOST_UNCOALESCED_PARTITIONS;
-        if is_uncoalesced { exchange.with_batch_size(1) } else { Ok(exchange) }.map(Arc::new)
+        if is_uncoalesced { without_joining(exchange) } else { Ok(exchange) }.map(Arc::new)
     };
     let new: Node = match was {
         _ if partitions(old) == 1 || placement == Placement::PartitionWise => new,

@@ -24,6 +24,7 @@ use crate::exec::stateless::{Filter, Projection};
 use crate::exec::{MemweirExec, Operation, Placement};
 use crate::nodes::{Broadcast, PassThrough};
 use crate::union::BoundedUnionExec;
+use crate::version::without_joining;
 
 /// With less for each partition, the operators of several branches at once would get tiny buffers.
 const AMPLE_PARTITION_BYTES: usize = 128 << 20;
@@ -38,6 +39,10 @@ pub(super) struct Replacer {
 
 impl Replacer {
     pub(super) fn rewrite(&self, node: &Node, required: Requirements) -> Result<Node> {
+        // A host that runs a part of a union leaves the other branches no partitions.
+        if partitions(node) == 0 {
+            return Ok(Arc::clone(node));
+        }
         if self.replaces_nodes
             && let Some(ours) = substitute(node)?
         {
@@ -191,7 +196,7 @@ impl Replacer {
             partitions => {
                 let spread =
                     RepartitionExec::try_new(union, Partitioning::RoundRobinBatch(partitions));
-                Arc::new(spread?.with_batch_size(1)?)
+                Arc::new(without_joining(spread?)?)
             }
         })
     }

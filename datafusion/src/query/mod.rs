@@ -97,6 +97,7 @@ impl Query {
         holders: Holders,
         location: &SpillLocation,
         host: &TaskContext,
+        environment: RuntimeEnv,
         is_exclusive: IsExclusive,
     ) -> Result<(Arc<Self>, Arc<TaskContext>)> {
         let (files, _workspace) = SpillFiles::new(&task).await.map_err(to_datafusion)?;
@@ -110,11 +111,8 @@ impl Query {
         };
         let (holders, host_pool) = (Arc::new(holders), Arc::clone(host.memory_pool()));
         let pool = Arc::new(QueryPool::new(&task, sizing, host_pool, Arc::clone(&holders)));
-        let environment = RuntimeEnv {
-            memory_pool: Arc::clone(&pool) as _,
-            disk_manager,
-            ..RuntimeEnv::clone(&host.runtime_env())
-        };
+        let environment =
+            RuntimeEnv { memory_pool: Arc::clone(&pool) as _, disk_manager, ..environment };
         let (ended, resources) = (Latch::new(), sizing.resources);
         let (fragments, start_permits, stages, recall, unfinished_streams) = Default::default();
         let live = Live {

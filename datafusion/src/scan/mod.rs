@@ -26,7 +26,7 @@ use source::SizedSource;
 
 use crate::Node;
 
-pub(crate) fn bound(plan: Node, options: &ConfigOptions) -> Result<Node> {
+pub(crate) fn bound(plan: Node, options: &ConfigOptions, ceiling_bytes: usize) -> Result<Node> {
     let bounded = plan.transform_up(|node| {
         if let Some(scan) = node.downcast_ref::<DataSourceExec>()
             && let Some(files) = scan.data_source().downcast_ref::<FileScanConfig>()
@@ -34,7 +34,7 @@ pub(crate) fn bound(plan: Node, options: &ConfigOptions) -> Result<Node> {
         {
             let mut files = files.clone();
             ranges::divide(&mut files, options);
-            files.file_source = Arc::new(SizedSource::new(&files));
+            files.file_source = Arc::new(SizedSource::new(&files, ceiling_bytes));
             let sized = scan.clone().with_data_source(Arc::new(files));
             return Ok(Transformed::yes(Arc::new(sized) as Node));
         }

@@ -14,7 +14,8 @@ const RANGES_PER_PARTITION: u64 = 4;
 pub(super) fn divide(scan: &mut FileScanConfig, options: &ConfigOptions) {
     let shares_work = options.execution.enable_file_stream_work_stealing
         && scan.file_groups.len() > 1
-        && !scan.preserves_file_order();
+        && !scan.preserve_order
+        && scan.output_ordering.is_empty();
     if !shares_work || scan.file_source.file_type() != "parquet" {
         return;
     }

@@ -1,7 +1,7 @@
 //! The wrapper of a `FileSource`, which picks a way to read by the file format.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
@@ -12,7 +12,6 @@ use datafusion::datasource::physical_plan::{
 };
 use datafusion::datasource::table_schema::TableSchema;
 use datafusion::execution::async_try_stream;
-use datafusion::execution::memory_pool::{MemoryLimit, MemoryPool};
 use datafusion::object_store::ObjectStore;
 use datafusion::physical_expr::projection::ProjectionExprs;
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalSortExpr};
@@ -28,6 +27,7 @@ use super::opaque;
 #[cfg(feature = "parquet")]
 use super::parquet::{ParquetScan, Totals};
 use super::text::TextScan;
+use crate::version::since_56;
 
 /// A table may return a plan that it has optimized already. What the outer plan pushes down then gives
 /// a bare source, which is wrapped again.
@@ -35,9 +35,9 @@ use super::text::TextScan;
 pub(super) struct SizedSource {
     source: Arc<dyn FileSource>,
     batch_rows: usize,
-    /// The ceiling at the first execution. Later ones keep it, so that they give the same batches, and
-    /// a round-robin exchange the same partitions.
-    ceiling_bytes: Arc<OnceLock<usize>>,
+    /// As of planning, so that each execution gives the same batches, and a round-robin exchange the
+    /// same partitions.
+    ceiling_bytes: usize,
     /// The source keeps a row group's batches, to give them in reverse.
     is_reversed: bool,
     #[cfg(feature = "parquet")]
@@ -45,11 +45,11 @@ pub(super) struct SizedSource {
 }
 
 impl SizedSource {
-    pub(super) fn new(config: &FileScanConfig) -> Self {
+    pub(super) fn new(config: &FileScanConfig, ceiling_bytes: usize) -> Self {
         Self {
             source: Arc::clone(&config.file_source),
             batch_rows: usize::MAX,
-            ceiling_bytes: Arc::default(),
+            ceiling_bytes,
             is_reversed: false,
             #[cfg(feature = "parquet")]
             totals: Totals::of(config),
@@ -69,7 +69,6 @@ impl FileSource for SizedSource {
     as_source! {
         fn table_schema(&self) -> &TableSchema;
         fn filter(&self) -> Option<Arc<dyn PhysicalExpr>>;
-        fn exact_filter(&self) -> Option<Arc<dyn PhysicalExpr>>;
         fn projection(&self) -> Option<&ProjectionExprs>;
         fn try_pushdown_projection(
             &self, projection: &ProjectionExprs
@@ -101,13 +100,19 @@ impl FileSource for SizedSource {
         Arc::new(Self { batch_rows, ..self.clone() })
     }
 
-    fn with_memory_pool(&self, pool: &Arc<dyn MemoryPool>) -> Option<Arc<dyn FileSource>> {
-        if let MemoryLimit::Finite(bytes) = pool.memory_limit() {
-            self.ceiling_bytes.get_or_init(|| bytes);
+    since_56! {
+        as_source! {
+            fn exact_filter(&self) -> Option<Arc<dyn PhysicalExpr>>;
         }
-        // A Parquet source takes the pool only if it reverses rows.
-        let source = self.source.with_memory_pool(pool)?;
-        Some(Arc::new(Self { source, is_reversed: true, ..self.clone() }))
+
+        fn with_memory_pool(
+            &self,
+            pool: &Arc<dyn datafusion::execution::memory_pool::MemoryPool>,
+        ) -> Option<Arc<dyn FileSource>> {
+            // A Parquet source takes the pool only if it reverses rows.
+            let source = self.source.with_memory_pool(pool)?;
+            Some(Arc::new(Self { source, is_reversed: true, ..self.clone() }))
+        }
     }
 
     fn create_file_opener(
@@ -116,8 +121,7 @@ impl FileSource for SizedSource {
         config: &FileScanConfig,
         number: usize,
     ) -> Result<Arc<dyn FileOpener>> {
-        let ceiling_bytes = self.ceiling_bytes.get().copied().unwrap_or(usize::MAX);
-        let budget = Budget::new(ceiling_bytes, config.file_groups.len());
+        let budget = Budget::new(self.ceiling_bytes, config.file_groups.len());
         let mut config = config.clone();
         (config.file_groups, config.file_source) = (Vec::new(), Arc::clone(&self.source));
         let partition = Partition { number, config, store, budget, batch_rows: self.batch_rows };

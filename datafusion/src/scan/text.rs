@@ -27,6 +27,7 @@ use memweir::limits::Reservation;
 
 use super::budget::{Emitter, Partition, reserve};
 use super::json_array::JsonArray;
+use crate::version::reads_json_array;
 
 /// The decoder gets the text in parts of at most this size.
 const PART_BYTES: usize = 32 << 10;
@@ -55,7 +56,7 @@ impl TextScan {
         let compression = std::mem::replace(&mut partition.config.file_compression_type, plain);
         // DataFusion's reader of arrays reads far ahead, so the meter turns an array into lines.
         let json = partition.config.file_source.downcast_ref::<JsonSource>();
-        let array = json.filter(|json| !json.is_newline_delimited()).cloned();
+        let array = json.filter(|json| reads_json_array(json, &partition.config)).cloned();
         let is_array = array.is_some();
         if let Some(array) = array {
             partition.config.file_source = Arc::new(array.with_newline_delimited(true));

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::config::{MaxRowGroupBytes, ParquetOptions, TableParquetOptions};
-use datafusion::common::parquet_config::DFParquetStatistics;
 use datafusion::common::{Result, internal_err};
 use datafusion::datasource::file_format::FileFormat;
 use datafusion::datasource::file_format::parquet::{ParquetFormat, ParquetSink};
@@ -17,6 +16,7 @@ use datafusion::physical_plan::empty::EmptyExec;
 use datafusion::physical_plan::metrics::MetricsSet;
 
 use super::budget::{Budget, Needs};
+use crate::version::drop_page_statistics;
 
 /// What a column needs to compress pages while its row group is open. It keeps its codec's context
 /// from its first page on, and zstd's takes 16 times a page, up to 1.3 MiB.
@@ -100,9 +100,7 @@ impl Parquet {
             // With one page for each column chunk, columns are compressed one at a time as the row
             // group ends. A page index would add nothing, and stay in memory until the file ends.
             options.data_pagesize_limit = options.data_pagesize_limit.max(1 << 20);
-            if matches!(options.statistics_enabled, None | Some(DFParquetStatistics::Page)) {
-                options.statistics_enabled = Some(DFParquetStatistics::Chunk);
-            }
+            drop_page_statistics(options);
             // A row group's bytes are those of its encoding. A buffered value takes 8 more with a
             // dictionary, and its level takes 2, both in vectors that double.
             let has_dictionary = column_bytes >= DICTIONARY_COLUMN_BYTES;

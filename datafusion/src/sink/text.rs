@@ -22,6 +22,7 @@ use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc::Receiver;
 
 use super::budget::Needs;
+use crate::version::file_writer;
 
 /// How many batches of a file are serialized at once.
 const SERIALIZERS: usize = 4;
@@ -91,11 +92,12 @@ impl FileSink for TextSink {
             context.session_config().options().execution.objectstore_writer_buffer_size;
         let (mut writers, mut rows) = (Vec::new(), 0);
         while let Some((file, batches)) = files.recv().await {
-            let writer = ObjectWriterBuilder::new(self.compression, &file.path, Arc::clone(&store))
-                .with_buffer_size(Some(buffer_bytes))
-                .with_compression_level(self.compression_level)
-                .with_bytes_written_counter(file.size)
-                .build()?;
+            let writer = file_writer(file, |path| {
+                ObjectWriterBuilder::new(self.compression, path, Arc::clone(&store))
+                    .with_buffer_size(Some(buffer_bytes))
+                    .with_compression_level(self.compression_level)
+            });
+            let writer = writer.build()?;
             writers.push(SpawnedTask::spawn(write(batches, Arc::clone(&self.serializer), writer)));
         }
         // A writer that fails makes the demultiplexer fail too, so the writers have the cause.

@@ -7,10 +7,9 @@ use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use bytes::Bytes;
 use datafusion::common::Result;
-use datafusion::execution::{AsyncSpillWriter, SpillFile, SpillWriter, TempFileFactory};
+use datafusion::execution::{SpillFile, SpillWriter, TempFileFactory};
 use futures::executor::block_on;
 use futures::{Stream, TryStreamExt};
 use memweir::limits::Reservation;
@@ -18,6 +17,7 @@ use memweir::spill::{Block, OperatorContext, SpillError, SpillReader, SpillStrea
 use memweir::{Error, Lock, MemoryError, Task, TrackedFutureExt};
 
 use crate::error::to_datafusion;
+use crate::version::since_56;
 
 /// A merge has a reader for each of many files, and DataFusion does not count their buffers.
 const BLOCK_BYTES: usize = 128 << 10;
@@ -112,7 +112,6 @@ impl File {
     }
 }
 
-#[async_trait]
 impl SpillFile for File {
     fn size(&self) -> Option<u64> {
         let contents = self.contents.lock();
@@ -133,19 +132,25 @@ impl SpillFile for File {
         Ok(Box::new(self.clone()))
     }
 
-    async fn open_async_writer(&self) -> Result<Box<dyn AsyncSpillWriter>> {
-        Ok(Box::new(self.clone()))
+    since_56! {
+        fn open_async_writer<'file: 'future, 'future>(
+            &'file self,
+        ) -> futures::future::BoxFuture<'future, Result<Box<dyn datafusion::execution::AsyncSpillWriter>>> {
+            Box::pin(async { Ok(Box::new(self.clone()) as _) })
+        }
     }
 }
 
-#[async_trait]
-impl AsyncSpillWriter for File {
-    async fn write_all(&mut self, bytes: Bytes) -> Result<()> {
-        self.append(&bytes).await.map_err(to_datafusion)
-    }
+since_56! {
+    #[async_trait::async_trait]
+    impl datafusion::execution::AsyncSpillWriter for File {
+        async fn write_all(&mut self, bytes: Bytes) -> Result<()> {
+            self.append(&bytes).await.map_err(to_datafusion)
+        }
 
-    async fn finish(&mut self) -> Result<()> {
-        self.close().await.map_err(to_datafusion)
+        async fn finish(&mut self) -> Result<()> {
+            self.close().await.map_err(to_datafusion)
+        }
     }
 }
 

@@ -1,5 +1,8 @@
 //! DataFusion with memweir, against stock DataFusion with no limit.
 
+#[cfg(feature = "datafusion-55")]
+extern crate datafusion_55 as datafusion;
+
 mod aggregates;
 mod answers;
 mod batches;

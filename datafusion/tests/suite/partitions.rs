@@ -348,7 +348,7 @@ impl datafusion::catalog::TableProvider for Planning {
     async fn scan(
         &self,
         state: &dyn datafusion::catalog::Session,
-        _: Option<&[usize]>,
+        _: Option<&crate::query_file::job::scan::Columns>,
         _: &[datafusion::logical_expr::Expr],
         _: Option<usize>,
     ) -> datafusion::common::Result<Plan> {

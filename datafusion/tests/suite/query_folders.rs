@@ -160,7 +160,8 @@ async fn an_interval_keeps_its_months() {
 async fn a_logical_type_reaches_the_result_and_hinders_no_plan() {
     let data = Data::of(&[]).await;
     let noon = ScalarValue::Time64Microsecond(Some(43_200_000_000));
-    let zoned = Field::new("t", noon.data_type(), true).with_metadata([("adjusted_to_utc", "")]);
+    let is_utc = std::collections::HashMap::from([("adjusted_to_utc".to_owned(), String::new())]);
+    let zoned = Field::new("t", noon.data_type(), true).with_metadata(is_utc);
     let batch =
         RecordBatch::try_new(Arc::new(Schema::new(vec![zoned])), vec![noon.to_array().unwrap()])
             .unwrap();

@@ -4,11 +4,11 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use datafusion::arrow::array::RecordBatchReader;
-use datafusion::parquet::arrow::ArrowWriter;
-use datafusion::parquet::file::properties::WriterProperties;
 use datafusion::prelude::SessionContext;
+use parquet::arrow::ArrowWriter;
+use parquet::file::properties::WriterProperties;
 use tpchgen::generators::*;
+use tpchgen_arrow::arrow::array::RecordBatchReader;
 use tpchgen_arrow::*;
 
 use crate::support::*;

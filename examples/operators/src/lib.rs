@@ -9,7 +9,7 @@
 //! ```
 //! # #[global_allocator]
 //! # static ALLOC: memweir::TrackingAllocator = memweir::TrackingAllocator::new();
-//! use arrow::array::record_batch;
+//! use memweir_operators::arrow::array::record_batch;
 //! use memweir_operators::{Aggregate, Plan, Resources, SortKey};
 //!
 //! # fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -31,6 +31,11 @@
 //! # }
 //! ```
 //!
+//! # Features
+//!
+//! `arrow-60`, the default, or `arrow-59` chooses the version of [`arrow`]. With both it is 59.
+//! `parquet-codecs`, a default too, reads and writes compressed Parquet files.
+//!
 //! # Keys and payload
 //!
 //! Any Arrow type is a key, and travels as payload. Lists, structs and maps compare element by element,
@@ -51,6 +56,21 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "arrow-59")]
+pub extern crate arrow_59 as arrow;
+#[cfg(feature = "arrow-59")]
+extern crate arrow_ipc_59 as arrow_ipc;
+#[cfg(feature = "arrow-59")]
+extern crate parquet_59 as parquet_rs;
+
+#[cfg(not(feature = "arrow-59"))]
+pub extern crate arrow;
+#[cfg(not(feature = "arrow-59"))]
+extern crate parquet as parquet_rs;
+
+#[cfg(not(any(feature = "arrow-59", feature = "arrow-60")))]
+compile_error!("turn on the feature `arrow-60` or `arrow-59`");
+
 pub mod aggregate;
 pub mod batches;
 mod coalesce;
@@ -70,6 +90,7 @@ mod section;
 mod set_operation;
 pub mod sizing;
 mod sort;
+mod version;
 pub mod window;
 
 #[cfg(test)]

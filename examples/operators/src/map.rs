@@ -31,6 +31,40 @@ impl Flow {
         mapped.expand_encodings()
     }
 
+    /// Replaces each batch by the pieces that `expand` makes of it, one at a time. Each must match
+    /// `fields`, have a column, and be no larger than a batch or its input.
+    pub fn flat_map<Pieces>(
+        self,
+        label: &str,
+        fields: impl Into<arrow::datatypes::Fields>,
+        expand: impl Fn(&RecordBatch) -> Pieces + Send + Sync + 'static,
+    ) -> Flow
+    where
+        Pieces: Iterator<Item = Result<Vec<ArrayRef>, ArrowError>> + Send + 'static,
+    {
+        let (resources, schema) = (self.resources(), Arc::new(Schema::new(fields)));
+        let shared = Arc::new((expand, Arc::clone(&schema)));
+        let step = Step::new(label, 2 * resources.batch_bytes(), 0, move |context| {
+            let shared = Arc::clone(&shared);
+            Operator::new(&context.clone(), async move |mut port: Port| {
+                let (expand, schema) = &*shared;
+                while let Some(batch) = port.recv().await {
+                    let (mut pieces, bytes) = (expand(&batch), live_bytes(batch.columns()));
+                    loop {
+                        let room = context.reserve(|| bytes).await?;
+                        let Some(columns) = pieces.next() else { break };
+                        let piece = columns.and_then(|it| RecordBatch::try_new(schema.clone(), it));
+                        drop(room);
+                        send_pieces(&mut port, piece.map_err(OperatorError::Arrow)?, &resources)
+                            .await;
+                    }
+                }
+                Ok(())
+            })
+        });
+        self.then(schema, step).expand_encodings()
+    }
+
     /// Keeps the rows for which `predicate` is true. It gets slices, as in [`map`](Self::map).
     pub fn filter(
         self,

@@ -3,8 +3,8 @@
 //! A name may hold any character, so a list is read against the input's columns: a comma ends an
 //! item only where that gives columns that exist. Double quotes, as in SQL, settle what is ambiguous.
 
-use arrow::datatypes::Schema;
 use memweir::error::Printable;
+use memweir_operators::arrow::datatypes::Schema;
 use memweir_operators::{Aggregate, SortKey, WindowFunction};
 
 use crate::args::usage_error;

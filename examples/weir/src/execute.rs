@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use arrow::datatypes::SchemaRef;
 use indicatif::ProgressBar;
 use memweir::spill::TaskProfile;
 use memweir::{Bytes, Runtime};
+use memweir_operators::arrow::datatypes::SchemaRef;
 use memweir_operators::{Collected, ParquetOutput, Plan, Resources};
 use tokio::task::JoinSet;
 

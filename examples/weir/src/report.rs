@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use arrow::datatypes::SchemaRef;
-use arrow::util::display::{ArrayFormatter, FormatOptions};
 use comfy_table::{CellAlignment, Table, presets};
 use memweir::error::Printable;
 use memweir::spill::{IoMode, TaskProfile};
 use memweir::{Bytes, Runtime};
 use memweir_operators::Collected;
+use memweir_operators::arrow::datatypes::SchemaRef;
+use memweir_operators::arrow::util::display::{ArrayFormatter, FormatOptions};
 use serde::Serialize;
 
 use crate::os;

@@ -28,6 +28,12 @@ use memweir_operators::{OperatorError, ParquetTable, parquet};
 
 use super::footers::RewrittenFooters;
 
+/// The columns that a scan is asked for.
+#[cfg(feature = "datafusion-55")]
+pub type Columns = Vec<usize>;
+#[cfg(not(feature = "datafusion-55"))]
+pub type Columns = [usize];
+
 /// A plan keeps about 300 bytes of statistics for each column of each file, outside any query. A
 /// larger table goes without them, and is pruned by its row groups alone.
 const MOST_COLUMN_STATISTICS: usize = 1 << 15;
@@ -162,12 +168,12 @@ impl TableProvider for GroupScan {
     async fn scan(
         &self,
         state: &dyn Session,
-        projection: Option<&[usize]>,
+        projection: Option<&Columns>,
         filters: &[Expr],
         limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let projection =
-            projection.map_or_else(|| (0..self.positions.len()).collect(), <[_]>::to_vec);
+            projection.map_or_else(|| (0..self.positions.len()).collect(), Columns::to_owned);
         for &position in &projection {
             self.files().check_readable(position).map_err(external)?;
         }

@@ -8,7 +8,7 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::{DataType, Field, Metadata, Schema};
+use datafusion::arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, Result, TableReference, exec_datafusion_err};
 use datafusion::datasource::physical_plan::parquet::transform_schema_to_view;
@@ -92,5 +92,5 @@ fn with_metadata(part: &Projection) -> Result<Option<Arc<DFSchema>>> {
         part.schema.iter().zip(scan.table.schema().fields()).map(|((table, field), own)| {
             (table.cloned(), Arc::new(Field::clone(field).with_metadata(own.metadata().clone())))
         });
-    Ok(Some(Arc::new(DFSchema::new_with_metadata(fields.collect(), Metadata::new())?)))
+    Ok(Some(Arc::new(DFSchema::new_with_metadata(fields.collect(), Default::default())?)))
 }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::ArrayRef;
-use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Schema};
+use datafusion::arrow::array::{ArrayRef, StructArray};
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
 use datafusion::arrow::error::ArrowError;
 use datafusion::common::{Result, ScalarValue};
 use datafusion::functions_aggregate::percentile_cont::percentile_cont_udaf;
@@ -13,6 +13,7 @@ use datafusion::physical_expr::aggregate::AggregateExprBuilder;
 use datafusion::physical_plan::expressions::{Column, Literal, lit};
 use datafusion::physical_plan::udaf::AggregateFunctionExpr;
 use memweir_operators::aggregate::{self, AggregateFunction, Percentile};
+use memweir_operators::{cast_exactly, expanded_type};
 
 use crate::error::to_arrow;
 use crate::exec::Expr;
@@ -33,6 +34,10 @@ pub(super) struct Bridge {
     fraction: Option<f64>,
     /// Without keys, DataFusion runs a function's `Accumulator` even if it has one for groups.
     pub(super) has_keys: bool,
+    /// Its arguments are the function's states.
+    takes_states: bool,
+    /// The fields of its result, if that is a struct of the function's states.
+    given_states: Option<Fields>,
 }
 
 #[derive(Clone, Debug)]
@@ -62,7 +67,32 @@ impl Bridge {
                 }
             }
         }
-        Ok((Self { function, arguments, state_types, fraction, has_keys: true }, columns))
+        let bridge = Self::merging(function, Vec::new(), state_types);
+        Ok((Self { arguments, fraction, takes_states: false, ..bridge }, columns))
+    }
+
+    /// It is given states of the types `given`, and not rows.
+    pub(super) fn merging(
+        function: Arc<AggregateFunctionExpr>,
+        given: Vec<DataType>,
+        state_types: Option<Vec<DataType>>,
+    ) -> Self {
+        Self {
+            function,
+            arguments: given.into_iter().map(Argument::Column).collect(),
+            state_types,
+            fraction: None,
+            has_keys: true,
+            takes_states: true,
+            given_states: None,
+        }
+    }
+
+    pub(super) fn giving_states(self) -> Result<Self> {
+        let plain =
+            |state: FieldRef| Field::new(state.name(), expanded_type(state.data_type()), true);
+        let fields = self.function.state_fields()?.into_iter().map(plain);
+        Ok(Self { given_states: Some(fields.collect()), ..self })
     }
 
     fn groups_accumulator(&self) -> Result<Box<dyn GroupsAccumulator>> {
@@ -76,7 +106,10 @@ impl Bridge {
 
 impl AggregateFunction for Bridge {
     fn field(&self) -> FieldRef {
-        self.function.field()
+        match self.given_states.clone() {
+            Some(states) => Arc::new(Field::new_struct(self.function.name(), states, true)),
+            None => self.function.field(),
+        }
     }
 
     fn accumulator(&self) -> Result<Box<dyn aggregate::GroupsAccumulator>, ArrowError> {
@@ -141,13 +174,22 @@ impl aggregate::GroupsAccumulator for Accumulator {
                 Argument::Column(_) => columns.next().map(Ok),
             });
             let arguments = arguments.collect::<Result<Vec<_>>>()?;
-            self.inner.update_batch(&arguments, &groups[rows], None, group_count)
+            match self.bridge.takes_states {
+                true => self.inner.merge_batch(&arguments, &groups[rows], group_count),
+                false => self.inner.update_batch(&arguments, &groups[rows], None, group_count),
+            }
         });
         updated.map_err(to_arrow)
     }
 
     fn finish(mut self: Box<Self>) -> Result<ArrayRef, ArrowError> {
-        self.inner.evaluate(EmitTo::All).map_err(to_arrow)
+        let Some(fields) = self.bridge.given_states else {
+            return self.inner.evaluate(EmitTo::All).map_err(to_arrow);
+        };
+        let states = self.inner.state(EmitTo::All).map_err(to_arrow)?;
+        let states = states.iter().zip(&fields).map(|(it, own)| cast_exactly(it, own.data_type()));
+        let states = states.collect::<Result<_, _>>()?;
+        Ok(Arc::new(StructArray::try_new(fields, states, None)?))
     }
 
     fn take_states(&mut self, count: usize) -> Result<Vec<ArrayRef>, ArrowError> {

@@ -46,28 +46,17 @@ impl Call {
         skipped_sort: Option<&LexOrdering>,
     ) -> Result<Self> {
         let (name, mut function) = (built_in_name(original).unwrap_or(""), Arc::clone(original));
-        let is_column = original.expressions().into_iter().map(|it| !it.is::<Literal>());
-        let is_distinct = original.is_distinct()
-            && DEDUPLICATED.contains(&name)
-            && is_column.enumerate().all(|(at, is_column)| is_column == (at == 0));
+        let is_distinct = is_deduplicated(name, original);
         if is_distinct {
             function = rebuilt(&function, input, function.order_bys())?;
         }
         let fraction = fraction_of(name, &function);
-        let sensitivity = function.fun().order_sensitivity();
-        let mut order = match function.order_bys() {
-            _ if is_distinct || fraction.is_some() || sensitivity.is_insensitive() => Vec::new(),
-            [] => skipped_sort.map_or_else(Vec::new, |order| order.to_vec()),
-            own => own.to_vec(),
+        let (mut function, order) = match is_distinct || fraction.is_some() {
+            true => (function, Vec::new()),
+            false => with_order(function, skipped_sort)?,
         };
-        // A function that only benefits from an order, as `first_value` does, can be pre-aggregated.
-        if function.order_sensitivity() == AggregateOrderSensitivity::Beneficial
-            && let Some(unordered) = Arc::clone(&function).with_beneficial_ordering(false)?
-        {
-            (function, order) = (Arc::new(unordered), Vec::new());
-        }
         // These list their rows as they come, so they need not keep sort keys as well.
-        let lists_rows = matches!(name, "array_agg" | "string_agg") && !function.is_distinct();
+        let lists_rows = lists_rows(&function);
         if lists_rows && !function.is_reversed() {
             function = rebuilt(&function, input, &[])?;
         }
@@ -75,6 +64,79 @@ impl Call {
         let (bridge, arguments) = Bridge::new(function, input, states, fraction)?;
         Ok(Self { bridge, arguments, filter, is_distinct, order })
     }
+
+    /// Its result is a struct of the states that DataFusion's first stage would give.
+    pub(super) fn giving_states(
+        function: &Arc<AggregateFunctionExpr>,
+        filter: Option<Expr>,
+        input: &SchemaRef,
+        skipped_sort: Option<&LexOrdering>,
+    ) -> Result<Self> {
+        let (function, order) = with_order(Arc::clone(function), skipped_sort)?;
+        let states = state_types(&function, true).filter(|_| !lists_rows(&function));
+        let (bridge, arguments) = Bridge::new(function, input, states, None)?;
+        Ok(Self { bridge: bridge.giving_states()?, arguments, filter, is_distinct: false, order })
+    }
+
+    /// It is fed the columns `states` of `input`.
+    pub(super) fn merging(
+        function: &Arc<AggregateFunctionExpr>,
+        states: &[Expr],
+        filter: Option<Expr>,
+        input: &Schema,
+    ) -> Result<Self> {
+        let types = states.iter().map(|state| state.data_type(input)).collect::<Result<_>>()?;
+        let own_states = state_types(function, true).filter(|_| !lists_rows(function));
+        let bridge = Bridge::merging(Arc::clone(function), types, own_states);
+        Ok(Self { bridge, arguments: states.to_vec(), filter, is_distinct: false, order: vec![] })
+    }
+
+    /// For a function that [`lists_values`]: it is fed `values`, and not its argument.
+    pub(super) fn reading(self, values: &Expr) -> Self {
+        Self { arguments: vec![Arc::clone(values); self.arguments.len()], ..self }
+    }
+}
+
+fn is_deduplicated(name: &str, function: &AggregateFunctionExpr) -> bool {
+    let is_column = function.expressions().into_iter().map(|it| !it.is::<Literal>());
+    function.is_distinct()
+        && DEDUPLICATED.contains(&name)
+        && is_column.enumerate().all(|(at, is_column)| is_column == (at == 0))
+}
+
+fn lists_rows(function: &AggregateFunctionExpr) -> bool {
+    matches!(built_in_name(function), Some("array_agg" | "string_agg")) && !function.is_distinct()
+}
+
+/// Whether the state of `function` is a list of its argument's values, and it needs no group to fit
+/// when it is fed those.
+pub(super) fn lists_values(function: &AggregateFunctionExpr, input: &Schema) -> bool {
+    let name = built_in_name(function).unwrap_or("");
+    let (arguments, states) = (function.expressions(), function.state_fields().unwrap_or_default());
+    let (Some(value), [state]) = (arguments.first(), &states[..]) else { return false };
+    let DataType::List(item) = state.data_type() else { return false };
+    (is_deduplicated(name, function) || fraction_of(name, function).is_some())
+        && function.order_bys().iter().all(|key| &key.expr == value)
+        && value.data_type(input).is_ok_and(|own| own == *item.data_type() && !own.is_nested())
+}
+
+/// The order that `function` must be fed in, and the function to feed.
+fn with_order(
+    function: Arc<AggregateFunctionExpr>,
+    skipped_sort: Option<&LexOrdering>,
+) -> Result<(Arc<AggregateFunctionExpr>, Vec<PhysicalSortExpr>)> {
+    // A function that only benefits from an order, as `first_value` does, can be pre-aggregated.
+    if function.order_sensitivity() == AggregateOrderSensitivity::Beneficial
+        && let Some(unordered) = Arc::clone(&function).with_beneficial_ordering(false)?
+    {
+        return Ok((Arc::new(unordered), Vec::new()));
+    }
+    let order = match function.order_bys() {
+        _ if function.fun().order_sensitivity().is_insensitive() => Vec::new(),
+        [] => skipped_sort.map_or_else(Vec::new, |order| order.to_vec()),
+        own => own.to_vec(),
+    };
+    Ok((function, order))
 }
 
 /// `function` without `DISTINCT`, and with this `ORDER BY`.

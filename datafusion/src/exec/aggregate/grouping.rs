@@ -4,10 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
-    ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions, new_null_array,
+    ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions, UInt64Array, new_null_array,
 };
+use datafusion::arrow::compute::kernels::numeric::div;
 use datafusion::arrow::compute::{concat, filter, take};
-use datafusion::arrow::datatypes::Schema;
+use datafusion::arrow::datatypes::{DataType, Schema};
 use datafusion::common::Result;
 use datafusion::physical_plan::aggregates::{PhysicalGroupBy, evaluate_group_by};
 use datafusion::physical_plan::udaf::AggregateFunctionExpr;
@@ -17,17 +18,30 @@ use crate::error::to_arrow;
 use crate::exec::relation::{Evaluated, Term};
 use crate::exec::{Expr, list};
 
+/// A state that lists this many values stays small beside a batch.
+const PART_ROWS: u64 = 1 << 14;
+
 #[derive(Debug)]
 pub(super) struct Grouping {
     group_by: PhysicalGroupBy,
     keys: Vec<Expr>,
     /// Any so many groups will do.
     pub(super) limit: Option<usize>,
+    /// A further key, which is not output, divides each group into parts of bounded size.
+    has_parts: bool,
 }
 
 impl Grouping {
     pub(super) fn new(group_by: &PhysicalGroupBy, limit: Option<usize>) -> Self {
-        Self { group_by: group_by.clone(), keys: group_by.input_exprs(), limit }
+        Self { group_by: group_by.clone(), keys: group_by.input_exprs(), limit, has_parts: false }
+    }
+
+    pub(super) fn in_parts(self, has_parts: bool) -> Self {
+        Self { has_parts, ..self }
+    }
+
+    fn term_count(&self) -> usize {
+        self.keys.len() + usize::from(self.has_parts)
     }
 
     pub(super) fn keys(&self) -> &[Expr] {
@@ -36,7 +50,7 @@ impl Grouping {
 
     /// How many columns identify a group: the keys, and the grouping set if there are any.
     pub(super) fn width(&self) -> usize {
-        self.group_by.num_group_exprs()
+        self.group_by.num_group_exprs() + usize::from(self.has_parts)
     }
 
     /// The key in output `column`, if all rows with one value of it make only groups with that value.
@@ -45,7 +59,11 @@ impl Grouping {
     }
 
     pub(super) fn terms(&self, input: &Schema) -> Result<Vec<Term>> {
-        self.keys.iter().map(|key| Ok(Term::of(key, input)?.for_equality())).collect()
+        let part = Term::row_numbers().converted(DataType::UInt64, |rows, _| {
+            Ok(div(&rows, &UInt64Array::new_scalar(PART_ROWS))?)
+        });
+        let keys = self.keys.iter().map(|key| Ok(Term::of(key, input)?.for_equality()));
+        keys.chain(self.has_parts.then_some(Ok(part))).collect()
     }
 
     /// For each grouping set, if there are any, whether it has each key.
@@ -61,7 +79,7 @@ impl Grouping {
         functions: &[Aggregate],
     ) -> Result<Flow, OperatorError> {
         let (names, flow) = (input.names(), input.flow);
-        let keys: Vec<&str> = names[..self.keys.len()].iter().map(String::as_str).collect();
+        let keys: Vec<&str> = names[..self.term_count()].iter().map(String::as_str).collect();
         match (self.sets(), self.limit) {
             (Some(sets), _) => flow.aggregate_grouping_sets(&keys, sets, functions),
             (None, Some(limit)) if functions.is_empty() => flow.distinct_at_least(&keys, limit),
@@ -77,7 +95,7 @@ impl Grouping {
         aggregate: impl FnOnce(Flow, &[&str]) -> Result<Flow, OperatorError>,
     ) -> Result<Flow, OperatorError> {
         let (names, flow) = (input.names(), input.flow);
-        let keys: Vec<&str> = names[..self.keys.len()].iter().map(String::as_str).collect();
+        let keys: Vec<&str> = names[..self.term_count()].iter().map(String::as_str).collect();
         let Some(sets) = self.sets() else { return aggregate(flow, &keys) };
         let width = flow.schema().fields().len();
         let flow = flow.expand_grouping_sets(&keys, sets)?;

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray};
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, Int64Array};
+use datafusion::arrow::compute::kernels::zip::zip;
 use datafusion::arrow::compute::{is_null, nullif};
 use datafusion::arrow::datatypes::{
     DECIMAL128_MAX_PRECISION, DataType, Decimal128Type, Decimal256Type, DecimalType, Field,
@@ -28,7 +29,8 @@ use crate::exec::relation::{Relation, Term, place_in};
 pub(super) struct Measure {
     kind: Kind,
     function: Arc<AggregateFunctionExpr>,
-    argument: Expr,
+    /// One, except for a `MergedAverage`.
+    arguments: Vec<Expr>,
     /// Its `FILTER` clause.
     filter: Option<Expr>,
 }
@@ -44,6 +46,10 @@ enum Kind {
     FloatAverage,
     /// A sum and a count, which DataFusion's own accumulator divides.
     DecimalAverage,
+    /// The sum of partial counts.
+    MergedCount,
+    /// The sums of partial sums and of partial counts, divided in the same way.
+    MergedAverage,
 }
 
 /// Groups `input`, and computes `measures`.
@@ -55,15 +61,15 @@ pub(super) fn aggregate(
     let mut terms = grouping.terms(input.schema())?;
     let key_count = terms.len();
     for measure in measures {
-        terms.extend(measure.input(input.schema())?);
+        terms.extend(measure.inputs(input.schema())?);
     }
     let evaluated = input.evaluate(terms);
     let mut arguments = evaluated.columns[key_count..].iter();
     // Measures share equal functions: an average can reuse a sum and a count.
     let (mut functions, mut columns) = (Vec::new(), Vec::new());
     for measure in measures {
-        let argument = (measure.kind != Kind::CountRows).then(|| arguments.next()).flatten();
-        let own = measure.functions(argument.map(|&at| evaluated.flow.schema().field(at)));
+        let own = arguments.by_ref().take(measure.arguments.len());
+        let own = measure.functions(own.map(|&at| evaluated.flow.schema().field(at)).collect());
         let column = |function| grouping.width() + place_in(&mut functions, function);
         columns.push(own.into_iter().map(column).collect::<Vec<_>>());
     }
@@ -113,26 +119,60 @@ impl Measure {
             }
             _ => return None,
         };
-        Some(Self { kind, function: Arc::clone(function), argument, filter })
+        let arguments = Vec::from_iter((kind != Kind::CountRows).then_some(argument));
+        Some(Self { kind, function: Arc::clone(function), arguments, filter })
     }
 
-    /// The argument of memweir's functions. It is NULL in rows that the `FILTER` clause drops.
-    fn input(&self, schema: &Schema) -> Result<Option<Term>> {
-        let term = match &self.filter {
-            Some(filter) => Term::guarded(&self.argument, filter, schema)?,
-            None => Term::of(&self.argument, schema)?,
+    /// Computes `function` from its `states` in `input`. `None` if memweir cannot.
+    pub(super) fn merging(
+        function: &Arc<AggregateFunctionExpr>,
+        states: &[Expr],
+        input: &Schema,
+    ) -> Option<Self> {
+        use DataType::{Decimal128, Float64, Int64, UInt64};
+        let types = states.iter().map(|state| state.data_type(input).ok());
+        let udf = function.fun().inner();
+        let kind = match &types.collect::<Option<Vec<_>>>()?[..] {
+            [values] if udf.is::<Min>() && has_extremes(values) => Kind::Min,
+            [values] if udf.is::<Max>() && has_extremes(values) => Kind::Max,
+            _ if function.is_distinct() => return None,
+            [Int64] if udf.is::<Count>() => Kind::MergedCount,
+            [Int64 | UInt64 | Float64 | Decimal128(..)] if udf.is::<Sum>() => Kind::Sum,
+            [UInt64, Float64 | Decimal128(..)]
+                if udf.is::<Avg>() && function.groups_accumulator_supported() =>
+            {
+                Kind::MergedAverage
+            }
+            _ => return None,
         };
-        Ok(match self.kind {
-            Kind::CountRows => None,
-            // DataFusion counts the two zeros apart.
-            Kind::CountDistinct | Kind::Min | Kind::Max => Some(term.for_order()),
-            _ => Some(term),
-        })
+        let arguments = states.iter().rev().cloned().collect();
+        Some(Self { kind, function: Arc::clone(function), arguments, filter: None })
     }
 
-    /// The functions of memweir's that compute this measure from `input`.
-    fn functions(&self, input: Option<&Field>) -> Vec<Aggregate> {
-        let Some(input) = input else { return vec![Aggregate::CountRows] };
+    /// It is fed `values`, and not its argument.
+    pub(super) fn reading(self, values: &Expr) -> Self {
+        Self { arguments: vec![Arc::clone(values)], ..self }
+    }
+
+    /// The arguments of memweir's functions. They are NULL in rows that the `FILTER` clause drops.
+    fn inputs(&self, schema: &Schema) -> Result<Vec<Term>> {
+        let input = |argument| {
+            let term = match &self.filter {
+                Some(filter) => Term::guarded(argument, filter, schema)?,
+                None => Term::of(argument, schema)?,
+            };
+            Ok(match self.kind {
+                // DataFusion counts the two zeros apart.
+                Kind::CountDistinct | Kind::Min | Kind::Max => term.for_order(),
+                _ => term,
+            })
+        };
+        self.arguments.iter().map(input).collect()
+    }
+
+    /// The functions of memweir's that compute this measure from `inputs`.
+    fn functions(&self, inputs: Vec<&Field>) -> Vec<Aggregate> {
+        let Some(input) = inputs.first() else { return vec![Aggregate::CountRows] };
         let column = input.name().clone();
         let count = match input.is_nullable() || input.data_type().is_null() {
             true => Aggregate::Count(column.clone()),
@@ -143,7 +183,9 @@ impl Measure {
             Kind::CountDistinct => vec![Aggregate::CountDistinct(column)],
             Kind::Min => vec![Aggregate::Min(column)],
             Kind::Max => vec![Aggregate::Max(column)],
-            Kind::Sum => vec![Aggregate::WideSum(column)],
+            Kind::Sum | Kind::MergedCount | Kind::MergedAverage => {
+                inputs.iter().map(|input| Aggregate::WideSum(input.name().clone())).collect()
+            }
             Kind::FloatAverage => vec![Aggregate::Avg(column)],
             Kind::DecimalAverage => vec![Aggregate::WideSum(column), count],
         }
@@ -159,7 +201,11 @@ impl Measure {
             Kind::Sum if !wanted.is_floating() => {
                 term.converted(wanted, move |sums, _| narrow_sums(&function, &sums))
             }
-            Kind::DecimalAverage => {
+            Kind::MergedCount => term.converted(wanted, move |sums, _| {
+                let counts = narrow_sums(&function, &sums)?;
+                Ok(zip(&is_null(&counts)?, &Int64Array::new_scalar(0), &counts)?)
+            }),
+            Kind::DecimalAverage | Kind::MergedAverage => {
                 let counts = columns[1];
                 term.converted(wanted, move |sums, batch| {
                     average(&function, &sums, batch.column(counts))

@@ -27,9 +27,11 @@ pub(super) fn state_types(
     Some(fields.iter().map(|field| field.data_type().clone()).collect())
 }
 
-/// Whether the state of a group in `first`, which reads the input rows, does not grow with them.
+/// Whether the state of a group in `first`, the first stage that the plan has, does not grow with its
+/// rows.
 pub(crate) fn has_bounded_states(first: &AggregateExec) -> bool {
-    let is_staged = *first.mode() == AggregateMode::Partial;
+    let is_staged =
+        !matches!(first.mode(), AggregateMode::Single | AggregateMode::SinglePartitioned);
     let has_one_group = first.group_expr().is_true_no_grouping();
     first.aggr_expr().iter().all(|function| has_bounded_state(function, is_staged, has_one_group))
 }

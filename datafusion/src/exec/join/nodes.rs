@@ -16,6 +16,7 @@ use datafusion::physical_plan::joins::{
 use super::Join;
 use crate::Node;
 use crate::exec::Expr;
+use crate::version::{merge_join_projection, value_keys};
 
 impl Join {
     /// Whether the host has already built the hash table of `node`. DataFusion shows that only by
@@ -87,7 +88,7 @@ impl Join {
             build_side: if has_right_list { JoinSide::Right } else { JoinSide::Left },
             on: node.on.clone(),
             nulls_match,
-            value_keys: node.null_aware.then_some(node.null_aware_value_keys.max(1)),
+            value_keys: node.null_aware.then(|| value_keys(node)),
             dynamic_filter: node.dynamic_expressions_produced().pop(),
             pruning_keys: pruning_keys.collect(),
             ..Self::without_keys(node, node.join_type, node.filter.clone(), projection)
@@ -96,7 +97,7 @@ impl Join {
 
     /// DataFusion's keeps the keys of all rows of one key in memory, even if it spills those rows.
     fn of_sort_merge(node: &SortMergeJoinExec) -> Self {
-        let projection = node.projection.as_deref();
+        let projection = merge_join_projection(node);
         Self {
             build_side: SortMergeJoinExec::probe_side(&node.join_type).negate(),
             on: node.on.clone(),

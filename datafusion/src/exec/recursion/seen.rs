@@ -8,7 +8,6 @@ use datafusion::arrow::compute::filter_record_batch;
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::arrow::row::{RowConverter, Rows, SortField};
 use datafusion::common::Result;
-use datafusion::common::float_semantics::normalize_floats;
 use datafusion::execution::TaskContext;
 use memweir::TrackedFutureExt;
 use memweir::spill::{OperatorContext, Record};
@@ -18,6 +17,7 @@ use super::keys::Keys;
 use crate::error::to_datafusion;
 use crate::exec::restore;
 use crate::nodes::most_held_bytes;
+use crate::version::normalize_floats;
 
 /// The hash table takes at most 1/N of the ceiling.
 const TABLE_SHARE: usize = 8;

@@ -12,9 +12,7 @@ use datafusion::common::cast::as_boolean_array;
 use datafusion::common::{Result, ScalarValue, internal_err};
 use datafusion::logical_expr::Accumulator;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
-use datafusion::physical_expr::window::{
-    AggregateWindowExpr, PlainAggregateWindowExpr, SlidingAggregateWindowExpr,
-};
+use datafusion::physical_expr::window::{PlainAggregateWindowExpr, SlidingAggregateWindowExpr};
 use datafusion::physical_plan::WindowExpr;
 use memweir::Error;
 use memweir_operators::window::FrameAccumulator;
@@ -22,18 +20,11 @@ use memweir_operators::window::FrameAccumulator;
 use crate::error::to_memweir;
 use crate::exec::restore::for_each_piece;
 
-/// The two views of `function`, if it is an aggregate.
-pub(super) fn as_aggregate(
-    function: &dyn WindowExpr,
-) -> Option<(&dyn AggregateWindowExpr, &AggregateFunctionExpr)> {
+/// The aggregate that `function` is, if it is one.
+pub(super) fn as_aggregate(function: &dyn WindowExpr) -> Option<&AggregateFunctionExpr> {
     let any = function.as_any();
-    match any.downcast_ref::<PlainAggregateWindowExpr>() {
-        Some(plain) => Some((plain, plain.get_aggregate_expr())),
-        None => {
-            let sliding = any.downcast_ref::<SlidingAggregateWindowExpr>()?;
-            Some((sliding, sliding.get_aggregate_expr()))
-        }
-    }
+    let plain = any.downcast_ref().map(PlainAggregateWindowExpr::get_aggregate_expr);
+    plain.or(any.downcast_ref().map(SlidingAggregateWindowExpr::get_aggregate_expr))
 }
 
 pub(super) struct Bridge {
@@ -106,7 +97,10 @@ impl FrameAccumulator for Bridge {
     fn reset(&mut self) -> Result<(), Error> {
         self.accumulator = None;
         let accumulator = match as_aggregate(&*self.function) {
-            Some((window, _)) => window.get_accumulator(),
+            Some(aggregate) if self.function.as_any().is::<SlidingAggregateWindowExpr>() => {
+                aggregate.create_sliding_accumulator()
+            }
+            Some(aggregate) => aggregate.create_accumulator(),
             None => internal_err!("{} is no aggregate", self.function.name()),
         };
         self.accumulator = Some(accumulator.map_err(to_memweir)?);

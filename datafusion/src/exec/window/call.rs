@@ -26,6 +26,7 @@ use super::evaluator::HostFunction;
 use super::frame::{frame_of, range_key};
 use crate::exec::aggregate::has_bounded_state;
 use crate::exec::relation::Term;
+use crate::version::{ignores_nulls, is_reversed, window_filter};
 
 /// A function whose columns have no names yet.
 pub(super) struct Call {
@@ -58,14 +59,14 @@ impl Call {
     pub(super) fn of(function: &Arc<dyn WindowExpr>, input: &Schema) -> Result<Self> {
         let (expressions, field) = (function.expressions(), function.field()?);
         let terms = expressions.iter().map(|expr| Term::of(expr, input));
-        let (kind, arguments) = if let Some((window, aggregate)) = as_aggregate(&**function) {
+        let (kind, arguments) = if let Some(aggregate) = as_aggregate(&**function) {
             let (mut arguments, udf) =
                 (terms.collect::<Result<Vec<_>>>()?, aggregate.fun().inner());
             // DataFusion's sliding `min` and `max` can hold every row of the frame.
             let is_extreme = (udf.is::<Min>() || udf.is::<Max>())
                 && !function.get_window_frame().is_ever_expanding()
                 && !field.data_type().is_nested();
-            let kind = match (is_extreme, window.filter_expr()) {
+            let kind = match (is_extreme, window_filter(&**function)?) {
                 (true, filter) => {
                     if let Some(filter) = filter {
                         arguments = vec![Term::guarded(&expressions[0], filter, input)?];
@@ -131,7 +132,7 @@ impl Call {
 /// Whether `function` may keep a frame or a partition in a state that cannot be spilled.
 pub(crate) fn has_growing_state(function: &dyn WindowExpr) -> bool {
     match (as_aggregate(function), as_udf(function), function.field()) {
-        (Some((_, aggregate)), ..) => !has_bounded_state(aggregate, false, true),
+        (Some(aggregate), ..) => !has_bounded_state(aggregate, false, true),
         (_, Some(udf), Ok(field)) => {
             ranking(udf).is_none() && nth(udf, field.data_type()).is_none()
         }
@@ -166,7 +167,7 @@ fn ranking(udf: &WindowUDFExpr) -> Option<Ranking> {
 
 /// The kind of `first_value`, `last_value`, `nth_value`, `lag` or `lead`.
 fn nth(udf: &WindowUDFExpr, result: &DataType) -> Option<Kind> {
-    let (function, ignores_nulls) = (udf.fun().inner(), udf.ignore_nulls());
+    let (function, ignores_nulls) = (udf.fun().inner(), ignores_nulls(udf));
     // The second argument, counted the other way if the optimizer has reversed the window.
     let count = || {
         let count = match literal(udf, 1) {
@@ -174,7 +175,7 @@ fn nth(udf: &WindowUDFExpr, result: &DataType) -> Option<Kind> {
             Some(null) if null.is_null() => 0,
             Some(count) => count.cast_to(&DataType::Int64).and_then(i64::try_from).ok()?,
         };
-        Some(if udf.is_reversed() { count.saturating_neg() } else { count })
+        Some(if is_reversed(udf) { count.saturating_neg() } else { count })
     };
     let null = new_null_array(result, 1);
     if let Some(value) = function.downcast_ref::<NthValue>() {

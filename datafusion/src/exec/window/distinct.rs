@@ -20,6 +20,7 @@ use super::accumulator::as_aggregate;
 use crate::error::to_datafusion;
 use crate::exec::Expr;
 use crate::exec::relation::{Relation, Term};
+use crate::version::window_filter;
 
 /// If `function` is such a count: `input` with one more column, and the plain count that reads it.
 /// Otherwise both as they are.
@@ -29,15 +30,15 @@ pub(super) fn without_set(
     function: &Arc<dyn WindowExpr>,
 ) -> Result<(Relation, Arc<dyn WindowExpr>)> {
     let (arguments, frame) = (function.expressions(), function.get_window_frame());
-    let count = as_aggregate(&**function).filter(|(_, aggregate)| {
+    let count = as_aggregate(&**function).filter(|aggregate| {
         aggregate.is_distinct()
             && aggregate.fun().inner().is::<Count>()
             && frame.is_ever_expanding()
     });
-    let (Some((window, count)), [argument]) = (count, &arguments[..]) else {
+    let (Some(count), [argument]) = (count, &arguments[..]) else {
         return Ok((input, Arc::clone(function)));
     };
-    let value = match window.filter_expr() {
+    let value = match window_filter(&**function)? {
         Some(filter) => Term::guarded(argument, filter, input.schema())?,
         None => Term::of(argument, input.schema())?,
     };
@@ -45,7 +46,7 @@ pub(super) fn without_set(
     let numbered = with_occurrences(input, partition_by, value)?;
 
     let is_first: Expr = Arc::new(BinaryExpr::new(occurrence, Operator::Eq, lit(1u64)));
-    let filter = window.filter_expr().into_iter().fold(is_first, |is_first, filter| {
+    let filter = window_filter(&**function)?.into_iter().fold(is_first, |is_first, filter| {
         Arc::new(BinaryExpr::new(Arc::clone(filter), Operator::And, is_first))
     });
     let plain = AggregateExprBuilder::new(Arc::new(count.fun().clone()), arguments)

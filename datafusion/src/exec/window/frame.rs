@@ -15,7 +15,10 @@ use crate::error::to_memweir;
 /// The key that the frame's offsets are added to, if it is a `RANGE` frame that has any.
 pub(super) fn range_key(function: &dyn WindowExpr) -> Option<&PhysicalSortExpr> {
     let frame = function.get_window_frame();
-    let has_offsets = frame.units == WindowFrameUnits::Range && !frame.free_range();
+    let is_offset =
+        |bound: &WindowFrameBound| !bound.is_unbounded() && *bound != WindowFrameBound::CurrentRow;
+    let has_offsets = frame.units == WindowFrameUnits::Range
+        && (is_offset(&frame.start_bound) || is_offset(&frame.end_bound));
     function.order_by().first().filter(|_| has_offsets)
 }
 

@@ -6,7 +6,7 @@ use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_plan::InputOrderMode;
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::joins::{
-    AsOfJoinExec, CrossJoinExec, HashJoinExec, PiecewiseMergeJoinExec, SymmetricHashJoinExec,
+    CrossJoinExec, HashJoinExec, PiecewiseMergeJoinExec, SymmetricHashJoinExec,
 };
 use datafusion::physical_plan::recursive_query::RecursiveQueryExec;
 use datafusion::physical_plan::sorts::partial_sort::PartialSortExec;
@@ -15,6 +15,7 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 
 use crate::Node;
+use crate::version::is_asof_join;
 
 pub(super) fn cannot_spill(node: &Node) -> bool {
     if let Some(aggregation) = node.downcast_ref::<AggregateExec>() {
@@ -35,7 +36,7 @@ pub(super) fn cannot_spill(node: &Node) -> bool {
         || node.is::<WindowAggExec>()
         || node.is::<HashJoinExec>()
         || node.is::<CrossJoinExec>()
-        || node.is::<AsOfJoinExec>()
+        || is_asof_join(node)
         || node.is::<PiecewiseMergeJoinExec>()
         || node.is::<SymmetricHashJoinExec>()
         || node.is::<RecursiveQueryExec>()

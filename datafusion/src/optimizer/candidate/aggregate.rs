@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use datafusion::physical_plan::ExecutionPlan;
-use datafusion::physical_plan::aggregates::order::GroupClusteringMode;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
@@ -13,19 +12,30 @@ use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMerge
 use super::{Candidate, Order};
 use crate::Node;
 use crate::exec::aggregate::{Aggregation, has_bounded_states};
+use crate::version::has_sorted_groups;
 
 /// A top-K of this many groups of fixed width takes about 1 MiB.
 const MOST_TOP_GROUPS: usize = 10_000;
 
 pub(super) fn candidate(node: &Node) -> Option<Candidate<'_>> {
     let last = node.downcast_ref::<AggregateExec>()?;
-    let (first, has_exchange) = first_stage(last)?;
-    if is_bounded(first, last) {
-        return None;
-    }
+    // Where no first stage is found, the other stage is elsewhere, as on another machine.
+    let (first, has_exchange) = first_stage(last).unwrap_or((last, false));
     // memweir's aggregation needs no sorted input, and sorts for the functions that do.
     let sort = whole_sort(first.input());
-    let aggregation = Aggregation::of(first, last, sort.map(SortExec::expr)).ok()?;
+    let order = sort.map(SortExec::expr);
+    let aggregation = match (first.mode(), last.mode()) {
+        // DataFusion's gives its groups early when memory is short, which beats spilling them.
+        (_, AggregateMode::Partial) if has_bounded_states(first) => return None,
+        (_, AggregateMode::Partial) => Aggregation::first_stage(first, order),
+        (_, AggregateMode::PartialReduce) => return None,
+        _ if is_bounded(first, last) => return None,
+        (AggregateMode::Final | AggregateMode::FinalPartitioned, _) => {
+            Aggregation::last_stage(last)
+        }
+        _ => Aggregation::of(first, last, order),
+    };
+    let aggregation = aggregation.ok()?;
     Some(Candidate {
         operation: Arc::new(aggregation),
         inputs: vec![sort.map_or(first.input(), SortExec::input)],
@@ -77,10 +87,7 @@ fn is_bounded(first: &AggregateExec, last: &AggregateExec) -> bool {
                 && stage.schema().fields().iter().all(|field| field.data_type().is_primitive())
         }
         // Sorted input leaves it the groups of one batch.
-        _ => {
-            stage.group_expr().is_true_no_grouping()
-                || *stage.group_clustering_mode() == GroupClusteringMode::Full
-        }
+        _ => stage.group_expr().is_true_no_grouping() || has_sorted_groups(stage),
     };
     has_few_groups(first) && has_few_groups(last) && has_bounded_states(first)
 }

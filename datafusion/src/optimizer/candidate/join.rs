@@ -4,9 +4,7 @@ use std::sync::Arc;
 
 use datafusion::common::Result;
 use datafusion::physical_plan::ExecutionPlanProperties;
-use datafusion::physical_plan::joins::{
-    AsOfJoinExec, HashJoinExec, PiecewiseMergeJoinExec, SortMergeJoinExec,
-};
+use datafusion::physical_plan::joins::{HashJoinExec, PiecewiseMergeJoinExec, SortMergeJoinExec};
 use datafusion::physical_plan::recursive_query::RecursiveQueryExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 
@@ -17,6 +15,7 @@ use crate::exec::recursion::Recursion;
 use crate::nodes::AsOfJoin;
 use crate::optimizer::partitions::{needs_all_partitions, partitions};
 use crate::optimizer::properties::Requirements;
+use crate::version::is_asof_join;
 
 /// Whether the nodes under `node` must stay as they are.
 pub(crate) fn must_stay(node: &Node) -> bool {
@@ -29,7 +28,7 @@ pub(crate) fn must_stay(node: &Node) -> bool {
 pub(crate) fn substitute(node: &Node) -> Result<Option<Node>> {
     match node.downcast_ref() {
         Some(recursion) => Ok(Recursion::of(recursion)?.map(|ours| Arc::new(ours) as Node)),
-        None => node.is::<AsOfJoinExec>().then(|| AsOfJoin::in_place_of(node)).transpose(),
+        None => is_asof_join(node).then(|| AsOfJoin::in_place_of(node)).transpose(),
     }
 }
 

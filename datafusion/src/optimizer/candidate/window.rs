@@ -10,8 +10,6 @@ use std::sync::Arc;
 
 use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNode;
-use datafusion::functions_window::rank::{dense_rank_udwf, rank_udwf};
-use datafusion::functions_window::row_number::row_number_udwf;
 use datafusion::logical_expr::{Operator, WindowFrame, WindowFunctionDefinition};
 use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
@@ -21,7 +19,7 @@ use datafusion::physical_plan::filter::{FilterExec, FilterExecBuilder};
 use datafusion::physical_plan::limit::LocalLimitExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
-use datafusion::physical_plan::sorts::partitioned_topk::{PartitionedTopKExec, WindowFnKind};
+use datafusion::physical_plan::sorts::partitioned_topk::PartitionedTopKExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 use datafusion::physical_plan::windows::{
@@ -34,6 +32,7 @@ use crate::Node;
 use crate::exec::window::{Window, has_growing_state};
 use crate::optimizer::partitions::partitions;
 use crate::optimizer::properties::keeps_order;
+use crate::version::ranking_of;
 
 pub(super) fn candidate(node: &Node) -> Option<Candidate<'_>> {
     let functions = functions_of(node).filter(|_| is_sorted(node))?;
@@ -161,14 +160,11 @@ fn window_over(window: &Node, mut input: Node) -> Result<Node> {
 /// If `node` is a top-K for each partition: the sort, window and filter that it stands for.
 pub(crate) fn as_ranking_filter(node: &Node) -> Result<Option<Node>> {
     let Some(top) = node.downcast_ref::<PartitionedTopKExec>() else { return Ok(None) };
-    let function = WindowFunctionDefinition::WindowUDF(match top.fn_kind() {
-        WindowFnKind::RowNumber => row_number_udwf(),
-        WindowFnKind::Rank => rank_udwf(),
-        WindowFnKind::DenseRank => dense_rank_udwf(),
-    });
+    let (function, column_name) = ranking_of(top);
+    let function = WindowFunctionDefinition::WindowUDF(function);
     let (partition_by, order_by) = top.expr().split_at(top.partition_prefix_len());
     let partition_by: Vec<_> = partition_by.iter().map(|key| Arc::clone(&key.expr)).collect();
-    let name = top.ranking_field().map_or("ranking", |field| field.name());
+    let name = column_name.unwrap_or("ranking");
     let (schema, frame) = (top.input().schema(), Arc::new(WindowFrame::new(Some(true))));
     let width = schema.fields().len();
     let ranking = create_window_expr(
@@ -188,7 +184,7 @@ pub(crate) fn as_ranking_filter(node: &Node) -> Result<Option<Node>> {
     let window = BoundedWindowAggExec::try_new(vec![ranking], input, InputOrderMode::Sorted, true)?;
     let (column, most) = (Arc::new(Column::new(name, width)), lit(top.fetch() as u64));
     let is_kept = Arc::new(BinaryExpr::new(column, Operator::LtEq, most));
-    let columns = top.ranking_field().is_none().then(|| (0..width).collect());
+    let columns = column_name.is_none().then(|| (0..width).collect());
     let filter = FilterExecBuilder::new(is_kept, Arc::new(window)).apply_projection(columns)?;
     Ok(Some(Arc::new(filter.build()?)))
 }

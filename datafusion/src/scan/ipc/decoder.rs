@@ -7,7 +7,6 @@ use std::sync::Arc;
 use datafusion::arrow::array::{ArrayRef, RecordBatch};
 use datafusion::arrow::buffer::{Buffer, MutableBuffer};
 use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::arrow::ipc::convert::try_fb_to_schema;
 use datafusion::arrow::ipc::reader::{read_dictionary, read_record_batch};
 use datafusion::arrow::ipc::{self, CompressionType};
 use datafusion::common::{DataFusionError, Result};
@@ -16,6 +15,7 @@ use super::input::Input;
 use super::layout::{Layout, projected_buffers};
 use super::{invalid, parse, unsigned};
 use crate::scan::budget::reserve;
+use crate::version::decode_schema;
 
 /// Arrow copies a buffer that is not aligned for its type.
 const ALIGNMENT_BYTES: usize = 64;
@@ -65,7 +65,7 @@ impl Decoder {
             return Err(invalid("the file has another byte order than this machine"));
         }
         let layouts = schema.fields().into_iter().flatten().map(Layout::of).collect();
-        let schema = Arc::new(try_fb_to_schema(schema)?);
+        let schema = Arc::new(decode_schema(schema)?);
         Ok(Self { schema, layouts, columns: columns.to_vec(), dictionaries: HashMap::new() })
     }
 

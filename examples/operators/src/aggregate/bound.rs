@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
-use arrow::datatypes::{Field, FieldRef, Metadata, Schema, SchemaRef};
+use arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
 use memweir::spill::{Partitioner, Record, RowLayout, SpillLayout};
 
 use super::accumulator::{Accumulator, extreme};
@@ -13,6 +13,7 @@ use crate::error::{Outcome, Result};
 use crate::names::with_unique_names;
 use crate::resources::Resources;
 use crate::rows::{make_batch, pick};
+use crate::version::Metadata;
 
 /// One function, the column that it reads, and the name of its result.
 pub(crate) struct AggregateCall {

@@ -6,14 +6,14 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, IntervalUnit, Schema, SchemaRef, TimeUnit};
-use parquet::arrow::parquet_to_arrow_schema;
-use parquet::basic::{ConvertedType, Type as PhysicalType};
-use parquet::errors::Result as ParquetResult;
-use parquet::file::metadata::{
+use parquet_rs::arrow::parquet_to_arrow_schema;
+use parquet_rs::basic::{ConvertedType, Type as PhysicalType};
+use parquet_rs::errors::Result as ParquetResult;
+use parquet_rs::file::metadata::{
     ColumnChunkMetaData, ParquetMetaData, ParquetMetaDataOptions, ParquetStatisticsPolicy,
 };
-use parquet::file::reader::{ChunkReader, Length};
-use parquet::schema::types::{SchemaDescriptor, Type};
+use parquet_rs::file::reader::{ChunkReader, Length};
+use parquet_rs::schema::types::{SchemaDescriptor, Type};
 
 use super::convert::{PACKED_INTERVAL, as_views};
 use super::footer_parts::FooterParts;

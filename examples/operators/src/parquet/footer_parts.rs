@@ -6,13 +6,13 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use parquet::errors::{ParquetError, Result};
-use parquet::file::FOOTER_SIZE;
-use parquet::file::metadata::{
+use parquet_rs::errors::{ParquetError, Result};
+use parquet_rs::file::FOOTER_SIZE;
+use parquet_rs::file::metadata::{
     ColumnChunkMetaData, FooterTail, ParquetMetaData, ParquetMetaDataOptions,
     ParquetMetaDataReader, RowGroupMetaData,
 };
-use parquet::file::reader::{ChunkReader, Length};
+use parquet_rs::file::reader::{ChunkReader, Length};
 
 use super::input::Input;
 use super::thrift::{self, Cursor, Fault};

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, FieldRef, SchemaRef};
 use memweir::Lock;
-use parquet::file::metadata::{ParquetMetaData, ParquetStatisticsPolicy};
-use parquet::schema::types::SchemaDescriptor;
+use parquet_rs::file::metadata::{ParquetMetaData, ParquetStatisticsPolicy};
+use parquet_rs::schema::types::SchemaDescriptor;
 
 use super::cannot_read;
 use super::footer::{Decoding, Footer};
@@ -172,7 +172,10 @@ impl FileGroup {
         let mut groups = Vec::new();
         for part in footer.parts() {
             for group in part?.row_groups() {
-                let numbered = group.clone().into_builder().set_ordinal(groups.len() as i32);
+                let ordinal = groups.len().try_into();
+                let ordinal =
+                    ordinal.map_err(|_| cannot_read(file, "it has too many row groups"))?;
+                let numbered = group.clone().into_builder().set_ordinal(ordinal);
                 groups.push(footer.input.decode(|| numbered.build())?);
             }
         }

@@ -1,10 +1,11 @@
 //! Reads the Arrow schema that a writer stored in a file. The decoder applies only part of it.
 
 use arrow::datatypes::Schema;
-use arrow_ipc::convert::try_fb_to_schema;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use parquet::arrow::ARROW_SCHEMA_META_KEY;
-use parquet::file::metadata::FileMetaData;
+use parquet_rs::arrow::ARROW_SCHEMA_META_KEY;
+use parquet_rs::file::metadata::FileMetaData;
+
+use crate::version::decode_schema;
 
 /// The schema is empty if the file has none. The error names a column that Arrow has no type for.
 pub(super) fn read(file: &FileMetaData) -> Result<Schema, String> {
@@ -25,7 +26,7 @@ pub(super) fn read(file: &FileMetaData) -> Result<Schema, String> {
         ));
     }
     // The decoder itself reports a damaged schema.
-    Ok(schema.and_then(|schema| try_fb_to_schema(schema).ok()).unwrap_or_else(Schema::empty))
+    Ok(schema.and_then(decode_schema).unwrap_or_else(Schema::empty))
 }
 
 /// Polars writes 128-bit integers as binary strings, which only this schema identifies.

@@ -13,8 +13,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use parquet::errors::{ParquetError, Result as ParquetResult};
-use parquet::file::reader::{ChunkReader, Length};
+use parquet_rs::errors::{ParquetError, Result as ParquetResult};
+use parquet_rs::file::reader::{ChunkReader, Length};
 
 use super::cannot_read;
 use super::pages::{ChunkPages, Survey};

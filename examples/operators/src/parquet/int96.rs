@@ -3,12 +3,12 @@
 
 use std::sync::Arc;
 
-use parquet::basic::Type as PhysicalType;
-use parquet::column::reader::ColumnReaderImpl;
-use parquet::data_type::{Int96, Int96Type};
-use parquet::errors::Result as ParquetResult;
-use parquet::file::metadata::{ColumnChunkMetaData, ParquetStatisticsPolicy};
-use parquet::file::serialized_reader::SerializedPageReader;
+use parquet_rs::basic::Type as PhysicalType;
+use parquet_rs::column::reader::ColumnReaderImpl;
+use parquet_rs::data_type::{Int96, Int96Type};
+use parquet_rs::errors::Result as ParquetResult;
+use parquet_rs::file::metadata::{ColumnChunkMetaData, ParquetStatisticsPolicy};
+use parquet_rs::file::serialized_reader::SerializedPageReader;
 
 use super::cannot_read;
 use super::footer::Footer;

@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef};
-use parquet::basic::{ConvertedType, LogicalType};
-use parquet::errors::Result;
-use parquet::schema::types::Type;
+use parquet_rs::basic::{ConvertedType, LogicalType};
+use parquet_rs::errors::Result;
+use parquet_rs::schema::types::Type;
 use serde_json::{Value, json};
 
 use crate::map::map_children;
+use crate::version::FILE_TYPE;
 
 /// Its value is a JSON array of the type's name and its parameters.
 pub(super) const LOGICAL_TYPE_KEY: &str = "memweir:logical_type";
@@ -131,12 +132,12 @@ pub(super) fn annotate(mut field: Field, stored: &Type) -> Field {
     let info = stored.get_basic_info();
     let description = match (info.logical_type_ref(), info.converted_type()) {
         (Some(LogicalType::Time(time)), _) if time.is_adjusted_to_u_t_c => {
-            field.metadata_mut().insert(ADJUSTED_TO_UTC_KEY, "");
+            field.metadata_mut().insert(ADJUSTED_TO_UTC_KEY.to_owned(), String::new());
             return field;
         }
         (Some(LogicalType::Enum), _) | (None, ConvertedType::ENUM) => json!(["ENUM"]),
         (Some(LogicalType::Bson), _) | (None, ConvertedType::BSON) => json!(["BSON"]),
-        (Some(LogicalType::File), _) => json!(["FILE"]),
+        (Some(own), _) if Some(own) == FILE_TYPE.as_ref() => json!(["FILE"]),
         (Some(LogicalType::Variant(variant)), _) => {
             json!(["VARIANT", variant.specification_version])
         }
@@ -148,7 +149,7 @@ pub(super) fn annotate(mut field: Field, stored: &Type) -> Field {
         (Some(LogicalType::_Unknown { field_id }), _) => json!(["unknown", field_id]),
         _ => return field,
     };
-    field.metadata_mut().insert(LOGICAL_TYPE_KEY, description.to_string());
+    field.metadata_mut().insert(LOGICAL_TYPE_KEY.to_owned(), description.to_string());
     field
 }
 
@@ -163,7 +164,7 @@ pub(super) fn annotation(field: &Field) -> Result<Option<LogicalType>, &str> {
     let (fits, logical) = match description[0].as_str() {
         Some("ENUM") => (is_binary, LogicalType::Enum),
         Some("BSON") => (is_binary, LogicalType::Bson),
-        Some("FILE") => (is_struct, LogicalType::File),
+        Some("FILE") => (is_struct, FILE_TYPE.ok_or(text.as_str())?),
         Some("VARIANT") => {
             (is_struct, LogicalType::variant(description[1].as_i64().map(|version| version as i8)))
         }

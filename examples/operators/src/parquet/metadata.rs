@@ -7,10 +7,11 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use arrow::datatypes::{Field, FieldRef, Metadata, Schema};
+use arrow::datatypes::{Field, FieldRef, Schema};
 use serde_json::{Value, json};
 
 use super::convert::as_views;
+use crate::version::Metadata;
 
 const PANDAS_KEY: &str = "memweir:pandas";
 const GEO_KEY: &str = "memweir:geo";
@@ -47,7 +48,7 @@ pub(super) fn distribute(schema: Schema) -> Schema {
     let mut attach = |key: &str, name: &Value, mut note: Value| {
         if let Some(field) = fields.iter_mut().find(|field| name == field.name().as_str()) {
             (note["name"], note["type"]) = (name.clone(), type_name(field).into());
-            Arc::make_mut(field).metadata_mut().insert(key, note.to_string());
+            Arc::make_mut(field).metadata_mut().insert(key.to_owned(), note.to_string());
         }
     };
     if let Some(mut pandas) = parse(&file, "pandas") {
@@ -58,7 +59,7 @@ pub(super) fn distribute(schema: Schema) -> Schema {
             let level = index.as_array().and_then(|index| index.iter().position(|own| own == name));
             attach(PANDAS_KEY, name, json!({ "level": level, "column": column }));
         }
-        file.insert("pandas", pandas.to_string());
+        file.insert("pandas".to_owned(), pandas.to_string());
     }
     if let Some(geo) = parse(&file, "geo") {
         let columns = geo["columns"].as_object().into_iter().flatten();
@@ -71,7 +72,7 @@ pub(super) fn distribute(schema: Schema) -> Schema {
         file.remove("geo");
     }
     if file.keys().any(|key| describes_columns(key)) {
-        file.insert(COLUMNS_KEY, columns_hash(&fields));
+        file.insert(COLUMNS_KEY.to_owned(), columns_hash(&fields));
     }
     Schema::new_with_metadata(fields, file)
 }
@@ -108,7 +109,7 @@ pub(super) fn assemble(schema: &Schema) -> Metadata {
         let mut pandas = rest.unwrap_or_else(|| json!({ "column_indexes": [] }));
         pandas["index_columns"] = index.into_iter().map(|(_, name)| name.as_str()).collect();
         pandas["columns"] = columns.into();
-        file.insert("pandas", pandas.to_string());
+        file.insert("pandas".to_owned(), pandas.to_string());
     }
 
     let mut geometries: Vec<_> = notes(GEO_KEY).collect();
@@ -122,7 +123,7 @@ pub(super) fn assemble(schema: &Schema) -> Metadata {
             }
             geo["columns"][name] = note["column"].take();
         }
-        file.insert("geo", geo.to_string());
+        file.insert("geo".to_owned(), geo.to_string());
     }
     file
 }
@@ -156,7 +157,7 @@ pub(super) fn unite_notes(mut united: Field, sides: [&Field; 2]) -> Option<Field
         }
         _ => pandas.clone().find(|note| note["type"] == own_type),
     };
-    united.metadata_mut().extend(chosen.map(|note| (PANDAS_KEY, note.to_string())));
+    united.metadata_mut().extend(chosen.map(|note| (PANDAS_KEY.to_owned(), note.to_string())));
 
     let geo = match sides.map(|side| note(side, GEO_KEY)) {
         [Some(ours), Some(theirs)] if ours == theirs => Some(ours),
@@ -174,6 +175,6 @@ pub(super) fn unite_notes(mut united: Field, sides: [&Field; 2]) -> Option<Field
             note
         }),
     };
-    united.metadata_mut().extend(geo.map(|note| (GEO_KEY, note.to_string())));
+    united.metadata_mut().extend(geo.map(|note| (GEO_KEY.to_owned(), note.to_string())));
     Some(united)
 }

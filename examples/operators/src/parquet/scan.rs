@@ -8,13 +8,13 @@ use arrow::compute::take;
 use arrow::datatypes::{FieldRef, Schema, SchemaRef};
 use memweir::Lock;
 use memweir::spill::OperatorContext;
-use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::{
+use parquet_rs::arrow::ProjectionMask;
+use parquet_rs::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelectionPolicy,
     RowSelector,
 };
-use parquet::errors::Result as ParquetResult;
-use parquet::file::metadata::{ParquetMetaData, ParquetStatisticsPolicy, RowGroupMetaData};
+use parquet_rs::errors::Result as ParquetResult;
+use parquet_rs::file::metadata::{ParquetMetaData, ParquetStatisticsPolicy, RowGroupMetaData};
 
 use super::convert::{as_views, convert};
 use super::footer::Footer;

@@ -2,7 +2,7 @@
 //!
 //! The Parquet library decodes these only whole, and keeps a page's header to itself.
 
-use parquet::errors::ParquetError;
+use parquet_rs::errors::ParquetError;
 
 const TRUE: u8 = 1;
 const FALSE: u8 = 2;

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use arrow::datatypes::DataType::{self, *};
-use arrow::datatypes::{Field, FieldRef, Fields, IntervalUnit, Metadata};
+use arrow::datatypes::{Field, FieldRef, Fields, IntervalUnit};
 
 use super::cannot_read;
 use super::convert::list_item;
@@ -12,6 +12,7 @@ use super::logical::{ADJUSTED_TO_UTC_KEY, LOGICAL_TYPE_KEY};
 use super::metadata::unite_notes;
 use crate::error::OperatorError;
 use crate::rows::{common_type, is_bytes, nullable};
+use crate::version::Metadata;
 
 /// The entries that both have.
 pub(super) fn shared_metadata(ours: &Metadata, theirs: &Metadata) -> Metadata {
@@ -46,7 +47,7 @@ pub(super) fn unite(ours: &FieldRef, theirs: &FieldRef) -> Option<FieldRef> {
 
     let mut metadata = shared_metadata(ours.metadata(), theirs.metadata());
     if [ours, theirs].iter().any(|side| side.metadata().contains_key(ADJUSTED_TO_UTC_KEY)) {
-        metadata.insert(ADJUSTED_TO_UTC_KEY, "");
+        metadata.insert(ADJUSTED_TO_UTC_KEY.to_owned(), String::new());
     }
     let is_nullable = ours.is_nullable() || theirs.is_nullable();
     let united = Field::new(ours.name(), unite_types(ours, theirs)?, is_nullable);

@@ -8,9 +8,11 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use memweir::Lock;
 use memweir::spill::OperatorContext;
-use parquet::arrow::arrow_writer::{ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves};
-use parquet::errors::ParquetError;
-use parquet::file::writer::SerializedFileWriter;
+use parquet_rs::arrow::arrow_writer::{
+    ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves,
+};
+use parquet_rs::errors::ParquetError;
+use parquet_rs::file::writer::SerializedFileWriter;
 
 use super::cannot_write;
 use super::partial::PartialFile;

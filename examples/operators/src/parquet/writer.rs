@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef, TimeUnit};
-use parquet::arrow::arrow_writer::ArrowWriterOptions;
-use parquet::arrow::{ArrowSchemaConverter, ArrowWriter, add_encoded_arrow_schema_to_metadata};
-use parquet::basic::{Compression, ConvertedType};
-use parquet::errors::ParquetError;
-use parquet::file::metadata::KeyValue;
-use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterPropertiesBuilder};
-use parquet::schema::types::{SchemaDescriptor, Type, TypePtr};
+use parquet_rs::arrow::arrow_writer::ArrowWriterOptions;
+use parquet_rs::arrow::{ArrowSchemaConverter, ArrowWriter, add_encoded_arrow_schema_to_metadata};
+use parquet_rs::basic::{Compression, ConvertedType};
+use parquet_rs::errors::ParquetError;
+use parquet_rs::file::metadata::KeyValue;
+use parquet_rs::file::properties::{EnabledStatistics, WriterProperties, WriterPropertiesBuilder};
+use parquet_rs::schema::types::{SchemaDescriptor, Type, TypePtr};
 
 use super::convert::{PACKED_INTERVAL, convert};
 use super::logical::{self, LOGICAL_TYPE_KEY};

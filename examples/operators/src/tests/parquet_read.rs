@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use memweir_testing::seeded_rng;
-use parquet::arrow::ArrowWriter;
-use parquet::basic::Compression;
-use parquet::data_type::{Int96, Int96Type};
-use parquet::file::properties::WriterProperties;
-use parquet::file::writer::SerializedFileWriter;
-use parquet::schema::parser::parse_message_type;
+use parquet_rs::arrow::ArrowWriter;
+use parquet_rs::basic::Compression;
+use parquet_rs::data_type::{Int96, Int96Type};
+use parquet_rs::file::properties::WriterProperties;
+use parquet_rs::file::writer::SerializedFileWriter;
+use parquet_rs::schema::parser::parse_message_type;
 use tempfile::tempdir;
 
 use super::data::*;

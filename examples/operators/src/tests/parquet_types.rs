@@ -11,16 +11,16 @@ use arrow::datatypes::DataType::*;
 use arrow::datatypes::TimeUnit::*;
 use arrow::datatypes::{IntervalMonthDayNano, Schema};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
-use parquet::arrow::arrow_writer::ArrowWriterOptions;
-use parquet::arrow::{
+use parquet_rs::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use parquet_rs::arrow::arrow_writer::ArrowWriterOptions;
+use parquet_rs::arrow::{
     ARROW_SCHEMA_META_KEY, ArrowWriter, add_encoded_arrow_schema_to_metadata, encode_arrow_schema,
 };
-use parquet::basic::{EdgeInterpolationAlgorithm, LogicalType, Repetition, Type as Physical};
-use parquet::file::metadata::KeyValue;
-use parquet::file::properties::WriterProperties;
-use parquet::schema::parser::parse_message_type;
-use parquet::schema::types::{SchemaDescriptor, Type, TypePtr};
+use parquet_rs::basic::{EdgeInterpolationAlgorithm, LogicalType, Repetition, Type as Physical};
+use parquet_rs::file::metadata::KeyValue;
+use parquet_rs::file::properties::WriterProperties;
+use parquet_rs::schema::parser::parse_message_type;
+use parquet_rs::schema::types::{SchemaDescriptor, Type, TypePtr};
 use tempfile::tempdir;
 
 use super::data::*;

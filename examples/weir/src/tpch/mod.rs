@@ -6,15 +6,15 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow::array::{
-    Array, ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, Scalar, StringArray,
-};
-use arrow::compute::kernels::{cmp, comparison, numeric};
-use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::{DataType, Field};
-use arrow::error::ArrowError;
 use clap::ValueEnum;
 use memweir_operators::Aggregate::{Count, CountRows, Max, Sum};
+use memweir_operators::arrow::array::{
+    Array, ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, Scalar, StringArray,
+};
+use memweir_operators::arrow::compute::kernels::{cmp, comparison, numeric};
+use memweir_operators::arrow::compute::{CastOptions, cast_with_options};
+use memweir_operators::arrow::datatypes::{DataType, Field};
+use memweir_operators::arrow::error::ArrowError;
 use memweir_operators::{Flow, Join, JoinType, OperatorError, ParquetTable, Plan, SortKey};
 
 type Result<T, E = OperatorError> = std::result::Result<T, E>;

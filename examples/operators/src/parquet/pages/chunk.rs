@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 
-use parquet::basic::{Compression, Type};
-use parquet::file::metadata::ColumnChunkMetaData;
+use parquet_rs::basic::{Compression, Type};
+use parquet_rs::file::metadata::ColumnChunkMetaData;
 
 use super::header::{Content, Header};
 use super::rows::{RowSizes, overlapping, shared_rows};

@@ -4,9 +4,9 @@
 
 use std::iter;
 
-use parquet::basic::Encoding;
-use parquet::column::page::Page;
-use parquet::schema::types::ColumnDescriptor;
+use parquet_rs::basic::Encoding;
+use parquet_rs::column::page::Page;
+use parquet_rs::schema::types::ColumnDescriptor;
 
 use crate::parquet::thrift::{Cursor, Fault};
 

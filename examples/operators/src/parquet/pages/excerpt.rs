@@ -8,10 +8,10 @@ use std::io::Write;
 use std::ops::Range;
 
 use bytes::Bytes;
-use parquet::basic::{Compression, Encoding};
-use parquet::column::page::{CompressedPage, Page, PageWriter};
-use parquet::errors::Result;
-use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
+use parquet_rs::basic::{Compression, Encoding};
+use parquet_rs::column::page::{CompressedPage, Page, PageWriter};
+use parquet_rs::errors::Result;
+use parquet_rs::file::writer::{SerializedPageWriter, TrackedWrite};
 
 use super::chunk::{ChunkPages, PagePlace};
 use super::survey::read_pages;

@@ -5,12 +5,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use parquet::basic::{ConvertedType, Type};
-use parquet::column::page::Page;
-use parquet::errors::Result;
-use parquet::file::metadata::ColumnChunkMetaData;
-use parquet::file::serialized_reader::SerializedPageReader;
-use parquet::schema::types::ColumnDescriptor;
+use parquet_rs::basic::{ConvertedType, Type};
+use parquet_rs::column::page::Page;
+use parquet_rs::errors::Result;
+use parquet_rs::file::metadata::ColumnChunkMetaData;
+use parquet_rs::file::serialized_reader::SerializedPageReader;
+use parquet_rs::schema::types::ColumnDescriptor;
 
 use super::chunk::{ChunkPages, PagePlace, Strings, VIEW_BYTES};
 use super::encodings::{Sections, entry_lengths, keys, prefix_lengths};

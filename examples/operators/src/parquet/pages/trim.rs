@@ -6,9 +6,9 @@
 use std::ops::Range;
 
 use memweir::spill::varint;
-use parquet::basic::{Encoding, Type};
-use parquet::column::page::Page;
-use parquet::schema::types::ColumnDescriptor;
+use parquet_rs::basic::{Encoding, Type};
+use parquet_rs::column::page::Page;
+use parquet_rs::schema::types::ColumnDescriptor;
 
 use super::encodings::{Sections, entry_lengths, keys};
 use super::rows::shared_rows;

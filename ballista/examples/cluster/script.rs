@@ -1,0 +1,1 @@
+../../../datafusion/examples/sql/job/script.rs

@@ -1,0 +1,30 @@
+//! How much of an executor's memory the shuffles of one partition take.
+
+use datafusion::execution::TaskContext;
+use datafusion::execution::memory_pool::MemoryLimit;
+
+/// A vcore with less would spend it all on scanning, shuffling and its operators' buffers.
+const LEAST_VCORE_BYTES: usize = 48 << 20;
+
+/// About what DataFusion's code takes once it has run.
+const CODE_BYTES: usize = 48 << 20;
+
+/// A writer's run, its encoded copy and a reader's windows each take up to 1/N of their partition's
+/// share of the task's ceiling.
+const SHUFFLE_SHARE: usize = 8;
+
+/// The size of a message on the wire, and of a batch that a reader may have to hold for each of many
+/// files at once.
+pub(crate) const CHUNK_BYTES: usize = 256 << 10;
+
+pub(crate) fn most_vcores(capacity_bytes: usize) -> usize {
+    (capacity_bytes.saturating_sub(CODE_BYTES) / LEAST_VCORE_BYTES).max(1)
+}
+
+/// For one of `partitions` that run at once, in a query's `context`.
+pub(crate) fn shuffle_bytes(context: &TaskContext, partitions: usize) -> usize {
+    match context.memory_pool().memory_limit() {
+        MemoryLimit::Finite(ceiling_bytes) => ceiling_bytes / SHUFFLE_SHARE / partitions.max(1),
+        MemoryLimit::Infinite | MemoryLimit::Unknown => usize::MAX,
+    }
+}

@@ -1,0 +1,78 @@
+//! Puts bounded readers in the place of a stage's shuffle readers, and finds what it needs of order.
+
+use std::sync::Arc;
+
+use ballista_core::execution_plans::{RangeShuffleReaderExec, ShuffleReaderExec};
+use ballista_core::serde::scheduler::PartitionLocation;
+use datafusion::common::Result;
+use datafusion::common::tree_node::TreeNode;
+use datafusion::datasource::physical_plan::FileScanConfig;
+use datafusion::datasource::source::DataSourceExec;
+use datafusion::physical_expr::LexOrdering;
+use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::limit::GlobalLimitExec;
+use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::{ExecutionPlanProperties, replace_children_if_necessary};
+
+use crate::Node;
+use crate::shuffle::Reader;
+use crate::streams::leaf;
+
+/// `is_order_seen` says whether anything above `node` could rely on the order of its rows.
+pub(crate) fn with_readers(node: &Node, reader: &Reader, is_order_seen: bool) -> Result<Node> {
+    let read = |files: &[Vec<PartitionLocation>], order: Option<&LexOrdering>| {
+        let (files, reader) = (files.to_vec(), reader.clone());
+        let partitioning = node.output_partitioning().clone();
+        leaf(node.schema(), partitioning, order.cloned(), move |partition, context| {
+            let own = files.get(partition).cloned().unwrap_or_default();
+            reader.clone().read(own, files.len(), context)
+        })
+    };
+    if let Some(plain) = node.downcast_ref::<ShuffleReaderExec>() {
+        return read(&plain.partition, None);
+    }
+    if let Some(merge) = node.downcast_ref::<RangeShuffleReaderExec>() {
+        let (files, order) = (&merge.partition, merge.merge_ordering());
+        let is_sorted = |files: &Vec<PartitionLocation>| match &files[..] {
+            [] => true,
+            [only] => !only.is_sort_shuffle,
+            _ => false,
+        };
+        if files.iter().all(is_sorted) {
+            return read(files, Some(order));
+        }
+        if !is_order_seen {
+            return read(files, None);
+        }
+        // A merge would hold a batch of every file, and trust a hash shuffle to keep its order.
+        let sort =
+            SortExec::new(order.clone(), read(files, None)?).with_preserve_partitioning(true);
+        return Ok(Arc::new(sort.with_fetch(node.fetch())));
+    }
+    let children = node.children().into_iter().zip(orders_seen(node, is_order_seen));
+    let children = children.map(|(child, is_seen)| with_readers(child, reader, is_seen));
+    replace_children_if_necessary(Arc::clone(node), children.collect::<Result<_>>()?)
+}
+
+/// For each child of `node`, whether the order of its rows matters.
+fn orders_seen(node: &Node, is_own_seen: bool) -> Vec<bool> {
+    let passes_on = is_own_seen || node.fetch().is_some() || node.is::<GlobalLimitExec>();
+    // An aggregation requires any order of its keys that it finds, and does without it as well.
+    if let Some(aggregation) = node.downcast_ref::<AggregateExec>() {
+        let is_ordered = aggregation.aggr_expr().iter().any(|it| !it.order_bys().is_empty());
+        return vec![is_ordered || passes_on && node.output_ordering().is_some()];
+    }
+    let children = node.required_input_ordering().into_iter().zip(node.maintains_input_order());
+    children.map(|(required, maintains)| required.is_some() || maintains && passes_on).collect()
+}
+
+/// Whether any rows in `plan` are sorted. If none are, no `ORDER BY` can be at stake.
+pub(crate) fn has_order(plan: &Node) -> Result<bool> {
+    plan.exists(|node| {
+        // A scan shows no order by columns that it does not read.
+        let scan = node.downcast_ref::<DataSourceExec>();
+        let files = scan.and_then(|scan| scan.data_source().downcast_ref::<FileScanConfig>());
+        Ok(node.output_ordering().is_some()
+            || files.is_some_and(|it| !it.output_ordering.is_empty()))
+    })
+}

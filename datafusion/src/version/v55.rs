@@ -1,0 +1,122 @@
+//! DataFusion 55. Where it has no getter for a field, that is read from the `Debug` text.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::Schema;
+use datafusion::arrow::error::ArrowError;
+use datafusion::arrow::ipc;
+pub(crate) use datafusion::common::utils::normalize_float_zero as normalize_floats;
+use datafusion::common::{Result, not_impl_err};
+use datafusion::datasource::file_format::write::ObjectWriterBuilder;
+use datafusion::datasource::listing::PartitionedFile;
+use datafusion::datasource::physical_plan::{FileScanConfig, FileSource, JsonSource};
+use datafusion::execution::SpillFile;
+use datafusion::logical_expr::WindowUDF;
+use datafusion::object_store::memory::InMemory;
+use datafusion::object_store::path::Path;
+use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::expressions::{DynamicFilterPhysicalExpr, lit};
+use datafusion::physical_plan::joins::{HashJoinExec, SortMergeJoinExec};
+use datafusion::physical_plan::repartition::RepartitionExec;
+use datafusion::physical_plan::sorts::partitioned_topk::{PartitionedTopKExec, WindowFnKind};
+use datafusion::physical_plan::windows::WindowUDFExpr;
+use datafusion::physical_plan::{InputOrderMode, PhysicalExpr, SpillManager, WindowExpr};
+
+use crate::Node;
+
+macro_rules! since_56 {
+    ($($items:tt)*) => {};
+}
+pub(crate) use since_56;
+
+pub(crate) fn is_asof_join(_: &Node) -> bool {
+    false
+}
+
+pub(crate) fn is_materialized_cte(_: &Node) -> bool {
+    false
+}
+
+pub(crate) fn is_cte_scan(_: &Node) -> bool {
+    false
+}
+
+/// Its decoder panics on a damaged schema.
+pub(crate) fn decode_schema(schema: ipc::Schema<'_>) -> Result<Schema, ArrowError> {
+    std::panic::catch_unwind(|| ipc::convert::fb_to_schema(schema))
+        .map_err(|_| ArrowError::IpcError("the schema is damaged".to_owned()))
+}
+
+pub(crate) fn has_sorted_groups(aggregation: &AggregateExec) -> bool {
+    *aggregation.input_order_mode() == InputOrderMode::Sorted
+}
+
+pub(crate) fn value_keys(_: &HashJoinExec) -> usize {
+    1
+}
+
+pub(crate) fn merge_join_projection(_: &SortMergeJoinExec) -> Option<&[usize]> {
+    None
+}
+
+/// The filter stays marked as complete, so a scan that is open by then misses the next keys.
+pub(crate) fn reset_filter(filter: &DynamicFilterPhysicalExpr) -> Result<()> {
+    filter.update(lit(true))
+}
+
+pub(crate) fn without_joining(exchange: RepartitionExec) -> Result<RepartitionExec> {
+    Ok(exchange)
+}
+
+pub(crate) fn ranking_of(top: &PartitionedTopKExec) -> (Arc<WindowUDF>, Option<&str>) {
+    let function = match top.fn_kind() {
+        WindowFnKind::RowNumber => datafusion::functions_window::row_number::row_number_udwf(),
+        WindowFnKind::Rank => datafusion::functions_window::rank::rank_udwf(),
+    };
+    (function, None)
+}
+
+pub(crate) fn window_filter(function: &dyn WindowExpr) -> Result<Option<&Arc<dyn PhysicalExpr>>> {
+    match format!("{function:?}").ends_with(", filter: None }") {
+        true => Ok(None),
+        false => not_impl_err!("DataFusion 55 does not show the FILTER of {}", function.name()),
+    }
+}
+
+pub(crate) fn ignores_nulls(function: &WindowUDFExpr) -> bool {
+    format!("{function:?}").ends_with(", ignore_nulls: true }")
+}
+
+pub(crate) fn is_reversed(function: &WindowUDFExpr) -> bool {
+    let text = format!("{function:?}");
+    text.rsplit_once(", is_reversed: ").is_some_and(|(_, rest)| rest.starts_with("true"))
+}
+
+/// Only a source of arrays refuses to open a byte range. Nothing is read before the first poll.
+pub(crate) fn reads_json_array(source: &JsonSource, scan: &FileScanConfig) -> bool {
+    let opener = source.with_batch_size(1).create_file_opener(Arc::new(InMemory::new()), scan, 0);
+    opener.is_ok_and(|opener| opener.open(PartitionedFile::new("", 1).with_range(0, 1)).is_err())
+}
+
+pub(crate) fn file_writer(
+    file: Path,
+    start: impl FnOnce(&Path) -> ObjectWriterBuilder,
+) -> ObjectWriterBuilder {
+    start(&file)
+}
+
+#[cfg(feature = "parquet")]
+pub(crate) fn drop_page_statistics(options: &mut datafusion::common::config::ParquetOptions) {
+    if options.statistics_enabled.as_ref().is_none_or(|it| it.eq_ignore_ascii_case("page")) {
+        options.statistics_enabled = Some("chunk".to_owned());
+    }
+}
+
+pub(crate) async fn write_spill_file(
+    manager: &SpillManager,
+    name: &str,
+    batches: Vec<RecordBatch>,
+) -> Result<Option<Arc<dyn SpillFile>>> {
+    manager.spill_record_batch_and_finish(&batches, name)
+}
