@@ -35,7 +35,7 @@ git clone --quiet "$checkout" clone
 rm -rf "$CARGO_TARGET_DIR/package"
 # The two runs below take the place of cargo's own verification.
 cargo package --quiet --no-verify --manifest-path clone/Cargo.toml --workspace \
-    --exclude memweir-bench --exclude memweir-testing
+    --exclude memweir-bench --exclude memweir-testing --exclude memweir-delta-testing
 mkdir crates
 echo '[patch.crates-io]' >patch.toml
 for crate in "$CARGO_TARGET_DIR"/package/*.crate; do

@@ -13,7 +13,7 @@ from pathlib import Path
 
 Module = tuple[str, ...]
 
-CRATES = ["tracker", "alloc", "arena", "spill", ".", "datafusion"]
+CRATES = ["tracker", "alloc", "arena", "spill", ".", "datafusion", "ballista"]
 SYSTEM_USERS = [*CRATES, "examples/operators", "examples/weir", "bench"]
 SYSTEM_CRATE = re.compile(r"\b(libc|rustix|procfs|procfs_core|io_uring)::")
 COMMENT_OR_STRING = re.compile(r'//[^\n]*|\'"\'|"(?:\\.|[^"\\])*"', re.DOTALL)

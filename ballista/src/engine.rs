@@ -9,12 +9,14 @@ use ballista_core::execution_plans::{
     OrderedRangeRepartitionExec, PartitionedBoundedWindowAggExec, PrefixMergeExec, RangeFilterExec,
     RuntimeStatsExec, ShuffleWriterExec, SortShuffleWriterExec, UnorderedRangeRepartitionExec,
 };
+use ballista_core::extension::SessionConfigExt;
 use ballista_core::serde::protobuf::{ShuffleWritePartition, TaskColumnStats};
 use ballista_core::utils::collect_plan_metrics;
 use ballista_executor::execution_engine::{ExecutionEngine, QueryStageExecutor};
 use datafusion::common::tree_node::TreeNode;
-use datafusion::common::{Result, not_impl_err};
+use datafusion::common::{Result, internal_err, not_impl_err};
 use datafusion::execution::TaskContext;
+use datafusion::execution::memory_pool::MemoryLimit;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::metrics::MetricsSet;
@@ -23,21 +25,24 @@ use memweir::{Lock, Runtime};
 use memweir_datafusion::{PlanNeeds, SessionMemory};
 
 use crate::shuffle::{Destination, Peers, Reader, Written};
+use crate::unions::{Slice, with_own_branches};
 use crate::{Node, inputs, shuffle};
 
 #[derive(Clone)]
 pub(crate) struct Engine {
     runtime: Runtime,
+    executor_id: String,
     vcores: usize,
     peers: Arc<Peers>,
-    /// Its caches serve all sessions, which would otherwise each fill their own.
+    /// Its caches serve all sessions, which would otherwise each fill their own. Its pool has no limit.
     shared: Arc<RuntimeEnv>,
 }
 
 impl Engine {
-    pub(crate) fn new(runtime: &Runtime, vcores: usize) -> Self {
+    pub(crate) fn new(runtime: &Runtime, executor_id: String, vcores: usize) -> Self {
         Self {
             runtime: runtime.clone(),
+            executor_id,
             vcores,
             peers: Arc::new(Peers::new()),
             shared: Arc::default(),
@@ -79,6 +84,14 @@ fn is_of_parallel_window(node: &Node) -> bool {
         || node.is::<PrefixMergeExec>()
 }
 
+/// One for each of the task's partitions. Ballista tells only the pool, at one byte for each.
+fn given_vcores(host: &TaskContext) -> Result<usize> {
+    match host.memory_pool().memory_limit() {
+        MemoryLimit::Finite(vcores) => Ok(vcores),
+        _ => internal_err!("`memory_pool_size` was changed after `memweir_ballista::install`"),
+    }
+}
+
 struct Task {
     engine: Engine,
     /// The top of the scheduler's plan.
@@ -92,6 +105,7 @@ impl Task {
     fn context(&self, host: &TaskContext, drivers: usize) -> TaskContext {
         let environment = RuntimeEnv {
             cache_manager: Arc::clone(&self.engine.shared.cache_manager),
+            memory_pool: Arc::clone(&self.engine.shared.memory_pool),
             ..RuntimeEnv::clone(&host.runtime_env())
         };
         TaskContext::new(
@@ -114,15 +128,21 @@ impl QueryStageExecutor for Task {
         _: usize,
         host: Arc<TaskContext>,
     ) -> Result<Vec<ShuffleWritePartition>> {
-        let Engine { runtime, vcores, peers, .. } = &self.engine;
-        let reader =
-            Reader { peers: Arc::clone(peers), work_dir: self.destination.work_dir.clone() };
+        let Engine { runtime, executor_id, vcores, peers, .. } = &self.engine;
+        let reader = Reader {
+            peers: Arc::clone(peers),
+            executor_id: executor_id.clone(),
+            work_dir: self.destination.work_dir.clone(),
+            is_coalescing: host.session_config().ballista_coalesce_enabled(),
+        };
         let keeps_order = self.writer.is::<ShuffleWriterExec>();
-        let input = inputs::with_readers(self.writer.children()[0], &reader, keeps_order)?;
+        let numbers = if keeps_order { &self.destination.partitions[..] } else { &[] };
+        let slice = Slice { count: given_vcores(&host)?, numbers };
+        let input = with_own_branches(self.writer.children()[0], slice)?;
+        let input = inputs::with_readers(&input, &reader, keeps_order)?;
         let needs = PlanNeeds::default().without_sinks();
         let needs = if inputs::has_order(&input)? { needs } else { needs.without_order() };
 
-        // The scheduler gives a task one vcore for each of its partitions.
         let drivers = input.output_partitioning().partition_count().clamp(1, *vcores);
         let memory = SessionMemory::new(runtime).concurrency(vcores.div_ceil(drivers));
         let (context, destination) = (self.context(&host, drivers), self.destination.clone());

@@ -8,14 +8,15 @@ use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::datasource::physical_plan::FileScanConfig;
 use datafusion::datasource::source::DataSourceExec;
-use datafusion::physical_expr::LexOrdering;
+use datafusion::physical_expr::{LexOrdering, LexRequirement, OrderingRequirements};
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::limit::GlobalLimitExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 use datafusion::physical_plan::{ExecutionPlanProperties, replace_children_if_necessary};
 
 use crate::Node;
-use crate::shuffle::Reader;
+use crate::shuffle::{Reader, writer_of};
 use crate::streams::leaf;
 
 /// `is_order_seen` says whether anything above `node` could rely on the order of its rows.
@@ -49,9 +50,52 @@ pub(crate) fn with_readers(node: &Node, reader: &Reader, is_order_seen: bool) ->
             SortExec::new(order.clone(), read(files, None)?).with_preserve_partitioning(true);
         return Ok(Arc::new(sort.with_fetch(node.fetch())));
     }
+    // Such a limit only saves work for the one in a later stage, which comes after a sort. With coalesced
+    // partitions it may be the only one.
+    if node.fetch().is_some() && !reader.is_coalescing && may_have_lost_order(node) {
+        let unlimited = node.with_fetch(None).unwrap_or_else(|| Arc::clone(node.children()[0]));
+        return with_readers(&unlimited, reader, is_order_seen);
+    }
     let children = node.children().into_iter().zip(orders_seen(node, is_order_seen));
-    let children = children.map(|(child, is_seen)| with_readers(child, reader, is_seen));
+    let children =
+        children.zip(node.required_input_ordering()).map(|((child, is_seen), required)| {
+            let bounded = with_readers(child, reader, is_seen)?;
+            match required {
+                Some(OrderingRequirements::Hard(orders)) if is_seen && !meets(child, &orders)? => {
+                    let sort = SortExec::new(orders[0].clone().into(), bounded);
+                    let fetch = node.fetch().filter(|_| node.is::<SortPreservingMergeExec>());
+                    Ok(Arc::new(sort.with_preserve_partitioning(true).with_fetch(fetch)) as Node)
+                }
+                _ => Ok(bounded),
+            }
+        });
     replace_children_if_necessary(Arc::clone(node), children.collect::<Result<_>>()?)
+}
+
+/// A plain reader declares no order, and the stages before it may not have known to keep one.
+fn meets(node: &Node, orders: &[LexRequirement]) -> Result<bool> {
+    for order in orders {
+        if node.equivalence_properties().ordering_satisfy_requirement(order.clone())? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// Whether `node` passes on the order of a hash shuffle from a single task. DataFusion plans as if that
+/// kept the order of its input.
+fn may_have_lost_order(node: &Node) -> bool {
+    if let Some(plain) = node.downcast_ref::<ShuffleReaderExec>() {
+        let files = || plain.partition.iter().flatten();
+        let first = files().next().map(writer_of);
+        return first.is_some()
+            && !plain.broadcast
+            && files().all(|file| file.is_sort_shuffle && Some(writer_of(file)) == first);
+    }
+    let children = node.children().into_iter().zip(node.maintains_input_order());
+    !node.is::<GlobalLimitExec>()
+        && node.output_ordering().is_none()
+        && children.into_iter().any(|(child, maintains)| maintains && may_have_lost_order(child))
 }
 
 /// For each child of `node`, whether the order of its rows matters.

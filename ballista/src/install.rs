@@ -3,6 +3,8 @@
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
+use ballista_core::extension::ballista_scalar_functions;
+use ballista_core::registry::BallistaFunctionRegistry;
 use ballista_executor::executor_process::ExecutorProcessConfig;
 use memweir::{MemoryError, Runtime};
 
@@ -14,6 +16,7 @@ use crate::shuffle;
 ///
 /// It replaces the execution engine, the memory pool and the Flight service, and lowers `vcores` if
 /// memory is too short for them. It fails if the runtime cannot spare 4 MiB for serving shuffles.
+/// Set all else first, since it reads `config`.
 pub async fn install(
     config: ExecutorProcessConfig,
     runtime: &Runtime,
@@ -26,10 +29,25 @@ pub async fn install(
     }
     Ok(ExecutorProcessConfig {
         vcores,
-        // Any other size makes Ballista give each task a fixed share.
-        memory_pool_size: Some(0),
-        override_execution_engine: Some(Arc::new(Engine::new(runtime, vcores))),
+        // No task uses this pool. The size of its share tells it how many vcores it has.
+        memory_pool_size: Some(vcores as u64),
+        override_function_registry: config
+            .override_function_registry
+            .clone()
+            .or_else(all_functions),
+        override_execution_engine: Some(Arc::new(Engine::new(
+            runtime,
+            config.executor_id.clone(),
+            vcores,
+        ))),
         override_arrow_flight_service: Some(shuffle::server(&config, runtime).await?),
         ..config
     })
+}
+
+/// Ballista's default lacks the functions of arrays, maps and structs, which its clients plan with.
+fn all_functions() -> Option<Arc<BallistaFunctionRegistry>> {
+    let named = ballista_scalar_functions().into_iter().map(|it| (it.name().to_owned(), it));
+    let scalar_functions = named.collect();
+    Some(Arc::new(BallistaFunctionRegistry { scalar_functions, ..Default::default() }))
 }

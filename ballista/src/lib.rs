@@ -26,6 +26,7 @@ mod streams;
 mod shuffle;
 
 mod inputs;
+mod unions;
 
 mod engine;
 

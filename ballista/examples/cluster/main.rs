@@ -53,6 +53,9 @@ struct Args {
     /// Run this `ballista-executor` instead, with a pool of 70% of the limit
     #[arg(long, value_name = "PROGRAM")]
     stock: Option<PathBuf>,
+    /// Start no cluster, and run stock DataFusion in this process, with no limit
+    #[arg(long, conflicts_with = "stock")]
+    local: bool,
     /// The file that holds the query
     #[arg(value_name = "QUERY.sql")]
     query: PathBuf,
@@ -99,6 +102,9 @@ fn in_role(role: impl ToString) -> Result<Command> {
 
 async fn run(args: Args) -> Result<()> {
     let script = Script::open(&args.data, &args.query)?;
+    if args.local {
+        return run_script(&script, &SessionContext::new(), args.output.as_deref()).await;
+    }
     let (folder, [port]) = (tempfile::tempdir()?, processes::free_ports()?);
     let log = folder.path().join("scheduler.log");
     let mut cluster =
@@ -120,14 +126,10 @@ async fn run(args: Args) -> Result<()> {
     }
 
     let context = processes::connect(port, args.executors.get() * args.vcores.get()).await?;
-    let start = Instant::now();
     let outcome = tokio::select! {
-        rows = run_script(&script, &context, args.output.as_deref()) => rows,
+        outcome = run_script(&script, &context, args.output.as_deref()) => outcome,
         death = first_death(&mut cluster) => return Err(death),
     };
-    if let Ok(rows) = outcome {
-        eprintln!("{rows} rows in {:.3} s", start.elapsed().as_secs_f64());
-    }
     let mut highest_bytes = 0;
     for (number, executor) in cluster.iter().enumerate().skip(1) {
         let peak_bytes = executor.peak_resident_bytes()?;
@@ -150,13 +152,12 @@ async fn first_death(cluster: &mut [Process]) -> anyhow::Error {
     }
 }
 
-/// Returns how many rows the result has.
 async fn run_script(
     script: &Script,
     context: &SessionContext,
     output: Option<&Path>,
-) -> Result<usize> {
-    let mut rows = 0;
+) -> Result<()> {
+    let (start, mut rows) = (Instant::now(), 0);
     for statement in &script.statements {
         let plan =
             script.plan(context, statement, |name, path| register(context, name, path)).await?;
@@ -167,7 +168,8 @@ async fn run_script(
             (false, _) => batches.try_for_each(async |_| Ok(())).await?,
         }
     }
-    Ok(rows)
+    eprintln!("{rows} rows in {:.3} s", start.elapsed().as_secs_f64());
+    Ok(())
 }
 
 async fn register(context: &SessionContext, name: TableReference, path: PathBuf) -> Result<()> {

@@ -69,7 +69,8 @@ impl Peers {
             None => peer.connect(session).await?,
         };
         let PartitionLocation { executor_meta, partition_id, file_id, .. } = location;
-        let by_flight = session.ballista_shuffle_reader_remote_prefer_flight();
+        // Decoded answers would wait for the peer's memory.
+        let by_flight = false;
         let layout = location.layout();
         let batches = client
             .fetch_partition(&executor_meta.id, partition_id, *file_id, layout, by_flight)

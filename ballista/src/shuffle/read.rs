@@ -38,7 +38,10 @@ type Opening = BoxFuture<'static, Result<Batches, BallistaError>>;
 #[derive(Clone)]
 pub(crate) struct Reader {
     pub(crate) peers: Arc<Peers>,
+    pub(crate) executor_id: String,
     pub(crate) work_dir: String,
+    /// The scheduler may have joined partitions, down to one.
+    pub(crate) is_coalescing: bool,
 }
 
 impl Reader {
@@ -94,9 +97,10 @@ impl Reader {
         batches.boxed()
     }
 
+    /// An earlier attempt of the stage may have left a file of the same name here.
     fn is_local(&self, file: &PartitionLocation, context: &TaskContext) -> bool {
         !context.session_config().ballista_shuffle_reader_force_remote_read()
-            && file.path(&self.work_dir).is_ok_and(|path| path.exists())
+            && file.executor_meta.id == self.executor_id
     }
 
     fn open_local(&self, file: PartitionLocation) -> Opening {

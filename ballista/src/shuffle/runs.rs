@@ -5,7 +5,7 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use ballista_core::execution_plans::SortShuffleWriterExec;
 use ballista_core::execution_plans::sort_shuffle::SortShuffleConfig;
@@ -28,7 +28,7 @@ use futures::{TryStreamExt, stream};
 use memweir::{Lock, carry_scope, untracked};
 use memweir_operators::batches::live_bytes;
 
-use super::{Destination, Written};
+use super::files::{Destination, RUN_SHIFT, Written};
 use crate::Node;
 use crate::budget::shuffle_bytes;
 use crate::streams::{in_pieces, own_tracker, refused};
@@ -38,8 +38,8 @@ const ROW_INDEX_BYTES: usize = 16;
 
 const BATCH_BYTES: usize = 1 << 20;
 
-/// A file's id is its task's, plus its run's number in the bits from here up.
-const RUN_SHIFT: u32 = 32;
+/// Task ids start over when a stage runs again, while a cancelled run may still be writing.
+static NEXT_RUN: AtomicU32 = AtomicU32::new(0);
 
 #[derive(Debug)]
 pub(super) struct Runs {
@@ -48,7 +48,6 @@ pub(super) struct Runs {
     destination: Destination,
     /// Its pool refuses nothing, so the writer never spills.
     context: Arc<TaskContext>,
-    count: AtomicUsize,
     pub(super) written: Lock<Written>,
 }
 
@@ -64,7 +63,6 @@ impl Runs {
             model: model.clone(),
             destination,
             context: Arc::new(context),
-            count: AtomicUsize::new(0),
             written: Lock::new(Written { null_counts, ..Written::default() }),
         })
     }
@@ -108,7 +106,7 @@ impl Runs {
     /// The writer's tasks run on this thread, and so in its scope.
     fn write_here(&self, run: Vec<RecordBatch>) -> Result<()> {
         let Destination { job, stage, task, work_dir, .. } = self.destination.clone();
-        let file = task | self.count.fetch_add(1, Ordering::Relaxed) << RUN_SHIFT;
+        let file = task | (NEXT_RUN.fetch_add(1, Ordering::Relaxed) as usize) << RUN_SHIFT;
         let rows: usize = run.iter().map(RecordBatch::num_rows).sum();
         let bytes: usize = run.iter().map(|batch| live_bytes(batch.columns())).sum();
         let config = self.model.config().clone();

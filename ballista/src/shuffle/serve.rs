@@ -34,10 +34,14 @@ use crate::budget::CHUNK_BYTES;
 /// A chunk is in the file's buffer, in the message, encoded, and in the connection's queue.
 const COPYING_BYTES: usize = 4 * CHUNK_BYTES;
 
+/// Without room for that, chunks are as small as a connection's own buffers. An answer must not wait for
+/// others to end, since their readers may want this one first.
+const LEAST_CHUNK_BYTES: usize = 16 << 10;
+
 /// An answer in decoded batches holds a few of them, and their encoding.
 const DECODING_BYTES: usize = 4 << 20;
 
-/// Always held, so that two full executors can still read from each other.
+/// Always held, so that a full executor still serves at speed.
 const MINIMUM_BYTES: usize = 4 << 20;
 
 pub(crate) async fn server(
@@ -69,12 +73,11 @@ type Reply<T> = Result<Response<T>, Status>;
 
 impl Service {
     /// The wait for memory comes after the reply's headers, which have a deadline.
-    fn with_room<T: 'static>(
+    fn decoded<T: 'static>(
         &self,
-        bytes: usize,
         answers: impl Stream<Item = Result<T, Status>> + Send + 'static,
     ) -> Reply<Answers<T>> {
-        let room = self.task.reserve(bytes);
+        let room = self.task.reserve(DECODING_BYTES);
         let room = room.map_err(|refusal| Status::resource_exhausted(refusal.to_string()));
         let answers = room.map_ok(|room| answers.inspect(move |_| _ = &room));
         Ok(Response::new(answers.try_flatten_stream().boxed()))
@@ -120,12 +123,13 @@ impl Service {
 async fn chunks(
     path: impl AsRef<Path>,
     range: Range<u64>,
+    chunk_bytes: usize,
 ) -> io::Result<impl Stream<Item = io::Result<arrow_flight::Result>>> {
     let (mut file, bytes) =
         (tokio::fs::File::open(path).await?, range.end.saturating_sub(range.start));
     file.seek(SeekFrom::Start(range.start)).await?;
     let chunks =
-        ReaderStream::with_capacity(file.take(bytes), CHUNK_BYTES.min(bytes as usize).max(1));
+        ReaderStream::with_capacity(file.take(bytes), chunk_bytes.min(bytes as usize).max(1));
     Ok(chunks.map_ok(|body| arrow_flight::Result { body }))
 }
 
@@ -142,15 +146,18 @@ impl FlightService for Service {
     async fn do_action(&self, request: Request<Action>) -> Reply<Self::DoActionStream> {
         // Ballista also words the error for a file that is missing.
         let Some((path, ranges)) = self.partition(request.get_ref()) else {
-            return self
-                .with_room(DECODING_BYTES, self.stock.do_action(request).await?.into_inner());
+            return self.decoded(self.stock.do_action(request).await?.into_inner());
         };
-        let chunks = stream::iter(ranges).then(move |range| chunks(path.clone(), range));
-        self.with_room(COPYING_BYTES, chunks.try_flatten().map_err(Status::from))
+        let room = self.task.try_reserve(COPYING_BYTES).ok();
+        let chunk_bytes = if room.is_some() { CHUNK_BYTES } else { LEAST_CHUNK_BYTES };
+        let chunks =
+            stream::iter(ranges).then(move |range| chunks(path.clone(), range, chunk_bytes));
+        let answers = chunks.try_flatten().map_err(Status::from);
+        Ok(Response::new(answers.inspect(move |_| _ = &room).boxed()))
     }
 
     async fn do_get(&self, request: Request<Ticket>) -> Reply<Self::DoGetStream> {
-        self.with_room(DECODING_BYTES, self.stock.do_get(request).await?.into_inner())
+        self.decoded(self.stock.do_get(request).await?.into_inner())
     }
 
     async fn do_exchange(

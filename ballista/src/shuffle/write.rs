@@ -2,48 +2,18 @@
 
 use std::sync::Arc;
 
-use ballista_core::JobId;
 use ballista_core::execution_plans::{ShuffleWriterExec, SortShuffleWriterExec};
-use ballista_core::serde::protobuf::ShuffleWritePartition;
 use datafusion::common::Result;
 use datafusion::execution::TaskContext;
-use datafusion::physical_plan::metrics::MetricsSet;
-use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, collect_partitioned};
+use datafusion::physical_plan::{ExecutionPlanProperties, collect_partitioned};
 use futures::{StreamExt, TryStreamExt, stream};
 use memweir_datafusion::{PlanNeeds, SessionMemory};
 
 use super::runs::Runs;
+use super::{Destination, Written};
 use crate::Node;
 use crate::budget::CHUNK_BYTES;
 use crate::streams::{in_pieces, leaf};
-
-/// Which files a task writes.
-#[derive(Clone, Debug)]
-pub(crate) struct Destination {
-    pub(crate) job: JobId,
-    pub(crate) stage: usize,
-    pub(crate) task: usize,
-    /// The stage's number for each of the task's output partitions.
-    pub(crate) partitions: Vec<usize>,
-    pub(crate) work_dir: String,
-}
-
-/// What a task reports to the scheduler.
-#[derive(Debug, Default)]
-pub(crate) struct Written {
-    pub(crate) files: Vec<ShuffleWritePartition>,
-    /// For each column, or empty.
-    pub(crate) null_counts: Vec<u64>,
-    pub(crate) metrics: MetricsSet,
-}
-
-impl Written {
-    pub(super) fn add_metrics(&mut self, writer: &dyn ExecutionPlan) {
-        let more = writer.metrics().unwrap_or_default();
-        more.iter().for_each(|metric| self.metrics.push(Arc::clone(metric)));
-        self.metrics = self.metrics.aggregate_by_name();
-    }
-}
 
 /// Writes `input` as the scheduler's `writer` would.
 pub(crate) async fn write(

@@ -22,6 +22,17 @@ const QUERIES: &[&str] = &[
     "SELECT shop FROM sales WHERE kind = 1 UNION SELECT id FROM shops",
     "SELECT kind, count(*) FROM sales GROUP BY kind UNION ALL SELECT id, 0 FROM shops WHERE id < 9
      UNION ALL SELECT max(id), min(id) FROM shops",
+    "SELECT 0, count(*) FROM sales UNION ALL SELECT 1, max(units) FROM sales WHERE kind = 1
+     UNION ALL SELECT 2, sum(id) FROM shops UNION ALL SELECT 3, sum(id) FROM sales
+     UNION ALL SELECT 4, min(id) FROM sales WHERE kind = 3",
+    "SELECT units % 7, count(*) FROM (SELECT units FROM sales UNION ALL SELECT max(id) FROM shops) GROUP BY 1",
+    "SELECT * FROM (SELECT id FROM shops WHERE id < 9 UNION ALL SELECT id FROM shops WHERE id = 70
+     UNION ALL SELECT max(id) FROM shops UNION ALL SELECT max(id) FROM sales LIMIT 1000000)",
+    "SELECT max(id) FROM shops UNION ALL SELECT shop FROM sales WHERE id % 7 > 7 GROUP BY shop",
+    "SELECT a.id FROM (SELECT id FROM sales ORDER BY id LIMIT 15000) a JOIN sales b USING (id) ORDER BY a.id",
+    "SELECT b.id FROM sales a JOIN (SELECT id FROM sales ORDER BY id LIMIT 15000) b USING (id)
+     ORDER BY b.id LIMIT 10",
+    "SELECT array_length(string_to_array(note, 'a')), count(*) FROM sales GROUP BY 1",
 ];
 
 async fn assert_all_right(cluster: &Cluster) {
@@ -59,5 +70,7 @@ async fn shuffled_joins_that_spill_give_the_answers_of_one_process() {
 async fn the_static_planner_gives_the_answers_of_one_process() {
     let cluster = Cluster::start(20_000, &[]).await;
     cluster.set("ballista.planner.adaptive.enabled = false").await;
+    cluster.set("ballista.optimizer.broadcast_join_threshold_bytes = 1").await;
+    cluster.set("ballista.shuffle.sort_based.memory_limit_per_task_bytes = 50000").await;
     assert_all_right(&cluster).await;
 }

@@ -39,6 +39,10 @@ const FLOOR_SHARE: usize = 32;
 /// little behind.
 const EXCHANGE_SHARE: usize = 8;
 
+/// The first stage of an aggregation gives its groups early beyond 1/N of the ceiling. It copies them
+/// all to do so, and asks for no memory first.
+const PARTIAL_SHARE: usize = 6;
+
 /// A query's minimum still fits if an earlier query left 1/N of the ceiling behind.
 const LEFTOVER_SHARE: usize = 4;
 
@@ -197,14 +201,15 @@ impl QueryPool {
         {
             return resources_err!("{} keeps only {}", consumer.name(), Bytes(exchange_bytes));
         }
-        // A sort's merge asks for one run's buffers after another until it is refused, which would
-        // leave nothing for the nodes above it.
-        let most_merge_bytes = ceiling_bytes / 3 * 2;
-        if consumer.name().starts_with("ExternalSorterMerge[")
-            && declared_bytes > 0
-            && wanted_bytes > most_merge_bytes
-        {
-            return resources_err!("{} keeps only {}", consumer.name(), Bytes(most_merge_bytes));
+        let most_bytes = match consumer.name().split('[').next() {
+            // A sort's merge asks for one run's buffers after another until it is refused, which would
+            // leave nothing for the nodes above it.
+            Some("ExternalSorterMerge") => ceiling_bytes / 3 * 2,
+            Some("PartialHashAggregateStream") => ceiling_bytes / PARTIAL_SHARE / partitions.max(1),
+            _ => usize::MAX,
+        };
+        if declared_bytes > 0 && wanted_bytes > most_bytes {
+            return resources_err!("{} keeps only {}", consumer.name(), Bytes(most_bytes));
         }
         if consumer.can_spill() && declared_bytes > 0 && wanted_bytes > ceiling_bytes / FLOOR_SHARE
         {

@@ -17,6 +17,7 @@ mod query_file;
 mod query_folders;
 mod random_plans;
 mod results;
+mod rewrite;
 mod scans;
 mod session;
 mod sorts;

@@ -195,7 +195,7 @@ pub(super) fn aggregate(input: Relation, grouping: &Grouping, calls: &[Call]) ->
             keys => InputRows::Ordered(call.order.iter().zip(keys).map(sort_key).collect()),
         };
         let mut bridge = call.bridge.clone();
-        bridge.has_keys = grouping.width() > 0;
+        bridge.has_keys = grouping.has_visible_keys();
         FunctionCall {
             function: Arc::new(bridge),
             arguments: named(&places.arguments),

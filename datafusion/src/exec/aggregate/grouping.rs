@@ -53,6 +53,11 @@ impl Grouping {
         self.group_by.num_group_exprs() + usize::from(self.has_parts)
     }
 
+    /// The plan's keys decide which accumulator DataFusion uses, and so the format of its states.
+    pub(super) fn has_visible_keys(&self) -> bool {
+        self.group_by.num_group_exprs() > 0
+    }
+
     /// The key in output `column`, if all rows with one value of it make only groups with that value.
     pub(super) fn plain_key(&self, column: usize) -> Option<&Expr> {
         self.keys.get(column).filter(|_| self.group_by.is_single() && self.limit.is_none())

@@ -140,3 +140,14 @@ fn a_row_above_the_block_size_works_and_one_above_the_limit_is_an_error() {
         );
     }
 }
+
+#[test]
+fn flat_map_gives_every_piece() {
+    let rng = &mut seeded_rng();
+    let table = any_table(rng, 3000, 30);
+    let thrice = |batch: &RecordBatch| std::iter::repeat_n(batch.columns().to_vec(), 3).map(Ok);
+    let fields = table.schema().fields().clone();
+    let run = Setup::random(rng)
+        .run(|plan| input(plan, &table).flat_map("thrice", fields.clone(), thrice));
+    run.assert_rows(&[rows_of(&table), rows_of(&table), rows_of(&table)].concat());
+}
