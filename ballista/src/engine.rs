@@ -25,7 +25,7 @@ use memweir::{Lock, Runtime};
 use memweir_datafusion::{PlanNeeds, SessionMemory};
 
 use crate::shuffle::{Destination, Peers, Reader, Written};
-use crate::unions::{Slice, with_own_branches};
+use crate::unions::{Slice, has_constant_branch, with_own_branches};
 use crate::{Node, inputs, shuffle};
 
 #[derive(Clone)]
@@ -134,6 +134,7 @@ impl QueryStageExecutor for Task {
             executor_id: executor_id.clone(),
             work_dir: self.destination.work_dir.clone(),
             is_coalescing: host.session_config().ballista_coalesce_enabled(),
+            is_adaptive: host.session_config().ballista_adaptive_query_planner_enabled(),
         };
         let keeps_order = self.writer.is::<ShuffleWriterExec>();
         let numbers = if keeps_order { &self.destination.partitions[..] } else { &[] };
@@ -157,6 +158,10 @@ impl QueryStageExecutor for Task {
     /// The scheduler wants one set for each node of its own plan. Those of scans are shared with the
     /// nodes that ran.
     fn collect_plan_metrics(&self) -> Vec<MetricsSet> {
+        // If their number differs between tasks, the scheduler drops a task's files and loses its rows.
+        if has_constant_branch(&self.writer) {
+            return Vec::new();
+        }
         let below = collect_plan_metrics(&**self.writer.children()[0]);
         [self.written.lock().metrics.clone()].into_iter().chain(below).collect()
     }

@@ -7,12 +7,14 @@
 use std::sync::Arc;
 
 use ballista_core::execution_plans::{RangeShuffleReaderExec, ShuffleReaderExec};
+use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{Result, not_impl_err};
 use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::empty::EmptyExec;
 use datafusion::physical_plan::placeholder_row::PlaceholderRowExec;
+use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 use datafusion::physical_plan::union::UnionExec;
@@ -34,6 +36,8 @@ pub(crate) struct Slice<'a> {
 enum Branch {
     /// It has only the task's partitions.
     Cut,
+    /// It is a row of constants, and is cut to nothing if its one partition is another task's.
+    Constant,
     /// It has one partition, which may be another task's.
     Whole,
     /// It has all of its partitions, of which at least one is the task's, and no rows to read.
@@ -44,6 +48,7 @@ impl Branch {
     fn of(node: &Node) -> Self {
         match node.output_partitioning().partition_count() {
             count if leads_to(node, |it| it.is::<EmptyExec>()) => Self::Empty(count),
+            _ if leads_to(node, is_constant_row) => Self::Constant,
             _ if is_whole(node) => Self::Whole,
             _ => Self::Cut,
         }
@@ -62,6 +67,16 @@ pub(crate) fn with_own_branches(plan: &Node, slice: Slice<'_>) -> Result<Node> {
     retain_branches(plan, &mut |branch| kept.next() == Some(true) && !branch.is::<EmptyExec>())
 }
 
+/// Whether a union in `plan` may have a constant leaf. The scheduler sends a scan of nothing in its place
+/// to all tasks but one.
+pub(crate) fn has_constant_branch(plan: &Node) -> bool {
+    let has = |is_wanted: fn(&Node) -> bool| plan.exists(|it| Ok(is_wanted(it))).unwrap_or(true);
+    has(|node| node.is::<UnionExec>())
+        && has(|node| {
+            node.is::<PlaceholderRowExec>() || node.is::<EmptyExec>() || is_in_memory(node)
+        })
+}
+
 /// Which `branches` stay, given that `foreign` of their partitions are other tasks'.
 fn own_branches(branches: &[Branch], mut foreign: usize, numbers: &[usize]) -> Result<Vec<bool>> {
     let (mut kept, mut first) = (Vec::new(), 0);
@@ -69,6 +84,11 @@ fn own_branches(branches: &[Branch], mut foreign: usize, numbers: &[usize]) -> R
         let count = match *branch {
             // It hides the numbers of the branches after it.
             Branch::Cut => break,
+            Branch::Constant => {
+                kept.push(true);
+                first += 1;
+                continue;
+            }
             Branch::Whole => 1,
             Branch::Empty(count) => count,
         };
@@ -116,6 +136,20 @@ fn leads_to(node: &Node, is_wanted: fn(&Node) -> bool) -> bool {
         || matches!(cut_children(node)[..], [only] if leads_to(node.children()[only], is_wanted))
 }
 
+/// The scheduler leaves no projection over an `EmptyExec`, whose stand-in would look the same.
+fn is_constant_row(node: &Node) -> bool {
+    node.downcast_ref::<ProjectionExec>().is_some_and(|projection| {
+        let input = projection.input();
+        let is_stand_in = is_in_memory(input) && input.output_partitioning().partition_count() == 0;
+        input.is::<PlaceholderRowExec>() || is_stand_in
+    })
+}
+
+fn is_in_memory(node: &Node) -> bool {
+    let scan = node.downcast_ref::<DataSourceExec>();
+    scan.is_some_and(|scan| scan.data_source().is::<MemorySourceConfig>())
+}
+
 fn is_whole(node: &Node) -> bool {
     if let Some(reader) = node.downcast_ref::<ShuffleReaderExec>() {
         return reader.broadcast;
@@ -147,13 +181,14 @@ fn cut_children(node: &Node) -> Vec<usize> {
 
 #[cfg(test)]
 mod tests {
-    use super::Branch::{Cut, Empty, Whole};
+    use super::Branch::{Constant, Cut, Empty, Whole};
     use super::own_branches;
 
     #[test]
     fn leading_whole_branches_are_found_by_number() {
         let kept = own_branches(&[Whole, Whole, Cut, Whole], 1, &[1, 7]).unwrap();
         assert_eq!(kept, [false, true, true, true]);
+        assert_eq!(own_branches(&[Constant, Whole, Whole], 1, &[2]).unwrap(), [true, false, true]);
         assert_eq!(own_branches(&[Empty(4), Whole], 3, &[0, 1]).unwrap(), [true, false]);
         assert_eq!(own_branches(&[Empty(4), Whole], 3, &[3, 4]).unwrap(), [true, true]);
     }

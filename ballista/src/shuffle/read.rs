@@ -7,6 +7,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::sync::Arc;
 
+use ballista_core::config::BALLISTA_ADAPTIVE_PLANNER_ENABLED;
 use ballista_core::error::BallistaError;
 use ballista_core::execution_plans::sort_shuffle::{get_index_path, stream_sort_shuffle_partition};
 use ballista_core::execution_plans::stats_for_partitions;
@@ -14,7 +15,7 @@ use ballista_core::extension::SessionConfigExt;
 use ballista_core::serde::scheduler::PartitionLocation;
 use datafusion::arrow::ipc::reader::StreamReader;
 use datafusion::common::runtime::SpawnedTask;
-use datafusion::common::{DataFusionError, Result};
+use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
 use datafusion::execution::{TaskContext, async_try_stream};
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
@@ -42,6 +43,8 @@ pub(crate) struct Reader {
     pub(crate) work_dir: String,
     /// The scheduler may have joined partitions, down to one.
     pub(crate) is_coalescing: bool,
+    /// The adaptive planner cannot run a finished stage again.
+    pub(crate) is_adaptive: bool,
 }
 
 impl Reader {
@@ -79,15 +82,17 @@ impl Reader {
             for file in &files {
                 open.extend(unopened.by_ref().take(most_open - open.len()));
                 let Some(opening) = open.pop_front() else { break };
-                let mut batches = opening.await.map_err(|error| lost(file, error))?;
+                let mut batches = opening.await.map_err(|error| self.lost(file, error))?;
                 let mut rows = 0;
-                while let Some(batch) = batches.try_next().await.map_err(|it| lost(file, it))? {
+                while let Some(batch) =
+                    batches.try_next().await.map_err(|it| self.lost(file, it))?
+                {
                     rows += batch.num_rows();
                     for batch in coalescer.push(batch)? {
                         emitter.emit(batch).await;
                     }
                 }
-                check_complete(file, rows)?;
+                self.check_complete(file, rows)?;
             }
             if let Some(rest) = coalescer.flush()? {
                 emitter.emit(rest).await;
@@ -95,6 +100,31 @@ impl Reader {
             Ok(())
         });
         batches.boxed()
+    }
+
+    /// A file that is cut off between two batches decodes without an error.
+    fn check_complete(&self, file: &PartitionLocation, rows: usize) -> Result<()> {
+        match stats_for_partitions(0, [file.partition_stats].into_iter()).num_rows.get_value() {
+            Some(&written) if written != rows => {
+                Err(self.lost(file, format!("it gave {rows} rows, and {written} were written")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The error that makes the scheduler run the file's stage again. Where that would hang the job, it
+    /// is one that ends it.
+    fn lost(&self, file: &PartitionLocation, cause: impl Display) -> DataFusionError {
+        let (executor, stage) = (file.executor_meta.id.clone(), file.partition_id.stage_id);
+        if self.is_adaptive {
+            return exec_datafusion_err!(
+                "a shuffle file of stage {stage} is lost on executor {executor}: {cause}; submit the \
+                 job again, or turn `{BALLISTA_ADAPTIVE_PLANNER_ENABLED}` off so that Ballista can \
+                 run lost stages again"
+            );
+        }
+        let partition = file.partition_id.partition_id;
+        BallistaError::FetchFailed(executor, stage, partition, cause.to_string()).into_datafusion()
     }
 
     /// An earlier attempt of the stage may have left a file of the same name here.
@@ -130,26 +160,4 @@ fn open_file(path: &Path, file: &PartitionLocation) -> Result<Batches, BallistaE
     }
     let batches = StreamReader::try_new_buffered(File::open(path)?, None)?;
     Ok(stream::iter(batches).err_into().boxed())
-}
-
-/// A file that is cut off between two batches decodes without an error.
-fn check_complete(file: &PartitionLocation, rows: usize) -> Result<()> {
-    match stats_for_partitions(0, [file.partition_stats].into_iter()).num_rows.get_value() {
-        Some(&written) if written != rows => {
-            Err(lost(file, format!("it gave {rows} rows, and {written} were written")))
-        }
-        _ => Ok(()),
-    }
-}
-
-/// The error that makes the scheduler run the file's stage again.
-fn lost(file: &PartitionLocation, cause: impl Display) -> DataFusionError {
-    let (executor, partition) = (file.executor_meta.id.clone(), &file.partition_id);
-    BallistaError::FetchFailed(
-        executor,
-        partition.stage_id,
-        partition.partition_id,
-        cause.to_string(),
-    )
-    .into_datafusion()
 }

@@ -10,6 +10,7 @@ use datafusion::common::Result;
 use datafusion::prelude::SessionContext;
 use serde_json::Value;
 use tempfile::TempDir;
+use tokio::time::timeout;
 use tonic::transport::Channel;
 
 use crate::processes::{self, HOST, Process};
@@ -19,6 +20,9 @@ pub const EXECUTOR: &str = env!("CARGO_BIN_EXE_memweir-executor");
 /// Most of it goes to the code of a debug build.
 pub const LIMIT_BYTES: usize = 384 << 20;
 
+/// It only turns a hang into a failure.
+pub const DEADLINE: Duration = Duration::from_secs(200);
+
 pub struct Executor {
     pub name: String,
     pub process: Process,
@@ -27,6 +31,17 @@ pub struct Executor {
 }
 
 impl Executor {
+    pub fn start(name: &str, scheduler_port: u16, folder: &Path, options: &[&str]) -> Self {
+        let [status_port] = processes::free_ports().unwrap();
+        let spill_dir = folder.join(format!("{name}-spill"));
+        std::fs::create_dir(&spill_dir).unwrap();
+        let mut command = Command::new(EXECUTOR);
+        command.arg(format!("--memory-limit={LIMIT_BYTES}")).arg("--vcores=2").args(options);
+        command.arg(format!("--status={HOST}:{status_port}")).arg("--spill-dir").arg(&spill_dir);
+        let process = Process::executor(&mut command, scheduler_port, folder, name).unwrap();
+        Self { name: name.to_owned(), process, spill_dir, status_port }
+    }
+
     pub fn status(&self) -> Value {
         serde_json::from_str(&processes::get(self.status_port, "/snapshot.json").unwrap()).unwrap()
     }
@@ -47,29 +62,18 @@ pub struct Cluster {
     pub executors: Vec<Executor>,
     pub client: SessionContext,
     pub local: SessionContext,
-    port: u16,
+    pub port: u16,
     pub folder: TempDir,
 }
 
 impl Cluster {
     /// Two executors of two vcores, and the tables of [`write_tables`].
     pub async fn start(rows: usize, options: &[&str]) -> Self {
+        let _ = tracing_subscriber::fmt().with_env_filter("warn").with_test_writer().try_init();
         let (folder, [port]) = (tempfile::tempdir().unwrap(), processes::free_ports().unwrap());
         tokio::spawn(processes::run_scheduler(port));
         until("the scheduler listens", || processes::is_listening(port)).await;
-        let start = |name: &str| {
-            let ([status_port], spill_dir) =
-                (processes::free_ports().unwrap(), folder.path().join(format!("{name}-spill")));
-            std::fs::create_dir(&spill_dir).unwrap();
-            let mut command = Command::new(EXECUTOR);
-            command.arg(format!("--memory-limit={LIMIT_BYTES}")).arg("--vcores=2").args(options);
-            command
-                .arg(format!("--status={HOST}:{status_port}"))
-                .arg("--spill-dir")
-                .arg(&spill_dir);
-            let process = Process::executor(&mut command, port, folder.path(), name).unwrap();
-            Executor { name: name.to_owned(), process, spill_dir, status_port }
-        };
+        let start = |name| Executor::start(name, port, folder.path(), options);
         let executors = vec![start("first"), start("second")];
 
         // Six partitions make tasks of one and of two, whose numbers are not the stage's.
@@ -93,7 +97,8 @@ impl Cluster {
 
     /// Checks the rows of `sql`, and their order if it asks for one.
     pub async fn assert_right(&self, sql: &str) {
-        let found = rows(&self.client, sql).await.unwrap_or_else(|error| panic!("{sql}\n{error}"));
+        let found = timeout(DEADLINE, rows(&self.client, sql)).await.expect(sql);
+        let found = found.unwrap_or_else(|error| panic!("{sql}\n{error}"));
         let expected = rows(&self.local, sql).await.unwrap();
         let difference = found.iter().zip(&expected).find(|(found, expected)| found != expected);
         assert_eq!((difference, found.len()), (None, expected.len()), "{sql}");
@@ -117,8 +122,10 @@ pub async fn write_tables(folder: &Path, rows: usize) -> [&'static str; 2] {
          (value % 977)::decimal(10, 2) AS price, 'note ' || md5((value % 5003)::text) AS note",
         shops + shops / 4
     );
-    let tables =
-        [("sales", rows, &*sales), ("shops", shops, "value AS id, 'city ' || value % 37 AS city")];
+    let tables = [
+        ("sales", rows, &*sales),
+        ("shops", shops, "value AS id, 'city ' || (value % 37) AS city"),
+    ];
     for (name, rows, columns) in tables {
         for part in 0..6 {
             let path = folder.join(name).join(format!("{part}.parquet"));
@@ -150,9 +157,8 @@ pub async fn rows(context: &SessionContext, sql: &str) -> Result<Vec<String>> {
     Ok(rows)
 }
 
-/// The deadline only turns a hang into a failure.
 pub async fn until(what: &str, mut is_true: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(100);
+    let deadline = Instant::now() + DEADLINE;
     while !is_true() {
         assert!(Instant::now() < deadline, "waited in vain until {what}");
         tokio::time::sleep(Duration::from_millis(5)).await;

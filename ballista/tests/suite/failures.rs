@@ -5,14 +5,15 @@ use std::path::{Path, PathBuf};
 use ballista_core::serde::protobuf::{CancelJobParams, ExecutorStoppedParams};
 use datafusion::common::Result;
 use tokio::task::JoinHandle;
+use tokio::time::timeout;
 
-use crate::cluster::{Cluster, rows, until};
+use crate::cluster::{Cluster, DEADLINE, Executor, rows, until};
 
 const SUMS: &str = "SELECT kind, sum(units) FROM sales GROUP BY kind";
 
 fn submit(cluster: &Cluster, sql: &'static str) -> JoinHandle<Result<Vec<String>>> {
     let client = cluster.client.clone();
-    tokio::spawn(async move { rows(&client, sql).await })
+    tokio::spawn(async move { timeout(DEADLINE, rows(&client, sql)).await.expect(sql) })
 }
 
 fn files_in(folder: &Path) -> Vec<PathBuf> {
@@ -58,15 +59,39 @@ async fn a_query_that_cannot_fit_fails_alone() {
     cluster.settle().await;
 }
 
+const PLACES: &str = "SELECT place, count(*), sum(id), max(note) FROM
+    (SELECT *, row_number() OVER (PARTITION BY shop ORDER BY note, id) AS place FROM sales) GROUP BY place";
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_killed_executor_leaves_no_spill_and_its_work_is_redone() {
-    let mut cluster = Cluster::start(200_000, &["--force-spill"]).await;
+    let mut cluster = Cluster::start(100_000, &["--force-spill"]).await;
+    cluster.set("ballista.planner.adaptive.enabled = false").await;
+    let (job, name) = kill_one_that_spills(&mut cluster).await;
+
+    // Heartbeats would tell the scheduler the same, minutes later.
+    let stop = ExecutorStoppedParams { executor_id: name, reason: "killed".to_owned() };
+    cluster.scheduler().await.executor_stopped(stop).await.unwrap();
+    // The scheduler does not get back the vcores of a stage that it rolls back.
+    cluster.executors.push(Executor::start("third", cluster.port, cluster.folder.path(), &[]));
+    assert_eq!(job.await.unwrap().unwrap(), rows(&cluster.local, PLACES).await.unwrap());
+    cluster.settle().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_kill_fails_an_adaptive_job_and_names_the_setting() {
+    let mut cluster = Cluster::start(100_000, &["--force-spill"]).await;
+    let (job, _) = kill_one_that_spills(&mut cluster).await;
+    let error = job.await.unwrap().unwrap_err().to_string();
+    assert!(error.contains("ballista.planner.adaptive.enabled"), "{error}");
+    cluster.settle().await;
+}
+
+/// Returns the job that was running, and the executor's name.
+async fn kill_one_that_spills(cluster: &mut Cluster) -> (JoinHandle<Result<Vec<String>>>, String) {
     cluster.set("ballista.client.io_retries_times = 1").await;
     cluster.set("ballista.client.io_retry_wait_time_ms = 1").await;
     cluster.set("ballista.shuffle.sort_based.memory_limit_per_task_bytes = 200000").await;
-    let sql = "SELECT place, count(*), sum(id), max(note) FROM
-        (SELECT *, row_number() OVER (PARTITION BY shop ORDER BY note, id) AS place FROM sales) GROUP BY place";
-    let job = submit(&cluster, sql);
+    let job = submit(cluster, PLACES);
     let mut victim = None;
     until("an executor spills", || {
         victim = cluster.executors.iter().position(|executor| executor.spill_bytes() > 0);
@@ -75,16 +100,11 @@ async fn a_killed_executor_leaves_no_spill_and_its_work_is_redone() {
     .await;
 
     let victim = cluster.executors.remove(victim.unwrap());
-    drop(victim.process);
     assert!(!job.is_finished());
+    drop(victim.process);
     assert_eq!(files_in(&victim.spill_dir), [] as [PathBuf; 0]);
     for file in files_in(&cluster.folder.path().join(&victim.name)) {
         assert!(file.file_name().unwrap().to_string_lossy().starts_with("data"), "{file:?}");
     }
-
-    // Heartbeats would tell the scheduler the same, minutes later.
-    let stop = ExecutorStoppedParams { executor_id: victim.name, reason: "killed".to_owned() };
-    cluster.scheduler().await.executor_stopped(stop).await.unwrap();
-    assert_eq!(job.await.unwrap().unwrap(), rows(&cluster.local, sql).await.unwrap());
-    cluster.settle().await;
+    (job, victim.name)
 }

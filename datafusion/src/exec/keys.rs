@@ -127,7 +127,7 @@ impl Term {
             return self;
         };
         self.converted(encoded, move |values, _| {
-            Ok(map_leaves(&cast_exactly(&values, &plain)?, &mut |leaf| encode(&prepare(leaf)))?)
+            Ok(map_leaves(&cast_exactly(&prepare(&values), &plain)?, &mut encode)?)
         })
     }
 

@@ -179,7 +179,13 @@ impl QueryPool {
         }
     }
 
-    fn admit(&self, state: &mut State, consumer: &MemoryConsumer, more_bytes: usize) -> Result<()> {
+    fn admit(
+        &self,
+        state: &mut State,
+        asking: &MemoryReservation,
+        more_bytes: usize,
+    ) -> Result<()> {
+        let consumer = asking.consumer();
         let Sizing { ceiling_bytes, operator_bytes, partitions, .. } = self.sizing;
         let ConsumerState { tracker, declared_bytes } = self.consumer_state(state, consumer);
         let (tracker, declared_bytes) = (tracker.clone(), *declared_bytes);
@@ -211,8 +217,12 @@ impl QueryPool {
         if declared_bytes > 0 && wanted_bytes > most_bytes {
             return resources_err!("{} keeps only {}", consumer.name(), Bytes(most_bytes));
         }
-        if consumer.can_spill() && declared_bytes > 0 && wanted_bytes > ceiling_bytes / FLOOR_SHARE
-        {
+        // An aggregation's merge of its runs takes all that it may. The small table that it feeds has a
+        // reservation of its own, and cannot spill.
+        let is_minor = consumer.name().contains("AggregateStream[")
+            && asking.size().saturating_add(more_bytes) < declared_bytes;
+        let could_spill = consumer.can_spill() && declared_bytes > 0 && !is_minor;
+        if could_spill && wanted_bytes > ceiling_bytes / FLOOR_SHARE {
             let needed_bytes =
                 self.uncovered_bytes(state, more_bytes).saturating_add(own_bytes / 2);
             let fits = with_others(state.spillable_bytes) <= ceiling_bytes / SPILLABLE_SHARE
@@ -283,7 +293,7 @@ impl MemoryPool for QueryPool {
     fn try_grow(&self, reservation: &MemoryReservation, more_bytes: usize) -> Result<()> {
         self.host.try_grow(reservation, more_bytes)?;
         let (state, consumer) = (&mut *self.state.lock(), reservation.consumer());
-        self.admit(state, consumer, more_bytes)
+        self.admit(state, reservation, more_bytes)
             .inspect_err(|_| self.host.shrink(reservation, more_bytes))?;
         self.declare(state, consumer, |bytes| bytes.saturating_add(more_bytes));
         Ok(())

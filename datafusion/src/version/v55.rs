@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::array::{ArrayRef, BooleanArray, RecordBatch};
 use datafusion::arrow::datatypes::Schema;
 use datafusion::arrow::error::ArrowError;
 use datafusion::arrow::ipc;
@@ -12,7 +12,7 @@ use datafusion::datasource::file_format::write::ObjectWriterBuilder;
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::{FileScanConfig, FileSource, JsonSource};
 use datafusion::execution::SpillFile;
-use datafusion::logical_expr::WindowUDF;
+use datafusion::logical_expr::{GroupsAccumulator, WindowUDF};
 use datafusion::object_store::memory::InMemory;
 use datafusion::object_store::path::Path;
 use datafusion::physical_plan::aggregates::AggregateExec;
@@ -50,6 +50,15 @@ pub(crate) fn decode_schema(schema: ipc::Schema<'_>) -> Result<Schema, ArrowErro
 
 pub(crate) fn has_sorted_groups(aggregation: &AggregateExec) -> bool {
     *aggregation.input_order_mode() == InputOrderMode::Sorted
+}
+
+/// An accumulator takes it that every group has had a value, until it meets a NULL or a filter.
+pub(crate) fn allow_empty_groups(
+    accumulator: &mut dyn GroupsAccumulator,
+    no_rows: &[ArrayRef],
+    group_count: usize,
+) -> Result<()> {
+    accumulator.update_batch(no_rows, &[], Some(&BooleanArray::new_null(0)), group_count)
 }
 
 pub(crate) fn value_keys(_: &HashJoinExec) -> usize {

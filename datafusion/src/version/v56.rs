@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::array::{ArrayRef, RecordBatch};
 pub(crate) use datafusion::arrow::ipc::convert::try_fb_to_schema as decode_schema;
 use datafusion::common::Result;
 pub(crate) use datafusion::common::float_semantics::normalize_floats;
@@ -10,7 +10,7 @@ use datafusion::datasource::file_format::write::ObjectWriterBuilder;
 use datafusion::datasource::file_format::write::demux::FileMetadata;
 use datafusion::datasource::physical_plan::{FileScanConfig, JsonSource};
 use datafusion::execution::SpillFile;
-use datafusion::logical_expr::WindowUDF;
+use datafusion::logical_expr::{GroupsAccumulator, WindowUDF};
 use datafusion::object_store::path::Path;
 use datafusion::physical_expr::window::{
     AggregateWindowExpr, PlainAggregateWindowExpr, SlidingAggregateWindowExpr,
@@ -47,6 +47,15 @@ pub(crate) fn is_cte_scan(node: &Node) -> bool {
 
 pub(crate) fn has_sorted_groups(aggregation: &AggregateExec) -> bool {
     *aggregation.group_clustering_mode() == GroupClusteringMode::Full
+}
+
+/// Prepares an accumulator for groups that get no rows.
+pub(crate) fn allow_empty_groups(
+    _: &mut dyn GroupsAccumulator,
+    _: &[ArrayRef],
+    _: usize,
+) -> Result<()> {
+    Ok(())
 }
 
 /// How many of a null-aware join's keys are the values of its `NOT IN`.

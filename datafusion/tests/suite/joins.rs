@@ -1,7 +1,6 @@
 //! Joins of every kind, and recursion, give DataFusion's rows and hold the limit.
 
 use datafusion::common::DataFusionError;
-use datafusion::prelude::SessionContext;
 use futures::StreamExt;
 use memweir::snapshot::TrackerSnapshot;
 use memweir_testing::seeded_rng;
@@ -12,22 +11,16 @@ use crate::tables;
 const JOIN_TYPES: [&str; 8] =
     ["", "LEFT", "RIGHT", "FULL", "LEFT SEMI", "LEFT ANTI", "RIGHT SEMI", "RIGHT ANTI"];
 
-async fn set(sessions: [&SessionContext; 2], setting: &str) {
-    for session in sessions {
-        session.sql(&format!("SET datafusion.{setting}")).await.unwrap();
-    }
-}
-
 /// Each query has a node called `ours` and none called `theirs`, and gives the right rows when it
 /// spills. `x` and `y` stand for a table each, in either order.
 async fn check(settings: &[&str], ours: &str, theirs: &str, queries: &[impl AsRef<str>]) {
     let (rng, rig) = (&mut seeded_rng(), Rig::forced());
-    for sql in queries {
+    for sql in queries.iter().filter(|sql| has_answer(sql.as_ref())) {
         let partitions = rng.usize(1..=3);
         let sessions = [&rig.session(partitions), &stock(partitions)];
         tables::register(rng, sessions);
         for setting in settings {
-            set(sessions, setting).await;
+            sessions[0].sql(&format!("SET datafusion.{setting}")).await.unwrap();
         }
         let mut inputs = ["a WHERE id % 3 = 0", "b WHERE id % 4 = 0"];
         rng.shuffle(&mut inputs);
@@ -73,12 +66,15 @@ async fn in_has_three_values_in_every_form() {
         "(x.d, x.flag) NOT IN (SELECT d, flag FROM $y WHERE y.s = x.s)",
         "(x.f, x.d, x.k) NOT IN (SELECT f, d, k FROM $y WHERE y.id < x.id)",
     ] {
-        queries.push(format!("SELECT * FROM $x WHERE {test}"));
-        queries.push(format!("SELECT id FROM $x WHERE flag OR {test}"));
-        queries.push(format!("SELECT id, k FROM $x WHERE ({test}) IS NULL"));
+        let is_plain = test.starts_with("x.k NOT") && test.matches("x.").count() == 1;
+        let keys = if is_plain { "" } else { "/* 55 has no tuples and no correlation here */" };
+        let marks = "/* 55 gives no NULL for a mark */";
+        queries.push(format!("{keys} SELECT * FROM $x WHERE {test}"));
+        queries.push(format!("{keys} SELECT id FROM $x WHERE flag OR {test}"));
+        queries.push(format!("{marks} SELECT id, k FROM $x WHERE ({test}) IS NULL"));
     }
     queries.push(
-        "SELECT id FROM sorted x WHERE k NOT IN (SELECT k FROM b WHERE b.s = x.s) ORDER BY id"
+        "/* 55 takes only one key */ SELECT id FROM sorted x WHERE k NOT IN (SELECT k FROM b WHERE b.s = x.s) ORDER BY id"
             .into(),
     );
     check(&[], "MemweirHashJoinExec", "HashJoinExec", &queries).await;
@@ -118,6 +114,7 @@ async fn merge_joins() {
     check(&sort_merge, "MemweirHashJoinExec", "SortMergeJoinExec", &queries).await;
 }
 
+#[cfg(not(feature = "datafusion-55"))]
 #[tokio::test(flavor = "multi_thread")]
 async fn an_asof_join_finds_partners_across_batches() {
     let mut queries = Vec::new();
@@ -186,6 +183,8 @@ async fn a_work_table_and_seen_rows_outgrow_memory() {
     }
 }
 
+/// DataFusion 55 has none of these.
+#[cfg(not(feature = "datafusion-55"))]
 #[tokio::test(flavor = "multi_thread")]
 async fn large_inputs_of_other_nodes_spill() {
     let long = long_rows(20_000);

@@ -70,6 +70,11 @@ const LARGE_DECIMALS: &str = "SELECT value % 1 AS g, CAST(5000000 + value % 2 AS
 #[tokio::test(flavor = "multi_thread")]
 async fn an_average_may_have_a_sum_that_does_not_fit() {
     let sql = format!("SELECT g, avg(price) FROM ({LARGE_DECIMALS}) GROUP BY g");
+    if IS_55 {
+        // Its own accumulator divides the sum, and refuses one so large.
+        let error = rows(&Rig::forced().session(2), &sql).await.unwrap_err().to_string();
+        return assert!(error.contains("Overflow"), "{error}");
+    }
     let expected = format!("0|5000000.5{}|", "0".repeat(31));
     check("MemweirAggregateExec", &[(&sql, &[&expected])]).await;
 }

@@ -61,13 +61,20 @@ async fn a_rewritten_plan_spills_and_keeps_each_partitions_rows() {
 /// As on a cluster, each stage runs as a plan of its own, and either may be DataFusion's.
 #[tokio::test(flavor = "multi_thread")]
 async fn the_stages_of_an_aggregation_run_apart() {
-    let (rig, host) = (Rig::forced(), stock(3));
-    tables::register(&mut seeded_rng(), [&host, &stock(1)]);
+    let (rig, rng) = (Rig::forced(), &mut seeded_rng());
+    // With one partition, DataFusion plans one stage.
+    let host = loop {
+        let host = stock(3);
+        tables::register(rng, [&host, &stock(1)]);
+        if plan(&host, "SELECT k FROM a").await.output_partitioning().partition_count() > 1 {
+            break host;
+        }
+    };
     let is_first = |node: &Node| {
         node.downcast_ref::<AggregateExec>().is_some_and(|it| *it.mode() == AggregateMode::Partial)
     };
     for sql in [
-        "SELECT s, count(*), count(f), sum(m), avg(m), avg(id), min(f), max(d) FROM a GROUP BY s",
+        "SELECT s, count(*), count(f), sum(m), avg(m), avg(id), min(id / 4.0), max(d) FROM a GROUP BY s",
         "SELECT k, round(stddev(id), 4), bool_or(flag), sum(id) FILTER (WHERE flag) FROM a GROUP BY k",
         "SELECT flag, median(f), count(DISTINCT s), sum(DISTINCT k), count(*), max(s) FROM a GROUP BY flag",
         "SELECT k, array_agg(s ORDER BY id), array_sort(array_agg(m)), count(*) FROM a GROUP BY k",
@@ -76,6 +83,7 @@ async fn the_stages_of_an_aggregation_run_apart() {
         "SELECT round(corr(id, m), 4), approx_distinct(k), median(m) FROM a",
         "SELECT k, flag, count(*), median(m), grouping(k, flag) FROM a GROUP BY ROLLUP (k, flag)",
     ] {
+        let sql = &tables::for_percentiles(sql);
         let expected = sorted(rows(&host, sql).await.unwrap());
         for are_ours in [[true, true], [true, false], [false, true]] {
             let of_stage = |stage: usize, plan| {

@@ -56,7 +56,11 @@ fn small_pages() -> WriterPropertiesBuilder {
 fn write(path: &Path, batch: &RecordBatch, properties: WriterPropertiesBuilder) {
     let (file, properties) = (File::create(path).unwrap(), Some(properties.build()));
     let mut writer = ArrowWriter::try_new(file, batch.schema(), properties).unwrap();
-    writer.write(batch).unwrap();
+    // Parquet 59 recurses for each row group of a batch.
+    let (rows, step) = (batch.num_rows(), 500);
+    for start in (0..rows).step_by(step) {
+        writer.write(&batch.slice(start, step.min(rows - start))).unwrap();
+    }
     writer.close().unwrap();
 }
 
@@ -191,7 +195,11 @@ async fn long_lines_of_csv_and_json() {
     fs::write(&json, lines(|id, body| format!(r#"{{"id": {id}, "body": "{body}"}}"#))).unwrap();
     for (format, path) in [("CSV", csv), ("JSON", json)] {
         let rig = Rig::new(BUDGET_BYTES);
-        let [ours, stock] = sessions(&rig, &[create(format, &path)]).await;
+        // DataFusion 55 cannot infer the columns of this CSV.
+        let columns =
+            if IS_55 && format == "CSV" { "(id BIGINT, body TEXT) STORED" } else { "STORED" };
+        let [ours, stock] =
+            sessions(&rig, &[create(format, &path).replace("STORED", columns)]).await;
         assert_same(&ours, &stock, "SELECT id, octet_length(body) FROM t").await;
         let peak_bytes = rig.settle().await.peak_bytes;
         assert!(peak_bytes < BUDGET_BYTES / 2, "{format}: {peak_bytes}");
@@ -234,12 +242,14 @@ async fn pieces_give_datafusions_rows_under_any_settings() {
         let set =
             |name: &str, value: bool| format!("SET datafusion.execution.parquet.{name} = {value}");
         for is_filtered in [false, true] {
-            let statements = [
+            let mut statements = vec![
                 set("pushdown_filters", is_filtered),
                 set("schema_force_view_types", rng.bool()),
-                set("enable_exact_reverse_scan", true),
                 create("PARQUET", &path).replace("LOCATION", "WITH ORDER (id) LOCATION"),
             ];
+            if !IS_55 {
+                statements.insert(0, set("enable_exact_reverse_scan", true));
+            }
             let rig = Rig::new(2 * BUDGET_BYTES);
             let [ours, stock] = sessions(&rig, &statements).await;
             let (all, from) = (

@@ -23,9 +23,13 @@ async fn any_type_is_a_key() {
     for key in keys {
         let table = format!("(SELECT id, {key} AS x FROM b)");
         let direction = ["", "DESC", "NULLS FIRST", "DESC NULLS LAST"][rng.usize(..4)];
+        let sort = format!("SELECT id, x FROM {table} ORDER BY x {direction}, id");
+        // DataFusion 55's own top-K puts nested NULLs elsewhere than its sort.
+        let top = plan(&ours, &format!("{sort} LIMIT 70")).await;
+        assert_eq!(count(&top, "SortExec"), 0, "{sort}");
+        assert_eq!(run(&ours, top).await.unwrap(), rows(&stock, &sort).await.unwrap()[..70]);
         for (name, sql) in [
-            ("SortExec", format!("SELECT id, x FROM {table} ORDER BY x {direction}, id")),
-            ("SortExec", format!("SELECT id, x FROM {table} ORDER BY x {direction}, id LIMIT 70")),
+            ("SortExec", sort),
             ("AggregateExec", format!("SELECT x, sum(id) FROM {table} GROUP BY x")),
             (
                 "HashJoinExec",

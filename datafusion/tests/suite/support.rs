@@ -135,6 +135,13 @@ pub async fn rows(context: &SessionContext, sql: &str) -> Result<Vec<String>> {
     run(context, plan(context, sql).await).await
 }
 
+pub const IS_55: bool = cfg!(feature = "datafusion-55");
+
+/// A query that starts with `/* 55 ... */` says why stock DataFusion 55 has no answer to compare with.
+pub fn has_answer(sql: &str) -> bool {
+    !(IS_55 && sql.starts_with("/* 55 "))
+}
+
 /// Checks that both give the same schema and rows, in the same order if the query asks for one, and
 /// returns the plan of `ours`.
 pub async fn assert_same(

@@ -9,6 +9,8 @@ use datafusion::catalog::MemTable;
 use datafusion::prelude::{SessionContext, col};
 use fastrand::Rng;
 
+use crate::support::IS_55;
+
 fn nullable<T>(rng: &mut Rng, rows: usize, mut value: impl FnMut(&mut Rng) -> T) -> Vec<Option<T>> {
     (0..rows).map(|_| (rng.u8(..10) > 0).then(|| value(rng))).collect()
 }
@@ -36,6 +38,12 @@ fn table(rng: &mut Rng, rows: usize) -> RecordBatch {
         ("list", Arc::new(ListArray::from_iter_primitive::<Int32Type, _, _>(lists)), true),
     ];
     RecordBatch::try_from_iter_with_nullable(columns).unwrap()
+}
+
+/// DataFusion 55 leaves it to chance where NaNs and zeros stand in a percentile, so it gets none.
+pub fn for_percentiles(sql: &str) -> String {
+    let ordinary = "FROM (SELECT * FROM a WHERE (NOT isnan(f) AND abs(f) > 0) IS NOT FALSE) a";
+    if IS_55 { sql.replace("FROM a", ordinary) } else { sql.to_owned() }
 }
 
 /// Gives each session the tables `a`, a smaller `b`, and `sorted`, which is known to be in order of `id`.

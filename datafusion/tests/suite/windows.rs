@@ -79,6 +79,10 @@ async fn set(session: &SessionContext, setting: &str) {
 async fn check([ours, stock]: &[SessionContext; 2], sql: &str) -> Arc<dyn ExecutionPlan> {
     let plan = assert_same(ours, stock, sql).await;
     let shown = text(&plan);
+    // DataFusion 55 hides a window's filter, so that window stays its own.
+    if IS_55 && sql.contains("FILTER") {
+        return plan;
+    }
     assert!(count(&plan, WINDOW) > 0, "{sql}\n{shown}");
     assert!(
         !shown.contains("WindowAggExec") && !shown.contains("PartitionedTopK"),
@@ -162,8 +166,10 @@ fn random_query(rng: &mut Rng) -> String {
     };
     let function = |_| {
         let is_ordered = key.ends_with("id");
-        let function =
+        let mut function =
             if is_ordered { function_of_order(rng) } else { one_of(rng, &OF_SETS).into() };
+        // One filter would leave the whole window to DataFusion 55.
+        function.truncate(function.find("FILTER").filter(|_| IS_55).unwrap_or(function.len()));
         format!(
             "{function} OVER ({partition} ORDER BY {key} {way} {})",
             random_frame(rng, units, offsets)
@@ -280,7 +286,8 @@ async fn the_first_rows_of_each_partition_come_from_a_window() {
         "dense_rank() OVER (PARTITION BY flag ORDER BY s) n, rank() OVER (PARTITION BY flag ORDER BY s)",
     ] {
         let sql = format!("SELECT * FROM (SELECT *, {functions} FROM a) WHERE n <= 3");
-        assert_eq!(count(&plan(&sessions[1], &sql).await, "PartitionedTopKExec"), 1, "{sql}");
+        let tops = count(&plan(&sessions[1], &sql).await, "PartitionedTopKExec");
+        assert_eq!(tops, usize::from(!(IS_55 && functions.starts_with("dense"))), "{sql}");
         check(&sessions, &sql).await;
     }
 }

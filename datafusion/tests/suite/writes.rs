@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use datafusion::parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
-use crate::support::{MIB, Rig, rows, rows_of, stock};
+use crate::support::{MIB, Rig, has_answer, rows, rows_of, stock};
 
 const BUDGET_BYTES: usize = 24 * MIB;
 
@@ -105,10 +105,18 @@ async fn inserts_append_and_empty_inputs_give_the_same_files() {
 async fn errors_of_the_input_and_of_the_sink_reach_the_host() {
     let (rig, folder) = (Rig::new(BUDGET_BYTES), tempfile::tempdir().unwrap());
     for (table, partitioning, cause) in [
-        ("SELECT value, nullif(value, 5) k FROM range(9)", "PARTITIONED BY (k)", "NULL values"),
+        ("SELECT value, [value] k FROM range(9)", "PARTITIONED BY (k)", "hive partitions"),
+        (
+            "/* 55 accepts these */ SELECT value, nullif(value, 5) k FROM range(9)",
+            "PARTITIONED BY (k)",
+            "NULL values",
+        ),
         ("SELECT 1 / (200000 - value) FROM range(200001)", "", "Divide by zero"),
         ("SELECT [value] FROM range(200000)", "", "Nested type"),
-    ] {
+    ]
+    .into_iter()
+    .filter(|(table, ..)| has_answer(table))
+    {
         let path = folder.path().display();
         let sql = format!("COPY ({table}) TO '{path}/' STORED AS CSV {partitioning}");
         let error = rows(&rig.session(1), &sql).await.unwrap_err().to_string();

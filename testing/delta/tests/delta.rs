@@ -73,7 +73,7 @@ async fn a_table_larger_than_memory_is_queried_and_merged() -> Outcome<()> {
     assert!(spilled_bytes() > spilled_by_query);
 
     let totals = "SELECT count(*), count(DISTINCT id), sum(balance),
-        count(*) FILTER (note = repeat(lpad(id::text, 10, '0'), 40)) FROM accounts";
+        count(*) FILTER (WHERE note = repeat(lpad(id::text, 10, '0'), 40)) FROM accounts";
     let rows = ROWS + ROWS / 2;
     assert_eq!(numbers(&context, &table, totals).await?, [rows, rows, 11 * ROWS, rows]);
     let peak_bytes = runtime.snapshot().peak_bytes;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, StructArray};
+use datafusion::arrow::array::{ArrayRef, StructArray, new_empty_array};
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
 use datafusion::arrow::error::ArrowError;
 use datafusion::common::{Result, ScalarValue};
@@ -18,6 +18,7 @@ use memweir_operators::{cast_exactly, expanded_type};
 use crate::error::to_arrow;
 use crate::exec::Expr;
 use crate::exec::restore::for_each_piece;
+use crate::version::allow_empty_groups;
 
 /// What DataFusion gives the accumulators of `function`: its arguments, and then its sort keys.
 pub(super) fn arguments_of(function: &AggregateFunctionExpr) -> Vec<Expr> {
@@ -29,6 +30,8 @@ pub(super) fn arguments_of(function: &AggregateFunctionExpr) -> Vec<Expr> {
 pub(super) struct Bridge {
     function: Arc<AggregateFunctionExpr>,
     arguments: Vec<Argument>,
+    /// The function's own arguments, for no rows.
+    no_rows: Vec<ArrayRef>,
     state_types: Option<Vec<DataType>>,
     /// The position among its sorted values, if it is an exact percentile.
     fraction: Option<f64>,
@@ -67,17 +70,20 @@ impl Bridge {
                 }
             }
         }
-        let bridge = Self::merging(function, Vec::new(), state_types);
+        let bridge = Self::merging(function, input, Vec::new(), state_types)?;
         Ok((Self { arguments, fraction, takes_states: false, ..bridge }, columns))
     }
 
-    /// It is given states of the types `given`, and not rows.
+    /// It is given states of the types `given`, and not `rows`.
     pub(super) fn merging(
         function: Arc<AggregateFunctionExpr>,
+        rows: &Schema,
         given: Vec<DataType>,
         state_types: Option<Vec<DataType>>,
-    ) -> Self {
-        Self {
+    ) -> Result<Self> {
+        let empty = |argument: Expr| Ok(new_empty_array(&argument.data_type(rows)?));
+        Ok(Self {
+            no_rows: arguments_of(&function).into_iter().map(empty).collect::<Result<_>>()?,
             function,
             arguments: given.into_iter().map(Argument::Column).collect(),
             state_types,
@@ -85,7 +91,7 @@ impl Bridge {
             has_keys: true,
             takes_states: true,
             given_states: None,
-        }
+        })
     }
 
     pub(super) fn giving_states(self) -> Result<Self> {
@@ -135,12 +141,18 @@ impl Percentile for Bridge {
     /// DataFusion's own accumulator interpolates, and rounds as it would have.
     fn interpolate(&self, neighbours: &ArrayRef, weight: f64) -> Result<ArrayRef, ArrowError> {
         let interpolate = || {
-            let schema =
-                Schema::new(vec![Field::new("value", neighbours.data_type().clone(), true)]);
-            let arguments = vec![Arc::new(Column::new("value", 0)), lit(weight)];
-            let function = AggregateExprBuilder::new(percentile_cont_udaf(), arguments);
-            let function = function.schema(Arc::new(schema)).alias(self.function.name()).build()?;
-            let mut accumulator = function.create_accumulator()?;
+            let mut accumulator = match self.fraction {
+                // The median of the neighbours is that of all, and takes more types.
+                Some(0.5) => self.function.create_accumulator()?,
+                _ => {
+                    let field = Field::new("value", neighbours.data_type().clone(), true);
+                    let arguments = vec![Arc::new(Column::new("value", 0)), lit(weight)];
+                    let function = AggregateExprBuilder::new(percentile_cont_udaf(), arguments)
+                        .schema(Arc::new(Schema::new(vec![field])))
+                        .alias(self.function.name());
+                    function.build()?.create_accumulator()?
+                }
+            };
             accumulator.update_batch(std::slice::from_ref(neighbours))?;
             accumulator.evaluate()?.to_array()
         };
@@ -154,6 +166,13 @@ struct Accumulator {
     group_count: usize,
 }
 
+impl Accumulator {
+    fn grow_to(&mut self, group_count: usize) -> Result<(), ArrowError> {
+        self.group_count = group_count;
+        allow_empty_groups(&mut *self.inner, &self.bridge.no_rows, group_count).map_err(to_arrow)
+    }
+}
+
 impl aggregate::GroupsAccumulator for Accumulator {
     fn update(
         &mut self,
@@ -161,12 +180,12 @@ impl aggregate::GroupsAccumulator for Accumulator {
         groups: &[usize],
         group_count: usize,
     ) -> Result<(), ArrowError> {
+        self.grow_to(group_count)?;
         let types = self.bridge.arguments.iter().filter_map(|argument| match argument {
             Argument::Constant(_) => None,
             Argument::Column(original) => Some(original),
         });
         let columns: Vec<_> = columns.iter().zip(types).collect();
-        self.group_count = group_count;
         let updated = for_each_piece(&columns, 0..groups.len(), &mut |columns, rows| {
             let mut columns = columns.into_iter();
             let arguments = self.bridge.arguments.iter().filter_map(|argument| match argument {
@@ -204,8 +223,8 @@ impl aggregate::GroupsAccumulator for Accumulator {
         groups: &[usize],
         group_count: usize,
     ) -> Result<(), ArrowError> {
+        self.grow_to(group_count)?;
         let states: Vec<_> = states.iter().zip(self.bridge.state_types.iter().flatten()).collect();
-        self.group_count = group_count;
         let merged = for_each_piece(&states, 0..groups.len(), &mut |states, rows| {
             self.inner.merge_batch(&states, &groups[rows], group_count)
         });

@@ -78,16 +78,17 @@ impl Call {
         Ok(Self { bridge: bridge.giving_states()?, arguments, filter, is_distinct: false, order })
     }
 
-    /// It is fed the columns `states` of `input`.
+    /// It is fed the columns `states` of `input`, which were computed from `rows`.
     pub(super) fn merging(
         function: &Arc<AggregateFunctionExpr>,
         states: &[Expr],
         filter: Option<Expr>,
         input: &Schema,
+        rows: &Schema,
     ) -> Result<Self> {
         let types = states.iter().map(|state| state.data_type(input)).collect::<Result<_>>()?;
         let own_states = state_types(function, true).filter(|_| !lists_rows(function));
-        let bridge = Bridge::merging(Arc::clone(function), types, own_states);
+        let bridge = Bridge::merging(Arc::clone(function), rows, types, own_states)?;
         Ok(Self { bridge, arguments: states.to_vec(), filter, is_distinct: false, order: vec![] })
     }
 

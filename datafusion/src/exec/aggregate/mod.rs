@@ -140,7 +140,7 @@ impl Aggregation {
         let is_first = is_first.map(|column| Arc::new(column) as Expr);
         let calls = states.iter().map(|(function, states, is_list)| match is_list {
             true => Ok(Call::of(function, None, &rows, true, None)?.reading(&states[0])),
-            false => Call::merging(function, states, is_first.clone(), &input),
+            false => Call::merging(function, states, is_first.clone(), &input, &rows),
         });
         let method = match measures.collect() {
             Some(measures) => Method::Hash(measures),

@@ -11,7 +11,7 @@ use datafusion::functions_aggregate::count::Count;
 use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::aggregate::AggregateExprBuilder;
 use datafusion::physical_plan::WindowExpr;
-use datafusion::physical_plan::expressions::{BinaryExpr, Column, lit};
+use datafusion::physical_plan::expressions::{BinaryExpr, Column, case, is_not_null, lit};
 use datafusion::physical_plan::windows::PlainAggregateWindowExpr;
 use memweir_operators::SortKey;
 use memweir_operators::window::{Function, Ranking, WindowCall};
@@ -38,7 +38,8 @@ pub(super) fn without_set(
     let (Some(count), [argument]) = (count, &arguments[..]) else {
         return Ok((input, Arc::clone(function)));
     };
-    let value = match window_filter(&**function)? {
+    let filter = window_filter(&**function)?;
+    let value = match filter {
         Some(filter) => Term::guarded(argument, filter, input.schema())?,
         None => Term::of(argument, input.schema())?,
     };
@@ -46,16 +47,16 @@ pub(super) fn without_set(
     let numbered = with_occurrences(input, partition_by, value)?;
 
     let is_first: Expr = Arc::new(BinaryExpr::new(occurrence, Operator::Eq, lit(1u64)));
-    let filter = window_filter(&**function)?.into_iter().fold(is_first, |is_first, filter| {
-        Arc::new(BinaryExpr::new(Arc::clone(filter), Operator::And, is_first))
-    });
+    let conditions = [is_not_null(Arc::clone(argument))?].into_iter().chain(filter.cloned());
+    let is_counted =
+        conditions.fold(is_first, |all, one| Arc::new(BinaryExpr::new(all, Operator::And, one)));
+    let arguments = vec![case(None, vec![(is_counted, lit(true))], None)?];
     let plain = AggregateExprBuilder::new(Arc::new(count.fun().clone()), arguments)
         .schema(Arc::clone(numbered.schema()))
         .alias(count.name())
         .build()?;
     let (order_by, frame) = (function.order_by(), Arc::clone(frame));
-    let plain =
-        PlainAggregateWindowExpr::new(Arc::new(plain), partition_by, order_by, frame, Some(filter));
+    let plain = PlainAggregateWindowExpr::new(Arc::new(plain), partition_by, order_by, frame, None);
     Ok((numbered, Arc::new(plain)))
 }
 

@@ -86,6 +86,10 @@ async fn ranges_and_remote_arrow_files_are_read_a_batch_at_a_time() {
     let path = folder.path().join("t.arrow");
     let batches = slices(&table(1000, |row| format!("{row:16}").repeat(KIB)), 30);
     for (is_stream, is_remote) in [(false, false), (false, true), (true, true)] {
+        // DataFusion 55 cannot read the schema of such a file.
+        if IS_55 && is_remote && !is_stream {
+            continue;
+        }
         let (rig, store) = (Rig::new(BUDGET_BYTES), Arc::new(InMemory::new()));
         let contents = ipc(&batches, is_stream, None);
         fs::write(&path, &contents).unwrap();
