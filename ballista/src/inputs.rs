@@ -10,6 +10,7 @@ use datafusion::datasource::physical_plan::FileScanConfig;
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::physical_expr::{LexOrdering, LexRequirement, OrderingRequirements};
 use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::limit::GlobalLimitExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
@@ -49,6 +50,13 @@ pub(crate) fn with_readers(node: &Node, reader: &Reader, is_order_seen: bool) ->
         let sort =
             SortExec::new(order.clone(), read(files, None)?).with_preserve_partitioning(true);
         return Ok(Arc::new(sort.with_fetch(node.fetch())));
+    }
+    // Where an `ORDER BY` needs no sort, the adaptive planner can put this in the place of its merge.
+    if let Some(any) = node.downcast_ref::<CoalescePartitionsExec>()
+        && let (Some(rows), Some(order)) = (node.fetch(), any.input().output_ordering())
+    {
+        let merge = SortPreservingMergeExec::new(order.clone(), Arc::clone(any.input()));
+        return with_readers(&(Arc::new(merge.with_fetch(Some(rows))) as Node), reader, true);
     }
     // Such a limit only saves work for the one in a later stage, which comes after a sort. With coalesced
     // partitions it may be the only one.
