@@ -14,14 +14,6 @@ use crate::os;
 /// From this limit up, huge pages for large tables are worth more than the metadata costs.
 const LEAST_LIMIT_BYTES: usize = 1 << 30;
 
-/// Where huge pages are always on, each arena would grow in steps of 2 MiB that no purge gives back.
-/// Large chunks ask for huge pages themselves. This name leaves `malloc_conf` and its other options to
-/// the host.
-#[cfg(feature = "jemalloc")]
-#[unsafe(export_name = "_rjem_malloc_conf_2_conf_harder")]
-#[used]
-static CONFIGURATION: &[u8; 10] = b"thp:never\0";
-
 /// Whether this module turned them off. A choice that the host or its parent made is left alone.
 static TURNED_OFF: AtomicBool = AtomicBool::new(false);
 

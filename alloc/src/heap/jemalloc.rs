@@ -12,6 +12,18 @@ use super::{Heap, tcache_budget, trigger};
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Jemalloc;
 
+/// Where huge pages are always on, each arena would grow in steps of 2 MiB that no purge gives back.
+/// Large chunks ask for huge pages themselves.
+///
+/// A block over the threshold goes back to the kernel when it is freed. At the default of 8 MiB, a
+/// decoder's buffers would be faulted in anew for each batch.
+///
+/// This name leaves `malloc_conf` and its other options to the host.
+#[cfg(target_os = "linux")]
+#[unsafe(export_name = "_rjem_malloc_conf_2_conf_harder")]
+#[used]
+static CONFIGURATION: &[u8; 38] = b"thp:never,oversize_threshold:67108864\0";
+
 /// jemalloc as the hook calls it: through its thread cache only on threads that the budget allows one.
 pub(crate) struct BudgetedJemalloc;
 

@@ -23,7 +23,7 @@ use memweir::untracked;
 use memweir_operators::batches::Coalescer;
 
 use super::Peers;
-use crate::budget::{CHUNK_BYTES, shuffle_bytes};
+use crate::budget::{CHUNK_BYTES, MOST_BATCH_BYTES, shuffle_bytes};
 use crate::streams::{Batches, own_tracker, refused};
 
 /// The next files are requested while one is read, which hides the round trips.
@@ -31,8 +31,6 @@ const MOST_OPEN_FILES: usize = 4;
 
 /// From HTTP/2's default window to what fills 25 Gb/s with a round trip of over a millisecond.
 const WINDOW_BYTES: (usize, usize) = (64 << 10, 4 << 20);
-
-const MOST_BATCH_BYTES: usize = 4 << 20;
 
 type Opening = BoxFuture<'static, Result<Batches, BallistaError>>;
 

@@ -30,13 +30,11 @@ use memweir_operators::batches::live_bytes;
 
 use super::files::{Destination, RUN_SHIFT, Written};
 use crate::Node;
-use crate::budget::shuffle_bytes;
+use crate::budget::{batch_bytes, shuffle_bytes};
 use crate::streams::{in_pieces, own_tracker, refused};
 
 /// The writer lists each row in 8 bytes, in vectors that double.
 const ROW_INDEX_BYTES: usize = 16;
-
-const BATCH_BYTES: usize = 1 << 20;
 
 /// Task ids start over when a stage runs again, while a cancelled run may still be writing.
 static NEXT_RUN: AtomicU32 = AtomicU32::new(0);
@@ -110,10 +108,12 @@ impl Runs {
         let rows: usize = run.iter().map(RecordBatch::num_rows).sum();
         let bytes: usize = run.iter().map(|batch| live_bytes(batch.columns())).sum();
         let config = self.model.config().clone();
-        let batch_size = config.batch_size.min(BATCH_BYTES * rows / bytes.max(1)).max(1);
+        let schema = run[0].schema();
+        // Rows differ in size, and a batch is cut by its rows.
+        let usual_bytes = batch_bytes(&schema, bytes) / 8 * 7;
+        let batch_size = config.batch_size.min(usual_bytes * rows / bytes.max(1)).max(1);
         let config = SortShuffleConfig { batch_size, memory_limit_per_task_bytes: 0, ..config };
 
-        let schema = run[0].schema();
         let input = MemorySourceConfig::try_new_exec(&[run], schema, None)?;
         let partitioning = self.model.shuffle_output_partitioning().clone();
         let writer =

@@ -12,7 +12,7 @@ use memweir_datafusion::{PlanNeeds, SessionMemory};
 use super::runs::Runs;
 use super::{Destination, Written};
 use crate::Node;
-use crate::budget::CHUNK_BYTES;
+use crate::budget::{batch_bytes, shuffle_bytes};
 use crate::streams::{in_pieces, leaf};
 
 /// Writes `input` as the scheduler's `writer` would.
@@ -42,7 +42,9 @@ async fn write_as_they_are(
     // The writer numbers its files anew if it sees an exchange, such as one that the rewrite added.
     let (schema, partitioning) = (plan.schema(), plan.output_partitioning().clone());
     let hidden = leaf(schema, partitioning, None, move |partition, context| {
-        let pieces = plan.execute(partition, context).map(|all| in_pieces(all, CHUNK_BYTES));
+        let budget_bytes = shuffle_bytes(&context, plan.output_partitioning().partition_count());
+        let most_bytes = batch_bytes(&plan.schema(), budget_bytes);
+        let pieces = plan.execute(partition, context).map(|all| in_pieces(all, most_bytes));
         stream::iter([pieces]).try_flatten().boxed()
     })?;
     let writer = ShuffleWriterExec::try_new(job, stage, hidden, work_dir)?;

@@ -41,8 +41,6 @@ pub fn run(board: &mut Board, scope: &MemTracker) {
         let floor = looped("the touching alone", || unsafe { touch(held.as_ptr().as_ptr(), size) });
         let floor = (size >= 256 << 10).then_some(floor);
         let contenders = [ours, peer].into_iter().chain(floor).collect();
-        // jemalloc returns a freed block of this size to the kernel at once.
-        let note = if size >= 8 << 20 { ", against jemalloc's purge and page faults" } else { "" };
-        board.compare(&format!("reusing a chunk of {}{note}", Bytes(size)), 1, contenders);
+        board.compare(&format!("reusing a chunk of {}", Bytes(size)), 1, contenders);
     }
 }

@@ -148,6 +148,6 @@ fn flat_map_gives_every_piece() {
     let thrice = |batch: &RecordBatch| std::iter::repeat_n(batch.columns().to_vec(), 3).map(Ok);
     let fields = table.schema().fields().clone();
     let run = Setup::random(rng)
-        .run(|plan| input(plan, &table).flat_map("thrice", fields.clone(), thrice));
+        .run(|plan| Ok(input(plan, &table).flat_map("thrice", fields.clone(), thrice)));
     run.assert_rows(&[rows_of(&table), rows_of(&table), rows_of(&table)].concat());
 }

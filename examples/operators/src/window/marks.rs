@@ -42,7 +42,8 @@ impl Marker {
             codec.encode(&columns, batch.num_rows(), &mut keys)?;
             let mut previous = last.as_deref();
             for (key, row_mark) in keys.iter().zip(&mut marks) {
-                if previous.replace(key) != Some(key) {
+                // `memcmp` is very slow on the dangling pointers of empty keys.
+                if previous.replace(key).is_none_or(|old| !columns.is_empty() && old != key) {
                     *row_mark = *mark;
                 }
             }
