@@ -10,6 +10,9 @@ const LEAST_VCORE_BYTES: usize = 48 << 20;
 /// About what DataFusion's code takes once it has run.
 const CODE_BYTES: usize = 48 << 20;
 
+/// The code and one vcore.
+pub(crate) const LEAST_LIMIT_BYTES: usize = CODE_BYTES + LEAST_VCORE_BYTES;
+
 /// A writer's run, its encoded copy and a reader's windows each take up to 1/N of their partition's
 /// share of the task's ceiling.
 const SHUFFLE_SHARE: usize = 8;

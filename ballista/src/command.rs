@@ -10,11 +10,13 @@ use ballista_core::error::BallistaError;
 use ballista_core::object_store::{runtime_env_with_s3_support, session_config_with_s3_support};
 use ballista_executor::executor_process::{ExecutorProcessConfig, start_executor_process};
 use ballista_executor::health::spawn_health_server;
-use memweir::{Runtime, Size};
+use memweir::{Bytes, Runtime, Size};
 use tokio::net::TcpListener;
 use tracing_appender::rolling::{RollingFileAppender, Rotation};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
+
+use crate::budget::LEAST_LIMIT_BYTES;
 
 /// A Ballista executor whose memory limit holds, and whose stages finish on disk.
 #[derive(Debug, clap::Parser)]
@@ -46,6 +48,9 @@ pub enum Error {
     /// Ballista's own pool was given a size.
     #[error("--memory-pool-size has no meaning here; --memory-limit bounds the whole process")]
     PoolSize,
+    /// The memory limit, in bytes, leaves no room beside the executor's code.
+    #[error("a memory limit of {} is too low; an executor needs {}", Bytes(*.0), Bytes(LEAST_LIMIT_BYTES))]
+    Limit(usize),
     /// memweir's settings were refused.
     #[error(transparent)]
     Settings(#[from] memweir::error::BuildError),
@@ -80,6 +85,9 @@ impl Args {
         runtime = self.memory_limit.into_iter().fold(runtime, |it, size| it.memory_limit(size));
         runtime = self.spill_quota.into_iter().fold(runtime, |it, size| it.spill_quota(size));
         let runtime = runtime.build()?;
+        if runtime.limit_bytes() < LEAST_LIMIT_BYTES {
+            return Err(Error::Limit(runtime.limit_bytes()));
+        }
         if let Some(address) = self.status {
             let listener =
                 TcpListener::bind(address).await.map_err(|it| Error::Status(address, it))?;

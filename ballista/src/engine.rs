@@ -26,7 +26,7 @@ use memweir_datafusion::{PlanNeeds, SessionMemory};
 
 use crate::shuffle::{Destination, Peers, Reader, Written};
 use crate::unions::{Slice, has_constant_branch, with_own_branches};
-use crate::{Node, inputs, shuffle};
+use crate::{Node, inputs, joins, shuffle};
 
 #[derive(Clone)]
 pub(crate) struct Engine {
@@ -140,6 +140,9 @@ impl QueryStageExecutor for Task {
         let numbers = if keeps_order { &self.destination.partitions[..] } else { &[] };
         let slice = Slice { count: given_vcores(&host)?, numbers };
         let input = with_own_branches(self.writer.children()[0], slice)?;
+        if self.destination.task > 0 {
+            joins::refuse_split(&input)?;
+        }
         let input = inputs::with_readers(&input, &reader, keeps_order)?;
         let needs = PlanNeeds::default().without_sinks();
         let needs = if inputs::has_order(&input)? { needs } else { needs.without_order() };

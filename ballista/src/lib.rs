@@ -28,6 +28,8 @@ mod shuffle;
 mod inputs;
 mod unions;
 
+mod joins;
+
 mod engine;
 
 mod install;

@@ -150,7 +150,8 @@ fn is_in_memory(node: &Node) -> bool {
     scan.is_some_and(|scan| scan.data_source().is::<MemorySourceConfig>())
 }
 
-fn is_whole(node: &Node) -> bool {
+/// Whether each task gets all of `node`, as one partition.
+pub(crate) fn is_whole(node: &Node) -> bool {
     if let Some(reader) = node.downcast_ref::<ShuffleReaderExec>() {
         return reader.broadcast;
     }
@@ -164,7 +165,7 @@ fn is_whole(node: &Node) -> bool {
 }
 
 /// The children of which `node` reads only the partitions that it gives.
-fn cut_children(node: &Node) -> Vec<usize> {
+pub(crate) fn cut_children(node: &Node) -> Vec<usize> {
     if node.is::<CoalescePartitionsExec>()
         || node.is::<SortPreservingMergeExec>()
         || node.is::<RepartitionExec>()

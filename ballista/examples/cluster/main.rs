@@ -11,15 +11,17 @@ use std::time::{Duration, Instant};
 use std::{env, io};
 
 use anyhow::{Context, Result, ensure};
+use ballista_core::config::BallistaConfig;
 use clap::Parser;
 use datafusion::common::TableReference;
 use datafusion::execution::SendableRecordBatchStream;
-use datafusion::prelude::SessionContext;
+use datafusion::prelude::{SessionConfig, SessionContext};
 use futures::TryStreamExt;
 use memweir::{Bytes, Size};
 use memweir_operators::parquet::ParquetWriter;
 use processes::Process;
 use script::{Script, gives_result};
+use tokio::signal::unix::{SignalKind, signal};
 
 #[global_allocator]
 static ALLOC: memweir::TrackingAllocator = memweir::TrackingAllocator::new();
@@ -74,7 +76,10 @@ async fn main() -> ExitCode {
         Ok(role) => play(&role).await,
         Err(_) => tokio::select! {
             biased;
-            _ = tokio::signal::ctrl_c() => return ExitCode::from(130),
+            Ok(()) = tokio::signal::ctrl_c() => return ExitCode::from(130),
+            Some(()) = async { signal(SignalKind::terminate()).ok()?.recv().await } => {
+                return ExitCode::from(143);
+            }
             outcome = run(Args::parse()) => outcome,
         },
     };
@@ -103,7 +108,9 @@ fn in_role(role: impl ToString) -> Result<Command> {
 async fn run(args: Args) -> Result<()> {
     let script = Script::open(&args.data, &args.query)?;
     if args.local {
-        return run_script(&script, &SessionContext::new(), args.output.as_deref()).await;
+        let config = SessionConfig::new().with_option_extension(BallistaConfig::default());
+        let context = SessionContext::new_with_config(config);
+        return run_script(&script, &context, args.output.as_deref()).await;
     }
     let (folder, [port]) = (tempfile::tempdir()?, processes::free_ports()?);
     let log = folder.path().join("scheduler.log");

@@ -93,6 +93,8 @@ impl Process {
         let work_dir = folder.join(name);
         fs::create_dir(&work_dir)?;
         command.args(["--id", name, "--log-level-setting", "warn", "--work-dir"]).arg(&work_dir);
+        // A kill leaves DataFusion's empty temporary folders behind.
+        command.env("TMPDIR", folder);
         for host in ["scheduler", "bind", "external"] {
             command.arg(format!("--{host}-host={HOST}"));
         }

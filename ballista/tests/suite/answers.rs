@@ -74,3 +74,22 @@ async fn the_static_planner_gives_the_answers_of_one_process() {
     cluster.set("ballista.shuffle.sort_based.memory_limit_per_task_bytes = 50000").await;
     assert_all_right(&cluster).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn tasks_of_one_partition_interleave_their_branches() {
+    let cluster = Cluster::start(2000, &[]).await;
+    cluster.set("datafusion.execution.target_partitions = 3").await;
+    let sql = "SELECT shop, count(*) FROM sales GROUP BY shop
+        UNION ALL SELECT shop, sum(units) FROM sales GROUP BY shop";
+    cluster.assert_right(sql).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_outer_nested_loop_is_refused_unless_it_is_one_task() {
+    let cluster = Cluster::start(2000, &[]).await;
+    let sql = "SELECT shops.id, sales.id FROM shops LEFT JOIN sales ON sales.id < shops.id - 190";
+    let error = rows(&cluster.client, sql).await.unwrap_err().to_string();
+    assert!(error.contains("target_partitions = 1"), "{error}");
+    cluster.set("datafusion.execution.target_partitions = 1").await;
+    cluster.assert_right(sql).await;
+}

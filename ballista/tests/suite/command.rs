@@ -8,10 +8,14 @@ use datafusion::prelude::SessionContext;
 use crate::cluster::{EXECUTOR, LIMIT_BYTES, rows, write_tables};
 
 #[test]
-fn the_size_of_ballistas_pool_is_refused() {
-    let output = Command::new(EXECUTOR).arg("--memory-pool-size=1GB").output().unwrap();
-    assert!(!output.status.success());
-    assert!(String::from_utf8_lossy(&output.stderr).contains("--memory-limit"));
+fn the_size_of_ballistas_pool_and_a_tiny_limit_are_refused() {
+    for (option, advice) in
+        [("--memory-pool-size=1GB", "--memory-limit"), ("--memory-limit=90MiB", "needs 96.0 MiB")]
+    {
+        let output = Command::new(EXECUTOR).arg(option).output().unwrap();
+        let report = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && report.contains(advice), "{report}");
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -102,7 +102,10 @@ pub(super) fn for_replacement(
     }
     equivalences.add_orderings(order.cloned());
     let partitioning = match (placement, order) {
-        (Placement::PartitionWise, _) => old.output_partitioning().clone(),
+        // An `InterleaveExec` wants the same hashing of all its inputs, even in one partition.
+        _ if placement == Placement::PartitionWise || partitions(old) == 1 => {
+            old.output_partitioning().clone()
+        }
         (Placement::Combined, None) => Partitioning::UnknownPartitioning(partitions(old)),
         _ => Partitioning::UnknownPartitioning(1),
     };
