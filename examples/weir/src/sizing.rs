@@ -52,7 +52,9 @@ pub fn choose(
             Bytes(runtime.limit_bytes())
         );
     }
-    let running = running_copies(copies, capacity_bytes / LEAST_COPY_BYTES.max(least_bytes));
+    // More copies than threads would finish no sooner, and each would spill more.
+    let fitting = threads.min(capacity_bytes / LEAST_COPY_BYTES.max(least_bytes));
+    let running = running_copies(copies, fitting);
     let share_bytes = capacity_bytes / running;
 
     let search = ResourceSearch {

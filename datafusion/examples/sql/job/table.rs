@@ -6,6 +6,7 @@
 //! The query does not see the columns' metadata, because DataFusion refuses some plans that mix
 //! fields with and without it. [`describe`] finds the result's afterwards.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Field, Schema};
@@ -92,5 +93,5 @@ fn with_metadata(part: &Projection) -> Result<Option<Arc<DFSchema>>> {
         part.schema.iter().zip(scan.table.schema().fields()).map(|((table, field), own)| {
             (table.cloned(), Arc::new(Field::clone(field).with_metadata(own.metadata().clone())))
         });
-    Ok(Some(Arc::new(DFSchema::new_with_metadata(fields.collect(), Default::default())?)))
+    Ok(Some(Arc::new(DFSchema::new_with_metadata(fields.collect(), HashMap::new())?)))
 }

@@ -48,6 +48,14 @@ impl Join {
         Self { keeps_order, ..self }
     }
 
+    /// The same join with its table built of the right input, if it can be turned round.
+    pub(crate) fn building_on_right(self) -> Self {
+        if self.join_type != JoinType::Inner || self.on.is_empty() || self.keeps_order {
+            return self;
+        }
+        Self { build_side: JoinSide::Right, pruning_keys: Vec::new(), ..self }
+    }
+
     /// memweir's type. It has the plainest `NOT IN`, and no other that is null-aware.
     fn translate(&self) -> ours::JoinType {
         let is_not_in = self.value_keys.is_some() && self.on.len() == 1 && self.filter.is_none();

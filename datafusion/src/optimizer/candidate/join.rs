@@ -7,6 +7,7 @@ use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::joins::{HashJoinExec, PiecewiseMergeJoinExec, SortMergeJoinExec};
 use datafusion::physical_plan::recursive_query::RecursiveQueryExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::work_table::WorkTableExec;
 
 use super::{Candidate, Order};
 use crate::Node;
@@ -43,14 +44,26 @@ pub(super) fn candidate(
     let has_order = node.output_ordering().is_some() || asks_for_order;
     let keeps_order = required.order && has_order && is_whole;
     let is_merge = node.is::<SortMergeJoinExec>() || node.is::<PiecewiseMergeJoinExec>();
+    let mut join = join.keeping_order(keeps_order);
+    // All rounds of a recursion together have each row in the work table once, but would each build
+    // the whole of the other input.
+    if node.children().into_iter().map(reads_work_table).eq([false, true]) {
+        join = join.building_on_right();
+    }
     let inputs = node.children().into_iter();
     Some(Candidate {
-        operation: Arc::new(join.keeping_order(keeps_order)),
+        operation: Arc::new(join),
         inputs: inputs.map(|it| if is_merge && !keeps_order { unsorted(it) } else { it }).collect(),
         order: if keeps_order { Order::OfInputs } else { Order::Any },
         fetch: node.fetch(),
         is_partition_wise: !needs_all_partitions(node),
     })
+}
+
+/// Whether `node` reads the work table of a recursion that is above it.
+fn reads_work_table(node: &Node) -> bool {
+    node.is::<WorkTableExec>()
+        || !node.is::<RecursiveQueryExec>() && node.children().into_iter().any(reads_work_table)
 }
 
 /// `node` without a sort that only a merge join needs.

@@ -3,10 +3,16 @@
 //! Pairs come in the order of their probe rows. So the build columns of every tile are one
 //! sequence repeated, which is made once, and only the probe columns are copied for each tile.
 
+use std::cell::LazyCell;
+use std::iter::repeat_n;
 use std::ops::Range;
+use std::sync::Arc;
 
-use arrow::array::{ArrayRef, UInt32Array};
-use arrow::compute::take_arrays;
+use arrow::array::{
+    Array, ArrayRef, ArrowPrimitiveType, NullBufferBuilder, PrimitiveArray, UInt32Array,
+    downcast_primitive_array,
+};
+use arrow::compute::{take, take_arrays};
 
 use crate::error::Result;
 use crate::resources::Resources;
@@ -41,10 +47,41 @@ impl SizedColumns {
         {
             return Ok(slice(&self.columns, first, rows.len()));
         }
-        let mut repeated = Vec::with_capacity(rows.len() * times);
-        rows.iter().for_each(|&row| repeated.resize(repeated.len() + times, row));
-        self.take(repeated)
+        let indices = LazyCell::new(|| UInt32Array::from(runs(rows, times, |row| row)));
+        let repeat = |column: &ArrayRef| {
+            let column = column.as_ref();
+            downcast_primitive_array! {
+                column => Ok(repeat_primitive(column, rows, times)),
+                _ => Ok(take(column, &*indices, None)?),
+            }
+        };
+        self.columns.iter().map(repeat).collect()
     }
+}
+
+fn runs<T: Copy>(rows: &[u32], times: usize, value_of: impl Fn(u32) -> T) -> Vec<T> {
+    let mut values = Vec::with_capacity(rows.len() * times);
+    rows.iter().for_each(|&row| values.extend(repeat_n(value_of(row), times)));
+    values
+}
+
+/// Fills whole runs, where `take` would fetch each value and each bit of validity.
+fn repeat_primitive<T: ArrowPrimitiveType>(
+    column: &PrimitiveArray<T>,
+    rows: &[u32],
+    times: usize,
+) -> ArrayRef {
+    let values = runs(rows, times, |row| column.value(row as usize));
+    let (mut nulls, is_null) =
+        (NullBufferBuilder::new(values.len()), |row| column.is_null(row as usize));
+    for alike in rows.chunk_by(|&one, &next| is_null(one) == is_null(next)) {
+        match is_null(alike[0]) {
+            true => nulls.append_n_nulls(alike.len() * times),
+            false => nulls.append_n_non_nulls(alike.len() * times),
+        }
+    }
+    let repeated = PrimitiveArray::<T>::new(values.into(), nulls.finish());
+    Arc::new(repeated.with_data_type(column.data_type().clone()))
 }
 
 fn slice(columns: &[ArrayRef], start: usize, rows: usize) -> Vec<ArrayRef> {

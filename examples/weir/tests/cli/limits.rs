@@ -67,11 +67,13 @@ fn copies_take_turns_under_one_limit() {
     let (alone, _) = sandbox.succeed("tpch --scale 0.01 --query agg");
     // Two shares of 32 MiB, and the margin that grows with the limit.
     let limit_mib = least_limit_mib(&sandbox, "tpch --scale 0.01 --query agg") + 64 + 8;
-    let (first, profile) =
-        succeed_within(&sandbox, "tpch --scale 0.01 --query agg --copies 8", limit_mib);
+    let copies = "tpch --scale 0.01 --query agg --copies 8";
+    let (first, profile) = succeed_within(&sandbox, &format!("{copies} --threads 8"), limit_mib);
     assert_eq!(first, alone);
     assert_eq!(profile["tasks"].as_array().unwrap().len(), 8);
     assert!((2..8).contains(&profile["most_running_copies"].as_u64().unwrap()), "{profile}");
+    let (_, profile) = sandbox.succeed(&format!("{copies} --threads 2 --memory-limit 1GiB"));
+    assert_eq!(profile["most_running_copies"], 2);
 }
 
 #[test]
