@@ -11,6 +11,7 @@ use memweir::spill::TaskProfile;
 use memweir::{Bytes, Runtime};
 use memweir_operators::arrow::datatypes::SchemaRef;
 use memweir_operators::{Collected, ParquetOutput, Plan, Resources};
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
 use crate::args::Options;
@@ -64,6 +65,7 @@ pub async fn run(
         options,
         sizing,
         executor: executor.handle(),
+        turns: Semaphore::new(sizing.running_copies),
         running: AtomicUsize::new(0),
         most_running: AtomicUsize::new(0),
     };
@@ -97,6 +99,7 @@ struct Copies<'a> {
     options: &'a Options,
     sizing: Sizing,
     executor: &'a tokio::runtime::Handle,
+    turns: Semaphore,
     running: AtomicUsize,
     most_running: AtomicUsize,
 }
@@ -109,6 +112,7 @@ impl Copies<'_> {
         } else {
             format!("{} #{}", job.label, copy + 1)
         };
+        let _turn = self.turns.acquire().await?;
         let query = runtime
             .query(label)
             .minimum(sizing.minimum_bytes)

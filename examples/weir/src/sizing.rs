@@ -23,8 +23,9 @@ fn start_up_bytes() -> Result<usize> {
 #[derive(Clone, Copy, Debug)]
 pub struct Sizing {
     pub resources: Resources,
-    /// Each copy's task minimum, which also decides how many run at once.
+    /// Each copy's task minimum.
     pub minimum_bytes: usize,
+    pub running_copies: usize,
     pub threads: usize,
     /// What the limit leaves for all copies once the query's code is resident.
     pub capacity_bytes: usize,
@@ -66,15 +67,9 @@ pub fn choose(
         // A sixth stays free, for restored partitions and for the heap to reuse its pages.
         target_bytes: share_bytes - share_bytes / 6,
     };
-    let (resources, mut minimum_bytes) = search.run(minimum_of)?;
-    if running < copies {
-        // Raise the minimum until one more copy cannot be admitted.
-        minimum_bytes = minimum_bytes
-            .max(runtime.capacity_bytes() / (running + 1) + (1 << 20))
-            .min(share_bytes);
-    }
+    let (resources, minimum_bytes) = search.run(minimum_of)?;
     let threads = threads.min(resources.drivers() * running);
-    Ok(Sizing { resources, minimum_bytes, threads, capacity_bytes })
+    Ok(Sizing { resources, minimum_bytes, running_copies: running, threads, capacity_bytes })
 }
 
 /// How many copies run at once: at most `fitting`, and evened out over the rounds.
