@@ -12,6 +12,7 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::physical_plan::scalar_subquery::ScalarSubqueryExec;
@@ -103,6 +104,9 @@ impl ExecutionPlan for TrackedExec {
     ) -> Result<SendableRecordBatchStream> {
         let Some(query) = Query::of(&context) else { return self.node.execute(partition, context) };
         let operator = query.operator_context(&self.id)?;
+        if self.node.downcast_ref().map(AggregateExec::mode) == Some(&AggregateMode::Partial) {
+            query.pool.note_first_stage(operator.tracker());
+        }
         let stream = operator.tracker().in_scope(|| self.executed.execute(partition, context))?;
         let (schema, owner) = (stream.schema(), Arc::clone(&query));
         let table = self.is_table().then(|| Table {

@@ -7,7 +7,7 @@
 //! A `MemoryPool` cannot wait. If a request would fit once others spill or end, the pool grants it
 //! and *defers* the reservation to the query's next safe point.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -69,6 +69,8 @@ struct State {
     spillable_bytes: usize,
     /// By consumer id. The operator's allocations draw its reservation down.
     reservations: HashMap<usize, (MemTracker, Reservation)>,
+    /// The labels of the trackers that run the first stage of an aggregation.
+    first_stages: HashSet<String>,
 }
 
 #[derive(Debug)]
@@ -100,6 +102,10 @@ impl QueryPool {
 
     pub(crate) fn count_started_partition(&self) {
         self.started_partitions.fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn note_first_stage(&self, tracker: &MemTracker) {
+        untracked(|| self.state.lock().first_stages.insert(tracker.label().to_owned()));
     }
 
     /// Whether a later query of the same plan could fail to start, were this one to end now.
@@ -211,7 +217,12 @@ impl QueryPool {
             // A sort's merge asks for one run's buffers after another until it is refused, which would
             // leave nothing for the nodes above it.
             Some("ExternalSorterMerge") => ceiling_bytes / 3 * 2,
-            Some("PartialHashAggregateStream") => ceiling_bytes / PARTIAL_SHARE / partitions.max(1),
+            // The second runs grouping sets in DataFusion 55, and its name does not tell the stage.
+            Some("PartialHashAggregateStream" | "GroupedHashAggregateStream")
+                if state.first_stages.contains(tracker.label()) =>
+            {
+                ceiling_bytes / PARTIAL_SHARE / partitions.max(1)
+            }
             _ => usize::MAX,
         };
         if declared_bytes > 0 && wanted_bytes > most_bytes {

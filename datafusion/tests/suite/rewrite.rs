@@ -7,8 +7,11 @@ use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::execution::SessionStateBuilder;
 use datafusion::execution::memory_pool::MemoryLimit;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
-use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, collect_partitioned};
+use datafusion::physical_plan::{
+    ExecutionPlan, ExecutionPlanProperties, collect_partitioned, execute_stream,
+};
 use datafusion::prelude::SessionContext;
+use futures::TryStreamExt;
 use memweir_datafusion::{PlanNeeds, SessionMemory};
 use memweir_testing::seeded_rng;
 
@@ -58,6 +61,26 @@ async fn a_rewritten_plan_spills_and_keeps_each_partitions_rows() {
     rig.settle().await;
 }
 
+fn is_first(node: &Node) -> bool {
+    node.downcast_ref::<AggregateExec>().is_some_and(|it| *it.mode() == AggregateMode::Partial)
+}
+
+fn first_stage(node: &Node) -> Node {
+    if is_first(node) { Arc::clone(node) } else { first_stage(node.children()[0]) }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_first_stage_of_grouping_sets_leaves_room_for_its_copy() {
+    let (rig, host) = (Rig::new(64 * MIB), stock(2));
+    let sql = "SELECT count(*) FROM range(800000) GROUP BY GROUPING SETS ((value), (-value))";
+    let first = rewritten(&rig, &host, first_stage(&plan(&host, sql).await));
+    let states = execute_stream(first, host.task_ctx()).unwrap();
+    let rows = states.try_fold(0, async |rows, batch| Ok(rows + batch.num_rows())).await;
+    assert_eq!(rows.unwrap(), 1_600_000);
+    let peak_bytes = rig.settle().await.peak_bytes;
+    assert!(peak_bytes < 32 * MIB, "{peak_bytes}");
+}
+
 /// As on a cluster, each stage runs as a plan of its own, and either may be DataFusion's.
 #[tokio::test(flavor = "multi_thread")]
 async fn the_stages_of_an_aggregation_run_apart() {
@@ -69,9 +92,6 @@ async fn the_stages_of_an_aggregation_run_apart() {
         if plan(&host, "SELECT k FROM a").await.output_partitioning().partition_count() > 1 {
             break host;
         }
-    };
-    let is_first = |node: &Node| {
-        node.downcast_ref::<AggregateExec>().is_some_and(|it| *it.mode() == AggregateMode::Partial)
     };
     for sql in [
         "SELECT s, count(*), count(f), sum(m), avg(m), avg(id), min(id / 4.0), max(d) FROM a GROUP BY s",
@@ -90,10 +110,7 @@ async fn the_stages_of_an_aggregation_run_apart() {
                 if are_ours[stage] { rewritten(&rig, &host, plan) } else { plan }
             };
             let whole = plan(&host, sql).await;
-            let mut first = Arc::clone(&whole);
-            while !is_first(&first) {
-                first = Arc::clone(first.children()[0]);
-            }
+            let first = first_stage(&whole);
             let (schema, first) = (first.schema(), of_stage(0, first));
             assert!(first.output_partitioning().partition_count() > 1, "{sql}");
             let states = collect_partitioned(first, host.task_ctx()).await.unwrap();
