@@ -50,7 +50,7 @@ pub(crate) fn remove(block: *mut u8, size: usize) {
 
 /// `None` if the kernel does not tell.
 pub(crate) fn bytes() -> Option<usize> {
-    let pages = os::PageTable::open()?;
+    let mut pages = os::PageTable::open()?;
     let of_block = |(unit, entry): (usize, &AtomicU32)| {
         let listed = Some(entry.load(Relaxed)).filter(|&listed| listed != 0)?;
         let (steps, first_step) = (listed as usize / UNIT_STEPS, listed as usize % UNIT_STEPS);

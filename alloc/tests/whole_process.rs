@@ -224,6 +224,19 @@ fn large_aligned_blocks_are_reused_and_are_taken_back_from_a_thread_that_sleeps(
 }
 
 #[test]
+#[cfg(feature = "jemalloc")]
+fn a_cache_that_was_taken_back_fills_again_only_for_a_busy_thread() {
+    let _alone = alone();
+    let use_blocks = || drop(black_box(Vec::from_iter((20..80).map(|n| vec![1u8; n * 50]))));
+    heap_control(memweir_tracker::Size::Percent(5.0)).release_all();
+    let most_bytes = hook::thread_cached_bytes() + (64 << 10);
+    use_blocks();
+    assert!(hook::thread_cached_bytes() < most_bytes);
+    (0..10).for_each(|_| use_blocks());
+    assert!(hook::thread_cached_bytes() > most_bytes);
+}
+
+#[test]
 fn caches_are_taken_back_from_under_threads_that_allocate() {
     use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
     let _alone = alone();

@@ -30,23 +30,26 @@ pub(crate) fn advise_huge_pages(start: NonNull<u8>, size: usize, huge_pages: boo
 }
 
 /// Tells which pages are resident. `mincore` would too, but systemd's usual filter kills for it.
-pub(crate) struct PageTable(File);
+pub(crate) struct PageTable {
+    file: File,
+    /// On the stack, they would stay resident for every thread that ever took a sample.
+    entries: Vec<[u8; 8]>,
+}
 
 impl PageTable {
     pub(crate) fn open() -> Option<Self> {
-        File::open("/proc/self/pagemap").ok().map(Self)
+        Some(Self { file: File::open("/proc/self/pagemap").ok()?, entries: vec![[0; 8]; 1024] })
     }
 
     /// How many bytes of `range` lie in pages that a write would have to make resident.
-    pub(crate) fn absent_bytes(&self, range: Range<usize>) -> usize {
+    pub(crate) fn absent_bytes(&mut self, range: Range<usize>) -> usize {
         // Present, and mapped only here, unlike the zero page that a read maps.
         const OWN: u64 = 1 << 63 | 1 << 56;
-        let (page_bytes, mut entries, mut bytes) = (page_bytes(), [[0; 8]; 1024], 0);
+        let (Self { file, entries }, page_bytes, mut bytes) = (self, page_bytes(), 0);
         let pages = range.start / page_bytes..range.end.div_ceil(page_bytes);
         for first in pages.clone().step_by(entries.len()) {
             let count = entries.len().min(pages.end - first);
-            if self.0.read_exact_at(entries[..count].as_flattened_mut(), first as u64 * 8).is_err()
-            {
+            if file.read_exact_at(entries[..count].as_flattened_mut(), first as u64 * 8).is_err() {
                 break;
             }
             for (page, entry) in (first..).zip(&entries[..count]) {

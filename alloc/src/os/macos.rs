@@ -48,7 +48,7 @@ impl PageTable {
         Some(Self)
     }
 
-    pub(crate) fn absent_bytes(&self, range: Range<usize>) -> usize {
+    pub(crate) fn absent_bytes(&mut self, range: Range<usize>) -> usize {
         // A compressed page counts too. `libc` lacks that flag of <sys/mman.h>.
         const MINCORE_PAGED_OUT: c_int = 0x20;
         let (page_bytes, mut states, mut bytes) = (page_bytes(), [0; 1024], 0);

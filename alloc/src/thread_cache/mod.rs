@@ -25,6 +25,11 @@ use crate::os::{self, ThreadExit};
 /// Less than this in all caches together is not worth interrupting the other threads.
 const WORTH_TAKING_BYTES: usize = 128 << 10;
 
+/// A cache that was taken back opens again after so many calls without it. Opening touches a slab and
+/// a page of slots for each class in use, which no task is charged for. Hundreds of threads that each
+/// make a few calls, as for an error, would take more than the limit's margin between two purges.
+const MISSES_TO_REOPEN: u16 = 256;
+
 /// Only a thread that has entered or locked the gate uses the cells.
 #[repr(C)]
 struct Cache {
@@ -47,6 +52,7 @@ thread_local! {
     static CACHE: Cell<Option<&'static Cache>> = const { Cell::new(None) };
     /// A copy of that cache's, which saves the fast paths a dependent load.
     static COUNTERS: Cell<Option<ThreadCounters>> = const { Cell::new(None) };
+    static MISSES: Cell<u16> = const { Cell::new(0) };
 }
 
 /// The calling thread's use of its own cache. The hook must not enter it a second time.
@@ -69,10 +75,11 @@ impl Entered {
         unsafe { COUNTERS.get().unwrap_unchecked() }
     }
 
-    /// Also opens a cache that has been taken back.
+    /// For a thread that found its cache closed. It opens it, if that has happened often enough.
     #[inline(never)]
     fn try_reopening() -> Option<Self> {
-        CACHE.get()?.gate.reopen();
+        MISSES.set((MISSES.get() + 1) % MISSES_TO_REOPEN);
+        CACHE.get().filter(|_| MISSES.get() == 0)?.gate.reopen();
         Self::try_new()
     }
 }
@@ -152,6 +159,7 @@ impl Cache {
 
 /// Empties the cache of every thread that is not using it at this moment.
 pub(crate) fn take_back_all() {
+    MISSES.set(0);
     if let Some(own) = CACHE.get().filter(|own| own.gate.try_lock(State::Open)) {
         // SAFETY: this thread is the owner, and is not inside.
         unsafe { own.empty() };

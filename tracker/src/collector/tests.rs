@@ -14,7 +14,8 @@ use crate::{
     Task, TaskKind, TotalSource,
 };
 
-/// Its resident memory is what tasks use, plus `code_bytes`, `other_bytes` and `dirty_bytes`.
+/// Its resident memory is what tasks use, plus `code_bytes`, `other_bytes` and `dirty_bytes`, less
+/// `untouched_bytes`.
 struct Machine {
     total_bytes: AtomicUsize,
     /// Set in a container: what else it holds.
@@ -24,6 +25,9 @@ struct Machine {
     other_bytes: AtomicUsize,
     /// The heap's unused pages, which a purge gives back.
     dirty_bytes: AtomicUsize,
+    untouched_bytes: AtomicUsize,
+    /// The part of those that another thread touches just before the heap next looks for them.
+    touching_bytes: AtomicUsize,
     available_bytes: AtomicUsize,
     decays: AtomicUsize,
 }
@@ -42,6 +46,7 @@ impl Probe for Arc<Machine> {
     fn resident(&self) -> Option<Resident> {
         let used_bytes = self.root.get().map_or(0, |root| root.flushed_bytes());
         let bytes = used_bytes + self.other_bytes.load(SeqCst) + self.dirty_bytes.load(SeqCst);
+        let bytes = bytes - self.untouched_bytes.load(SeqCst);
         let code_bytes = self.code_bytes.load(SeqCst);
         Some(Resident { bytes: bytes + code_bytes, code_bytes })
     }
@@ -52,6 +57,11 @@ impl HeapControl for Machine {
 
     fn cached_bytes(&self) -> usize {
         0
+    }
+
+    fn untouched_bytes(&self) -> Option<usize> {
+        self.untouched_bytes.fetch_sub(self.touching_bytes.swap(0, SeqCst), SeqCst);
+        Some(self.untouched_bytes.load(SeqCst)).filter(|&bytes| bytes > 0)
     }
 
     fn release_all(&self) {
@@ -81,6 +91,8 @@ impl Process {
             code_bytes: 0.into(),
             other_bytes: 0.into(),
             dirty_bytes: 0.into(),
+            untouched_bytes: 0.into(),
+            touching_bytes: 0.into(),
             available_bytes: total_bytes.into(),
             decays: 0.into(),
         });
@@ -133,6 +145,17 @@ fn code_that_becomes_resident_adds_to_the_overhead_with_or_without_a_purge() {
     assert_eq!(process.manager.capacity_bytes(), 1000 * M);
     process.manager.0.arbiter.root.reclaim_idle(0);
     assert_eq!(process.manager.capacity_bytes(), 1000 * M);
+}
+
+#[test]
+fn blocks_that_are_touched_during_a_sample_hide_no_overhead() {
+    let process = Process::new();
+    let _query = process.query(500);
+    process.machine.other_bytes.store(300 * M, SeqCst);
+    process.machine.untouched_bytes.store(400 * M, SeqCst);
+    process.machine.touching_bytes.store(200 * M, SeqCst);
+    process.manager.0.arbiter.root.reclaim_idle(0);
+    assert_eq!(process.manager.capacity_bytes(), 1200 * M);
 }
 
 #[test]

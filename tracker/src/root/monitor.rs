@@ -27,6 +27,7 @@ const LEAST_PURGE_BYTES: usize = 512 << 10;
 
 /// Measuring untouched blocks takes at most one part in this many of the time, apart from purges.
 const MEASURING_SHARE: u32 = 64;
+const MEASURING_TRIES: usize = 3;
 
 /// Room is kept for 1/N of the code that was unloaded, since code comes back between two samples.
 const RELOAD_SHARE: usize = 4;
@@ -227,28 +228,45 @@ impl ProcessMonitor {
         }
     }
 
+    /// Finds the least that the non-task bytes can be, given the blocks that are not touched yet.
+    ///
+    /// What other threads allocate or touch meanwhile lowers the result. That can be megabytes if this
+    /// thread is preempted, and tasks would be granted them, so it then measures again.
+    fn measure(&self, root: &Root, activity: &mut Activity) -> Option<()> {
+        let (account, heap) = (*root.account, self.heap.as_ref()?);
+        let mut measured_bytes = 0;
+        for _ in 0..MEASURING_TRIES {
+            let started_at = Instant::now();
+            let allocated_before = account.allocated_bytes.load(Relaxed);
+            let used_bytes = account.flushed_bytes();
+            let resident_bytes = self.probe.resident()?.bytes;
+            let whole_bytes = resident_bytes + heap.untouched_bytes()?;
+            let touched_bytes = self.probe.resident()?.bytes.saturating_sub(resident_bytes);
+            let new_bytes = account.allocated_bytes.load(Relaxed).wrapping_sub(allocated_before);
+
+            measured_bytes = measured_bytes
+                .max(whole_bytes.saturating_sub(used_bytes.saturating_add(new_bytes)));
+            activity.measured_bytes = measured_bytes;
+            activity.measure_at = Some(
+                started_at + (started_at.elapsed() * MEASURING_SHARE).min(Duration::from_secs(1)),
+            );
+            if touched_bytes.max(new_bytes) <= margin_bytes(root.limit_bytes()) / 8 {
+                break;
+            }
+        }
+        Some(())
+    }
+
     fn update(&self, root: &Root, purged: bool) -> usize {
         let account = *root.account;
         let mut activity = self.sampling.lock();
-        let allocated_before = account.allocated_bytes.load(Relaxed);
+        if purged || activity.measure_at.is_none_or(|at| Instant::now() >= at) {
+            self.measure(root, &mut activity);
+        }
         let used_before = account.flushed_bytes();
         let last = Resident { bytes: self.resident_bytes(), code_bytes: activity.code_bytes };
         let resident = self.probe.resident().unwrap_or(last);
         let used_bytes = used_before.min(account.flushed_bytes());
-
-        let started_at = Instant::now();
-        if (purged || activity.measure_at.is_none_or(|at| started_at >= at))
-            && let Some(untouched_bytes) =
-                self.heap.as_ref().and_then(|heap| heap.untouched_bytes())
-        {
-            // What tasks allocated meanwhile may be in either figure.
-            let new_bytes = account.allocated_bytes.load(Relaxed).wrapping_sub(allocated_before);
-            activity.measured_bytes = (resident.bytes + untouched_bytes)
-                .saturating_sub(used_before.saturating_add(new_bytes));
-            activity.measure_at = Some(
-                started_at + (started_at.elapsed() * MEASURING_SHARE).min(Duration::from_secs(1)),
-            );
-        }
 
         let process_bytes = process_account().flushed_bytes();
         let cached_bytes = self.heap.as_ref().map_or(0, |heap| heap.cached_bytes());

@@ -71,7 +71,8 @@ impl ResidentReader {
         let is_fresh =
             |&(then, _): &(usize, usize)| then.abs_diff(shared_bytes) < SHARED_STEP_BYTES;
         let read = || {
-            let mut text = [0; 8192];
+            // On the stack, it would stay resident for every thread that ever took a sample.
+            let mut text = vec![0; 8192];
             let length = self.status.read_at(&mut text, 0).unwrap_or(0);
             (shared_bytes, kib_field(&text[..length], "RssShmem:").unwrap_or(0))
         };
