@@ -228,12 +228,16 @@ fn large_aligned_blocks_are_reused_and_are_taken_back_from_a_thread_that_sleeps(
 fn a_cache_that_was_taken_back_fills_again_only_for_a_busy_thread() {
     let _alone = alone();
     let use_blocks = || drop(black_box(Vec::from_iter((20..80).map(|n| vec![1u8; n * 50]))));
-    heap_control(memweir_tracker::Size::Percent(5.0)).release_all();
-    let most_bytes = hook::thread_cached_bytes() + (64 << 10);
+    let heap = heap_control(memweir_tracker::Size::Percent(5.0));
+    // The figure is the whole process's, in which the last test's thread may still be ending.
+    heap.release_all();
+    let empty_bytes = hook::thread_cached_bytes();
     use_blocks();
-    assert!(hook::thread_cached_bytes() < most_bytes);
+    assert!(hook::thread_cached_bytes() < empty_bytes + (48 << 10));
     (0..10).for_each(|_| use_blocks());
-    assert!(hook::thread_cached_bytes() > most_bytes);
+    let full_bytes = hook::thread_cached_bytes();
+    heap.release_all();
+    assert!(full_bytes > hook::thread_cached_bytes() + (48 << 10));
 }
 
 #[test]

@@ -27,7 +27,7 @@ const LEAST_PURGE_BYTES: usize = 512 << 10;
 
 /// Measuring untouched blocks takes at most one part in this many of the time, apart from purges.
 const MEASURING_SHARE: u32 = 64;
-const MEASURING_TRIES: usize = 3;
+const MEASURING_TRIES: u32 = 3;
 
 /// Room is kept for 1/N of the code that was unloaded, since code comes back between two samples.
 const RELOAD_SHARE: usize = 4;
@@ -235,7 +235,7 @@ impl ProcessMonitor {
     fn measure(&self, root: &Root, activity: &mut Activity) -> Option<()> {
         let (account, heap) = (*root.account, self.heap.as_ref()?);
         let mut measured_bytes = 0;
-        for _ in 0..MEASURING_TRIES {
+        for tries in 1..=MEASURING_TRIES {
             let started_at = Instant::now();
             let allocated_before = account.allocated_bytes.load(Relaxed);
             let used_bytes = account.flushed_bytes();
@@ -247,9 +247,8 @@ impl ProcessMonitor {
             measured_bytes = measured_bytes
                 .max(whole_bytes.saturating_sub(used_bytes.saturating_add(new_bytes)));
             activity.measured_bytes = measured_bytes;
-            activity.measure_at = Some(
-                started_at + (started_at.elapsed() * MEASURING_SHARE).min(Duration::from_secs(1)),
-            );
+            let pause = started_at.elapsed() * tries * MEASURING_SHARE;
+            activity.measure_at = Some(started_at + pause.min(Duration::from_secs(1)));
             if touched_bytes.max(new_bytes) <= margin_bytes(root.limit_bytes()) / 8 {
                 break;
             }
@@ -260,13 +259,14 @@ impl ProcessMonitor {
     fn update(&self, root: &Root, purged: bool) -> usize {
         let account = *root.account;
         let mut activity = self.sampling.lock();
-        if purged || activity.measure_at.is_none_or(|at| Instant::now() >= at) {
-            self.measure(root, &mut activity);
-        }
         let used_before = account.flushed_bytes();
         let last = Resident { bytes: self.resident_bytes(), code_bytes: activity.code_bytes };
         let resident = self.probe.resident().unwrap_or(last);
         let used_bytes = used_before.min(account.flushed_bytes());
+        // After that reading, or what is freed during a purge's measurement would count as overhead.
+        if purged || activity.measure_at.is_none_or(|at| Instant::now() >= at) {
+            self.measure(root, &mut activity);
+        }
 
         let process_bytes = process_account().flushed_bytes();
         let cached_bytes = self.heap.as_ref().map_or(0, |heap| heap.cached_bytes());
