@@ -30,12 +30,13 @@ fn succeed_within(sandbox: &Sandbox, line: &str, limit_mib: u64) -> (String, ser
 
 #[test]
 fn input_larger_than_the_limit_finishes_within_it_or_fails_without_spill() {
-    let sandbox = Sandbox::new();
-    sandbox.write("in", &wide_rows(ROWS));
+    // The last run of up to 16 MB stays in memory, which must be under a tenth of the input.
+    let (sandbox, rows) = (Sandbox::new(), 2 * ROWS);
+    sandbox.write("in", &wide_rows(rows));
     let sort = "sort in --by id -o out --threads 16 --spill-compression none";
     let limit_mib = least_limit_mib(&sandbox, sort);
     let (_, profile) = succeed_within(&sandbox, sort, limit_mib);
-    assert!(profile["spill_written_bytes"].as_u64() > Some(90_000_000), "{profile}");
+    assert!(profile["spill_written_bytes"].as_u64() > Some(180_000_000), "{profile}");
     assert!(
         sandbox
             .read("out")
@@ -44,12 +45,12 @@ fn input_larger_than_the_limit_finishes_within_it_or_fails_without_spill() {
             .values()
             .iter()
             .copied()
-            .eq(0..ROWS)
+            .eq(0..rows)
     );
 
     let join = "join in in --on id --threads 16";
     let (stdout, _) = succeed_within(&sandbox, join, least_limit_mib(&sandbox, join) + 16);
-    assert!(stdout.ends_with(&format!("{ROWS} rows, the first 20 shown\n")));
+    assert!(stdout.ends_with(&format!("{rows} rows, the first 20 shown\n")));
 
     let message = sandbox.fail(&format!("{sort} --no-spill --memory-limit {limit_mib}MiB"));
     for part in [
