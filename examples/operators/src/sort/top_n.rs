@@ -19,6 +19,10 @@ use crate::rows::{SortCodec, SortKey, live_bytes};
 /// A larger count shares this many buckets. A smaller one has a bucket for each row.
 const BUCKETS: usize = 1024;
 
+/// Holds over a hundred keys of 200 bytes. Each join of buckets loosens the cutoff, and with fewer
+/// they are joined so often that a fifth more rows pass.
+const LEAST_HISTOGRAM_BYTES: usize = 32 << 10;
+
 impl Flow {
     /// Gives the first `count` rows in `order`, for any count and any size of row.
     ///
@@ -36,14 +40,15 @@ impl Flow {
         report: impl Fn(&ArrayRef) -> Result<(), ArrowError> + Send + Sync + 'static,
     ) -> Result<Flow> {
         let (schema, resources) = (Arc::clone(&self.schema), self.resources());
+        let histogram_bytes = resources.batch_bytes().max(LEAST_HISTOGRAM_BYTES);
         let filter = Arc::new(CutoffFilter {
             codec: SortCodec::new(&schema, order)?,
             count,
-            histogram: Lock::new(Histogram::new(count, resources.batch_bytes())),
+            histogram: Lock::new(Histogram::new(count, histogram_bytes)),
             first_cutoff: Lock::new(None),
             report,
         });
-        let minimum_bytes = resources.scratch_bytes() + 2 * resources.batch_bytes();
+        let minimum_bytes = resources.scratch_bytes() + resources.batch_bytes() + histogram_bytes;
         let step = Step::new("top_n", minimum_bytes, 0, move |context| {
             let filter = Arc::clone(&filter);
             Operator::new(&context.clone(), async move |mut port: Port| {
@@ -92,7 +97,9 @@ impl<F: Fn(&ArrayRef) -> Result<(), ArrowError>> CutoffFilter<F> {
         if !passed.is_empty() {
             passed.sort_unstable();
             let histogram = &mut *self.histogram.lock();
-            for rows in passed.chunks(self.count.div_ceil(BUCKETS)) {
+            // A few rows lie far apart, and would all count as the last of them.
+            let bucket_rows = self.count.div_ceil(BUCKETS).min(passed.len().div_ceil(32));
+            for rows in passed.chunks(bucket_rows) {
                 histogram.add(rows[rows.len() - 1].0, rows.len());
             }
             if let Some(new) = histogram.cutoff().filter(|&new| Some(new) != cutoff.as_deref()) {
