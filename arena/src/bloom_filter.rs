@@ -27,6 +27,9 @@ const BITS_PER_KEY: usize = 32;
 pub struct KeySieve {
     /// The length is a power of two.
     words: PodArray<u64>,
+    /// The bits that are set in any key, and those that are set in all.
+    any_bits: u64,
+    all_bits: u64,
 }
 
 impl KeySieve {
@@ -34,7 +37,7 @@ impl KeySieve {
     pub fn try_new(bytes: usize) -> Result<Self, MemoryError> {
         let mut words = PodArray::new();
         words.try_resize(1 << (bytes / 8).max(1).ilog2(), 0)?;
-        Ok(Self { words })
+        Ok(Self { words, any_bits: 0, all_bits: u64::MAX })
     }
 
     /// The size that gives `keys` about 32 bits each, and is at least one window.
@@ -48,20 +51,60 @@ impl KeySieve {
         self.words.allocated_bytes()
     }
 
-    /// The word and the bit of `key`. Halving `words` drops the index's top bit, so filters fold.
+    /// What is added to each key of `window` to give its place.
     #[inline(always)]
-    fn locate(key: u64, words: usize) -> (usize, u64) {
-        let window = (key >> WINDOW_BITS).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let place =
-            key.wrapping_add((window ^ window >> 32).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 24);
+    fn offset_of(window: u64) -> u64 {
+        let mixed = window.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        (mixed ^ mixed >> 32).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 24
+    }
+
+    #[inline(always)]
+    fn place_of(key: u64) -> u64 {
+        key.wrapping_add(Self::offset_of(key >> WINDOW_BITS))
+    }
+
+    /// The word and the bit of `place`. Halving `words` drops the index's top bit, so filters fold.
+    #[inline(always)]
+    fn locate(place: u64, words: usize) -> (usize, u64) {
         ((place >> 6) as usize & words.wrapping_sub(1), 1 << (place & 63))
     }
 
     /// False only if `key` was never added.
     #[inline(always)]
     pub fn may_contain(&self, key: u64) -> bool {
-        let (word, bit) = Self::locate(key, self.words.len());
+        let (word, bit) = Self::locate(Self::place_of(key), self.words.len());
         self.words[word] & bit != 0
+    }
+
+    /// Keeps, in order, the `rows` whose keys may have been added. It has no branch that depends on
+    /// a key, and hashes nothing if all added keys are in one window.
+    #[inline]
+    pub fn retain(&self, rows: &mut Vec<u32>, key_of: impl Fn(u32) -> u64) {
+        #[inline(always)]
+        fn compact(rows: &mut [u32], is_kept: impl Fn(u32) -> bool) -> usize {
+            let mut kept = 0;
+            for at in 0..rows.len() {
+                let row = rows[at];
+                rows[kept] = row;
+                kept += usize::from(is_kept(row));
+            }
+            kept
+        }
+        let (words, window) = (&self.words[..], self.any_bits >> WINDOW_BITS);
+        let is_set = |place| {
+            let (word, bit) = Self::locate(place, words.len());
+            words[word] & bit != 0
+        };
+        let kept = if window == self.all_bits >> WINDOW_BITS {
+            let offset = Self::offset_of(window);
+            compact(rows, |row| {
+                let key = key_of(row);
+                (key >> WINDOW_BITS == window) & is_set(key.wrapping_add(offset))
+            })
+        } else {
+            compact(rows, |row| is_set(Self::place_of(key_of(row))))
+        };
+        rows.truncate(kept);
     }
 
     /// The share of its bits that are set.
@@ -82,7 +125,7 @@ impl KeySieve {
             for part in self.words.chunks(folded.words.len()) {
                 folded.words.iter_mut().zip(part).for_each(|(word, more)| *word |= more);
             }
-            *self = folded;
+            self.words = folded.words;
         }
         Ok(())
     }
@@ -93,7 +136,8 @@ impl Extend<u64> for KeySieve {
     fn extend<I: IntoIterator<Item = u64>>(&mut self, keys: I) {
         let words = &mut self.words[..];
         for key in keys {
-            let (word, bit) = Self::locate(key, words.len());
+            (self.any_bits, self.all_bits) = (self.any_bits | key, self.all_bits & key);
+            let (word, bit) = Self::locate(Self::place_of(key), words.len());
             words[word] |= bit;
         }
     }
@@ -115,6 +159,19 @@ mod tests {
             assert!(keys().all(|(number, key)| number % 10 > 0 || filter.may_contain(key)));
             let wrong = keys().filter(|&(number, key)| number % 10 > 0 && filter.may_contain(key));
             assert!(wrong.count() < if step < 2 { 1 } else { 18_000 }, "step {step}");
+        }
+    }
+
+    #[test]
+    fn it_retains_the_rows_of_its_keys_in_one_window_or_in_several() {
+        let key_of = |row: u32| (7 << 20) - 3000 + u64::from(row);
+        for added in [0..0, 3000..6000, 0..3000, 2000..4000] {
+            let mut filter = KeySieve::try_new(4 << 20).unwrap();
+            filter.extend(added.clone().step_by(7).map(key_of));
+            filter.shrink().unwrap();
+            let mut rows = Vec::from_iter(0..6000);
+            filter.retain(&mut rows, key_of);
+            assert_eq!(rows, Vec::from_iter(added.step_by(7)));
         }
     }
 }

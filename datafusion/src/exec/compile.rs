@@ -4,14 +4,18 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::common::Result;
+use datafusion::datasource::source::DataSourceExec;
 use datafusion::execution::TaskContext;
+use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use memweir_operators::{Plan, Resources, Section};
 
 use super::relation::Relation;
-use super::{ChildColumn, MemweirExec, PushedFilter};
+use super::{ChildColumn, MemweirExec, PushedFilter, reads_dynamic_filter};
 use crate::Node;
 use crate::error::to_memweir;
 use crate::nodes::TrackedExec;
@@ -19,9 +23,12 @@ use crate::query::{IsExclusive, Query};
 
 type Input = BoxStream<'static, Result<RecordBatch, memweir::Error>>;
 
+/// With less, a query's minimum has no room to spare for a second scan.
+const EARLY_START_BYTES: usize = 1 << 30;
+
 pub(super) struct Compiler {
     plan: Plan,
-    drivers: usize,
+    resources: Resources,
     /// `None` if the plan is compiled only for its minimum.
     context: Option<Arc<TaskContext>>,
     /// The partition to read, if the fragment is partition-wise.
@@ -58,10 +65,28 @@ impl Inputs<'_> {
         !self.node.is_partition_wise() || is_broadcast(self.node, child)
     }
 
+    /// Whether `child` gains nothing by waiting for the pipeline before it, and two scans fit at once.
+    pub(super) fn may_start_early(&self, child: usize) -> bool {
+        self.compiler.resources.memory_bytes() >= EARLY_START_BYTES
+            && self.filters[child].is_empty()
+            && is_plain_scan(&self.node.children[child])
+    }
+
     pub(super) fn is_exclusive(&self) -> IsExclusive {
         let query = self.compiler.context.as_deref().and_then(Query::of);
         query.map(|query| Arc::clone(&query.is_exclusive)).unwrap_or_default()
     }
+}
+
+/// Whether `node` only scans a table, keeps no state, and reads no dynamic filter.
+fn is_plain_scan(node: &Node) -> bool {
+    let is_stateless = node.is::<DataSourceExec>()
+        || node.is::<FilterExec>()
+        || node.is::<ProjectionExec>()
+        || node.is::<RepartitionExec>();
+    is_stateless
+        && matches!(reads_dynamic_filter(node), Ok(false))
+        && node.children().into_iter().all(is_plain_scan)
 }
 
 fn is_broadcast(node: &MemweirExec, child: usize) -> bool {
@@ -72,7 +97,7 @@ impl Compiler {
     pub(super) fn for_sizing(resources: Resources) -> Self {
         Self {
             plan: Plan::new(resources),
-            drivers: resources.drivers(),
+            resources,
             context: None,
             partition: None,
             is_limited: false,
@@ -137,7 +162,7 @@ impl Compiler {
             Some(own) if partitions > 1 => own..own + 1,
             _ => 0..partitions,
         };
-        let drivers = read.len().min(self.drivers);
+        let drivers = read.len().min(self.resources.drivers());
         let streams = (0..drivers).map(|driver| {
             let own = read.clone().skip(driver).step_by(drivers);
             stream::select_all(own.map(|partition| self.partition(child, partition))).boxed()

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, RecordBatch};
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, ScalarValue};
 use datafusion::functions_aggregate::min_max::{MaxAccumulator, MinAccumulator};
 use datafusion::logical_expr::{Accumulator, Operator};
@@ -13,12 +14,23 @@ use memweir::{Lock, untracked};
 use memweir_operators::Flow;
 
 use super::Expr;
+use crate::Node;
 use crate::error::to_arrow;
 use crate::query::IsExclusive;
 
 /// The keys of a build side of up to this many rows are listed. By default, DataFusion does not
 /// prune by a longer list.
 const MOST_LISTED_ROWS: usize = 20;
+
+/// Whether one of the node's own expressions has a dynamic filter.
+pub(crate) fn reads_dynamic_filter(node: &Node) -> Result<bool> {
+    let mut has_filter = false;
+    node.apply_expressions(&mut |expr| {
+        has_filter |= expr.exists(|part| Ok(part.is::<DynamicFilterPhysicalExpr>()))?;
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(has_filter)
+}
 
 pub(super) struct DynamicFilterBuilder {
     filter: Arc<DynamicFilterPhysicalExpr>,

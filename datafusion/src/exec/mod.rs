@@ -32,6 +32,7 @@ use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, PhysicalExpr, PlanProperties,
 };
+pub(crate) use dynamic_filter::reads_dynamic_filter;
 use memweir::Lock;
 use memweir_operators::{Resources, RuntimeFilter, Section};
 use relation::Relation;

@@ -14,7 +14,7 @@ use datafusion::catalog::MemoryCatalogProviderList;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchemaRef, Result, ScalarValue, internal_err};
-use datafusion::execution::SessionState;
+use datafusion::execution::{FunctionRegistry, SessionState};
 use datafusion::logical_expr::{
     Execute, Expr, Extension, LogicalPlan, LogicalPlanBuilder, Prepare, Statement,
     UserDefinedLogicalNodeCore, lit, placeholder,
@@ -35,7 +35,12 @@ impl OldStatements {
         let session = SessionContext::new_with_state(state.clone());
         // Otherwise the `Debug` text would include the rows of every in-memory table.
         session.register_catalog_list(Arc::new(MemoryCatalogProviderList::new()));
-        let names = names_in(&format!("{:?}", session.state()));
+        let mut bare = session.state();
+        // Their text would take most of an installation's time.
+        for name in state.scalar_functions().keys() {
+            bare.deregister_udf(name).ok();
+        }
+        let names = names_in(&format!("{bare:?}"));
         (!names.is_empty()).then(|| Self { session: Arc::new(session), names })
     }
 

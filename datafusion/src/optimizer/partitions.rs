@@ -6,14 +6,14 @@
 
 use std::sync::Arc;
 
-use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{JoinType, Result};
 use datafusion::datasource::physical_plan::FileScanConfig;
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::coop::CooperativeExec;
-use datafusion::physical_plan::expressions::{Column, DynamicFilterPhysicalExpr, UnKnownColumn};
+use datafusion::physical_plan::expressions::{Column, UnKnownColumn};
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::joins::{
     HashJoinExec, HashJoinExecBuilder, NestedLoopJoinExec, PartitionMode, PiecewiseMergeJoinExec,
@@ -27,6 +27,7 @@ use datafusion::physical_plan::{
 };
 
 use crate::Node;
+use crate::exec::reads_dynamic_filter;
 use crate::execution::QueryExec;
 use crate::nodes::{Pad, PassThrough};
 use crate::version::is_cte_scan;
@@ -148,12 +149,7 @@ fn may_vary_batches(node: &Node) -> Result<bool> {
                 || node.is::<CooperativeExec>()
         }
     };
-    let mut has_dynamic_filter = false;
-    node.apply_expressions(&mut |expr| {
-        has_dynamic_filter |= expr.exists(|part| Ok(part.is::<DynamicFilterPhysicalExpr>()))?;
-        Ok(TreeNodeRecursion::Continue)
-    })?;
-    Ok(!is_deterministic || has_dynamic_filter || crate::batches::resizes(node))
+    Ok(!is_deterministic || reads_dynamic_filter(node)? || crate::batches::resizes(node))
 }
 
 /// `new` with as many partitions as `old`.

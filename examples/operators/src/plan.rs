@@ -2,7 +2,8 @@
 //!
 //! A pipeline is a chain from a source to an operator that takes all its input before it gives
 //! any. Pipelines run one after another, each on all drivers, so a plan's minimum is that of its
-//! largest pipeline, and the bookkeeping of all.
+//! largest pipeline, and the bookkeeping of all. Only a join's build side can be told to run beside
+//! the pipeline before it, and the two then count as one.
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
@@ -72,6 +73,15 @@ struct Pipeline {
     chains: Chains,
     /// The pipeline stops as soon as any of these latches opens.
     stops: Vec<Latch>,
+    /// It does not wait for the pipeline just before it.
+    starts_early: bool,
+}
+
+impl Pipeline {
+    fn minimum_bytes(&self) -> usize {
+        let steps = self.chains.iter().flatten();
+        steps.map(|step| step.minimum_bytes + step.workspace_bytes).sum()
+    }
 }
 
 /// The pipelines of one query. Start each [`Flow`] from it, and end each one.
@@ -102,6 +112,13 @@ impl Plan {
         let mut pipelines = self.pipelines.lock();
         pipelines.push(Pipeline::default());
         pipelines.len() - 1
+    }
+
+    /// Lets the pipeline at `index` run beside the one before it.
+    pub(crate) fn start_early(&self, index: usize) {
+        if let Some(pipeline) = self.pipelines.lock().get_mut(index) {
+            pipeline.starts_early = true;
+        }
     }
 
     fn adopt(&self, step: &Step) {
@@ -145,33 +162,33 @@ impl Plan {
                 Ok(())
             })
         });
-        self.source(schema, drivers, step).expand_encodings()
+        Flow { is_leaf: true, ..self.source(schema, drivers, step) }.expand_encodings()
     }
 
     pub(crate) fn source(&self, schema: SchemaRef, drivers: usize, step: Arc<Step>) -> Flow {
         self.adopt(&step);
         let (chains, helpers, upstream) = (vec![vec![step]; drivers], Vec::new(), Vec::new());
-        Flow { plan: self.clone(), schema, chains, helpers, upstream }
+        Flow { plan: self.clone(), schema, chains, helpers, upstream, is_leaf: false }
     }
 
     /// The memory in which it can finish. Give it to the task as its minimum.
     ///
     /// The [crate's docs](crate#memory) say what a very large row or input takes besides.
     pub fn minimum_bytes(&self) -> usize {
-        let bytes = |pipeline: &Pipeline| {
-            let steps = pipeline.chains.iter().flatten();
-            steps.map(|step| step.minimum_bytes + step.workspace_bytes).sum()
-        };
         let pipelines = self.pipelines.lock();
+        let earlier = std::iter::once(0).chain(pipelines.iter().map(Pipeline::minimum_bytes));
+        let at_once = pipelines.iter().zip(earlier).map(|(pipeline, earlier_bytes)| {
+            pipeline.minimum_bytes() + if pipeline.starts_early { earlier_bytes } else { 0 }
+        });
         let steps = pipelines.iter().flat_map(|pipeline| &pipeline.chains).flatten();
-        pipelines.iter().map(bytes).max().unwrap_or(0)
-            + steps.map(|step| step.bookkeeping_bytes()).sum::<usize>()
+        at_once.max().unwrap_or(0) + steps.map(|step| step.bookkeeping_bytes()).sum::<usize>()
     }
 
     /// The futures that run it. Spawn them all; each ends with the task's first error, if any.
     pub fn into_drivers(self, task: &Task) -> Vec<Driver<RecordBatch>> {
         let (mut drivers, mut earlier) = (Vec::new(), Vec::new());
-        for Pipeline { chains, stops } in std::mem::take(&mut *self.pipelines.lock()) {
+        for Pipeline { chains, stops, starts_early } in std::mem::take(&mut *self.pipelines.lock())
+        {
             let (mut stages, finished) = (Vec::new(), Latch::new());
             // The last step is common to all chains but the helpers', and is listed after all that
             // feed it.
@@ -196,7 +213,7 @@ impl Plan {
                 }
                 // The driver wakes after each earlier pipeline, not only the last, and reports the
                 // revocable memory that the pipeline handed to it.
-                for latch in &earlier {
+                for latch in &earlier[..earlier.len().saturating_sub(starts_early.into())] {
                     driver.start_after(latch);
                 }
                 for latch in &stops {
@@ -221,6 +238,8 @@ pub struct Flow {
     helpers: Vec<Arc<Step>>,
     /// The indices of the earlier pipelines that work for this flow alone.
     upstream: Vec<usize>,
+    /// Its rows come from the host alone, and from no other pipeline.
+    pub(crate) is_leaf: bool,
 }
 
 impl Flow {
@@ -283,6 +302,7 @@ impl Flow {
     }
 
     pub(crate) fn fed_by(mut self, indices: Vec<usize>) -> Flow {
+        self.is_leaf &= indices.is_empty();
         self.upstream.extend(indices);
         self
     }
@@ -307,6 +327,7 @@ impl Flow {
     pub(crate) fn beside(mut self, other: Flow) -> Flow {
         self.chains.extend(other.chains);
         self.helpers.extend(other.helpers);
+        self.is_leaf &= other.is_leaf;
         self.fed_by(other.upstream)
     }
 }

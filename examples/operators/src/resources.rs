@@ -53,6 +53,11 @@ impl Resources {
         self.drivers
     }
 
+    /// What all drivers share.
+    pub fn memory_bytes(&self) -> usize {
+        self.driver_bytes * self.drivers
+    }
+
     pub(crate) fn driver_bytes(&self) -> usize {
         self.driver_bytes
     }
@@ -73,7 +78,7 @@ impl Resources {
 
     /// The largest runtime filter. It is a power of two.
     pub(crate) fn runtime_filter_bytes(&self) -> usize {
-        1 << (self.driver_bytes * self.drivers / 8).clamp(4 << 10, 16 << 20).ilog2()
+        1 << (self.memory_bytes() / 8).clamp(4 << 10, 16 << 20).ilog2()
     }
 
     /// The layout whose open blocks take one part in `share` of a driver's memory.

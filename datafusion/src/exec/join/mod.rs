@@ -173,7 +173,10 @@ impl Join {
                 None => of_computed.push((at, filter)),
             }
         }
-        let build = build.build_side();
+        let build = match inputs.may_start_early(child(build_side)) {
+            true => build.build_side().starting_early(),
+            false => build.build_side(),
+        };
         let (Evaluated { flow: mut probe, .. }, probe_names) =
             self.input(inputs, build_side.negate(), of_columns)?;
         for (at, filter) in of_computed {

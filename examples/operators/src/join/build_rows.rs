@@ -1,8 +1,12 @@
 //! The rows of one build partition, which stay in their blocks.
 //!
 //! A record's *place* is its block's number and its offset in that block. A small build side is also
-//! decoded once, so that pairs take their values from columns. An index then knows a row by its
-//! number, and otherwise by its place.
+//! *numbered*, and its index knows a row by its number instead. Once enough pairs have read its
+//! records, it is decoded, so that the others take their values from columns.
+
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicIsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::ArrayRef;
 use memweir::containers::prefetch;
@@ -25,17 +29,30 @@ pub(super) struct BuildRows {
     pub(super) largest_block_bytes: usize,
     /// A place is a block's number above this many bits of offset.
     pub(super) offset_bits: u32,
-    pub(super) decoded: Option<Decoded>,
+    pub(super) numbered: Option<Numbered>,
     /// The offset of an average record's last byte, or of its second cache line.
     prefetched_bytes: usize,
 }
 
-pub(super) struct Decoded {
-    /// The columns that the build side carries.
-    pub(super) columns: Vec<ArrayRef>,
-    pub(super) row_bytes: Vec<u32>,
+pub(super) struct Numbered {
     places: Vec<u32>,
+    row_bytes: Vec<u32>,
+    /// The most that decoding allocates.
+    decoding_bytes: usize,
+    /// How many more pairs may read records before decoding is worth its time.
+    reads_left: AtomicIsize,
+    columns: OnceLock<Vec<ArrayRef>>,
 }
+
+#[derive(Clone, Copy)]
+pub(super) struct Decoded<'a> {
+    /// The columns that the build side carries.
+    pub(super) columns: &'a [ArrayRef],
+    pub(super) row_bytes: &'a [u32],
+}
+
+/// So few rows are decoded for the first pair.
+const FEW_ROWS: usize = 4096;
 
 pub(super) fn offset_bits(largest_block_bytes: usize) -> u32 {
     largest_block_bytes.clamp(128, SpillLayout::MAX_OFFSET).next_power_of_two().ilog2()
@@ -48,7 +65,7 @@ impl BuildRows {
         let offset_bits = offset_bits(largest_block_bytes);
         let bytes: usize = blocks.iter().map(|block| block.len()).sum();
         let prefetched_bytes = (bytes.saturating_sub(1) / count.max(1)).min(64);
-        Self { blocks, count, largest_block_bytes, offset_bits, decoded: None, prefetched_bytes }
+        Self { blocks, count, largest_block_bytes, offset_bits, numbered: None, prefetched_bytes }
     }
 
     /// The most that [`decode`](Self::decode) allocates, or `None` if that would be of no use or
@@ -58,29 +75,67 @@ impl BuildRows {
         Some(2 * partition.bytes() + partition.rows() as usize * (64 + 24 * columns))
     }
 
-    pub(super) fn decode(&mut self, side: &Side) -> Result<()> {
+    /// What [`number`](Self::number) allocates.
+    pub(super) fn bytes_to_number(rows: usize) -> usize {
+        2 * size_of::<u32>() * rows
+    }
+
+    /// `decoding_bytes` is from [`bytes_to_decode`](Self::bytes_to_decode).
+    pub(super) fn number(&mut self, decoding_bytes: usize) {
         let [mut places, mut row_bytes] = [(); 2].map(|()| Vec::with_capacity(self.count));
         for (place, Record { key, value }) in self.places(Position::default()) {
             places.push(place);
             row_bytes.push((key.len() + value.len()) as u32);
         }
-        let columns = side.decode_each(places.len(), |row| self.record_at(places[row]))?;
-        self.decoded = Some(Decoded { columns, row_bytes, places });
-        Ok(())
+        let reads_left = AtomicIsize::new((self.count.saturating_sub(FEW_ROWS) / 4) as isize);
+        let columns = OnceLock::new();
+        self.numbered = Some(Numbered { places, row_bytes, decoding_bytes, reads_left, columns });
     }
 
+    pub(super) fn count_reads(&self, pairs: usize) {
+        if let Some(numbered) = &self.numbered {
+            numbered.reads_left.fetch_sub(pairs as isize, Relaxed);
+        }
+    }
+
+    /// Tells one caller, once, that it is time to [`decode`](Self::decode), and the bytes for that.
+    pub(super) fn claim_decoding(&self) -> Option<usize> {
+        let Numbered { reads_left, decoding_bytes, .. } = self.numbered.as_ref()?;
+        let claim = |left| (left <= 0).then_some(isize::MAX);
+        reads_left.fetch_update(Relaxed, Relaxed, claim).ok().map(|_| *decoding_bytes)
+    }
+
+    /// The rows must be numbered.
+    pub(super) fn decode(&self, side: &Side) -> Result<Vec<ArrayRef>> {
+        side.decode_each(self.count, |row| self.record(row as u32))
+    }
+
+    pub(super) fn set_decoded(&self, columns: Vec<ArrayRef>) {
+        if let Some(numbered) = &self.numbered {
+            numbered.columns.get_or_init(|| columns);
+        }
+    }
+
+    pub(super) fn decoded(&self) -> Option<Decoded<'_>> {
+        let Numbered { columns, row_bytes, .. } = self.numbered.as_ref()?;
+        Some(Decoded { columns: columns.get()?, row_bytes })
+    }
+
+    pub(super) fn decoded_bytes(&self) -> usize {
+        let columns = self.decoded().into_iter().flat_map(|decoded| decoded.columns);
+        columns.map(|column| column.get_buffer_memory_size()).sum()
+    }
+
+    /// Without the [`decoded_bytes`](Self::decoded_bytes).
     pub(super) fn allocated_bytes(&self) -> usize {
-        let decoded_bytes =
-            self.decoded.as_ref().map_or(0, |Decoded { columns, places, .. }| {
-                8 * places.len()
-                    + columns.iter().map(|it| it.get_buffer_memory_size()).sum::<usize>()
-            });
-        self.blocks.iter().map(Block::capacity).sum::<usize>() + decoded_bytes
+        let numbered_rows = if self.numbered.is_some() { self.count } else { 0 };
+        self.blocks.iter().map(Block::capacity).sum::<usize>()
+            + Self::bytes_to_number(numbered_rows)
     }
 
     /// Each record, with what an index knows it by.
     pub(super) fn iter(&self) -> impl Iterator<Item = (u32, Record<'_>)> {
-        let is_numbered = self.decoded.is_some();
+        let is_numbered = self.numbered.is_some();
         (0..).zip(self.places(Position::default())).map(move |(number, (place, record))| {
             (if is_numbered { number } else { place }, record)
         })
@@ -107,7 +162,7 @@ impl BuildRows {
 
     #[inline(always)]
     pub(super) fn place(&self, row: u32) -> u32 {
-        self.decoded.as_ref().map_or(row, |decoded| decoded.places[row as usize])
+        self.numbered.as_ref().map_or(row, |numbered| numbered.places[row as usize])
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@ use arrow::compute::{filter, take, take_arrays};
 use memweir::spill::Record;
 
 use super::bound::BoundJoin;
-use super::build_rows::Decoded;
+use super::build_rows::{BuildRows, Decoded};
 use super::keys::Keys;
 use super::lookup::{Lookup, STRIDE, Tables};
 use super::rank_index::END;
@@ -35,11 +35,6 @@ struct Pairs<'a> {
     /// Each pair with its build row as the link, where a match flag depends on the condition.
     unflagged: Vec<Lookup>,
     repeats_a_row: bool,
-}
-
-/// Only a build side that is one table is decoded.
-fn decoded<'a>(tables: &Tables<'a>) -> Option<&'a Decoded> {
-    tables.0[0]?.rows.decoded.as_ref()
 }
 
 impl Matches {
@@ -105,10 +100,17 @@ impl Matches {
             self.flag_all(tables);
             return Ok(None);
         }
-        let Pairs { rows, picks, records, unflagged, repeats_a_row } =
-            self.gather_unique(join, tables).unwrap_or_else(|| self.gather(join, tables, columns));
-        let mut build = match decoded(tables) {
-            Some(decoded) => take_arrays(&decoded.columns, &UInt32Array::from(picks), None)?,
+        // Only a build side that is one table is decoded. Another prober may do that at any time.
+        let first = tables.0[0].map(|table| &table.rows);
+        let decoded = first.and_then(BuildRows::decoded);
+        let Pairs { rows, picks, records, unflagged, repeats_a_row } = self
+            .gather_unique(join, tables, decoded)
+            .unwrap_or_else(|| self.gather(join, tables, decoded, columns));
+        if let (Some(first), None) = (first, decoded) {
+            first.count_reads(picks.len());
+        }
+        let mut build = match decoded {
+            Some(decoded) => take_arrays(decoded.columns, &UInt32Array::from(picks), None)?,
             None if records.len() == picks.len() => join.build.decode(&records)?,
             None if records.len() > picks.len() / 2 => {
                 join.build.decode_each(picks.len(), |pair| records[picks[pair] as usize])?
@@ -161,8 +163,13 @@ impl Matches {
     }
 
     /// The next pairs, if each lookup is one and no record has to be read.
-    fn gather_unique<'a>(&mut self, join: &BoundJoin, tables: &Tables<'a>) -> Option<Pairs<'a>> {
-        let (rest, decoded) = (&self.found[self.next..], decoded(tables));
+    fn gather_unique<'a>(
+        &mut self,
+        join: &BoundJoin,
+        tables: &Tables<'a>,
+        decoded: Option<Decoded<'_>>,
+    ) -> Option<Pairs<'a>> {
+        let rest = &self.found[self.next..];
         if join.join_type.flags_build_matches()
             || join.build.carries_columns() && decoded.is_none()
             || tables.resident().any(|table| table.index.has_duplicates())
@@ -190,12 +197,13 @@ impl Matches {
         &mut self,
         join: &BoundJoin,
         tables: &Tables<'a>,
+        decoded: Option<Decoded<'_>>,
         columns: &[ArrayRef],
     ) -> Pairs<'a> {
         let (most_rows, most_bytes) = (join.resources.batch_rows(), join.resources.batch_bytes());
         let (has_flags, has_condition) =
             (join.join_type.flags_build_matches(), join.condition.is_some());
-        let (has_columns, decoded) = (join.build.carries_columns(), decoded(tables));
+        let has_columns = join.build.carries_columns();
         let needs_one_pair = !has_flags && !join.join_type.gives_pairs();
         let list = |is_used: bool| if is_used { most_rows } else { 0 };
         let (mut rows, mut picks) =

@@ -44,6 +44,20 @@ pub struct BuildSide {
     pipeline: usize,
 }
 
+impl BuildSide {
+    /// Lets it be built beside the pipeline before it, so that small inputs leave no core idle. The
+    /// plan's minimum then covers both. Its streams must not depend on that pipeline, and a runtime
+    /// filter from there may come too late to drop anything.
+    ///
+    /// It changes nothing if its rows come through another pipeline, or with one driver.
+    pub fn starting_early(self) -> Self {
+        if self.flow.is_leaf && self.flow.resources().drivers() > 1 {
+            self.flow.plan.start_early(self.pipeline);
+        }
+        self
+    }
+}
+
 impl Flow {
     /// Joins this flow, the left side, with `right`.
     ///

@@ -88,11 +88,14 @@ pub(super) fn operator(
         if !state.wants_probe_side() && !prober.join.join_type.keeps_unmatched_build() {
             return Ok(());
         }
-        prober.index_partitions(&state).await?;
+        // An index cannot be revoked while a batch probes it, so it must not use the operator's
+        // minimum, which that batch needs.
+        let indexes = context.side_tracker("indexes");
+        prober.index_partitions(&state, &indexes).await?;
         context.wait_for(&indexed.arrive()).await;
 
         if state.wants_probe_side() {
-            prober.probe_input(&state).await?;
+            prober.probe_input(&state, &indexes).await?;
         }
         context.wait_for(&probed.arrive()).await;
 
@@ -116,24 +119,21 @@ pub(super) fn operator(
 }
 
 impl Prober {
-    async fn index_partitions(&mut self, state: &JoinState) -> Outcome {
+    async fn index_partitions(&mut self, state: &JoinState, indexes: &MemTracker) -> Outcome {
         let Self { context, join, .. } = self;
-        // An index cannot be revoked while a batch probes it, so it must not use the operator's
-        // minimum, which that batch needs.
-        let indexes = context.side_tracker("indexes");
         while let Some((number, partition)) = state.queue.pop() {
             let rows = partition.rows() as usize;
             let room = match JoinTable::index_bytes_of(join, &partition) {
                 Some(bytes) if !partition.is_spilled() && rows > 0 => {
-                    context.reserve_or_spill_in(&indexes, || bytes).await?
+                    context.reserve_or_spill_in(indexes, || bytes).await?
                 }
                 _ => None,
             };
             // Nothing would revoke the extra memory in a task that may not spill.
             let may_speed_up = room.is_some() && state.is_single() && context.may_spill_early();
-            let (spare_bytes, decodes, _spare) = match may_speed_up {
-                true => reserve_for_single(join, &indexes, &partition)?,
-                false => (0, false, None),
+            let (spare_bytes, decoding_bytes, _spare) = match may_speed_up {
+                true => reserve_for_single(join, indexes, &partition)?,
+                false => (0, None, None),
             };
             let resident = if room.is_some() || rows == 0 {
                 partition.into_resident()
@@ -143,8 +143,8 @@ impl Prober {
             match resident {
                 Ok(blocks) => {
                     let mut rows = BuildRows::new(blocks, rows);
-                    if decodes {
-                        indexes.in_scope(|| rows.decode(&join.build))?;
+                    if let Some(bytes) = decoding_bytes {
+                        indexes.in_scope(|| rows.number(bytes));
                     }
                     let table = indexes.in_scope(|| JoinTable::build(join, rows, spare_bytes))?;
                     state.add_table(number, table);
@@ -158,7 +158,7 @@ impl Prober {
         Ok(())
     }
 
-    async fn probe_input(&mut self, state: &JoinState) -> Outcome {
+    async fn probe_input(&mut self, state: &JoinState, indexes: &MemTracker) -> Outcome {
         let partitioner = Partitioner::spilling(&self.context, self.join.layout, 0);
         let routing = *state.routing.get_or_init(|| Routing::Single);
         let (mut keys, mut values, mut key_bytes) = (Encoded::default(), Encoded::default(), 0);
@@ -171,8 +171,9 @@ impl Prober {
             let valid = NullBuffer::union(valid.as_ref(), join.guarded_rows(&batch).as_ref());
             let typed = Keys::of_encoded(join, &keys);
             let input = Input { batch: &batch, keys: &typed, valid, room, estimate };
-            let Probed { pairs, unpaired, deferred } =
-                self.probe_batch(input, state, (routing, partitioner.partitioning())).await?;
+            let Probed { pairs, unpaired, deferred } = self
+                .probe_batch(input, state, indexes, (routing, partitioner.partitioning()))
+                .await?;
             if state.retire(&self.context)? {
                 self.context.drain(0).await?;
             }
@@ -201,6 +202,7 @@ impl Prober {
         &mut self,
         Input { batch, keys, valid, room, estimate }: Input<'_>,
         state: &JoinState,
+        indexes: &MemTracker,
         routing: (Routing, Partitioning),
     ) -> Outcome<Probed> {
         let Self { port, context, join, .. } = self;
@@ -219,6 +221,12 @@ impl Prober {
                 resident = tables.resident().count();
                 deferred.extend(matches.defer(&tables));
                 continue;
+            }
+            if let Some(table) = tables.0[0]
+                && let Some(bytes) = table.rows.claim_decoding()
+                && let Some(_room) = indexes.try_reserve_optional(bytes)?
+            {
+                state.add_decoded(table, indexes.in_scope(|| table.rows.decode(&join.build))?);
             }
             pairs = matches.next_pairs(join, &tables, &columns)?;
             drop(tables);
@@ -271,17 +279,22 @@ impl Prober {
 }
 
 /// Reserves, if it is free, what makes a single table faster. Returns the bytes that its index may take
-/// besides, and whether it is decoded.
+/// besides, and those that decoding it would take, if it is to be numbered.
 fn reserve_for_single(
     join: &BoundJoin,
     tracker: &MemTracker,
     partition: &Partition,
-) -> Outcome<(usize, bool, Option<Reservation>)> {
+) -> Outcome<(usize, Option<usize>, Option<Reservation>)> {
     let spare_bytes = join.resources.batch_bytes();
-    let decoded_bytes = BuildRows::bytes_to_decode(&join.build, partition)
+    let decoding_bytes = BuildRows::bytes_to_decode(&join.build, partition)
         .filter(|&bytes| bytes <= 4 * join.most_single_bytes());
-    Ok(match tracker.try_reserve_optional(spare_bytes + decoded_bytes.unwrap_or(0))? {
-        Some(room) => (spare_bytes, decoded_bytes.is_some(), Some(room)),
-        None => (0, false, None),
-    })
+    let numbered_rows = decoding_bytes.map_or(0, |_| partition.rows() as usize);
+    Ok(
+        match tracker
+            .try_reserve_optional(spare_bytes + BuildRows::bytes_to_number(numbered_rows))?
+        {
+            Some(room) => (spare_bytes, decoding_bytes, Some(room)),
+            None => (0, None, None),
+        },
+    )
 }

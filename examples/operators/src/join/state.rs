@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
+use arrow::array::ArrayRef;
 use memweir::spill::{LatchGuard, OperatorContext, Partition, PartitionQueue, Spillable};
 
 use super::keys::Routing;
@@ -135,6 +136,15 @@ impl JoinState {
         let mut inner = self.inner.lock();
         inner.table_bytes += table.allocated_bytes();
         Arc::make_mut(&mut inner.tables)[number] = Some(Arc::new(table));
+    }
+
+    /// Gives the single `table` its decoded columns, unless it has been revoked meanwhile.
+    pub(super) fn add_decoded(&self, table: &JoinTable, columns: Vec<ArrayRef>) {
+        let mut inner = self.inner.lock();
+        if inner.tables[0].is_some() {
+            table.rows.set_decoded(columns);
+            inner.table_bytes += table.rows.decoded_bytes();
+        }
     }
 
     pub(super) fn add_spilled_build(

@@ -68,7 +68,7 @@ impl JoinTable {
     }
 
     pub(super) fn allocated_bytes(&self) -> usize {
-        self.allocated_bytes
+        self.allocated_bytes + self.rows.decoded_bytes()
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayData, ArrayRef, AsArray, BinaryViewArray, GenericBinaryArray, GenericStringArray,
+    Array, ArrayData, ArrayRef, BinaryViewArray, GenericBinaryArray, GenericStringArray,
     OffsetSizeTrait, StringViewArray, make_array,
 };
 use arrow::buffer::{Buffer, NullBuffer, OffsetBuffer};
@@ -16,27 +16,34 @@ pub(crate) fn is_bytes(data_type: &DataType) -> bool {
     matches!(data_type, Utf8 | LargeUtf8 | Utf8View | Binary | LargeBinary | BinaryView)
 }
 
+/// Evaluates `$body` with `$array` as the typed array of a column for which [`is_bytes`] holds.
+macro_rules! with_bytes {
+    ($column:expr, |$array:ident| $body:expr) => {{
+        use arrow::array::AsArray;
+        use arrow::datatypes::DataType;
+        match $column.data_type() {
+            DataType::Utf8 => with_bytes!(@ $array = $column.as_string::<i32>(), $body),
+            DataType::LargeUtf8 => with_bytes!(@ $array = $column.as_string::<i64>(), $body),
+            DataType::Utf8View => with_bytes!(@ $array = $column.as_string_view(), $body),
+            DataType::Binary => with_bytes!(@ $array = $column.as_binary::<i32>(), $body),
+            DataType::LargeBinary => with_bytes!(@ $array = $column.as_binary::<i64>(), $body),
+            DataType::BinaryView => with_bytes!(@ $array = $column.as_binary_view(), $body),
+            _ => {}
+        }
+    }};
+    (@ $array:ident = $typed:expr, $body:expr) => {{
+        let $array = $typed;
+        $body
+    }};
+}
+pub(crate) use with_bytes;
+
 /// Visits every value that is not null in a column for which [`is_bytes`] holds.
 #[inline(always)]
 pub(crate) fn for_each_value<'a>(column: &'a dyn Array, mut visit: impl FnMut(usize, &'a [u8])) {
     let nulls = column.nulls().filter(|nulls| nulls.null_count() > 0);
-    let is_valid = |row| nulls.is_none_or(|nulls| nulls.is_valid(row));
-    macro_rules! each {
-        ($array:expr) => {{
-            let array = $array;
-            (0..array.len())
-                .filter(|&row| is_valid(row))
-                .for_each(|row| visit(row, array.value(row).as_ref()))
-        }};
-    }
-    match column.data_type() {
-        DataType::Utf8 => each!(column.as_string::<i32>()),
-        DataType::LargeUtf8 => each!(column.as_string::<i64>()),
-        DataType::Utf8View => each!(column.as_string_view()),
-        DataType::Binary => each!(column.as_binary::<i32>()),
-        DataType::LargeBinary => each!(column.as_binary::<i64>()),
-        _ => column.as_binary_view_opt().into_iter().for_each(|array| each!(array)),
-    }
+    let rows = (0..column.len()).filter(|&row| nulls.is_none_or(|nulls| nulls.is_valid(row)));
+    with_bytes!(column, |array| rows.for_each(|row| visit(row, array.value(row).as_ref())));
 }
 
 /// Builds a column for which [`is_bytes`] holds. A null's value is empty.

@@ -16,7 +16,9 @@ use arrow::datatypes::{FieldRef, SchemaRef};
 pub(crate) use cast::cast_children;
 pub use cast::cast_exactly;
 pub(crate) use codec::RowCodec;
-pub(crate) use column::{build_bytes, build_fixed, fixed_values, for_each_value, is_bytes};
+pub(crate) use column::{
+    build_bytes, build_fixed, fixed_values, for_each_value, is_bytes, with_bytes,
+};
 pub(crate) use encoded::{Encoded, read_varint};
 pub(crate) use key::{canonical, common_type, is_exact_key};
 pub use nested::{expanded_type, map_leaves};

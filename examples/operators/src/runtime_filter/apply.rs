@@ -3,12 +3,11 @@
 use std::sync::{Arc, OnceLock};
 
 use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
-use arrow::buffer::BooleanBuffer;
-use arrow::compute::{take, take_arrays};
+use arrow::compute::take_arrays;
 use memweir::containers::KeySieve;
 use memweir::spill::{OperatorContext, Spillable};
 
-use super::{Revocable, RuntimeFilter, have_equal_key_words, key_words};
+use super::{KeyReader, Revocable, RuntimeFilter, have_equal_key_words, read_key_words};
 use crate::error::{OperatorError, Outcome, Result, column_index};
 use crate::plan::{Flow, Operator, Port, Step};
 use crate::resources::Resources;
@@ -48,7 +47,7 @@ impl Flow {
             let own = Arc::clone(&filters);
             Operator::new(&context.clone(), async move |mut port: Port| {
                 while let Some(mut batch) = port.recv().await {
-                    if let Some(rows) = own.select(&mut tests, &batch, &resources)? {
+                    if let Some(rows) = own.select(&mut tests, &batch, &resources) {
                         batch = keep(batch, rows, &context).await?;
                     }
                     if batch.num_rows() > 0 {
@@ -94,8 +93,9 @@ impl Flow {
                             .filter(|filter| filter.allocated_bytes() <= most_bytes)
                     });
                     if let Some(filter) = filter {
-                        let kept = members(filter, batch.column(column), &resources);
-                        batch = keep(batch, kept.set_indices_u32().collect(), &context).await?;
+                        let mut rows = Vec::from_iter(0..batch.num_rows() as u32);
+                        retain_members(&mut rows, filter, batch.column(column), &resources);
+                        batch = keep(batch, rows, &context).await?;
                     }
                     if batch.num_rows() > 0 {
                         port.send(batch).await;
@@ -136,8 +136,8 @@ impl Filters {
         tests: &mut [Test],
         batch: &RecordBatch,
         resources: &Resources,
-    ) -> Result<Option<UInt32Array>> {
-        let mut rows: Option<UInt32Array> = None;
+    ) -> Option<Vec<u32>> {
+        let mut rows: Option<Vec<u32>> = None;
         tests.sort_by_key(|test| test.kept_share);
         for test in tests {
             if let Some(batches) = test.batches_to_pass.checked_sub(1) {
@@ -145,17 +145,11 @@ impl Filters {
                 continue;
             }
             let Some(filter) = self.0[test.filter].0.lock().complete() else { continue };
-            let column = batch.column(test.column);
-            let kept = match &rows {
-                Some(rows) if rows.is_empty() => break,
-                // A batch of one row can be of any size, and is not copied.
-                Some(rows) if rows.len() < column.len() => {
-                    members(&filter, &take(column, rows, None)?, resources)
-                }
-                _ => members(&filter, column, resources),
-            };
-            if kept.len() >= LEAST_SAMPLE_ROWS {
-                test.kept_share = 256 * kept.count_set_bits() / kept.len();
+            let mut kept = rows.clone().unwrap_or_else(|| (0..batch.num_rows() as u32).collect());
+            let tested = kept.len();
+            retain_members(&mut kept, &filter, batch.column(test.column), resources);
+            if tested >= LEAST_SAMPLE_ROWS {
+                test.kept_share = 256 * kept.len() / tested;
                 // Copying the kept rows would cost more than the join spends on so few dropped ones.
                 if test.kept_share > 256 / 8 * 7 {
                     test.backoff = (2 * test.backoff + 1).min(LONGEST_BACKOFF);
@@ -163,14 +157,12 @@ impl Filters {
                     continue;
                 }
             }
-            let mut places = Vec::with_capacity(kept.count_set_bits());
-            places.extend(kept.set_indices_u32());
-            if let Some(rows) = &rows {
-                places.iter_mut().for_each(|at| *at = rows.value(*at as usize));
+            if kept.is_empty() {
+                return Some(kept);
             }
-            (test.backoff, rows) = (0, Some(places.into()));
+            (test.backoff, rows) = (0, Some(kept));
         }
-        Ok(rows)
+        rows
     }
 }
 
@@ -190,26 +182,40 @@ impl Spillable for Filters {
     }
 }
 
-/// The rows that are not NULL, and whose value may be in `filter`.
-fn members(filter: &KeySieve, column: &ArrayRef, resources: &Resources) -> BooleanBuffer {
-    let key_words = key_words(column, resources);
-    let members =
-        BooleanBuffer::collect_bool(key_words.len(), |row| filter.may_contain(key_words[row]));
-    match column.nulls() {
-        Some(nulls) => &members & nulls.inner(),
-        None => members,
+struct Sifter<'a> {
+    filter: &'a KeySieve,
+    rows: &'a mut Vec<u32>,
+}
+
+impl KeyReader for Sifter<'_> {
+    fn read(self, word_of: impl Fn(u32) -> u64) {
+        self.filter.retain(self.rows, word_of);
+    }
+}
+
+/// Keeps the `rows` that are not NULL, and whose value may be in `filter`.
+fn retain_members(
+    rows: &mut Vec<u32>,
+    filter: &KeySieve,
+    column: &ArrayRef,
+    resources: &Resources,
+) {
+    read_key_words(column, resources, Sifter { filter, rows });
+    if let Some(nulls) = column.nulls().filter(|nulls| nulls.null_count() > 0) {
+        rows.retain(|&row| nulls.is_valid(row as usize));
     }
 }
 
 async fn keep(
     batch: RecordBatch,
-    rows: UInt32Array,
+    rows: Vec<u32>,
     context: &OperatorContext,
 ) -> Outcome<RecordBatch> {
     if rows.len() == batch.num_rows() || rows.is_empty() {
         return Ok(batch.slice(0, rows.len()));
     }
     let _room = context.reserve(|| live_bytes(batch.columns())).await?;
+    let rows = UInt32Array::from(rows);
     let columns = take_arrays(batch.columns(), &rows, None).map_err(OperatorError::Arrow)?;
     Ok(make_batch(batch.schema_ref(), columns, rows.len())?)
 }

@@ -5,7 +5,7 @@ mod apply;
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
-use arrow::datatypes::DataType;
+use arrow::datatypes::{ArrowNativeType, DataType};
 use memweir::Lock;
 use memweir::containers::KeySieve;
 use memweir::spill::{OperatorContext, Spillable};
@@ -13,7 +13,7 @@ use memweir::spill::{OperatorContext, Spillable};
 use crate::error::{Outcome, Result, column_index};
 use crate::plan::{Flow, Operator, Port, Step};
 use crate::resources::Resources;
-use crate::rows::{fixed_values, for_each_value, is_bytes};
+use crate::rows::{fixed_values, is_bytes, with_bytes};
 
 /// A list of keys up to this size is not reserved for.
 const SHORT_LIST_BYTES: usize = 256 << 10;
@@ -72,7 +72,7 @@ impl Spillable for Revocable {
     }
 }
 
-/// Whether equal values of the two types give equal [`key_words`].
+/// Whether equal values of the two types give a [`KeyReader`] equal words.
 fn have_equal_key_words(one: &DataType, other: &DataType) -> bool {
     let is_number = |data_type: &DataType| {
         data_type.is_decimal()
@@ -83,26 +83,39 @@ fn have_equal_key_words(one: &DataType, other: &DataType) -> bool {
         || one == other && is_number(one) && one.primitive_width() <= Some(16)
 }
 
-/// 64 bits for each value: a number's low bits, or a string's hash. The word of a NULL is arbitrary.
-fn key_words(column: &ArrayRef, resources: &Resources) -> Vec<u64> {
-    fn convert<T: arrow::datatypes::ArrowNativeType + Into<i128>>(column: &ArrayRef) -> Vec<u64> {
+/// Takes 64 bits for each row of a column: a number's low bits, or a string's hash. The word of a
+/// NULL is arbitrary.
+trait KeyReader {
+    fn read(self, word_of: impl Fn(u32) -> u64);
+}
+
+/// Gives `reader` the words of `column`. A string is hashed only if the reader asks for its row.
+fn read_key_words(column: &ArrayRef, resources: &Resources, reader: impl KeyReader) {
+    fn numbers<T: ArrowNativeType + Into<i128>>(column: &ArrayRef, reader: impl KeyReader) {
         let values = fixed_values(column, size_of::<T>());
-        values.typed_data::<T>().iter().map(|&value| value.into() as u64).collect()
+        let values = values.typed_data::<T>();
+        reader.read(|row| values[row as usize].into() as u64);
     }
     match (column.data_type().primitive_width(), column.data_type().is_unsigned_integer()) {
-        (Some(1), true) => convert::<u8>(column),
-        (Some(2), true) => convert::<u16>(column),
-        (Some(4), true) => convert::<u32>(column),
-        (Some(1), false) => convert::<i8>(column),
-        (Some(2), false) => convert::<i16>(column),
-        (Some(4), false) => convert::<i32>(column),
-        (Some(8), _) => convert::<i64>(column),
-        (Some(_), _) => convert::<i128>(column),
+        (Some(1), true) => numbers::<u8>(column, reader),
+        (Some(2), true) => numbers::<u16>(column, reader),
+        (Some(4), true) => numbers::<u32>(column, reader),
+        (Some(1), false) => numbers::<i8>(column, reader),
+        (Some(2), false) => numbers::<i16>(column, reader),
+        (Some(4), false) => numbers::<i32>(column, reader),
+        (Some(8), _) => numbers::<i64>(column, reader),
+        (Some(_), _) => numbers::<i128>(column, reader),
         (None, _) => {
-            let mut hashes = vec![0; column.len()];
-            for_each_value(column, |row, value| hashes[row] = resources.hash(value));
-            hashes
+            with_bytes!(column, |values| reader
+                .read(|row| resources.hash(values.value(row as usize).as_ref())))
         }
+    }
+}
+
+/// Is given the word of each row.
+impl KeyReader for &mut [u64] {
+    fn read(self, word_of: impl Fn(u32) -> u64) {
+        self.iter_mut().enumerate().for_each(|(row, word)| *word = word_of(row as u32));
     }
 }
 
@@ -159,7 +172,8 @@ impl FilterBuilder {
         if matches!(*self.revocable.0.lock(), State::Complete(_) | State::Disabled) {
             return Ok(());
         }
-        let key_words = key_words(column, &self.resources);
+        let mut key_words = vec![0; column.len()];
+        read_key_words(column, &self.resources, &mut key_words[..]);
         if !self.list(&key_words)? {
             self.start_filling(self.resources.runtime_filter_bytes()).await?;
             if let State::Filling { filter, .. } = &mut *self.revocable.0.lock() {
