@@ -12,7 +12,7 @@ use arrow::array::ArrayRef;
 use memweir::containers::prefetch;
 use memweir::spill::{Block, Partition, Record, SpillLayout};
 
-use super::side::Side;
+use super::side::{Side, read_integer};
 use crate::error::Result;
 
 /// Where a record is in a build side that may be cut into several tables.
@@ -37,6 +37,8 @@ pub(super) struct BuildRows {
 pub(super) struct Numbered {
     places: Vec<u32>,
     row_bytes: Vec<u32>,
+    /// The keys, if they are integers that are hashed. A lookup then reads no record.
+    keys: Vec<i64>,
     /// The most that decoding allocates.
     decoding_bytes: usize,
     /// How many more pairs may read records before decoding is worth its time.
@@ -75,9 +77,9 @@ impl BuildRows {
         Some(2 * partition.bytes() + partition.rows() as usize * (64 + 24 * columns))
     }
 
-    /// What [`number`](Self::number) allocates.
+    /// The most that [`number`](Self::number) and [`list_keys`](Self::list_keys) allocate.
     pub(super) fn bytes_to_number(rows: usize) -> usize {
-        2 * size_of::<u32>() * rows
+        (2 * size_of::<u32>() + size_of::<i64>()) * rows
     }
 
     /// `decoding_bytes` is from [`bytes_to_decode`](Self::bytes_to_decode).
@@ -88,8 +90,23 @@ impl BuildRows {
             row_bytes.push((key.len() + value.len()) as u32);
         }
         let reads_left = AtomicIsize::new((self.count.saturating_sub(FEW_ROWS) / 4) as isize);
-        let columns = OnceLock::new();
-        self.numbered = Some(Numbered { places, row_bytes, decoding_bytes, reads_left, columns });
+        let (keys, columns) = Default::default();
+        self.numbered =
+            Some(Numbered { places, row_bytes, keys, decoding_bytes, reads_left, columns });
+    }
+
+    /// Lists the keys of numbered rows, which must be integers.
+    pub(super) fn list_keys(&mut self) {
+        if let Some(mut numbered) = self.numbered.take() {
+            let keys = numbered.places.iter().map(|&place| read_integer(self.record_at(place).key));
+            numbered.keys = keys.collect();
+            self.numbered = Some(numbered);
+        }
+    }
+
+    /// The key of each row, or none.
+    pub(super) fn listed_keys(&self) -> &[i64] {
+        self.numbered.as_ref().map_or(&[], |numbered| &numbered.keys)
     }
 
     pub(super) fn count_reads(&self, pairs: usize) {
@@ -128,9 +145,8 @@ impl BuildRows {
 
     /// Without the [`decoded_bytes`](Self::decoded_bytes).
     pub(super) fn allocated_bytes(&self) -> usize {
-        let numbered_rows = if self.numbered.is_some() { self.count } else { 0 };
-        self.blocks.iter().map(Block::capacity).sum::<usize>()
-            + Self::bytes_to_number(numbered_rows)
+        let list_bytes = self.numbered.as_ref().map_or(0, |it| 8 * (self.count + it.keys.len()));
+        self.blocks.iter().map(Block::capacity).sum::<usize>() + list_bytes
     }
 
     /// Each record, with what an index knows it by.

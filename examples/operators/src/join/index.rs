@@ -153,6 +153,11 @@ impl Index {
     }
 
     #[inline(always)]
+    pub(super) fn as_hashed(&self) -> Option<&HashIndex> {
+        if let Links::Hashed(index) = &self.links { Some(index) } else { None }
+    }
+
+    #[inline(always)]
     pub(super) fn prefetch_bucket(&self, hash: u64) {
         if let Links::Hashed(index) = &self.links {
             index.prefetch(hash);
@@ -181,11 +186,17 @@ impl Index {
         fn search(index: &HashIndex, hash: u64, has_key: impl Fn(Link) -> bool) -> Link {
             index.find(hash, has_key).unwrap_or(END)
         }
-        let has_key = |link| key.is_stored_as(rows.record(self.follow(link).0).key);
         match &self.links {
-            Links::Hashed(index) if !has_key(candidate) => search(index, hash, has_key),
+            Links::Hashed(index) if !self.has_key(rows, candidate, key) => {
+                search(index, hash, |link| self.has_key(rows, link, key))
+            }
             _ => candidate,
         }
+    }
+
+    #[inline(always)]
+    fn has_key<'a>(&self, rows: &BuildRows, link: Link, key: impl Key<'a>) -> bool {
+        key.is_stored_as(rows.record(self.follow(link).0).key)
     }
 
     /// The row that a link stands for, and the link after it. A key's rows come in falling order.

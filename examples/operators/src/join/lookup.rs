@@ -86,6 +86,24 @@ impl<'a> Tables<'a> {
         let is_ranked = |table: &JoinTable| table.is_empty() || table.index.as_ranked().is_some();
         match &keys.values {
             _ if lookups.is_empty() => {}
+            KeyValues::Integers(values)
+                if let [Some(JoinTable { index, rows, .. })] = self.0[..]
+                    && let (Some(hashed), stored @ [_, ..]) =
+                        (index.as_hashed(), rows.listed_keys()) =>
+            {
+                let hashes = keys.hashes();
+                update_links(
+                    lookups,
+                    #[inline(always)]
+                    |ahead| hashed.prefetch(hashes[ahead.row as usize]),
+                    #[inline(always)]
+                    |&Lookup { row, .. }| {
+                        let key = values[row as usize];
+                        let has_key = |link| stored[index.follow(link).0 as usize] == key;
+                        hashed.find(hashes[row as usize], has_key).unwrap_or(END)
+                    },
+                );
+            }
             KeyValues::Integers(values) if self.resident().all(is_ranked) => {
                 let indexes: Vec<_> =
                     self.0.iter().map(|table| (*table)?.index.as_ranked()).collect();
@@ -103,39 +121,50 @@ impl<'a> Tables<'a> {
     }
 
     fn find_by_hash<'k>(&self, lookups: &mut Vec<Lookup>, keys: &[impl Key<'k>], hashes: &[u64]) {
-        self.update_links(
+        let probed = |lookup: &Lookup| (hashes[lookup.row as usize], keys[lookup.row as usize]);
+        update_links(
             lookups,
-            |table, row, _| table.index.prefetch_bucket(hashes[row]),
-            |table, row, _| table.index.candidate(hashes[row], keys[row]),
+            #[inline(always)]
+            |ahead| self.of(ahead).index.prefetch_bucket(hashes[ahead.row as usize]),
+            #[inline(always)]
+            |lookup| {
+                let (hash, key) = probed(lookup);
+                self.of(lookup).index.candidate(hash, key)
+            },
         );
-        self.update_links(
+        update_links(
             lookups,
-            |table, _, link| table.index.prefetch_link(&table.rows, link),
-            |table, row, link| table.index.confirm(&table.rows, link, hashes[row], keys[row]),
+            #[inline(always)]
+            |ahead| self.of(ahead).index.prefetch_link(&self.of(ahead).rows, ahead.link),
+            #[inline(always)]
+            |lookup| {
+                let (JoinTable { index, rows, .. }, (hash, key)) =
+                    (self.of(lookup), probed(lookup));
+                index.confirm(rows, lookup.link, hash, key)
+            },
         );
     }
+}
 
-    /// Each stride prefetches what the next one reads, so cache misses overlap.
-    #[inline(always)]
-    fn update_links(
-        &self,
-        lookups: &mut Vec<Lookup>,
-        prefetch: impl Fn(&JoinTable, usize, Link),
-        update: impl Fn(&JoinTable, usize, Link) -> Link,
-    ) {
-        let mut kept = 0;
-        for start in (0..lookups.len()).step_by(STRIDE) {
-            let end = lookups.len().min(start + STRIDE);
-            for ahead in lookups[end..].iter().take(STRIDE) {
-                prefetch(self.of(ahead), ahead.row as usize, ahead.link);
-            }
-            for lookup in &mut lookups[start..end] {
-                lookup.link = update(self.of(lookup), lookup.row as usize, lookup.link);
-            }
-            kept = keep_found(lookups, kept, start..end);
+/// Each stride prefetches what the next one reads, so cache misses overlap.
+#[inline(always)]
+fn update_links(
+    lookups: &mut Vec<Lookup>,
+    prefetch: impl Fn(&Lookup),
+    update: impl Fn(&Lookup) -> Link,
+) {
+    let mut kept = 0;
+    for start in (0..lookups.len()).step_by(STRIDE) {
+        let end = lookups.len().min(start + STRIDE);
+        for ahead in lookups[end..].iter().take(STRIDE) {
+            prefetch(ahead);
         }
-        lookups.truncate(kept);
+        for lookup in &mut lookups[start..end] {
+            lookup.link = update(lookup);
+        }
+        kept = keep_found(lookups, kept, start..end);
     }
+    lookups.truncate(kept);
 }
 
 /// Moves those of `rows` that have a link down to follow the first `kept`, and returns the new count.

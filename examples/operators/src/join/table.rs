@@ -50,10 +50,13 @@ impl JoinTable {
     /// [`index_bytes`](Self::index_bytes) must be `Some`, and it may take `spare_bytes` more.
     pub(super) fn build(
         join: &BoundJoin,
-        rows: BuildRows,
+        mut rows: BuildRows,
         spare_bytes: usize,
     ) -> Result<Self, MemoryError> {
         let index = Index::build(join, &rows, spare_bytes)?;
+        if join.build.has_integer_keys() && index.as_hashed().is_some() {
+            rows.list_keys();
+        }
         let flag_words = match join.join_type.flags_build_matches() {
             true => (rows.blocks.len() << rows.offset_bits) / 128,
             false => 0,

@@ -21,6 +21,7 @@ mod payload;
 mod restored;
 mod runtime_filter;
 mod skew;
+mod small_builds;
 mod window;
 
 #[global_allocator]

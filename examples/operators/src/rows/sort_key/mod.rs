@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, Scalar};
 use arrow::compute::SortOptions;
+use arrow::compute::is_null;
 use arrow::compute::kernels::cmp;
 use arrow::datatypes::SchemaRef;
 use arrow::row::{RowConverter, Rows, SortField};
@@ -157,8 +158,11 @@ impl SortCodec {
     ) -> Result<Option<BooleanArray>> {
         let column = batch.column(self.key_columns[0]);
         let is_flat = column.data_type().is_primitive() || is_bytes(column.data_type());
-        if !is_flat || bound.is_null(0) {
+        if !is_flat {
             return Ok(None);
+        }
+        if bound.is_null(0) {
+            return Ok(self.first_key.nulls_first.then(|| is_null(column)).transpose()?);
         }
         let compare = if self.first_key.descending { cmp::gt_eq } else { cmp::lt_eq };
         let (kept, nulls) = compare(&canonical(column)?, &Scalar::new(bound))?.into_parts();
