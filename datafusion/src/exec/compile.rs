@@ -1,30 +1,24 @@
 //! Compiles a fragment into one plan of memweir's operators.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::common::Result;
-use datafusion::datasource::source::DataSourceExec;
 use datafusion::execution::TaskContext;
-use datafusion::physical_plan::filter::FilterExec;
-use datafusion::physical_plan::projection::ProjectionExec;
-use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
-use memweir_operators::{Plan, Resources, Section};
+use memweir_operators::{BuildSide, Flow, Plan, Resources, Section};
 
 use super::relation::Relation;
-use super::{ChildColumn, MemweirExec, PushedFilter, reads_dynamic_filter};
+use super::{ChildColumn, MemweirExec, PushedFilter, early_start};
 use crate::Node;
 use crate::error::to_memweir;
 use crate::nodes::TrackedExec;
 use crate::query::{IsExclusive, Query};
 
 type Input = BoxStream<'static, Result<RecordBatch, memweir::Error>>;
-
-/// With less, a query's minimum has no room to spare for a second scan.
-const EARLY_START_BYTES: usize = 1 << 30;
 
 pub(super) struct Compiler {
     plan: Plan,
@@ -35,6 +29,8 @@ pub(super) struct Compiler {
     partition: Option<usize>,
     /// A limit may want only the first rows, so none may wait for more to make a batch.
     is_limited: bool,
+    /// The most that a scan takes that runs beside another pipeline.
+    early_scan_bytes: Cell<usize>,
 }
 
 /// The children of the node that is being compiled.
@@ -46,7 +42,7 @@ pub(crate) struct Inputs<'a> {
 }
 
 impl Inputs<'_> {
-    /// Adds a child to the plan, under the pushed-down filters and the node's `own`. Children run
+    /// Adds a child to the plan, under the pushed-down filters and the node's `own`. Children start
     /// in the order of these calls.
     pub(super) fn read(&self, child: usize, own: Vec<PushedFilter>) -> Result<Relation> {
         let filters = [&self.filters[child][..], &own].concat();
@@ -65,11 +61,17 @@ impl Inputs<'_> {
         !self.node.is_partition_wise() || is_broadcast(self.node, child)
     }
 
-    /// Whether `child` gains nothing by waiting for the pipeline before it, and two scans fit at once.
-    pub(super) fn may_start_early(&self, child: usize) -> bool {
-        self.compiler.resources.memory_bytes() >= EARLY_START_BYTES
-            && self.filters[child].is_empty()
-            && is_plain_scan(&self.node.children[child])
+    /// `rows`, which are those of `child`, as a join's build side. A small one starts early, unless a
+    /// runtime filter is to come.
+    pub(super) fn build_side(&self, child: usize, rows: Flow) -> BuildSide {
+        let Compiler { resources, early_scan_bytes, .. } = self.compiler;
+        match early_start::scan_bytes(&self.node.children[child], *resources) {
+            Some(bytes) if self.filters[child].is_empty() && resources.drivers() > 1 => {
+                early_scan_bytes.set(early_scan_bytes.get().max(bytes));
+                rows.build_side().starting_early()
+            }
+            _ => rows.build_side(),
+        }
     }
 
     pub(super) fn is_exclusive(&self) -> IsExclusive {
@@ -78,29 +80,19 @@ impl Inputs<'_> {
     }
 }
 
-/// Whether `node` only scans a table, keeps no state, and reads no dynamic filter.
-fn is_plain_scan(node: &Node) -> bool {
-    let is_stateless = node.is::<DataSourceExec>()
-        || node.is::<FilterExec>()
-        || node.is::<ProjectionExec>()
-        || node.is::<RepartitionExec>();
-    is_stateless
-        && matches!(reads_dynamic_filter(node), Ok(false))
-        && node.children().into_iter().all(is_plain_scan)
-}
-
 fn is_broadcast(node: &MemweirExec, child: usize) -> bool {
     node.is_partition_wise() && node.children[child].output_partitioning().partition_count() == 1
 }
 
 impl Compiler {
-    pub(super) fn for_sizing(resources: Resources) -> Self {
+    fn for_sizing(resources: Resources) -> Self {
         Self {
             plan: Plan::new(resources),
             resources,
             context: None,
             partition: None,
             is_limited: false,
+            early_scan_bytes: Cell::new(0),
         }
     }
 
@@ -112,9 +104,16 @@ impl Compiler {
         Self { context: Some(context), partition, ..Self::for_sizing(resources) }
     }
 
+    /// The minimum of the fragment under `top`.
+    pub(super) fn minimum_bytes(top: &MemweirExec, resources: Resources) -> Result<usize> {
+        let mut compiler = Self::for_sizing(resources);
+        let plan = compiler.compile(top, |_| async {})?;
+        Ok(plan.minimum_bytes() + compiler.early_scan_bytes.get())
+    }
+
     /// The plan of the fragment under `top`, which gives each output batch to `consume`.
     pub(super) fn compile<F: Future<Output = ()> + Send>(
-        mut self,
+        &mut self,
         top: &MemweirExec,
         consume: impl Fn(RecordBatch) -> F + Send + Sync + 'static,
     ) -> Result<Plan> {
@@ -122,7 +121,7 @@ impl Compiler {
         let relation = self.node(top, Vec::new())?;
         // DataFusion's exchanges can allocate 1 MiB for the strings of each batch, however small.
         if top.is_limited { relation } else { relation.coalesce() }.for_each(consume);
-        Ok(self.plan)
+        Ok(self.plan.clone())
     }
 
     /// Pushes each of `filters` as far down as it can go, and applies the rest to the output.

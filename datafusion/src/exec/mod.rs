@@ -8,6 +8,7 @@
 pub(crate) mod aggregate;
 mod compile;
 mod dynamic_filter;
+mod early_start;
 pub(crate) mod join;
 mod keys;
 mod metrics;
@@ -169,11 +170,10 @@ impl MemweirExec {
             true => (self.partitions().min(resources.drivers()), resources.of_one_driver()),
             false => (1, resources),
         };
-        let plan = Compiler::for_sizing(resources).compile(self, |_| async {})?;
-        Ok(copies * plan.minimum_bytes())
+        Ok(copies * Compiler::minimum_bytes(self, resources)?)
     }
 
-    fn start(&self, compiler: Compiler, partitions: usize) -> Result<Arc<RunningFragment>> {
+    fn start(&self, mut compiler: Compiler, partitions: usize) -> Result<Arc<RunningFragment>> {
         RunningFragment::new(partitions, |output| {
             compiler.compile(self, move |batch| {
                 let output = output.clone();
@@ -293,7 +293,8 @@ pub(crate) fn minimum_bytes(plan: &Node, resources: Resources) -> Result<usize> 
         let mut below = below.collect::<Result<Vec<_>>>()?;
         below.sort_unstable();
         let at_once = match ours {
-            // Each input of a fragment has a pipeline of its own, and those take turns.
+            // Each input of a fragment has a pipeline of its own, and those take turns. One that
+            // starts early has no fragment below it.
             Some(ours) if !ours.is_partition_wise() => 1,
             _ => node.downcast_ref().map_or(below.len(), BoundedUnionExec::branches_at_once),
         };

@@ -91,13 +91,17 @@ fn write_table(rng: &mut Rng, path: &Path) {
 #[tokio::test(flavor = "multi_thread")]
 async fn random_plans_give_datafusion_s_rows_within_their_budgets() {
     let (rng, folder) = (&mut seeded_rng(), tempfile::tempdir().unwrap());
-    let plans = std::env::var("MEMWEIR_PLANS").map_or(24, |count| count.parse().unwrap());
+    let plans = std::env::var("MEMWEIR_PLANS").map_or(32, |count| count.parse().unwrap());
     let files = ["t", "u"].map(|name| (name, folder.path().join(format!("{name}.parquet"))));
     for number in 0..plans {
         if number % 8 == 0 {
             files.iter().for_each(|(_, path)| write_table(rng, path));
         }
-        let (budget_bytes, partitions) = (rng.usize(20 * MIB..48 * MIB), rng.usize(1..=2));
+        let (budget_bytes, partitions) = match number % 4 {
+            // With so much, small build sides start early.
+            3 => (4096 * MIB, rng.usize(2..=3)),
+            _ => (rng.usize(20 * MIB..48 * MIB), rng.usize(1..=2)),
+        };
         let rig = Rig::new(budget_bytes);
         let (ours, stock) = (rig.session(partitions), stock(partitions));
         for (session, (name, path)) in

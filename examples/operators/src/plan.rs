@@ -107,7 +107,7 @@ impl Plan {
         result
     }
 
-    /// Adds an empty pipeline, which runs after all earlier ones, and returns its index.
+    /// Adds an empty pipeline, which is last in the order of running, and returns its index.
     pub(crate) fn next_pipeline(&self) -> usize {
         let mut pipelines = self.pipelines.lock();
         pipelines.push(Pipeline::default());
@@ -162,7 +162,12 @@ impl Plan {
                 Ok(())
             })
         });
-        Flow { is_leaf: true, ..self.source(schema, drivers, step) }.expand_encodings()
+        self.leaf(schema, drivers, step).expand_encodings()
+    }
+
+    /// A [`source`](Self::source) whose rows come from outside the plan.
+    pub(crate) fn leaf(&self, schema: SchemaRef, drivers: usize, step: Arc<Step>) -> Flow {
+        Flow { is_leaf: true, ..self.source(schema, drivers, step) }
     }
 
     pub(crate) fn source(&self, schema: SchemaRef, drivers: usize, step: Arc<Step>) -> Flow {
@@ -238,7 +243,7 @@ pub struct Flow {
     helpers: Vec<Arc<Step>>,
     /// The indices of the earlier pipelines that work for this flow alone.
     upstream: Vec<usize>,
-    /// Its rows come from the host alone, and from no other pipeline.
+    /// None of its rows come through another pipeline.
     pub(crate) is_leaf: bool,
 }
 
@@ -268,7 +273,7 @@ impl Flow {
         self
     }
 
-    /// Ends the pipeline in `sink`. It runs after those that were ended before it.
+    /// Ends the pipeline in `sink`. It starts after those that were ended before it.
     pub(crate) fn end(self, sink: Arc<Step>) -> Plan {
         let plan = self.plan.clone();
         self.end_in(plan.next_pipeline(), sink);
@@ -307,7 +312,7 @@ impl Flow {
         self
     }
 
-    /// Skips the pipelines that work for this flow alone, if `unwanted` opens before they start.
+    /// Stops or skips the pipelines that work for this flow alone, once `unwanted` opens.
     pub(crate) fn stop_upstream_on(&self, unwanted: &Latch) {
         let mut pipelines = self.plan.pipelines.lock();
         for &index in &self.upstream {

@@ -173,10 +173,7 @@ impl Join {
                 None => of_computed.push((at, filter)),
             }
         }
-        let build = match inputs.may_start_early(child(build_side)) {
-            true => build.build_side().starting_early(),
-            false => build.build_side(),
-        };
+        let build = inputs.build_side(child(build_side), build);
         let (Evaluated { flow: mut probe, .. }, probe_names) =
             self.input(inputs, build_side.negate(), of_columns)?;
         for (at, filter) in of_computed {

@@ -115,11 +115,18 @@ impl BuildRows {
         }
     }
 
-    /// Tells one caller, once, that it is time to [`decode`](Self::decode), and the bytes for that.
+    /// Tells only one caller that it is time to [`decode`](Self::decode), and the bytes for that.
     pub(super) fn claim_decoding(&self) -> Option<usize> {
         let Numbered { reads_left, decoding_bytes, .. } = self.numbered.as_ref()?;
         let claim = |left| (left <= 0).then_some(isize::MAX);
         reads_left.fetch_update(Relaxed, Relaxed, claim).ok().map(|_| *decoding_bytes)
+    }
+
+    /// Gives a claim back, until as many pairs again as there are rows have read records.
+    pub(super) fn postpone_decoding(&self) {
+        if let Some(numbered) = &self.numbered {
+            numbered.reads_left.store(self.count.max(FEW_ROWS) as isize, Relaxed);
+        }
     }
 
     /// The rows must be numbered.

@@ -47,7 +47,8 @@ pub struct BuildSide {
 impl BuildSide {
     /// Lets it be built beside the pipeline before it, so that small inputs leave no core idle. The
     /// plan's minimum then covers both. Its streams must not depend on that pipeline, and a runtime
-    /// filter from there may come too late to drop anything.
+    /// filter from there may come too late to drop anything. It may also be read, and fail, where the
+    /// other would have shown that it is not needed.
     ///
     /// It changes nothing if its rows come through another pipeline, or with one driver.
     pub fn starting_early(self) -> Self {
@@ -99,7 +100,8 @@ impl Flow {
     }
 
     /// Makes this flow the right side of a join that is built before any flow that is ended later.
-    /// Its runtime filters are then ready before any of the left side runs.
+    /// Its runtime filters are then ready before any of the left side runs, but for a build side
+    /// there that [starts early](BuildSide::starting_early).
     pub fn build_side(self) -> BuildSide {
         BuildSide { pipeline: self.plan.next_pipeline(), flow: self }
     }

@@ -222,11 +222,8 @@ impl Prober {
                 deferred.extend(matches.defer(&tables));
                 continue;
             }
-            if let Some(table) = tables.0[0]
-                && let Some(bytes) = table.rows.claim_decoding()
-                && let Some(_room) = indexes.try_reserve_optional(bytes)?
-            {
-                state.add_decoded(table, indexes.in_scope(|| table.rows.decode(&join.build))?);
+            if let Some(table) = &snapshot[0] {
+                decode_if_due(join, state, table, indexes)?;
             }
             pairs = matches.next_pairs(join, &tables, &columns)?;
             drop(tables);
@@ -276,6 +273,23 @@ impl Prober {
         }
         Ok(())
     }
+}
+
+/// Decodes a single table once enough pairs have read it, if the memory for that is free.
+fn decode_if_due(
+    join: &BoundJoin,
+    state: &JoinState,
+    table: &JoinTable,
+    tracker: &MemTracker,
+) -> Outcome {
+    let Some(bytes) = table.rows.claim_decoding() else { return Ok(()) };
+    match tracker.try_reserve_optional(bytes)? {
+        Some(_room) => {
+            state.add_decoded(table, tracker.in_scope(|| table.rows.decode(&join.build))?)
+        }
+        None => table.rows.postpone_decoding(),
+    }
+    Ok(())
 }
 
 /// Reserves, if it is free, what makes a single table faster. Returns the bytes that its index may take

@@ -68,7 +68,7 @@ impl Plan {
                 Ok(())
             })
         });
-        Ok(self.source(schema, drivers, step))
+        Ok(self.leaf(schema, drivers, step))
     }
 }
 

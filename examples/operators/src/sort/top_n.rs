@@ -16,7 +16,7 @@ use crate::error::{OperatorError, Result};
 use crate::plan::{Flow, Operator, Port, Step};
 use crate::rows::{SortCodec, SortKey, live_bytes};
 
-/// A larger count shares this many buckets. A smaller one has a bucket for each row.
+/// A bucket takes at most one part in this many of the count.
 const BUCKETS: usize = 1024;
 
 /// Holds over a hundred keys of 200 bytes. Each join of buckets loosens the cutoff, and with fewer
