@@ -80,7 +80,7 @@ impl Entries {
         let tie = |left: u64, right: u64| (left ^ right) >> format.position_bits == 0;
 
         // Sorted spans of entries whose ties may still differ, from an offset in their keys.
-        let mut spans = Vec::new();
+        let (mut spans, mut prefetched) = (Vec::new(), 0);
         spans.extend(format.sort(blocks, entries, scratch, survey).map(|at| (0..rows, at)));
         while let Some((span, key_offset)) = spans.pop() {
             let mut pairs = entries[span.clone()].windows(2);
@@ -88,6 +88,10 @@ impl Entries {
             let start = span.start + skipped;
             let end = start + 2 + pairs.take_while(|pair| tie(pair[0], pair[1])).count();
             spans.push((end..span.end, key_offset));
+            // Ties are met in rising order, and where there is one, more are likely to follow.
+            let ahead = prefetched.max(start)..rows.min(start + 2 * PREFETCH_DISTANCE);
+            prefetched = ahead.end;
+            ahead.for_each(|at| prefetch(format.address(blocks, entries[at])));
             let ties = &mut entries[start..end];
             if ties.len() < FEW_TIES {
                 ties.sort_unstable_by_key(|&entry| key(entry));
@@ -117,9 +121,8 @@ impl Entries {
         let (entries, format) = (&self.entries[first_rank..], self.format);
         for (copied, &entry) in entries.iter().enumerate() {
             if let Some(&ahead) = entries.get(copied + PREFETCH_DISTANCE) {
-                let (block, offset) = format.locate(ahead);
-                prefetch(blocks[block].as_ptr().wrapping_add(offset));
-                prefetch(blocks[block].as_ptr().wrapping_add(offset + 63));
+                prefetch(format.address(blocks, ahead));
+                prefetch(format.address(blocks, ahead).wrapping_add(63));
             }
             let (block, offset) = format.locate(entry);
             let mut records = blocks[block].records_from(offset);
@@ -143,6 +146,12 @@ impl Format {
     fn locate(self, entry: u64) -> (usize, usize) {
         let position = self.position(entry) as usize;
         (position >> self.offset_bits, position & !(usize::MAX << self.offset_bits))
+    }
+
+    #[inline(always)]
+    fn address(self, blocks: &[Block], entry: u64) -> *const u8 {
+        let (block, offset) = self.locate(entry);
+        blocks[block].as_ptr().wrapping_add(offset)
     }
 
     #[inline(always)]
