@@ -27,7 +27,7 @@ enum Content {
     Empty,
     /// The blocks are still on disk too, so a revocation only drops them.
     Loading(Vec<Block>, Reservation),
-    Table(JoinTable),
+    Table(Box<JoinTable>),
     /// The blocks of a revoked table in their order, with its match flags.
     Written(Partition),
 }
@@ -55,7 +55,7 @@ impl RestoredTable {
         let table = JoinTable::build(join, BuildRows::new(blocks, rows), 0)?;
         let above_minimum_bytes = table.allocated_bytes().saturating_sub(join.least_chunk_bytes());
         state.revocable_bytes = state.revocable_bytes.min(above_minimum_bytes);
-        state.content = Content::Table(table);
+        state.content = Content::Table(Box::new(table));
         Ok(true)
     }
 

@@ -16,23 +16,24 @@ pub(crate) fn is_bytes(data_type: &DataType) -> bool {
     matches!(data_type, Utf8 | LargeUtf8 | Utf8View | Binary | LargeBinary | BinaryView)
 }
 
-/// Evaluates `$body` with `$array` as the typed array of a column for which [`is_bytes`] holds.
+/// Evaluates `$body` with `$value_at` giving the bytes of a row, in a column for which [`is_bytes`] holds.
 macro_rules! with_bytes {
-    ($column:expr, |$array:ident| $body:expr) => {{
+    ($column:expr, |$value_at:ident| $body:expr) => {{
         use arrow::array::AsArray;
         use arrow::datatypes::DataType;
         match $column.data_type() {
-            DataType::Utf8 => with_bytes!(@ $array = $column.as_string::<i32>(), $body),
-            DataType::LargeUtf8 => with_bytes!(@ $array = $column.as_string::<i64>(), $body),
-            DataType::Utf8View => with_bytes!(@ $array = $column.as_string_view(), $body),
-            DataType::Binary => with_bytes!(@ $array = $column.as_binary::<i32>(), $body),
-            DataType::LargeBinary => with_bytes!(@ $array = $column.as_binary::<i64>(), $body),
-            DataType::BinaryView => with_bytes!(@ $array = $column.as_binary_view(), $body),
+            DataType::Utf8 => with_bytes!(@ $value_at = $column.as_string::<i32>(), $body),
+            DataType::LargeUtf8 => with_bytes!(@ $value_at = $column.as_string::<i64>(), $body),
+            DataType::Utf8View => with_bytes!(@ $value_at = $column.as_string_view(), $body),
+            DataType::Binary => with_bytes!(@ $value_at = $column.as_binary::<i32>(), $body),
+            DataType::LargeBinary => with_bytes!(@ $value_at = $column.as_binary::<i64>(), $body),
+            DataType::BinaryView => with_bytes!(@ $value_at = $column.as_binary_view(), $body),
             _ => {}
         }
     }};
-    (@ $array:ident = $typed:expr, $body:expr) => {{
-        let $array = $typed;
+    (@ $value_at:ident = $typed:expr, $body:expr) => {{
+        let array = $typed;
+        let $value_at = move |row: usize| AsRef::<[u8]>::as_ref(array.value(row));
         $body
     }};
 }
@@ -43,7 +44,7 @@ pub(crate) use with_bytes;
 pub(crate) fn for_each_value<'a>(column: &'a dyn Array, mut visit: impl FnMut(usize, &'a [u8])) {
     let nulls = column.nulls().filter(|nulls| nulls.null_count() > 0);
     let rows = (0..column.len()).filter(|&row| nulls.is_none_or(|nulls| nulls.is_valid(row)));
-    with_bytes!(column, |array| rows.for_each(|row| visit(row, array.value(row).as_ref())));
+    with_bytes!(column, |value_at| rows.for_each(|row| visit(row, value_at(row))));
 }
 
 /// Builds a column for which [`is_bytes`] holds. A null's value is empty.

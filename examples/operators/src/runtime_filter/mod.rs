@@ -105,10 +105,9 @@ fn read_key_words(column: &ArrayRef, resources: &Resources, reader: impl KeyRead
         (Some(4), false) => numbers::<i32>(column, reader),
         (Some(8), _) => numbers::<i64>(column, reader),
         (Some(_), _) => numbers::<i128>(column, reader),
-        (None, _) => {
-            with_bytes!(column, |values| reader
-                .read(|row| resources.hash(values.value(row as usize).as_ref())))
-        }
+        (None, _) => with_bytes!(column, |value_at| {
+            reader.read(|row| resources.hash(value_at(row as usize)));
+        }),
     }
 }
 
