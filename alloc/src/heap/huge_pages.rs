@@ -17,8 +17,9 @@ const LEAST_LIMIT_BYTES: usize = 1 << 30;
 /// Whether this module turned them off. A choice that the host or its parent made is left alone.
 static TURNED_OFF: AtomicBool = AtomicBool::new(false);
 
-/// The priority puts it before jemalloc's constructor, which touches the first metadata.
-#[unsafe(link_section = ".init_array.00200")]
+/// It must run before anything writes to a static, which may lie in a huge page. The standard
+/// library's constructor does so at priority 99, and jemalloc's later.
+#[unsafe(link_section = ".init_array.00098")]
 #[used]
 static AT_LOAD: extern "C" fn() = at_load;
 
@@ -38,5 +39,18 @@ pub(crate) fn set_process_limit(limit_bytes: usize) {
     } else if os::gets_huge_pages_unasked() {
         os::allow_huge_pages(false);
         TURNED_OFF.store(true, Relaxed);
+    }
+}
+
+// The sanitizer's own constructors come first.
+#[cfg(all(test, not(any(miri, memweir_asan))))]
+mod tests {
+    #[test]
+    fn no_constructor_runs_earlier() {
+        unsafe extern "C" {
+            /// The linker's name for the first of the program's constructors.
+            static __init_array_start: extern "C" fn();
+        }
+        assert_eq!(&raw const __init_array_start, &raw const super::AT_LOAD);
     }
 }
