@@ -65,13 +65,13 @@ impl Inputs<'_> {
     /// runtime filter is to come.
     pub(super) fn build_side(&self, child: usize, rows: Flow) -> BuildSide {
         let Compiler { resources, early_scan_bytes, .. } = self.compiler;
-        match early_start::scan_bytes(&self.node.children[child], *resources) {
-            Some(bytes) if self.filters[child].is_empty() && resources.drivers() > 1 => {
-                early_scan_bytes.set(early_scan_bytes.get().max(bytes));
-                rows.build_side().starting_early()
-            }
-            _ => rows.build_side(),
+        if self.filters[child].is_empty()
+            && let Some(bytes) = early_start::scan_bytes(&self.node.children[child], *resources)
+        {
+            early_scan_bytes.set(early_scan_bytes.get().max(bytes));
+            return rows.build_side().starting_early();
         }
+        rows.build_side()
     }
 
     pub(super) fn is_exclusive(&self) -> IsExclusive {

@@ -24,8 +24,10 @@ const SCAN_RATIO: usize = 4;
 
 /// About what scanning `input` takes, if it may start early.
 pub(super) fn scan_bytes(input: &Node, resources: Resources) -> Option<usize> {
-    let memory_bytes = Some(resources.memory_bytes()).filter(|&it| it >= LEAST_MEMORY_BYTES)?;
-    let most_bytes = MOST_STORED_BYTES.min(memory_bytes / STORED_SHARE);
+    if resources.drivers() == 1 || resources.memory_bytes() < LEAST_MEMORY_BYTES {
+        return None;
+    }
+    let most_bytes = MOST_STORED_BYTES.min(resources.memory_bytes() / STORED_SHARE);
     stored_bytes(input).filter(|&bytes| bytes <= most_bytes).map(|bytes| SCAN_RATIO * bytes)
 }
 
@@ -42,4 +44,33 @@ fn stored_bytes(node: &Node) -> Option<usize> {
     let is_stateless =
         node.is::<FilterExec>() || node.is::<ProjectionExec>() || node.is::<RepartitionExec>();
     stored_bytes(node.children().first().filter(|_| is_stateless)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use datafusion::arrow::datatypes::Schema;
+    use datafusion::datasource::listing::PartitionedFile;
+    use datafusion::datasource::physical_plan::{CsvSource, FileScanConfigBuilder};
+    use datafusion::execution::object_store::ObjectStoreUrl;
+
+    use super::*;
+
+    /// What is set aside for two files of `file_mib` each, in MiB.
+    fn scan_mib(file_mib: u64, memory_mib: usize, drivers: usize) -> Option<usize> {
+        let source = Arc::new(CsvSource::new(Arc::new(Schema::empty())));
+        let [first, second] = ["a", "b"].map(|name| PartitionedFile::new(name, file_mib << 20));
+        let config = FileScanConfigBuilder::new(ObjectStoreUrl::local_filesystem(), source);
+        let config = config.with_file(first).with_file(second).build();
+        let scan: Node = DataSourceExec::from_data_source(config);
+        scan_bytes(&scan, Resources::new(drivers, memory_mib << 20)).map(|bytes| bytes >> 20)
+    }
+
+    #[test]
+    fn only_files_that_are_small_beside_the_plans_memory_start_early() {
+        assert_eq!([4, 5].map(|file_mib| scan_mib(file_mib, 1024, 2)), [Some(32), None]);
+        assert_eq!([16, 17].map(|file_mib| scan_mib(file_mib, 65_536, 2)), [Some(128), None]);
+        assert_eq!([scan_mib(1, 512, 2), scan_mib(1, 1024, 1)], [None, None]);
+    }
 }

@@ -146,7 +146,7 @@ impl BoundJoin {
     /// The most bytes of rows and index that are one table. One driver indexes it, and revoking it
     /// sends all of the probe side to disk.
     pub(super) fn most_single_bytes(&self) -> usize {
-        (self.resources.driver_bytes() / 16 * self.resources.drivers()).min(16 << 20)
+        (self.resources.memory_bytes() / 16).min(16 << 20)
     }
 
     /// The least that a chunk of the build side is given: a few blocks, and their index.

@@ -115,7 +115,7 @@ impl Prober {
             }
             pass.progress = Progress::Unpaired(Position::default());
         }
-        let Self { port, context, join, restored } = self;
+        let Self { port, context, join, restored, .. } = self;
         while join.join_type.flags_build_matches()
             && let Progress::Unpaired(from) = pass.progress
         {
@@ -143,7 +143,7 @@ impl Prober {
         records: &[Record<'_>],
         bytes: usize,
     ) -> Outcome<bool> {
-        let Self { port, context, join, restored } = self;
+        let Self { port, context, join, restored, .. } = self;
         let estimate = || 2 * bytes + join.resources.batch_bytes();
         let room = context.reserve(estimate).await?;
         let columns = context.timed(Phase::Recover, || join.probe.decode(records))?;

@@ -30,6 +30,9 @@ pub(super) struct Prober {
     pub(super) context: OperatorContext,
     pub(super) join: Arc<BoundJoin>,
     pub(super) restored: Arc<RestoredTable>,
+    /// An index cannot be revoked while a batch probes it, so it must not use the operator's
+    /// minimum, which that batch needs.
+    indexes: MemTracker,
 }
 
 /// What a revocation can reach. The shared state has nothing left in memory once a table is restored.
@@ -84,18 +87,16 @@ pub(super) fn operator(
         Arc::new(Revocable { state: Arc::clone(&state), restored: Arc::clone(&restored) });
     let operator = Operator::new(&context.clone(), async move |port: Port| {
         let [indexed, probed, partitioned] = guards;
-        let mut prober = Prober { port, context: context.clone(), join, restored };
-        if !state.wants_probe_side() && !prober.join.join_type.keeps_unmatched_build() {
+        if !state.wants_probe_side() && !join.join_type.keeps_unmatched_build() {
             return Ok(());
         }
-        // An index cannot be revoked while a batch probes it, so it must not use the operator's
-        // minimum, which that batch needs.
         let indexes = context.side_tracker("indexes");
-        prober.index_partitions(&state, &indexes).await?;
+        let mut prober = Prober { port, context: context.clone(), join, restored, indexes };
+        prober.index_partitions(&state).await?;
         context.wait_for(&indexed.arrive()).await;
 
         if state.wants_probe_side() {
-            prober.probe_input(&state, &indexes).await?;
+            prober.probe_input(&state).await?;
         }
         context.wait_for(&probed.arrive()).await;
 
@@ -119,8 +120,8 @@ pub(super) fn operator(
 }
 
 impl Prober {
-    async fn index_partitions(&mut self, state: &JoinState, indexes: &MemTracker) -> Outcome {
-        let Self { context, join, .. } = self;
+    async fn index_partitions(&mut self, state: &JoinState) -> Outcome {
+        let Self { context, join, indexes, .. } = self;
         while let Some((number, partition)) = state.queue.pop() {
             let rows = partition.rows() as usize;
             let room = match JoinTable::index_bytes_of(join, &partition) {
@@ -158,7 +159,7 @@ impl Prober {
         Ok(())
     }
 
-    async fn probe_input(&mut self, state: &JoinState, indexes: &MemTracker) -> Outcome {
+    async fn probe_input(&mut self, state: &JoinState) -> Outcome {
         let partitioner = Partitioner::spilling(&self.context, self.join.layout, 0);
         let routing = *state.routing.get_or_init(|| Routing::Single);
         let (mut keys, mut values, mut key_bytes) = (Encoded::default(), Encoded::default(), 0);
@@ -171,9 +172,8 @@ impl Prober {
             let valid = NullBuffer::union(valid.as_ref(), join.guarded_rows(&batch).as_ref());
             let typed = Keys::of_encoded(join, &keys);
             let input = Input { batch: &batch, keys: &typed, valid, room, estimate };
-            let Probed { pairs, unpaired, deferred } = self
-                .probe_batch(input, state, indexes, (routing, partitioner.partitioning()))
-                .await?;
+            let Probed { pairs, unpaired, deferred } =
+                self.probe_batch(input, state, (routing, partitioner.partitioning())).await?;
             if state.retire(&self.context)? {
                 self.context.drain(0).await?;
             }
@@ -202,10 +202,9 @@ impl Prober {
         &mut self,
         Input { batch, keys, valid, room, estimate }: Input<'_>,
         state: &JoinState,
-        indexes: &MemTracker,
         routing: (Routing, Partitioning),
     ) -> Outcome<Probed> {
-        let Self { port, context, join, .. } = self;
+        let Self { port, context, join, indexes, .. } = self;
         let (mut snapshot, mut pin, mut _room) = (state.snapshot(), None, room);
         let tables = state.tables(&snapshot, None);
         let (lookups, mut deferred) = tables.route(routing, keys, valid.as_ref());

@@ -145,7 +145,8 @@ impl Filters {
                 continue;
             }
             let Some(filter) = self.0[test.filter].0.lock().complete() else { continue };
-            let mut kept = rows.clone().unwrap_or_else(|| (0..batch.num_rows() as u32).collect());
+            let copies_anyway = rows.is_some();
+            let mut kept = rows.take().unwrap_or_else(|| (0..batch.num_rows() as u32).collect());
             let tested = kept.len();
             retain_members(&mut kept, &filter, batch.column(test.column), resources);
             if tested >= LEAST_SAMPLE_ROWS {
@@ -154,6 +155,7 @@ impl Filters {
                 if test.kept_share > 256 / 8 * 7 {
                     test.backoff = (2 * test.backoff + 1).min(LONGEST_BACKOFF);
                     test.batches_to_pass = test.backoff;
+                    rows = copies_anyway.then_some(kept);
                     continue;
                 }
             }
