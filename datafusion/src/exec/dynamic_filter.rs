@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, RecordBatch};
+use datafusion::arrow::datatypes::{DataType, Schema};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, ScalarValue};
 use datafusion::functions_aggregate::min_max::{MaxAccumulator, MinAccumulator};
@@ -21,6 +22,16 @@ use crate::query::IsExclusive;
 /// The keys of a build side of up to this many rows are listed. By default, DataFusion does not
 /// prune by a longer list.
 const MOST_LISTED_ROWS: usize = 20;
+
+/// Whether values of `key` that a flow has seen can bound a scan. A flow has floats and intervals
+/// encoded and dictionaries expanded, and Parquet's statistics leave NaNs out.
+pub(super) fn has_bounds(key: &Expr, schema: &Schema) -> bool {
+    key.data_type(schema).is_ok_and(|key| {
+        let is_time = key.is_temporal() && !matches!(key, DataType::Interval(_));
+        let is_number = key.is_integer() || key.is_decimal() || key == DataType::Boolean;
+        is_number || is_time || key.is_string() || key.is_binary()
+    })
+}
 
 /// Whether one of the node's own expressions has a dynamic filter.
 pub(crate) fn reads_dynamic_filter(node: &Node) -> Result<bool> {

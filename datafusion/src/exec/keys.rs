@@ -62,7 +62,7 @@ fn encode(values: &ArrayRef) -> ArrayRef {
 }
 
 /// `original` is not nested.
-pub(super) fn decode(encoded: &ArrayRef, original: &DataType) -> ArrayRef {
+fn decode(encoded: &ArrayRef, original: &DataType) -> ArrayRef {
     match original {
         DataType::Float16 => {
             each::<Int16Type, Float16Type>(encoded, |it| Half::from_bits(flip!(it, i16) as u16))

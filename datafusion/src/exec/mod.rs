@@ -7,6 +7,7 @@
 
 pub(crate) mod aggregate;
 mod compile;
+mod cutoff;
 mod dynamic_filter;
 mod early_start;
 pub(crate) mod join;

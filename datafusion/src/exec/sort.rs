@@ -1,19 +1,14 @@
 //! `SortExec` on memweir's external sort and its top-N. It gives one partition.
 
-use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::common::{Result, ScalarValue};
-use datafusion::logical_expr::Operator;
-use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
-use datafusion::physical_plan::expressions::{BinaryExpr, DynamicFilterPhysicalExpr, is_null, lit};
-use memweir::untracked;
+use datafusion::common::Result;
+use datafusion::physical_expr::LexOrdering;
 use memweir_operators::SortKey;
 
-use super::keys::decode;
+use super::cutoff::CutoffPublisher;
 use super::relation::{Relation, Term};
 use super::{ChildColumn, Expr, Inputs, Operation};
 use crate::error::{to_arrow, to_datafusion};
@@ -38,32 +33,6 @@ impl Sort {
         dynamic_filter: Option<Expr>,
     ) -> Self {
         Self { order: order.clone(), fetch, dynamic_filter }
-    }
-
-    /// The dynamic filter, if cutoffs hold for all partitions and are values of the first key's own type.
-    fn filter_to_publish(
-        &self,
-        inputs: &Inputs<'_>,
-        schema: &SchemaRef,
-    ) -> Option<Arc<DynamicFilterPhysicalExpr>> {
-        let key = self.order.first().expr.data_type(schema).ok()?;
-        let filter: Arc<dyn Any + Send + Sync> = self.dynamic_filter.clone()?;
-        let is_plain = !key.is_nested() && memweir_operators::expanded_type(&key) == key;
-        filter.downcast().ok().filter(|_| is_plain && inputs.reads_all_partitions(0))
-    }
-}
-
-/// True for each row whose `key` is not after `cutoff`.
-fn not_after(key: &PhysicalSortExpr, cutoff: &ArrayRef) -> Result<Expr> {
-    let (value, cutoff) = (Arc::clone(&key.expr), ScalarValue::try_from_array(cutoff, 0)?);
-    if cutoff.is_null() {
-        return if key.options.nulls_first { is_null(value) } else { Ok(lit(true)) };
-    }
-    let operator = if key.options.descending { Operator::GtEq } else { Operator::LtEq };
-    let compared = Arc::new(BinaryExpr::new(Arc::clone(&value), operator, lit(cutoff)));
-    match key.options.nulls_first {
-        true => Ok(Arc::new(BinaryExpr::new(is_null(value)?, Operator::Or, compared))),
-        false => Ok(compared),
     }
 }
 
@@ -109,18 +78,13 @@ impl Operation for Sort {
         let flow = match self.fetch {
             None => sorted.flow.sort(&order),
             Some(rows) => {
-                let (key, is_exclusive) = (self.order.first().clone(), inputs.is_exclusive());
-                let key_type = key.expr.data_type(schema)?;
-                let filter = self.filter_to_publish(inputs, schema);
+                // One partition's cutoff says nothing about the others, which share the filter.
+                let filter = self.dynamic_filter.clone().filter(|_| inputs.reads_all_partitions(0));
+                let publisher = filter.and_then(|filter| {
+                    CutoffPublisher::new(filter, inputs.is_exclusive(), &self.order, schema)
+                });
                 sorted.flow.top_n_with_cutoffs(&order, rows, move |cutoff| {
-                    match (&filter, &*is_exclusive.lock()) {
-                        // The filter belongs to the plan, which outlives the query.
-                        (Some(filter), true) => untracked(|| {
-                            filter.update(not_after(&key, &decode(cutoff, &key_type))?)
-                        })
-                        .map_err(to_arrow),
-                        _ => Ok(()),
-                    }
+                    publisher.iter().try_for_each(|it| it.publish(cutoff)).map_err(to_arrow)
                 })
             }
         };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::{DataType, Schema};
+use datafusion::arrow::datatypes::Schema;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{JoinSide, JoinType, NullEquality};
 use datafusion::physical_plan::ExecutionPlan;
@@ -16,6 +16,7 @@ use datafusion::physical_plan::joins::{
 use super::Join;
 use crate::Node;
 use crate::exec::Expr;
+use crate::exec::dynamic_filter::has_bounds;
 use crate::version::{merge_join_projection, value_keys};
 
 impl Join {
@@ -71,16 +72,8 @@ impl Join {
         let nulls_match = node.null_equality == NullEquality::NullEqualsNull;
         // Null-equal joins and `NOT IN` need probe rows whose keys the build side lacks.
         let may_prune = !nulls_match && !node.null_aware;
-        // The build side's flow has floats and intervals encoded and dictionaries expanded, so their bounds would
-        // have the wrong type.
-        let has_bounds = |key: &Expr| {
-            key.data_type(&node.right.schema()).is_ok_and(|key| {
-                let is_time = key.is_temporal() && !matches!(key, DataType::Interval(_));
-                key.is_integer() || key.is_decimal() || key.is_string() || is_time
-            })
-        };
-        let pruning_keys =
-            (0..node.on.len()).filter(|&key| may_prune && has_bounds(&node.on[key].1));
+        let pruning_keys = (0..node.on.len())
+            .filter(|&key| may_prune && has_bounds(&node.on[key].1, &node.right.schema()));
         // A null-aware join builds on its list, whichever side that is.
         let has_right_list = node.null_aware && node.join_type != JoinType::RightAnti;
         let projection = node.projection.as_deref();

@@ -11,6 +11,7 @@ use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow::compute::{filter_record_batch, take_record_batch};
 use arrow::error::ArrowError;
 use memweir::Lock;
+use memweir::spill::Record;
 
 use crate::error::{OperatorError, Result};
 use crate::plan::{Flow, Operator, Port, Step};
@@ -31,13 +32,13 @@ impl Flow {
         self.top_n_with_cutoffs(order, count, |_| Ok(()))
     }
 
-    /// As [`top_n`](Self::top_n), and tells `report` what a scan may skip. It is given one value of the
-    /// first key at a time, each at least as early as the last. No row with a later value is wanted.
+    /// As [`top_n`](Self::top_n), and tells `report` what a scan may skip. It is given one cutoff at a
+    /// time, as a value for each key, each at least as early as the last. Only rows before it are wanted.
     pub fn top_n_with_cutoffs(
         self,
         order: &[SortKey],
         count: usize,
-        report: impl Fn(&ArrayRef) -> Result<(), ArrowError> + Send + Sync + 'static,
+        report: impl Fn(&[ArrayRef]) -> Result<(), ArrowError> + Send + Sync + 'static,
     ) -> Result<Flow> {
         let (schema, resources) = (Arc::clone(&self.schema), self.resources());
         let histogram_bytes = resources.batch_bytes().max(LEAST_HISTOGRAM_BYTES);
@@ -77,7 +78,7 @@ struct CutoffFilter<F> {
     report: F,
 }
 
-impl<F: Fn(&ArrayRef) -> Result<(), ArrowError>> CutoffFilter<F> {
+impl<F: Fn(&[ArrayRef]) -> Result<(), ArrowError>> CutoffFilter<F> {
     fn apply(&self, batch: &RecordBatch) -> Result<RecordBatch> {
         let batch = &self.drop_by_first_key(batch)?;
         if batch.num_rows() == 0 {
@@ -105,9 +106,9 @@ impl<F: Fn(&ArrayRef) -> Result<(), ArrowError>> CutoffFilter<F> {
             if let Some(new) = histogram.cutoff().filter(|&new| Some(new) != cutoff.as_deref()) {
                 passed.truncate(passed.partition_point(|&(key, _)| key <= new));
                 // Under the lock, so that reports come in order.
-                let first = self.codec.decode_first_key(new)?;
-                (self.report)(&first).map_err(OperatorError::Arrow)?;
-                *self.first_cutoff.lock() = Some(first);
+                let values = self.codec.decode_keys(&[Record { key: new, value: &[] }])?;
+                (self.report)(&values).map_err(OperatorError::Arrow)?;
+                *self.first_cutoff.lock() = values.into_iter().next();
             }
         }
         let rows = UInt32Array::from_iter_values(passed.into_iter().map(|(_, row)| row));

@@ -174,12 +174,8 @@ impl SortCodec {
         Ok(Some(BooleanArray::new(kept, None)))
     }
 
-    /// The first column of `key`, in its canonical form.
-    pub(crate) fn decode_first_key(&self, key: &[u8]) -> Result<ArrayRef> {
-        Ok(self.decode_keys(&[Record { key, value: &[] }])?.swap_remove(0))
-    }
-
-    fn decode_keys(&self, records: &[Record<'_>]) -> Result<Vec<ArrayRef>> {
+    /// The key columns, in their canonical form.
+    pub(crate) fn decode_keys(&self, records: &[Record<'_>]) -> Result<Vec<ArrayRef>> {
         Ok(match &self.keys {
             KeyFormat::Integers(keys) => keys.decode(records)?,
             KeyFormat::Arrow(keys) => {

@@ -1,0 +1,89 @@
+//! A top-K's dynamic filter, which tells the scans below it which rows come too late.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use datafusion::arrow::array::ArrayRef;
+use datafusion::arrow::datatypes::Schema;
+use datafusion::common::{Result, ScalarValue};
+use datafusion::logical_expr::Operator;
+use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
+use datafusion::physical_plan::expressions::{
+    BinaryExpr, DynamicFilterPhysicalExpr, is_not_null, is_null, lit,
+};
+use memweir::untracked;
+
+use super::Expr;
+use super::dynamic_filter::has_bounds;
+use crate::query::IsExclusive;
+
+/// Scans plan their pruning anew for each cutoff, and later keys rarely tell row groups apart.
+const MOST_KEYS: usize = 8;
+
+pub(super) struct CutoffPublisher {
+    filter: Arc<DynamicFilterPhysicalExpr>,
+    is_exclusive: IsExclusive,
+    /// The leading keys that a scan can compare.
+    keys: Vec<PhysicalSortExpr>,
+    /// Whether a row that equals the cutoff in all of `keys` may still come before it.
+    keeps_ties: bool,
+}
+
+impl CutoffPublisher {
+    /// `None` if not even the first key can be compared.
+    pub(super) fn new(
+        filter: Expr,
+        is_exclusive: IsExclusive,
+        order: &LexOrdering,
+        schema: &Schema,
+    ) -> Option<Self> {
+        let filter = (filter as Arc<dyn Any + Send + Sync>).downcast().ok()?;
+        let keys = order.iter().take(MOST_KEYS).take_while(|key| has_bounds(&key.expr, schema));
+        let keys: Vec<_> = keys.cloned().collect();
+        let keeps_ties = keys.len() < order.len();
+        (!keys.is_empty()).then_some(Self { filter, is_exclusive, keys, keeps_ties })
+    }
+
+    /// `cutoff` has one value for each key of the order.
+    pub(super) fn publish(&self, cutoff: &[ArrayRef]) -> Result<()> {
+        match *self.is_exclusive.lock() {
+            // The filter belongs to the plan, which outlives the query.
+            true => untracked(|| self.filter.update(self.may_precede(cutoff)?)),
+            false => Ok(()),
+        }
+    }
+
+    /// True for each row that may come before `cutoff`.
+    fn may_precede(&self, cutoff: &[ArrayRef]) -> Result<Expr> {
+        let mut by_later_keys = lit(self.keeps_ties);
+        for (key, value) in self.keys.iter().zip(cutoff).rev() {
+            let value = ScalarValue::try_from_array(value, 0)?;
+            let tie = binary(ties(key, &value)?, Operator::And, by_later_keys);
+            by_later_keys = binary(precedes(key, &value)?, Operator::Or, tie);
+        }
+        Ok(by_later_keys)
+    }
+}
+
+fn binary(left: Expr, operator: Operator, right: Expr) -> Expr {
+    Arc::new(BinaryExpr::new(left, operator, right))
+}
+
+fn ties(key: &PhysicalSortExpr, value: &ScalarValue) -> Result<Expr> {
+    match value.is_null() {
+        true => is_null(Arc::clone(&key.expr)),
+        false => Ok(binary(Arc::clone(&key.expr), Operator::Eq, lit(value.clone()))),
+    }
+}
+
+fn precedes(key: &PhysicalSortExpr, value: &ScalarValue) -> Result<Expr> {
+    let column = || Arc::clone(&key.expr);
+    let operator = if key.options.descending { Operator::Gt } else { Operator::Lt };
+    let compared = || binary(column(), operator, lit(value.clone()));
+    match (value.is_null(), key.options.nulls_first) {
+        (true, true) => Ok(lit(false)),
+        (true, false) => is_not_null(column()),
+        (false, true) => Ok(binary(is_null(column())?, Operator::Or, compared())),
+        (false, false) => Ok(compared()),
+    }
+}
