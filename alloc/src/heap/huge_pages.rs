@@ -18,8 +18,8 @@ const LEAST_LIMIT_BYTES: usize = 1 << 30;
 static TURNED_OFF: AtomicBool = AtomicBool::new(false);
 
 /// It must run before anything writes to a static, which may lie in a huge page. The standard
-/// library's constructor does so at priority 99, and jemalloc's later.
-#[unsafe(link_section = ".init_array.00098")]
+/// library's constructors do so at priority 99, and at 90 on aarch64.
+#[unsafe(link_section = ".init_array.00050")]
 #[used]
 static AT_LOAD: extern "C" fn() = at_load;
 
@@ -51,6 +51,7 @@ mod tests {
             /// The linker's name for the first of the program's constructors.
             static __init_array_start: extern "C" fn();
         }
-        assert_eq!(&raw const __init_array_start, &raw const super::AT_LOAD);
+        // The optimiser takes it that two statics never share an address.
+        assert_eq!(std::hint::black_box(&raw const __init_array_start), &raw const super::AT_LOAD);
     }
 }
