@@ -112,7 +112,7 @@ async fn run(args: Args) -> Result<()> {
         let context = SessionContext::new_with_config(config);
         return run_script(&script, &context, args.output.as_deref()).await;
     }
-    let (folder, [port]) = (tempfile::tempdir()?, processes::free_ports()?);
+    let (folder, port) = (tempfile::tempdir()?, processes::free_port()?);
     let log = folder.path().join("scheduler.log");
     let mut cluster =
         vec![Process::start(&mut in_role(port)?, log, || processes::is_listening(port))?];

@@ -1,5 +1,6 @@
 //! A scheduler and executors on loopback, and a client for them.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
@@ -15,21 +16,23 @@ use ballista_scheduler::config::SchedulerConfig;
 use ballista_scheduler::scheduler_process::start_server;
 use datafusion::execution::SessionStateBuilder;
 use datafusion::prelude::{SessionConfig, SessionContext};
+use memweir::Lock;
 
 pub const HOST: Ipv4Addr = Ipv4Addr::LOCALHOST;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
-pub fn free_ports<const N: usize>() -> Result<[u16; N]> {
-    // All stay bound until the last is chosen, so that they differ.
-    let listeners = [(); N].map(|()| TcpListener::bind((HOST, 0)));
-    let mut ports = [0; N];
-    for (port, listener) in ports.iter_mut().zip(&listeners) {
-        let listener = listener.as_ref().ok().context("no port is free on loopback")?;
-        *port = listener.local_addr()?.port();
+/// None is given twice, since its child may have yet to bind it.
+pub fn free_port() -> Result<u16> {
+    static GIVEN: Lock<BTreeSet<u16>> = Lock::new(BTreeSet::new());
+    loop {
+        let listener = TcpListener::bind((HOST, 0)).context("no port is free on loopback")?;
+        let port = listener.local_addr()?.port();
+        if GIVEN.lock().insert(port) {
+            return Ok(port);
+        }
     }
-    Ok(ports)
 }
 
 /// Ballista's own scheduler, as its binary sets it up.
@@ -89,7 +92,7 @@ impl Process {
         folder: &Path,
         name: &str,
     ) -> Result<Self> {
-        let [flight, grpc, health] = free_ports()?;
+        let [flight, grpc, health] = [free_port()?, free_port()?, free_port()?];
         let work_dir = folder.join(name);
         fs::create_dir(&work_dir)?;
         command.args(["--id", name, "--log-level-setting", "warn", "--work-dir"]).arg(&work_dir);

@@ -32,7 +32,7 @@ pub struct Executor {
 
 impl Executor {
     pub fn start(name: &str, scheduler_port: u16, folder: &Path, options: &[&str]) -> Self {
-        let [status_port] = processes::free_ports().unwrap();
+        let status_port = processes::free_port().unwrap();
         let spill_dir = folder.join(format!("{name}-spill"));
         std::fs::create_dir(&spill_dir).unwrap();
         let mut command = Command::new(EXECUTOR);
@@ -70,7 +70,7 @@ impl Cluster {
     /// Two executors of two vcores, and the tables of [`write_tables`].
     pub async fn start(rows: usize, options: &[&str]) -> Self {
         let _ = tracing_subscriber::fmt().with_env_filter("warn").with_test_writer().try_init();
-        let (folder, [port]) = (tempfile::tempdir().unwrap(), processes::free_ports().unwrap());
+        let (folder, port) = (tempfile::tempdir().unwrap(), processes::free_port().unwrap());
         tokio::spawn(processes::run_scheduler(port));
         until("the scheduler listens", || processes::is_listening(port)).await;
         let start = |name| Executor::start(name, port, folder.path(), options);

@@ -28,14 +28,10 @@ async fn a_cancelled_job_frees_its_memory_and_spill() {
     let endless = "SELECT a.kind, sum(b.units) FROM sales a JOIN sales b
         ON a.kind = b.kind AND md5(a.note || b.note) < a.note GROUP BY a.kind";
     let job = submit(&cluster, endless);
-    let mut labels = Vec::new();
-    until("a join spills", || {
-        let spilling = cluster.executors.iter().filter(|executor| executor.spill_bytes() > 0);
-        labels = spilling.flat_map(|executor| executor.tasks()).collect();
-        !labels.is_empty()
-    })
-    .await;
+    // Ballista loses a cancellation that reaches an executor before its task has started.
+    until("both tasks spill", || cluster.executors.iter().all(|it| it.spill_bytes() > 0)).await;
 
+    let labels = cluster.executors[0].tasks();
     let words: Vec<_> = labels[0].split(' ').collect();
     let ["job", job_id, "stage", _, "task", _] = words[..] else { panic!("{labels:?}") };
     let cancellation = CancelJobParams { job_id: job_id.to_owned() };
