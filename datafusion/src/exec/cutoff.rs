@@ -4,13 +4,14 @@ use std::any::Any;
 use std::sync::Arc;
 
 use datafusion::arrow::array::ArrayRef;
-use datafusion::arrow::datatypes::Schema;
 use datafusion::common::{Result, ScalarValue};
 use datafusion::logical_expr::Operator;
-use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
+use datafusion::physical_expr::PhysicalSortExpr;
+use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::expressions::{
-    BinaryExpr, DynamicFilterPhysicalExpr, is_not_null, is_null, lit,
+    BinaryExpr, Column, DynamicFilterPhysicalExpr, is_not_null, is_null, lit,
 };
+use datafusion::physical_plan::sorts::sort::SortExec;
 use memweir::untracked;
 
 use super::Expr;
@@ -20,33 +21,36 @@ use crate::query::IsExclusive;
 /// Scans plan their pruning anew for each cutoff, and later keys rarely tell row groups apart.
 const MOST_KEYS: usize = 8;
 
-pub(super) struct CutoffPublisher {
+#[derive(Debug)]
+pub(super) struct CutoffFilter {
     filter: Arc<DynamicFilterPhysicalExpr>,
-    is_exclusive: IsExclusive,
     /// The leading keys that a scan can compare.
     keys: Vec<PhysicalSortExpr>,
     /// Whether a row that equals the cutoff in all of `keys` may still come before it.
     keeps_ties: bool,
 }
 
-impl CutoffPublisher {
-    /// `None` if not even the first key can be compared.
-    pub(super) fn new(
-        filter: Expr,
-        is_exclusive: IsExclusive,
-        order: &LexOrdering,
-        schema: &Schema,
-    ) -> Option<Self> {
-        let filter = (filter as Arc<dyn Any + Send + Sync>).downcast().ok()?;
-        let keys = order.iter().take(MOST_KEYS).take_while(|key| has_bounds(&key.expr, schema));
-        let keys: Vec<_> = keys.cloned().collect();
-        let keeps_ties = keys.len() < order.len();
-        (!keys.is_empty()).then_some(Self { filter, is_exclusive, keys, keeps_ties })
+impl CutoffFilter {
+    /// `None` if `sort` has no dynamic filter, or not even its first key can be compared.
+    pub(super) fn of(sort: &SortExec) -> Option<Self> {
+        let filter: Arc<dyn Any + Send + Sync> = sort.dynamic_expressions_produced().pop()?;
+        // The filter renumbers the columns of a computed key wrongly if another key is a part of it.
+        let can_compare = |key: &&PhysicalSortExpr| {
+            key.expr.is::<Column>() && has_bounds(&key.expr, sort.input())
+        };
+        let keys: Vec<_> =
+            sort.expr().iter().take(MOST_KEYS).take_while(can_compare).cloned().collect();
+        let (filter, keeps_ties) = (filter.downcast().ok()?, keys.len() < sort.expr().len());
+        (!keys.is_empty()).then_some(Self { filter, keys, keeps_ties })
+    }
+
+    pub(super) fn expression(&self) -> Expr {
+        Arc::clone(&self.filter) as Expr
     }
 
     /// `cutoff` has one value for each key of the order.
-    pub(super) fn publish(&self, cutoff: &[ArrayRef]) -> Result<()> {
-        match *self.is_exclusive.lock() {
+    pub(super) fn publish(&self, cutoff: &[ArrayRef], is_exclusive: &IsExclusive) -> Result<()> {
+        match *is_exclusive.lock() {
             // The filter belongs to the plan, which outlives the query.
             true => untracked(|| self.filter.update(self.may_precede(cutoff)?)),
             false => Ok(()),

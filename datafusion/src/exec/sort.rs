@@ -6,9 +6,10 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
 use datafusion::physical_expr::LexOrdering;
+use datafusion::physical_plan::sorts::sort::SortExec;
 use memweir_operators::SortKey;
 
-use super::cutoff::CutoffPublisher;
+use super::cutoff::CutoffFilter;
 use super::relation::{Relation, Term};
 use super::{ChildColumn, Expr, Inputs, Operation};
 use crate::error::{to_arrow, to_datafusion};
@@ -18,21 +19,20 @@ pub(crate) struct Sort {
     order: LexOrdering,
     /// Only so many rows are given.
     fetch: Option<usize>,
-    /// Tells the scans below which rows come too late.
-    dynamic_filter: Option<Expr>,
+    cutoff_filter: Option<Arc<CutoffFilter>>,
 }
 
 impl Sort {
     pub(crate) fn by(order: &LexOrdering) -> Self {
-        Self::first(order, None, None)
+        Self { order: order.clone(), fetch: None, cutoff_filter: None }
     }
 
-    pub(crate) fn first(
-        order: &LexOrdering,
-        fetch: Option<usize>,
-        dynamic_filter: Option<Expr>,
-    ) -> Self {
-        Self { order: order.clone(), fetch, dynamic_filter }
+    pub(crate) fn of(sort: &SortExec, fetch: Option<usize>) -> Self {
+        Self {
+            order: sort.expr().clone(),
+            fetch,
+            cutoff_filter: CutoffFilter::of(sort).map(Arc::new),
+        }
     }
 }
 
@@ -53,7 +53,7 @@ impl Operation for Sort {
     }
 
     fn dynamic_filter(&self) -> Option<Expr> {
-        self.dynamic_filter.clone()
+        self.cutoff_filter.as_ref().map(|filter| filter.expression())
     }
 
     fn pushdown_columns(&self, column: usize) -> Vec<ChildColumn> {
@@ -79,12 +79,11 @@ impl Operation for Sort {
             None => sorted.flow.sort(&order),
             Some(rows) => {
                 // One partition's cutoff says nothing about the others, which share the filter.
-                let filter = self.dynamic_filter.clone().filter(|_| inputs.reads_all_partitions(0));
-                let publisher = filter.and_then(|filter| {
-                    CutoffPublisher::new(filter, inputs.is_exclusive(), &self.order, schema)
-                });
-                sorted.flow.top_n_with_cutoffs(&order, rows, move |cutoff| {
-                    publisher.iter().try_for_each(|it| it.publish(cutoff)).map_err(to_arrow)
+                let filter = self.cutoff_filter.clone().filter(|_| inputs.reads_all_partitions(0));
+                let is_exclusive = inputs.is_exclusive();
+                sorted.flow.top_n_with_cutoffs(&order, rows, move |cutoff| match &filter {
+                    Some(filter) => filter.publish(cutoff, &is_exclusive).map_err(to_arrow),
+                    None => Ok(()),
                 })
             }
         };

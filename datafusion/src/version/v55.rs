@@ -1,5 +1,6 @@
 //! DataFusion 55. Where it has no getter for a field, that is read from the `Debug` text.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, BooleanArray, RecordBatch};
@@ -7,7 +8,7 @@ use datafusion::arrow::datatypes::Schema;
 use datafusion::arrow::error::ArrowError;
 use datafusion::arrow::ipc;
 pub(crate) use datafusion::common::utils::normalize_float_zero as normalize_floats;
-use datafusion::common::{Result, not_impl_err};
+use datafusion::common::{JoinType, Result, not_impl_err};
 use datafusion::datasource::file_format::write::ObjectWriterBuilder;
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::{FileScanConfig, FileSource, JsonSource};
@@ -16,7 +17,7 @@ use datafusion::logical_expr::{GroupsAccumulator, WindowUDF};
 use datafusion::object_store::memory::InMemory;
 use datafusion::object_store::path::Path;
 use datafusion::physical_plan::aggregates::AggregateExec;
-use datafusion::physical_plan::expressions::{DynamicFilterPhysicalExpr, lit};
+use datafusion::physical_plan::expressions::{Column, DynamicFilterPhysicalExpr, lit};
 use datafusion::physical_plan::joins::{HashJoinExec, SortMergeJoinExec};
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::sorts::partitioned_topk::{PartitionedTopKExec, WindowFnKind};
@@ -67,6 +68,29 @@ pub(crate) fn value_keys(_: &HashJoinExec) -> usize {
 
 pub(crate) fn merge_join_projection(_: &SortMergeJoinExec) -> Option<&[usize]> {
     None
+}
+
+/// A pushed filter finds its columns by name at each node, and on both sides of a semi join.
+pub(crate) fn may_confuse_columns(node: &Node) -> bool {
+    let schema = node.schema();
+    let mut names = HashSet::new();
+    !schema.fields().iter().all(|field| names.insert(field.name()))
+        || node.downcast_ref().is_some_and(has_namesake_of_semi_join_key)
+        || node.children().into_iter().any(may_confuse_columns)
+}
+
+/// Whether the side that is not output has a column that is named as a key of the other, and is not
+/// that key's partner.
+fn has_namesake_of_semi_join_key(join: &HashJoinExec) -> bool {
+    join.on.iter().any(|(left, right)| {
+        let (key, partner, other_side) = match join.join_type {
+            JoinType::LeftSemi => (left, right, &join.right),
+            JoinType::RightSemi => (right, left, &join.left),
+            _ => return false,
+        };
+        let [key, partner] = [key, partner].map(|it| it.downcast_ref().map(Column::name));
+        key != partner && key.is_some_and(|name| other_side.schema().index_of(name).is_ok())
+    })
 }
 
 /// The filter stays marked as complete, so a scan that is open by then misses the next keys.

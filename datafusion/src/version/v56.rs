@@ -67,6 +67,11 @@ pub(crate) fn merge_join_projection(join: &SortMergeJoinExec) -> Option<&[usize]
     join.projection.as_deref()
 }
 
+/// Whether a filter that was pushed into this plan may have reached other columns than its own.
+pub(crate) fn may_confuse_columns(_: &Node) -> bool {
+    false
+}
+
 pub(crate) fn reset_filter(filter: &DynamicFilterPhysicalExpr) -> Result<()> {
     filter.reset();
     Ok(())

@@ -32,7 +32,7 @@ async fn check(is_replaced: bool, queries: &[&str]) {
 async fn functions_with_partial_states() {
     check(true, &[
         "SELECT k, round(stddev(id), 4), round(corr(id, m), 4) + 0, bool_or(flag), bit_xor(big), sum(m), count(*) FROM a GROUP BY k",
-        "SELECT flag, round(var_pop(id), 3), round(regr_slope(id, k), 5), approx_distinct(s), count(k, s), max(d) FROM a GROUP BY flag",
+        "SELECT flag, round(var_pop(id) + pi(), 3), round(regr_slope(id, k), 5), approx_distinct(s), count(k, s), max(d) FROM a GROUP BY flag",
         "SELECT s, max(list), min(CAST(m AS DECIMAL(50, 2))), sum(CAST(m AS DECIMAL(50, 2))), min(to_timestamp(id) - to_timestamp(k)) FROM a GROUP BY s",
         "SELECT f, first_value(s ORDER BY m, id), last_value(d ORDER BY id) IGNORE NULLS, first_value(list ORDER BY f, id DESC) FROM a GROUP BY f",
         "SELECT DISTINCT ON (k) k, id, s FROM a ORDER BY k, f DESC, id",
@@ -63,7 +63,7 @@ async fn percentiles_and_distinct_values() {
         "SELECT flag, percentile_cont(0.37) WITHIN GROUP (ORDER BY m DESC), percentile_cont(f, 0.913), quantile_cont(big, 0.001) FROM a GROUP BY flag",
         "SELECT flag, median(DISTINCT f), sum(DISTINCT k), avg(DISTINCT m), count(DISTINCT f), count(DISTINCT d), max(s) FROM a GROUP BY flag",
         "/* 55 fails */ SELECT flag, bit_xor(DISTINCT k), count(DISTINCT d), max(s) FROM a GROUP BY flag",
-        "SELECT k % 3, sum(DISTINCT k) FILTER (WHERE flag), sum(DISTINCT k), count(DISTINCT s) FILTER (WHERE m > 0), round(var(DISTINCT k), 3) FROM a GROUP BY 1",
+        "SELECT k % 3, sum(DISTINCT k) FILTER (WHERE flag), sum(DISTINCT k), count(DISTINCT s) FILTER (WHERE m > 0), round(var(DISTINCT k) + pi(), 3) FROM a GROUP BY 1",
     ].map(tables::for_percentiles);
     check(true, &queries.each_ref().map(String::as_str)).await;
 }

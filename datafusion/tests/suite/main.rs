@@ -6,6 +6,7 @@ extern crate datafusion_55 as datafusion;
 mod aggregates;
 mod answers;
 mod batches;
+mod bounds;
 mod cursors;
 mod encodings;
 mod joins;

@@ -1,6 +1,5 @@
 //! Top-K of any size, and keys of any type.
 
-use datafusion::physical_plan::collect;
 use memweir_testing::seeded_rng;
 
 use crate::support::*;
@@ -52,73 +51,4 @@ async fn a_top_k_that_is_larger_than_memory_finishes() {
     session.sql("SET datafusion.execution.batch_size = 256").await.unwrap();
     assert_same(&session, &stock(1), sql).await;
     assert!(rig.spilled_bytes() > 0);
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn a_top_k_lets_its_scan_skip_what_comes_too_late() {
-    let (folder, session) = (tempfile::tempdir().unwrap(), Rig::new(64 * MIB).session(1));
-    let file = folder.path().join("t.parquet").display().to_string();
-    let (values, options) = (
-        "value AS n, nullif(value, 40000) * 0.5 AS x, value % 3 AS few",
-        "'format.max_row_group_size' 1000",
-    );
-    for sql in [
-        format!("COPY (SELECT {values} FROM range(50000)) TO '{file}' OPTIONS ({options})"),
-        format!("CREATE EXTERNAL TABLE t STORED AS PARQUET LOCATION '{file}'"),
-    ] {
-        rows(&session, &sql).await.unwrap();
-    }
-    for (order, first) in
-        [("n", ["0|", "1|"]), ("x NULLS FIRST", ["40000|", "0|"]), ("x DESC", ["40000|", "49999|"])]
-    {
-        let sql = format!("SELECT n FROM t ORDER BY {order} LIMIT 2");
-        assert_eq!(rows(&session, &sql).await.unwrap(), first);
-    }
-    for order in ["n", "few", "few DESC, n", "few, n, x"] {
-        let plan = plan(&session, &format!("SELECT * FROM t ORDER BY {order} LIMIT 2")).await;
-        collect(plan.clone(), session.task_ctx()).await.unwrap();
-        let scan = find(&plan, "DataSourceExec").unwrap();
-        let scanned = scan.metrics().unwrap().output_rows().unwrap();
-        assert!(scanned < 10_000, "{order}: {scanned}");
-    }
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn a_scan_that_filters_by_bounds_drops_no_wanted_row() {
-    let (rng, folder) = (&mut seeded_rng(), tempfile::tempdir().unwrap());
-    let (ours, stock) = (Rig::new(64 * MIB).session(2), stock(1));
-    tables::register(rng, [&ours, &stock]);
-    // Few values, so that later keys decide. `zero` has both zeros, and NaNs of both signs.
-    let table = "SELECT id, k % 3 AS few, flag, left(s, 1) AS letter, floor(m / 500) AS money, d, list, \
-                 f * 0 AS zero, CAST(k % 2 AS DATE) AS day, arrow_cast(left(s, 1), 'Binary') AS bytes FROM a";
-    let file = folder.path().join("t.parquet").display().to_string();
-    for sql in [
-        format!("COPY ({table}) TO '{file}' OPTIONS ('format.max_row_group_size' 40)"),
-        "SET datafusion.execution.parquet.pushdown_filters = true".to_owned(),
-        "SET datafusion.execution.batch_size = 20".to_owned(),
-    ] {
-        rows(&ours, &sql).await.unwrap();
-    }
-    for session in [&ours, &stock] {
-        let create = format!("CREATE EXTERNAL TABLE t STORED AS PARQUET LOCATION '{file}'");
-        rows(session, &create).await.unwrap();
-    }
-    let mut columns = ["few", "flag", "letter", "money", "d", "list", "zero", "day", "bytes", "id"];
-    for _ in 0..100 {
-        rng.shuffle(&mut columns);
-        let (keys, count) = (&columns[..rng.usize(1..=4)], rng.usize(1..=30));
-        let directions = ["", "DESC", "NULLS FIRST", "DESC NULLS LAST"];
-        let order = keys.iter().map(|key| format!("{key} {}", directions[rng.usize(..4)]));
-        let order = Vec::from_iter(order).join(", ");
-        let sort = format!("SELECT {} FROM t ORDER BY {order}", keys.join(", "));
-        let top = rows(&ours, &format!("{sort} LIMIT {count}")).await.unwrap();
-        assert_eq!(top, rows(&stock, &sort).await.unwrap()[..count], "{sort}");
-    }
-    // Its own bounds would lose NaNs.
-    rows(&stock, "SET datafusion.optimizer.enable_dynamic_filter_pushdown = false").await.unwrap();
-    for key in columns {
-        let few = format!("SELECT {key} FROM t WHERE id < {}", rng.usize(1..=40));
-        assert_same(&ours, &stock, &format!("SELECT t.id FROM ({few}) f JOIN t USING ({key})"))
-            .await;
-    }
 }

@@ -72,8 +72,8 @@ impl Join {
         let nulls_match = node.null_equality == NullEquality::NullEqualsNull;
         // Null-equal joins and `NOT IN` need probe rows whose keys the build side lacks.
         let may_prune = !nulls_match && !node.null_aware;
-        let pruning_keys = (0..node.on.len())
-            .filter(|&key| may_prune && has_bounds(&node.on[key].1, &node.right.schema()));
+        let pruning_keys =
+            (0..node.on.len()).filter(|&key| may_prune && has_bounds(&node.on[key].1, &node.right));
         // A null-aware join builds on its list, whichever side that is.
         let has_right_list = node.null_aware && node.join_type != JoinType::RightAnti;
         let projection = node.projection.as_deref();

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 
@@ -12,9 +11,8 @@ use crate::exec::sort::Sort;
 
 pub(super) fn candidate(node: &Node) -> Option<Candidate<'_>> {
     let sort = whole_sort(node)?;
-    let (fetch, dynamic_filter) = (node.fetch(), sort.dynamic_expressions_produced().pop());
     Some(Candidate {
-        operation: Arc::new(Sort::first(sort.expr(), fetch, dynamic_filter)),
+        operation: Arc::new(Sort::of(sort, node.fetch())),
         inputs: vec![sort.input()],
         order: Order::By(sort.expr()),
         fetch: None,
