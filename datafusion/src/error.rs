@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::error::ArrowError;
 use datafusion::common::DataFusionError;
+use datafusion::object_store::path::Path;
 use memweir::spill::SpillError;
 use memweir::{Error, MemoryError};
 use memweir_operators::OperatorError;
@@ -44,6 +45,18 @@ pub(crate) fn to_datafusion(error: impl Into<Error>) -> DataFusionError {
         }
         error => DataFusionError::External(Box::new(error)),
     }
+}
+
+/// Adds `file` to a decoder's message, which does not name it. The error keeps its kind.
+pub(crate) fn naming_file(mut error: DataFusionError, file: &Path) -> DataFusionError {
+    use ArrowError::{CsvError, IpcError, JsonError, ParquetError, ParseError};
+    if let DataFusionError::ArrowError(cause, _) = &mut error
+        && let CsvError(text) | IpcError(text) | JsonError(text) | ParquetError(text)
+        | ParseError(text) = &mut **cause
+    {
+        *text = format!("{text} (in {file})");
+    }
+    error
 }
 
 fn find_wrapped<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a Wrapped> {

@@ -27,6 +27,7 @@ use super::opaque;
 #[cfg(feature = "parquet")]
 use super::parquet::{ParquetScan, Totals};
 use super::text::TextScan;
+use crate::error::naming_file;
 use crate::version::since_56;
 
 /// A table may return a plan that it has optimized already. What the outer plan pushes down then gives
@@ -159,6 +160,7 @@ struct Opener {
 impl FileOpener for Opener {
     fn open(&self, file: PartitionedFile) -> Result<FileOpenFuture> {
         let (format, batch_bytes) = (Arc::clone(&self.format), self.budget.batch_bytes());
+        let path = file.object_meta.location.clone();
         let batches = async_try_stream(move |mut out| async move {
             match &*format {
                 #[cfg(feature = "parquet")]
@@ -169,6 +171,7 @@ impl FileOpener for Opener {
         });
         // Views of a dictionary or a page cost little to decode, and much to the node that copies them.
         let slices = batches
+            .map_err(move |error| naming_file(error, &path))
             .map_ok(move |batch| stream::iter(cut(&batch, batch.num_rows(), batch_bytes).map(Ok)));
         Ok(future::ok(slices.try_flatten().boxed()).boxed())
     }

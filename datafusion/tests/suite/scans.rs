@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
-    ArrayRef, Int64Array, ListBuilder, RecordBatch, StringArray, StringBuilder,
+    ArrayRef, Float64Array, Int64Array, ListBuilder, RecordBatch, StringArray, StringBuilder,
 };
 use datafusion::arrow::compute::cast;
 use datafusion::common::DataFusionError;
@@ -362,4 +362,19 @@ async fn every_frame_of_a_compressed_text_file_is_read() {
     );
     rows(&session, &create).await.unwrap();
     assert_eq!(rows(&session, "SELECT n FROM t").await.unwrap(), ["7|"; 3]);
+}
+
+#[tokio::test]
+async fn a_nan_is_kept_beside_one_other_value() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("t.parquet");
+    let floats: ArrayRef = Arc::new(Float64Array::from(vec![1.5, f64::NAN]));
+    write(
+        &path,
+        &RecordBatch::try_from_iter([("f", floats)]).unwrap(),
+        WriterProperties::builder(),
+    );
+    let [ours, _] = sessions(&Rig::new(BUDGET_BYTES), &[create("PARQUET", &path)]).await;
+    assert_eq!(rows(&ours, "SELECT f FROM t").await.unwrap(), ["1.5|", "NaN|"]);
+    assert_eq!(rows(&ours, "SELECT f FROM t ORDER BY f DESC LIMIT 1").await.unwrap(), ["NaN|"]);
 }

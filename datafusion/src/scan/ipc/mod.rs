@@ -20,11 +20,12 @@ use datafusion::datasource::projection::{ProjectionOpener, SplitProjection};
 use datafusion::execution::async_try_stream;
 use datafusion::object_store::ObjectStore;
 use decoder::Decoder;
-use futures::{FutureExt, StreamExt, future};
+use futures::{FutureExt, StreamExt, TryStreamExt, future};
 use input::Input;
 use memweir_operators::batches::cut;
 
 use super::budget::{Budget, Emitter, Partition};
+use crate::error::naming_file;
 
 /// The footer's length and the magic number, with which a file ends.
 const TRAILER_BYTES: usize = 10;
@@ -129,9 +130,9 @@ impl IpcOpener {
 
 impl FileOpener for IpcOpener {
     fn open(&self, file: PartitionedFile) -> Result<FileOpenFuture> {
-        let opener = self.clone();
+        let (opener, path) = (self.clone(), file.object_meta.location.clone());
         let batches = async_try_stream(|mut out| async move { opener.read(file, &mut out).await });
-        Ok(future::ok(batches.boxed()).boxed())
+        Ok(future::ok(batches.map_err(move |error| naming_file(error, &path)).boxed()).boxed())
     }
 }
 

@@ -15,7 +15,8 @@ mod totals;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use datafusion::common::Result;
+use datafusion::common::stats::Precision;
+use datafusion::common::{ColumnStatistics, Result, ScalarValue};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::parquet::{
     DefaultParquetFileReaderFactory, ParquetAccessPlan, ParquetRowSelection,
@@ -24,6 +25,7 @@ use datafusion::datasource::physical_plan::{FileSource, ParquetFileReaderFactory
 use datafusion::parquet::file::metadata::ParquetMetaData;
 use fetch::Layouts;
 use gate::{Gate, Rules};
+use memweir_operators::expanded_type;
 use pieces::Pieces;
 pub(super) use totals::Totals;
 
@@ -64,7 +66,8 @@ impl ParquetScan {
         Self { partition, source: source.clone(), readers, rules, batch_rows, totals }
     }
 
-    pub(super) async fn read(&self, file: PartitionedFile, out: &mut Emitter) -> Result<()> {
+    pub(super) async fn read(&self, mut file: PartitionedFile, out: &mut Emitter) -> Result<()> {
+        doubt_constant_floats(&mut file);
         let counted =
             self.totals.as_ref().map(|totals| totals.count(&self.source, self.partition.number));
         let counted = counted.transpose()?;
@@ -116,4 +119,21 @@ fn access_plan(file: &PartitionedFile, footer: &ParquetMetaData) -> Result<Parqu
     }
     let all = || ParquetAccessPlan::new_all(footer.num_row_groups());
     Ok(file.extension().cloned().unwrap_or_else(all))
+}
+
+/// DataFusion does not read a column whose bounds are exact and equal. A float's bounds leave NaNs out,
+/// which would then turn into its one other value.
+fn doubt_constant_floats(file: &mut PartitionedFile) {
+    let seems_constant = |column: &ColumnStatistics| {
+        let is_float = |least: &ScalarValue| expanded_type(&least.data_type()).is_floating();
+        column.min_value == column.max_value && column.min_value.get_value().is_some_and(is_float)
+    };
+    if let Some(statistics) = &mut file.statistics
+        && statistics.column_statistics.iter().any(seems_constant)
+    {
+        let columns = &mut Arc::make_mut(statistics).column_statistics;
+        for column in columns.iter_mut().filter(|column| seems_constant(column)) {
+            column.min_value = Precision::Absent;
+        }
+    }
 }

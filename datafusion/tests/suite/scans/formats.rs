@@ -252,3 +252,23 @@ async fn long_rows_of_a_hosts_format() {
     let peak_bytes = rig.settle().await.peak_bytes;
     assert!(peak_bytes < BUDGET_BYTES / 2, "{peak_bytes}");
 }
+
+#[tokio::test]
+async fn an_error_names_the_damaged_file() {
+    let batch = table(2000, |row| format!("row {row}"));
+    for format in ["parquet", "arrow", "csv", "json"] {
+        let folder = tempdir().unwrap();
+        let path = folder.path().join("damaged").with_extension(format);
+        let writer = stock(1);
+        writer.register_batch("batch", batch.clone()).unwrap();
+        rows(&writer, &format!("COPY batch TO '{}'", path.display())).await.unwrap();
+        let [ours, _] = sessions(&Rig::new(BUDGET_BYTES), &[create(format, &path)]).await;
+
+        let mut contents = fs::read(&path).unwrap();
+        let start = if format == "parquet" { 4 } else { contents.len() - 60 };
+        contents[start..][..40].fill(0xff);
+        fs::write(&path, contents).unwrap();
+        let error = rows(&ours, "SELECT * FROM t").await.unwrap_err().to_string();
+        assert!(error.contains(&format!("damaged.{format})")), "{error}");
+    }
+}
