@@ -1,6 +1,7 @@
 //! The JSON and the metrics, as a script or a scraper reads them.
 
-use memweir::{GroupSettings, Runtime, TaskKind};
+use memweir::spill::IoChoice;
+use memweir::{GroupSettings, Runtime, RuntimeBuilder, TaskKind};
 use serde_json::{Value, json};
 
 use crate::support::{HOSTILE, M, ROWS, Server, SpilledSort, client};
@@ -14,9 +15,14 @@ fn labels(snapshot: &Value) -> Vec<&str> {
         .collect()
 }
 
+/// With the page cache, a busy machine's stalls would add a second file for the blocks that bypass it.
+fn with_one_spill_file() -> RuntimeBuilder {
+    Runtime::builder().budget(4 * M).spill_io(IoChoice::Direct)
+}
+
 #[test]
 fn the_json_follows_a_spilling_query_from_its_operators_to_the_history() {
-    let runtime = Runtime::builder().budget(4 * M).build().unwrap();
+    let runtime = with_one_spill_file().build().unwrap();
     let (server, query) = (Server::start(&runtime), runtime.query(HOSTILE).start().unwrap());
     let sort = SpilledSort::start(&query);
     let written_bytes = query.profile().spill_written_bytes;
@@ -52,7 +58,7 @@ fn the_json_follows_a_spilling_query_from_its_operators_to_the_history() {
 
 #[test]
 fn spill_figures_cover_stores_in_other_directories() {
-    let runtime = Runtime::builder().budget(4 * M).spill_to_ram(true).build().unwrap();
+    let runtime = with_one_spill_file().spill_to_ram(true).build().unwrap();
     let folders = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let [busy, _idle] =
         folders.each_ref().map(|folder| runtime.spill_store_in(&[folder.path().into()]).unwrap());
