@@ -95,6 +95,26 @@ fn statistic(text: &str, names: &[&str]) -> Option<usize> {
     wanted.filter_map(|(_, bytes)| bytes.trim().parse::<usize>().ok()).reduce(usize::saturating_add)
 }
 
+/// A cgroup's usage, and statistics that were read while it moved by at most `tolerance_bytes`, if a few
+/// tries give such. Page cache that is dropped between the two files would seem to be in use.
+fn read_together(
+    mut usage: impl FnMut() -> io::Result<Option<usize>>,
+    mut statistics: impl FnMut() -> io::Result<String>,
+    tolerance_bytes: usize,
+) -> io::Result<Option<(usize, String)>> {
+    let (mut before, mut reading) = (usage()?, None);
+    for _ in 0..3 {
+        let Some(before_bytes) = before else { break };
+        let text = statistics()?;
+        let after_bytes = usage()?.unwrap_or(before_bytes);
+        (before, reading) = (Some(after_bytes), Some((before_bytes.min(after_bytes), text)));
+        if before_bytes.abs_diff(after_bytes) <= tolerance_bytes {
+            break;
+        }
+    }
+    Ok(reading)
+}
+
 impl Cgroups {
     /// `root` is the file system's root. `None` where no memory controller is mounted.
     pub(super) fn find(root: &Path) -> io::Result<Option<Self>> {
@@ -142,10 +162,12 @@ impl Cgroups {
     }
 
     fn room_in(&self, folder: &Path, limit_bytes: usize) -> io::Result<Option<Room>> {
-        let Some(usage_bytes) = read_number(&folder.join(self.files.usage))? else {
-            return Ok(None);
-        };
-        let statistics = read(&folder.join("memory.stat"))?;
+        let reading = read_together(
+            || read_number(&folder.join(self.files.usage)),
+            || read(&folder.join("memory.stat")),
+            limit_bytes / 256,
+        );
+        let Some((usage_bytes, statistics)) = reading? else { return Ok(None) };
         let sum = |names: &[&str]| statistic(&statistics, names).unwrap_or(0);
         let kernel_bytes = self.files.kernel_usage.map(|name| read_number(&folder.join(name)));
         let slab_bytes =
@@ -173,5 +195,22 @@ impl Cgroups {
             all.tightest = all.tightest.into_iter().chain([limit]).min();
         }
         Ok(all)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn page_cache_that_is_dropped_during_a_reading_does_not_count_as_use() {
+        // The usage is 100 and the cache. Each read is one tick, and the cache goes at `dropped_at`.
+        for dropped_at in 0..6 {
+            let ticks = std::cell::Cell::new(0);
+            let cache = || if ticks.replace(ticks.get() + 1) < dropped_at { 50 } else { 0 };
+            let reading = read_together(|| Ok(Some(100 + cache())), || Ok(cache().to_string()), 1);
+            let (usage_bytes, statistics) = reading.unwrap().unwrap();
+            assert_eq!(usage_bytes - statistics.parse::<usize>().unwrap(), 100, "{dropped_at}");
+        }
     }
 }
