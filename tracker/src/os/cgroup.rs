@@ -97,6 +97,7 @@ fn statistic(text: &str, names: &[&str]) -> Option<usize> {
 
 /// A cgroup's usage, and statistics that were read while it moved by at most `tolerance_bytes`, if a few
 /// tries give such. Page cache that is dropped between the two files would seem to be in use.
+/// Of two usages it gives the higher, so that the room is never overstated.
 fn read_together(
     mut usage: impl FnMut() -> io::Result<Option<usize>>,
     mut statistics: impl FnMut() -> io::Result<String>,
@@ -107,7 +108,7 @@ fn read_together(
         let Some(before_bytes) = before else { break };
         let text = statistics()?;
         let after_bytes = usage()?.unwrap_or(before_bytes);
-        (before, reading) = (Some(after_bytes), Some((before_bytes.min(after_bytes), text)));
+        (before, reading) = (Some(after_bytes), Some((before_bytes.max(after_bytes), text)));
         if before_bytes.abs_diff(after_bytes) <= tolerance_bytes {
             break;
         }
@@ -211,6 +212,15 @@ mod tests {
             let reading = read_together(|| Ok(Some(100 + cache())), || Ok(cache().to_string()), 1);
             let (usage_bytes, statistics) = reading.unwrap().unwrap();
             assert_eq!(usage_bytes - statistics.parse::<usize>().unwrap(), 100, "{dropped_at}");
+        }
+    }
+
+    #[test]
+    fn a_usage_that_never_settles_is_not_understated() {
+        for (usages, expected) in [([10, 20, 30, 40], 40), ([40, 30, 20, 10], 20)] {
+            let mut usages = usages.into_iter();
+            let reading = read_together(|| Ok(usages.next()), || Ok(String::new()), 1);
+            assert_eq!(reading.unwrap().unwrap().0, expected);
         }
     }
 }
