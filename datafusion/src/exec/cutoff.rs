@@ -1,6 +1,7 @@
 //! A top-K's dynamic filter, which tells the scans below it which rows come too late.
 
 use std::any::Any;
+use std::slice;
 use std::sync::Arc;
 
 use datafusion::arrow::array::ArrayRef;
@@ -13,35 +14,37 @@ use datafusion::physical_plan::expressions::{
 };
 use datafusion::physical_plan::sorts::sort::SortExec;
 use memweir::untracked;
+use memweir_operators::batches::live_bytes;
 
 use super::Expr;
-use super::dynamic_filter::has_bounds;
+use super::bounds::may_bound;
 use crate::query::IsExclusive;
 
 /// Scans plan their pruning anew for each cutoff, and later keys rarely tell row groups apart.
 const MOST_KEYS: usize = 8;
+
+/// The filter's values belong to no query, so it ends before a longer one.
+const MOST_VALUE_BYTES: usize = 4 << 10;
 
 #[derive(Debug)]
 pub(super) struct CutoffFilter {
     filter: Arc<DynamicFilterPhysicalExpr>,
     /// The leading keys that a scan can compare.
     keys: Vec<PhysicalSortExpr>,
-    /// Whether a row that equals the cutoff in all of `keys` may still come before it.
-    keeps_ties: bool,
 }
 
 impl CutoffFilter {
     /// `None` if `sort` has no dynamic filter, or not even its first key can be compared.
     pub(super) fn of(sort: &SortExec) -> Option<Self> {
-        let filter: Arc<dyn Any + Send + Sync> = sort.dynamic_expressions_produced().pop()?;
+        let filter = sort.dynamic_expressions_produced().pop()?;
         // The filter renumbers the columns of a computed key wrongly if another key is a part of it.
         let can_compare = |key: &&PhysicalSortExpr| {
-            key.expr.is::<Column>() && has_bounds(&key.expr, sort.input())
+            key.expr.is::<Column>() && may_bound(&filter, &key.expr, sort.input())
         };
         let keys: Vec<_> =
             sort.expr().iter().take(MOST_KEYS).take_while(can_compare).cloned().collect();
-        let (filter, keeps_ties) = (filter.downcast().ok()?, keys.len() < sort.expr().len());
-        (!keys.is_empty()).then_some(Self { filter, keys, keeps_ties })
+        let filter = (filter as Arc<dyn Any + Send + Sync>).downcast().ok()?;
+        (!keys.is_empty()).then_some(Self { filter, keys })
     }
 
     pub(super) fn expression(&self) -> Expr {
@@ -59,8 +62,11 @@ impl CutoffFilter {
 
     /// True for each row that may come before `cutoff`.
     fn may_precede(&self, cutoff: &[ArrayRef]) -> Result<Expr> {
-        let mut by_later_keys = lit(self.keeps_ties);
-        for (key, value) in self.keys.iter().zip(cutoff).rev() {
+        let is_short = |value: &&ArrayRef| live_bytes(slice::from_ref(value)) <= MOST_VALUE_BYTES;
+        let values: Vec<_> = cutoff[..self.keys.len()].iter().take_while(is_short).collect();
+        // A row that ties on these values may come first by a key that is left out.
+        let mut by_later_keys = lit(values.len() < cutoff.len());
+        for (key, value) in self.keys.iter().zip(values).rev() {
             let value = ScalarValue::try_from_array(value, 0)?;
             let tie = binary(ties(key, &value)?, Operator::And, by_later_keys);
             by_later_keys = binary(precedes(key, &value)?, Operator::Or, tie);

@@ -4,7 +4,6 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, RecordBatch};
-use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, ScalarValue};
 use datafusion::functions_aggregate::min_max::{MaxAccumulator, MinAccumulator};
@@ -18,25 +17,10 @@ use super::Expr;
 use crate::Node;
 use crate::error::to_arrow;
 use crate::query::IsExclusive;
-use crate::version::may_confuse_columns;
 
 /// The keys of a build side of up to this many rows are listed. By default, DataFusion does not
 /// prune by a longer list.
 const MOST_LISTED_ROWS: usize = 20;
-
-/// Whether values of `key` that a flow has seen can bound the scans of `input`.
-///
-/// A flow has floats and intervals encoded and dictionaries expanded, and Parquet's statistics leave
-/// NaNs out. Pruning takes it that a cast keeps the order, which one to a boolean, to bytes or to a
-/// time of day does not.
-pub(super) fn has_bounds(key: &Expr, input: &Node) -> bool {
-    use DataType::{Date32, Date64, Duration, Timestamp};
-    let is_ordered = key.data_type(&input.schema()).is_ok_and(|key| {
-        let is_time = matches!(key, Date32 | Date64 | Timestamp(..) | Duration(_));
-        key.is_integer() || key.is_decimal() || key.is_string() || is_time
-    });
-    is_ordered && !may_confuse_columns(input)
-}
 
 /// Whether one of the node's own expressions has a dynamic filter.
 pub(crate) fn reads_dynamic_filter(node: &Node) -> Result<bool> {

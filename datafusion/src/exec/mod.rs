@@ -6,6 +6,7 @@
 //! all partitions, or each has its own.
 
 pub(crate) mod aggregate;
+mod bounds;
 mod compile;
 mod cutoff;
 mod dynamic_filter;

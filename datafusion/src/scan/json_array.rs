@@ -1,7 +1,8 @@
 //! Turns the text of a JSON array into one line for each element, a part at a time.
 
 use bytes::Bytes;
-use datafusion::common::{Result, exec_err};
+use datafusion::arrow::error::ArrowError;
+use datafusion::common::Result;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -33,11 +34,12 @@ impl JsonArray {
 
     /// Call it at the end of the file.
     pub(super) fn finish(&self) -> Result<()> {
-        match self.place {
-            Place::Before | Place::After => Ok(()),
-            Place::Astray => exec_err!("the JSON file has text outside its array"),
-            _ => exec_err!("the JSON file ends inside its array"),
-        }
+        let problem = match self.place {
+            Place::Before | Place::After => return Ok(()),
+            Place::Astray => "the file has text outside its array",
+            _ => "the file ends inside its array",
+        };
+        Err(ArrowError::JsonError(problem.to_owned()).into())
     }
 
     fn convert(&mut self, byte: u8) -> Option<u8> {

@@ -27,6 +27,7 @@ use memweir::limits::Reservation;
 
 use super::budget::{Emitter, Partition, reserve};
 use super::json_array::JsonArray;
+use crate::error::naming_file;
 use crate::version::reads_json_array;
 
 /// The decoder gets the text in parts of at most this size.
@@ -209,7 +210,10 @@ impl ObjectStore for Meter {
             array,
             progress,
         };
-        let parts = stream::try_unfold(parts, Parts::next).map_err(failure).fuse();
+        let file = file.clone();
+        let parts = stream::try_unfold(parts, Parts::next)
+            .map_err(move |error| failure(naming_file(error, &file)))
+            .fuse();
         result.payload = GetResultPayload::Stream(parts.boxed());
         Ok(result)
     }

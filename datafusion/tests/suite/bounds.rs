@@ -42,7 +42,8 @@ async fn a_scan_that_filters_by_bounds_drops_no_wanted_row() {
     tables::register(rng, [&ours, &stock]);
     // Few values, so that later keys decide. `zero` has both zeros, and NaNs of both signs.
     let table = "SELECT id, k % 3 AS few, flag, left(s, 1) AS letter, floor(m / 500) AS money, d, list, \
-                 f * 0 AS zero, CAST(k % 2 AS DATE) AS day, arrow_cast(left(s, 1), 'Binary') AS bytes FROM a";
+                 f * 0 AS zero, CAST(k % 2 AS DATE) AS day, arrow_cast(left(s, 1), 'Binary') AS bytes, \
+                 repeat(k % 2 || '', 2000 * (k % 4)) AS long FROM a";
     let file = folder.path().join("t.parquet").display().to_string();
     for sql in [
         format!("COPY ({table}) TO '{file}' OPTIONS ('format.max_row_group_size' 40)"),
@@ -55,7 +56,8 @@ async fn a_scan_that_filters_by_bounds_drops_no_wanted_row() {
         let create = format!("CREATE EXTERNAL TABLE t STORED AS PARQUET LOCATION '{file}'");
         rows(session, &create).await.unwrap();
     }
-    let mut columns = ["few", "flag", "letter", "money", "d", "list", "zero", "day", "bytes", "id"];
+    let mut columns =
+        ["few", "flag", "letter", "money", "d", "list", "zero", "day", "bytes", "long", "id"];
     for _ in 0..100 {
         rng.shuffle(&mut columns);
         let (keys, count) = (&columns[..rng.usize(1..=4)], rng.usize(1..=30));
@@ -80,7 +82,8 @@ async fn no_bound_is_given_that_datafusion_would_misapply() {
     let folder = tempfile::tempdir().unwrap();
     let (ours, stock) = (Rig::new(64 * MIB).session(1), stock(1));
     let columns = "value AS id, (size - 1 - value) * 1000 / size AS k, value % 2 AS few, value * 7919 % 1000 AS mixed, \
-                   CASE WHEN value < 500 THEN 1 ELSE value % 3 - 1 END AS sign, to_timestamp(value * 300) AS at";
+                   CASE WHEN value < 500 THEN 1 ELSE value % 3 - 1 END AS sign, to_timestamp(value * 300) AS at, \
+                   CAST(5.1 + value % 8 * 0.1 AS DECIMAL(5, 2)) AS price, CAST(value AS INT) AS narrow";
     for (name, size) in [("a", 20_000), ("b", 1000), ("c", 10)] {
         let file = folder.path().join(format!("{name}.parquet")).display().to_string();
         let select =
@@ -106,7 +109,10 @@ async fn no_bound_is_given_that_datafusion_would_misapply() {
             "SELECT a.id, b.id FROM c JOIN (b JOIN a ON a.k = b.id) ON c.id = b.id ORDER BY 1",
             "SELECT id FROM c JOIN (SELECT id FROM b WHERE EXISTS (SELECT 1 FROM a WHERE a.k = b.id AND a.id > b.few)) \
              USING (id) ORDER BY 1",
-            // Casts that do not keep the order.
+            // Casts that do not keep the order, or that round.
+            "SELECT CAST(CAST(sign AS BOOLEAN) AS INT) AS flag FROM a ORDER BY flag LIMIT 2",
+            "SELECT k, CAST(price AS INT) AS whole FROM a ORDER BY whole, k LIMIT 5",
+            "SELECT count(*) FROM c JOIN a ON c.id = CAST(a.price AS BIGINT) WHERE c.id + c.few = 6",
             "SELECT count(*) FROM (SELECT id > 99 AS flag FROM c) JOIN a ON flag = CAST(a.sign AS BOOLEAN)",
             "SELECT CAST(sign AS BOOLEAN) AS flag FROM a ORDER BY flag LIMIT 2",
             "SELECT few, CAST(at AS TIME) AS time FROM a ORDER BY few, time LIMIT 9",
@@ -121,4 +127,9 @@ async fn no_bound_is_given_that_datafusion_would_misapply() {
         }
     }
     assert!(wrong.is_empty(), "{wrong:#?}");
+
+    // A cast that only widens keeps its bounds.
+    let join = plan(&ours, "SELECT a.few FROM c JOIN a ON c.id = a.narrow").await;
+    collect(join.clone(), ours.task_ctx()).await.unwrap();
+    assert!(text(&join).contains("AS Int64) <= 9"), "{}", text(&join));
 }

@@ -16,7 +16,7 @@ use datafusion::physical_plan::joins::{
 use super::Join;
 use crate::Node;
 use crate::exec::Expr;
-use crate::exec::dynamic_filter::has_bounds;
+use crate::exec::bounds::may_bound;
 use crate::version::{merge_join_projection, value_keys};
 
 impl Join {
@@ -72,8 +72,11 @@ impl Join {
         let nulls_match = node.null_equality == NullEquality::NullEqualsNull;
         // Null-equal joins and `NOT IN` need probe rows whose keys the build side lacks.
         let may_prune = !nulls_match && !node.null_aware;
+        let dynamic_filter = node.dynamic_expressions_produced().pop();
+        let is_bounded =
+            |key| dynamic_filter.as_ref().is_some_and(|it| may_bound(it, key, &node.right));
         let pruning_keys =
-            (0..node.on.len()).filter(|&key| may_prune && has_bounds(&node.on[key].1, &node.right));
+            (0..node.on.len()).filter(|&key| may_prune && is_bounded(&node.on[key].1)).collect();
         // A null-aware join builds on its list, whichever side that is.
         let has_right_list = node.null_aware && node.join_type != JoinType::RightAnti;
         let projection = node.projection.as_deref();
@@ -82,8 +85,8 @@ impl Join {
             on: node.on.clone(),
             nulls_match,
             value_keys: node.null_aware.then(|| value_keys(node)),
-            dynamic_filter: node.dynamic_expressions_produced().pop(),
-            pruning_keys: pruning_keys.collect(),
+            dynamic_filter,
+            pruning_keys,
             ..Self::without_keys(node, node.join_type, node.filter.clone(), projection)
         }
     }

@@ -176,7 +176,7 @@ async fn long_elements_of_a_json_array() {
     {
         fs::write(&path, text).unwrap();
         let error = rows(&ours, "SELECT id FROM t").await.unwrap_err().to_string();
-        assert!(error.contains(cause), "{error}");
+        assert!(error.contains(cause) && error.contains("t.json"), "{error}");
     }
 }
 
