@@ -28,12 +28,15 @@ struct Machine {
     untouched_bytes: AtomicUsize,
     /// The part of those that another thread touches just before the heap next looks for them.
     touching_bytes: AtomicUsize,
+    /// The part of `other_bytes` that another thread frees just before the container is next read.
+    freeing_bytes: AtomicUsize,
     available_bytes: AtomicUsize,
     decays: AtomicUsize,
 }
 
 impl Probe for Arc<Machine> {
     fn machine(&self) -> std::io::Result<crate::os::Machine> {
+        self.other_bytes.fetch_sub(self.freeing_bytes.swap(0, SeqCst), SeqCst);
         let total_bytes = self.total_bytes.load(SeqCst);
         let available_bytes = self.available_bytes.load(SeqCst);
         let system = SystemMemory { total_bytes, source: TotalSource::Ram, available_bytes };
@@ -93,6 +96,7 @@ impl Process {
             dirty_bytes: 0.into(),
             untouched_bytes: 0.into(),
             touching_bytes: 0.into(),
+            freeing_bytes: 0.into(),
             available_bytes: total_bytes.into(),
             decays: 0.into(),
         });
@@ -439,4 +443,18 @@ fn the_limit_follows_its_container_down_and_up() {
     );
     let text = process.query(0).try_reserve(2500 * M).unwrap_err().to_string();
     assert!(text.contains("held by other processes or tmpfs files in the container"), "{text}");
+}
+
+#[test]
+fn memory_that_is_freed_during_a_reading_does_not_raise_the_limit() {
+    let mut process = Process::new();
+    process.machine.neighbour_bytes.set((2000 * M).into()).unwrap();
+    process.machine.total_bytes.store(4000 * M, SeqCst);
+    process.machine.other_bytes.fetch_add(500 * M, SeqCst);
+    process.manager.set_limit(crate::Size::Percent(90.0)).unwrap();
+    for freeing_mib in [0, 400] {
+        process.machine.freeing_bytes.store(freeing_mib * M, SeqCst);
+        process.tick();
+        assert_eq!(process.manager.limit_bytes(), 1800 * M);
+    }
 }

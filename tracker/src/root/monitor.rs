@@ -111,14 +111,19 @@ impl ProcessMonitor {
     pub(crate) fn read_container(&self) -> usize {
         let own_bytes = || self.probe.resident().map(|own| own.bytes - own.code_bytes);
         let (before, machine) = (own_bytes(), self.probe.machine());
+        let after = own_bytes();
         let mut container = self.container.lock();
-        let (Ok(machine), Some(own_bytes)) = (machine, before.max(own_bytes())) else {
+        let (Ok(machine), Some(most_own_bytes)) = (machine, before.max(after)) else {
             return container.system.total_bytes;
         };
+        let least_own_bytes = before.min(after).unwrap_or(most_own_bytes);
         let total_bytes = machine.system.total_bytes;
         // The twentieth is for the kernel's own needs, and for others' growth between two readings.
         let ceiling_bytes = machine.container_room_bytes.map_or(usize::MAX, |room_bytes| {
-            (room_bytes + own_bytes).saturating_sub(total_bytes / 20)
+            let ceiling =
+                |own_bytes: usize| (room_bytes + own_bytes).saturating_sub(total_bytes / 20);
+            // The process may have grown or shrunk meanwhile, so only a change that is certain counts.
+            container.ceiling_bytes.clamp(ceiling(least_own_bytes), ceiling(most_own_bytes))
         });
         // Small changes are noise, and each new limit costs a purge.
         if ceiling_bytes.abs_diff(container.ceiling_bytes) > total_bytes / 64 {
